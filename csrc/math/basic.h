@@ -1,0 +1,90 @@
+// Small tools on numbers: polynomials, classification, and exact work on exponents.
+#pragma once
+
+#include "math/number.h"
+
+namespace gradops::math {
+
+// A constant that depends on the precision.
+template <class V> GRADOPS_INLINE constexpr double by_type(double if_float, double if_double) {
+  return V::is_single ? if_float : if_double;
+}
+
+// c0 + x (c1 + x (c2 + ...)). Without a fast fma, rounding each product costs little accuracy here.
+template <class V, class... Rest> GRADOPS_INLINE V polynomial(V x, double c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return c0;
+  } else if constexpr (V::R::has_fast_fma) {
+    return fma(polynomial(x, rest...), x, c0);
+  } else {
+    return polynomial(x, rest...) * x + c0;
+  }
+}
+
+// NaN passes.
+template <class V> GRADOPS_INLINE V clamp(V x, double low, double high) { return min(V(high), max(V(low), x)); }
+
+template <class V> GRADOPS_INLINE typename V::Mask is_finite(V x) { return abs(x) <= V::huge; }
+template <class V> GRADOPS_INLINE typename V::Mask is_positive_normal(V x) { return (x >= V::tiny) & (x <= V::huge); }
+template <class V> GRADOPS_INLINE typename V::Mask is_whole(V x) { return round(x) == x; }
+
+// -1, 0, 1 or NaN.
+template <class V> GRADOPS_INLINE V sign(V x) { return select(x > 0, 1, select(x < 0, -1, abs(x))); }
+
+// The unit in the last place of this number is 1. Adding it to |x| < 1 / (2 epsilon) therefore rounds x to a whole
+// number, and leaves that in the low bits of the sum.
+template <class V> constexpr double kRoundingShift = 1.5 / V::epsilon;
+
+// 2^n for a whole n in the range of normal exponents.
+template <class V> GRADOPS_INLINE V power_of_two(V n) {
+  return V::from_bits((n + (kRoundingShift<V> + V::bias)).bits() << V::fraction_bits);
+}
+
+// x 2^n for a whole n of up to twice the range of normal exponents.
+template <class V> GRADOPS_INLINE V scale(V x, V n) {
+  if constexpr (V::R::has_scale) {
+    return V::native_scale(x, n);
+  } else {
+    const V half = (n * 0.5 + kRoundingShift<V>)-kRoundingShift<V>;
+    return x * power_of_two(half) * power_of_two(n - half);
+  }
+}
+
+// x 2^n for any finite whole n. Three normal exponents span more than all the numbers.
+template <class V> GRADOPS_INLINE V scale_far(V x, V n) {
+  if constexpr (V::R::has_scale) {
+    return V::native_scale(x, n);
+  } else {
+    n = clamp(n, -3 * (V::bias - 2), 3 * (V::bias - 2));
+    const V third = round(n * (1.0 / 3)), step = power_of_two(third);
+    return x * step * step * power_of_two(n - third - third);
+  }
+}
+
+// fraction * 2^exponent. Multiplying the fraction first and scaling last keeps a product exact to the end of the
+// range, where the plain factor would overflow or be subnormal.
+template <class V> struct Scaled {
+  V fraction, exponent;
+  GRADOPS_INLINE V value() const { return scale(fraction, exponent); }
+  GRADOPS_INLINE V times(V factor) const { return scale(fraction * factor, exponent); }
+};
+
+// A positive normal x, with the fraction in [sqrt(1/2), sqrt(2)).
+template <class V> GRADOPS_INLINE Scaled<V> split_normal(V x) {
+  const auto root_half = V(0.70710678118654752).bits();
+  const auto shifted = x.bits() + (V(1).bits() - root_half);  // the exponent field now steps at sqrt(1/2)
+  const V exponent = V::from_bits((shifted >> V::fraction_bits) | V(kRoundingShift<V>).bits());
+  constexpr auto fraction_mask = (typename V::Word{1} << V::fraction_bits) - 1;
+  return {V::from_bits((shifted & fraction_mask) + root_half), exponent - (kRoundingShift<V> + V::bias)};
+}
+
+// The same for any positive finite x.
+template <class V> GRADOPS_INLINE Scaled<V> split(V x) {
+  const auto subnormal = x < V::tiny;
+  if (!any(subnormal)) [[likely]]
+    return split_normal(x);
+  const Scaled<V> parts = split_normal(x * select(subnormal, 1 / V::epsilon, 1));
+  return {parts.fraction, parts.exponent - select(subnormal, V::fraction_bits, 0)};
+}
+
+}  // namespace gradops::math

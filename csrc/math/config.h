@@ -1,0 +1,28 @@
+// Function attributes, and the choice of the target that this translation unit computes on.
+#pragma once
+
+#ifdef __CUDACC__
+#define GRADOPS_HOST_DEVICE __host__ __device__
+#define GRADOPS_INLINE __host__ __device__ __forceinline__
+#define GRADOPS_OUTLINE __host__ __device__ __noinline__
+#else
+#define GRADOPS_HOST_DEVICE
+#define GRADOPS_INLINE inline __attribute__((always_inline))
+// For rarely taken paths: one copy serves all kernels, and stays out of their loops.
+#define GRADOPS_OUTLINE __attribute__((noinline))
+#endif
+
+// Each target has its own namespace, so that the linker never swaps an AVX-512 function for its portable twin.
+#if defined(GRADOPS_TARGET_avx512)
+#define GRADOPS_TARGET avx512
+#define GRADOPS_TARGET_HEADER "math/registers/avx512.h"
+#elif defined(GRADOPS_TARGET_avx2)
+#define GRADOPS_TARGET avx2
+#define GRADOPS_TARGET_HEADER "math/registers/avx2.h"
+#elif defined(GRADOPS_TARGET_portable)
+#define GRADOPS_TARGET portable
+#define GRADOPS_TARGET_HEADER "math/registers/portable.h"
+#else
+#define GRADOPS_TARGET scalar
+#define GRADOPS_TARGET_HEADER "math/registers/scalar.h"
+#endif

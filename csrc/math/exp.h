@@ -1,0 +1,86 @@
+// The exponential and the functions built on it alone.
+#pragma once
+
+#include "math/fitted.h"
+#include "math/wide.h"
+
+namespace gradops::math {
+
+// exp(-limit) is under half the smallest subnormal even when multiplied by the limit, and exp(limit) overflows.
+template <class V> constexpr double kExpLimit = V::is_single ? 110 : 760;
+
+// x = n ln 2 + r, with n whole and |r| <= ln 2 / 2.
+template <class V> struct Ln2Reduction {
+  V n, r;
+};
+
+// r still lacks n * kLn2Tail, and is exact.
+template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2_head(V x) {
+  const V n = fma(x, kLog2E, kRoundingShift<V>) - kRoundingShift<V>;
+  return {n, fma(n, -kLn2Head<V>, x)};
+}
+
+template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2(V x) {
+  const auto [n, r] = reduce_by_ln2_head(x);
+  return {n, fma(n, -kLn2Tail<V>, r)};
+}
+
+template <class V> GRADOPS_INLINE V exp_reduced(V r) { return fma(fma(fitted::exp_tail(r), r, 1), r, 1); }
+
+// exp(x). The caller keeps |x| within about kExpLimit.
+template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(V x) {
+  const auto [n, r] = reduce_by_ln2(x);
+  return {exp_reduced(r), n};
+}
+
+// exp multiplies the relative error of its argument by |x|, so an argument that was computed must be wide.
+template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(Wide<V> x) {
+  const auto [n, r] = reduce_by_ln2_head(x.high);
+  return {exp_reduced(r + fma(n, -kLn2Tail<V>, x.low)), n};
+}
+
+// The same with under half an ulp of error before the last rounding, so that a representable result is exact.
+template <class V> GRADOPS_INLINE Scaled<V> exp_scaled_faithfully(Wide<V> x) {
+  const auto [n, head] = reduce_by_ln2_head(x.high);
+  const V tail = fma(n, -kLn2Tail<V>, x.low), r = head + tail;
+  const Wide<V> linear = exact_ordered_sum(V(1), head);
+  return {linear.high + fma(r * r, fitted::exp_tail(r), linear.low + tail), n};
+}
+
+template <class V> GRADOPS_INLINE V exp(V x) { return exp_scaled(clamp(x, -kExpLimit<V>, kExpLimit<V>)).value(); }
+
+// exp(-|x|), which never overflows.
+template <class V> GRADOPS_INLINE Scaled<V> decay(V x) { return exp_scaled(-min(V(kExpLimit<V>), abs(x))); }
+
+template <class V> GRADOPS_INLINE Scaled<V> decay(Wide<V> x) {
+  const V size = abs(x.high);
+  return exp_scaled(-Wide<V>{min(V(kExpLimit<V>), size), select(size < kExpLimit<V>, flip_sign(x.low, x.high), 0)});
+}
+
+// exp(x) - 1 for |x| <= 80, where 2^n is normal.
+template <class V> GRADOPS_INLINE V expm1_moderate(V x) {
+  const auto [n, r] = reduce_by_ln2(x);
+  const V power = power_of_two(n);
+  return fma(power, fma(r * r, fitted::exp_tail(r), r), power - 1);
+}
+
+template <class V> GRADOPS_OUTLINE V exp_outlined(V x) { return exp(x); }
+
+template <class V> GRADOPS_INLINE V expm1(V x) {
+  const V y = copysign(expm1_moderate(max(V(-40), x)), x);  // exp(-40) is under half an ulp of 1
+  const auto large = x > 80;
+  if (any(large)) [[unlikely]]
+    return select(large, exp_outlined(x), y);
+  return y;
+}
+
+// 2^x for finite x. A whole x gives a fraction of exactly 1.
+template <class V> GRADOPS_INLINE Scaled<V> exp2_scaled(V x) {
+  const V n = round(x), r = x - n;
+  return {fma(fitted::exp2_tail(r), r, 1), n};
+}
+
+// The logistic function of x, given e = exp(-|x|).
+template <class V> GRADOPS_INLINE V logistic(V x, V e) { return select(x < 0, e, 1) / (1 + e); }
+
+}  // namespace gradops::math

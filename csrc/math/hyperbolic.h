@@ -1,0 +1,67 @@
+// Hyperbolic functions and their inverses.
+#pragma once
+
+#include "math/exp.h"
+#include "math/log.h"
+
+namespace gradops::math {
+
+template <class V> struct SinhCosh {
+  V sinh, cosh;
+};
+
+// The addition theorem at |x| = n ln 2 + r needs no division, and overflows only where the result does.
+template <class V> GRADOPS_INLINE SinhCosh<V> sinh_cosh(V x) {
+  const auto [n, r] = reduce_by_ln2(min(V(kExpLimit<V>), abs(x)));
+  const V z = r * r, sinh_r = fma(z * r, fitted::sinh_tail(z), r), cosh_r_less_1 = z * fitted::cosh_tail(z);
+  const V mirrored = power_of_two(-2 * min(V(30), n));  // 2^-60 no longer shows beside 1
+  const V odd = 1 - mirrored, even = 1 + mirrored;
+  return {flip_sign(scale(fma(even, sinh_r, fma(odd, cosh_r_less_1, odd)), n - 1), x),
+          scale(even + fma(odd, sinh_r, even * cosh_r_less_1), n - 1)};
+}
+
+template <class V> GRADOPS_INLINE V tanh(V x) {
+  const V t = expm1_moderate(2 * min(V(20), abs(x)));  // tanh(20) rounds to 1
+  return flip_sign(t / (t + 2), x);
+}
+
+// 4 e / (1 + e)^2 with e = exp(-2 |x|). The 4 goes into the exponent, because e is subnormal before the result is.
+template <class V> GRADOPS_INLINE V sech_squared(V x) {
+  const Scaled<V> e = decay(x + x);
+  const V four_e = scale(e.fraction, e.exponent + 2);
+  return four_e / fma(four_e, fma(four_e, 1.0 / 16, 0.5), 1);
+}
+
+// Beyond this, x^2 + 1 and x^2 - 1 are x^2 to working precision; 2 x is still within kLog1pLimit.
+template <class V> constexpr double kFarFromOne = 1 / V::epsilon;
+
+// log(1 + excess) where the argument is moderate, and log(2 size) where it is far from 1.
+template <class V> GRADOPS_INLINE V inverse_hyperbolic(V excess, V size, typename V::Mask moderate) {
+  const V y = log1p_moderate(excess);
+  if (!all(moderate)) [[unlikely]]
+    return select(moderate, y, log_outlined(size) + kLn2);
+  return y;
+}
+
+template <class V> GRADOPS_INLINE V asinh(V x) {
+  const V a = abs(x);
+  return flip_sign(inverse_hyperbolic(fma(a, a / (1 + sqrt(fma(a, a, 1))), a), a, a < kFarFromOne<V>), x);
+}
+
+template <class V> GRADOPS_INLINE V acosh(V x) {
+  const V t = x - 1;
+  return inverse_hyperbolic(t + sqrt(fma(t, t, t + t)), select(t < 0, kNan, x), (t >= 0) & (x < kFarFromOne<V>));
+}
+
+template <class V> GRADOPS_INLINE V atanh(V x) {
+  const V a = abs(x);
+  return flip_sign(select(a < 1, 0.5 * log1p_moderate((a + a) / (1 - a)), select(a == 1, kInfinity, kNan)), x);
+}
+
+// 1 / sqrt(x^2 + offset) for an offset of 1 or -1, also where x^2 overflows.
+template <class V> GRADOPS_INLINE V inverse_root_of_square_plus(V x, double offset) {
+  const V a = abs(x);
+  return 1 / select(a < kFarFromOne<V>, sqrt(fma(a, a, offset)), a);
+}
+
+}  // namespace gradops::math

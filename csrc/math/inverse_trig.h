@@ -1,0 +1,53 @@
+// Inverse trigonometric functions.
+#pragma once
+
+#include "math/fitted.h"
+#include "math/wide.h"
+
+namespace gradops::math {
+
+// turns * pi - angle, with the rounding error of pi put back.
+template <class V> GRADOPS_INLINE V pi_times_less(double turns, V angle) {
+  const Wide<V> multiple = wide_constant<V>(turns * kPi, turns * kPiRest);
+  return multiple.high - (angle - multiple.low);
+}
+
+// asin(a) for a <= 1/2. Above that, where asin is singular, acos(a) = 2 asin(sqrt((1 - a) / 2)).
+template <class V> GRADOPS_INLINE V asin_or_acos(V a, typename V::Mask wants_acos) {
+  const V z = select(wants_acos, fma(a, -0.5, 0.5), a * a), s = select(wants_acos, 2 * sqrt(z), a);
+  return fma(s * z, fitted::asin_tail(z), s);
+}
+
+template <class V> GRADOPS_INLINE V asin(V x) {
+  const auto outer = abs(x) > 0.5;
+  const V angle = asin_or_acos(abs(x), outer);
+  return flip_sign(select(outer, pi_times_less(0.5, angle), angle), x);
+}
+
+template <class V> GRADOPS_INLINE V acos(V x) {
+  const auto outer = abs(x) > 0.5;
+  const V angle = asin_or_acos(abs(x), outer);
+  return select(outer, select(x < 0, pi_times_less(1, angle), angle), pi_times_less(0.5, flip_sign(angle, x)));
+}
+
+// The angle in the first quadrant whose tangent, or cotangent where it is steep, is t in [0, 1].
+template <class V> GRADOPS_INLINE V first_quadrant_angle(V t, typename V::Mask steep) {
+  const V z = t * t, angle = fma(z * t, fitted::atan_tail(z), t);
+  return select(steep, pi_times_less(0.5, angle), angle);
+}
+
+template <class V> GRADOPS_INLINE V atan(V x) {
+  const V a = abs(x);
+  return flip_sign(first_quadrant_angle(min(1 / a, a), a > 1), x);
+}
+
+template <class V> GRADOPS_INLINE V atan2(V y, V x) {
+  const V rise = abs(y), run = abs(x);
+  const auto steep = rise > run;
+  const V ratio = min(run, rise) / max(rise, run);                   // in this order, either NaN passes
+  const V t = select(rise == run, select(run == 0, 0, 1), ratio);  // 0 / 0 and inf / inf
+  const V angle = first_quadrant_angle(t, steep);
+  return flip_sign(select(sign_bit(x), pi_times_less(1, angle), angle), y);
+}
+
+}  // namespace gradops::math

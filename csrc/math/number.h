@@ -1,0 +1,120 @@
+// Number<T>: the one type that every formula is written in. It holds one float or double on a CUDA thread, and
+// a few SIMD registers of them on the CPU, where independent registers hide each other's latency.
+#pragma once
+
+#include "math/config.h"
+#include "math/format.h"
+#include GRADOPS_TARGET_HEADER
+
+namespace gradops::math::inline GRADOPS_TARGET {
+
+// Returns a Result whose register k is `expression`. A loop would do, but triples the build time.
+#define GRADOPS_RETURN_EACH(Result, expression)           \
+  Result result;                                          \
+  {                                                       \
+    constexpr int k = 0;                                  \
+    result.r[k] = expression;                             \
+  }                                                       \
+  if constexpr (kRegistersPerNumber == 2) {               \
+    constexpr int k = kRegistersPerNumber - 1;            \
+    result.r[k] = expression;                             \
+  }                                                       \
+  return result
+
+// One truth value a lane.
+template <class T> struct Mask {
+  using R = Register<T>;
+  typename R::Mask r[kRegistersPerNumber];
+
+  GRADOPS_INLINE friend Mask operator&(Mask a, Mask b) { GRADOPS_RETURN_EACH(Mask, R::both(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend Mask operator|(Mask a, Mask b) { GRADOPS_RETURN_EACH(Mask, R::either(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend Mask operator~(Mask a) { GRADOPS_RETURN_EACH(Mask, R::invert(a.r[k])); }
+  GRADOPS_INLINE friend bool any(Mask a) { return R::any(R::either(a.r[0], a.r[kRegistersPerNumber - 1])); }
+  GRADOPS_INLINE friend bool all(Mask a) { return R::all(R::both(a.r[0], a.r[kRegistersPerNumber - 1])); }
+};
+
+// The bit pattern of each lane, as an unsigned integer.
+template <class T> struct Bits {
+  using Word = typename Format<T>::Word;
+  typename Register<T>::Bits r[kRegistersPerNumber];
+
+  Bits() = default;
+  GRADOPS_INLINE Bits(Word word) { r[0] = r[kRegistersPerNumber - 1] = typename Register<T>::Bits{} + word; }
+
+  GRADOPS_INLINE friend Bits operator+(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] + b.r[k]); }
+  GRADOPS_INLINE friend Bits operator-(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] - b.r[k]); }
+  GRADOPS_INLINE friend Bits operator&(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] & b.r[k]); }
+  GRADOPS_INLINE friend Bits operator|(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] | b.r[k]); }
+  GRADOPS_INLINE friend Bits operator^(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] ^ b.r[k]); }
+  GRADOPS_INLINE friend Bits operator<<(Bits a, int n) { GRADOPS_RETURN_EACH(Bits, a.r[k] << n); }
+  GRADOPS_INLINE friend Bits operator>>(Bits a, int n) { GRADOPS_RETURN_EACH(Bits, a.r[k] >> n); }
+};
+
+template <class T> struct Number : Format<T> {
+  using R = Register<T>;
+  using Element = T;
+  using Mask = GRADOPS_TARGET::Mask<T>;
+  using Bits = GRADOPS_TARGET::Bits<T>;
+  using Word = typename Format<T>::Word;
+  static constexpr bool is_single = sizeof(T) == 4;
+  static constexpr int lanes = kRegistersPerNumber * sizeof(typename R::Raw) / sizeof(T);
+  static constexpr Word sign_mask = Word{1} << (Format<T>::width - 1);
+
+  typename R::Raw r[kRegistersPerNumber];
+
+  Number() = default;
+  // Implicit, so that formulas can hold plain literals. They are rounded to T at compile time.
+  GRADOPS_INLINE Number(double x) { r[0] = r[kRegistersPerNumber - 1] = R::splat(static_cast<T>(x)); }
+
+  GRADOPS_INLINE static Number load(const T* from) { GRADOPS_RETURN_EACH(Number, R::load(from + k * kStep)); }
+  GRADOPS_INLINE void store(T* to) const {
+    R::store(to, r[0]);
+    if constexpr (kRegistersPerNumber == 2) R::store(to + kStep, r[kRegistersPerNumber - 1]);
+  }
+  // The value of a number that is the same in all lanes, such as an op's parameter.
+  GRADOPS_INLINE T uniform() const { return R::first(r[0]); }
+  GRADOPS_INLINE Bits bits() const { GRADOPS_RETURN_EACH(Bits, R::to_bits(r[k])); }
+  GRADOPS_INLINE static Number from_bits(Bits b) { GRADOPS_RETURN_EACH(Number, R::from_bits(b.r[k])); }
+
+  using N = Number;
+  GRADOPS_INLINE friend N operator-(N a) { GRADOPS_RETURN_EACH(N, -a.r[k]); }
+  GRADOPS_INLINE friend N operator+(N a, N b) { GRADOPS_RETURN_EACH(N, a.r[k] + b.r[k]); }
+  GRADOPS_INLINE friend N operator-(N a, N b) { GRADOPS_RETURN_EACH(N, a.r[k] - b.r[k]); }
+  GRADOPS_INLINE friend N operator*(N a, N b) { GRADOPS_RETURN_EACH(N, a.r[k] * b.r[k]); }
+  GRADOPS_INLINE friend N operator/(N a, N b) { GRADOPS_RETURN_EACH(N, a.r[k] / b.r[k]); }
+  GRADOPS_INLINE friend Mask operator<(N a, N b) { GRADOPS_RETURN_EACH(Mask, R::less(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend Mask operator<=(N a, N b) { GRADOPS_RETURN_EACH(Mask, R::less_equal(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend Mask operator>(N a, N b) { return b < a; }
+  GRADOPS_INLINE friend Mask operator>=(N a, N b) { return b <= a; }
+  GRADOPS_INLINE friend Mask operator==(N a, N b) { GRADOPS_RETURN_EACH(Mask, R::equal(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend Mask operator!=(N a, N b) { GRADOPS_RETURN_EACH(Mask, R::not_equal(a.r[k], b.r[k])); }
+
+  // a * b + c, rounded once.
+  GRADOPS_INLINE friend N fma(N a, N b, N c) { GRADOPS_RETURN_EACH(N, R::fma(a.r[k], b.r[k], c.r[k])); }
+  GRADOPS_INLINE friend N sqrt(N a) { GRADOPS_RETURN_EACH(N, R::sqrt(a.r[k])); }
+  GRADOPS_INLINE friend N floor(N a) { GRADOPS_RETURN_EACH(N, R::floor(a.r[k])); }
+  GRADOPS_INLINE friend N round(N a) { GRADOPS_RETURN_EACH(N, R::round(a.r[k])); }
+  // These two return b if either is NaN. Write min(limit, x) to let a NaN pass.
+  GRADOPS_INLINE friend N min(N a, N b) { GRADOPS_RETURN_EACH(N, R::min(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend N max(N a, N b) { GRADOPS_RETURN_EACH(N, R::max(a.r[k], b.r[k])); }
+  GRADOPS_INLINE friend N abs(N a) { return from_bits(a.bits() & ~sign_mask); }
+  GRADOPS_INLINE friend Mask sign_bit(N a) { GRADOPS_RETURN_EACH(Mask, R::sign_bit(a.r[k])); }
+  // a, negated where b has its sign bit set.
+  GRADOPS_INLINE friend N flip_sign(N a, N b) { return from_bits(a.bits() ^ (b.bits() & sign_mask)); }
+  GRADOPS_INLINE friend N copysign(N a, N b) { return flip_sign(abs(a), b); }
+
+  GRADOPS_INLINE static N blend(Mask m, N a, N b) { GRADOPS_RETURN_EACH(N, R::select(m.r[k], a.r[k], b.r[k])); }
+  GRADOPS_INLINE static N native_scale(N a, N n) { GRADOPS_RETURN_EACH(N, R::scale(a.r[k], n.r[k])); }
+
+ private:
+  static constexpr int kStep = lanes / kRegistersPerNumber;
+};
+
+#undef GRADOPS_RETURN_EACH
+
+// a where the mask holds, else b. Either may be a literal.
+template <class T, class A, class B> GRADOPS_INLINE Number<T> select(Mask<T> mask, A a, B b) {
+  return Number<T>::blend(mask, a, b);
+}
+
+}  // namespace gradops::math::inline GRADOPS_TARGET

@@ -1,0 +1,80 @@
+// The error function, its inverse, and GELU.
+#pragma once
+
+#include "math/erf.h"
+#include "rules/logistic.h"
+
+namespace gradops::rules {
+
+struct Erf {
+  static constexpr Info info{.name = "erf"};
+  GRADOPS_FORMULA V value(V x) { return math::erf(x); }
+  GRADOPS_FORMULA V slope(V x) {
+    const V a = min(V(math::by_type<V>(10.5, 27.6)), abs(x));  // sqrt(kExpLimit)
+    return math::gaussian(a, 1).times(math::kTwoOverRootPi);
+  }
+  GRADOPS_EXPRESSION E curvature(E x) { return -2 * times(slope_of<Erf>(x), x); }
+};
+
+struct Erfinv {
+  static constexpr Info info{.name = "erfinv", .autocast = Autocast::kFloat32OnCuda};
+  GRADOPS_FORMULA V value(V x) { return math::erfinv(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::erfinv_slope(x); }
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E s = slope_of<Erfinv>(x);
+    return 2 * value_of<Erfinv>(x) * s * s;
+  }
+};
+
+// x P(x) for a symmetric distribution P. Both forms work from the tail at -|x|, where nothing cancels.
+struct Gelu {
+  static constexpr Info info{.name = "gelu",
+                             .parameters = {{"approximate", Parameter::kChoice, "\"none\"", {"none", "tanh"}}},
+                             .aliases = {"gelu_erf"}};
+
+  template <class V> struct Tail {
+    V size, slope;  // -gelu(-a) and gelu'(-a)
+  };
+
+  GRADOPS_FORMULA Tail<V> normal_tail(V x) {
+    const V a = min(V(math::by_type<V>(14.9, 39)), abs(x));  // sqrt(2 kExpLimit)
+    const auto density = math::gaussian(a, 0.5);
+    const V tail = math::scaled_normal_tail(a);
+    return {density.times(a * tail), density.times(fma(a, -math::kInverseRootTwoPi, tail))};
+  }
+
+  // P(x) = sigmoid(v), where v = x (kGeluLinear + kGeluCubic x^2).
+  GRADOPS_FORMULA Tail<V> logistic_tail(V x) {
+    using namespace math;
+    const V a = min(V(by_type<V>(11.2, 22)), abs(x));  // v is a little over kExpLimit there
+    const Wide<V> cubic = exact_product(a, a) * wide_constant<V>(kGeluCubic, kGeluCubicRest);
+    const auto fall = exp_scaled(-((cubic + wide_constant<V>(kGeluLinear, kGeluLinearRest)) * a));
+    const V upper = 1 / (1 + fall.value());
+    return {fall.times(a * upper), fall.times(upper * fma(-a * upper, fma(cubic.high, 3, kGeluLinear), 1))};
+  }
+
+  GRADOPS_FORMULA Tail<V> tail(V x, V form) { return form.uniform() == 0 ? normal_tail(x) : logistic_tail(x); }
+  GRADOPS_FORMULA V value(V x, V form) { return copysign(max(V(0), x) - tail(x, form).size, x); }
+  GRADOPS_FORMULA V slope(V x, V form) {
+    const V mirrored = tail(x, form).slope;
+    return select(x < 0, mirrored, 1 - mirrored);
+  }
+
+  GRADOPS_EXPRESSION E curvature(E x, E form) {
+    using namespace math;
+    if (form.constant() == 0) {  // pdf(x) (2 - x^2). The density comes in as its root: halving x is exact.
+      const E root = slope_of<Erf>(0.5 * x);
+      return kInverseRootTwoPi * kPi / 4 * times(root, 2 - x * x) * root;
+    }
+    const E a = select(x < 0, -x, x), cubic = kGeluCubic * a * a;  // the curvature is even
+    const E v = a * (kGeluLinear + cubic), v_slope = kGeluLinear + 3 * cubic, upper = value_of<Sigmoid>(v);
+    const E factor = upper * (2 * v_slope + 6 * cubic - a * v_slope * v_slope * value_of<Tanh>(0.5 * v));
+    // sigmoid(-v) magnifies the rounding of a large v, so there it is taken from the slope, which has v exact.
+    return select(a > 2, times(slope_of<Gelu>(-a, form), factor / (1 - a * v_slope * upper)),
+                  value_of<Sigmoid>(-v) * factor);
+  }
+};
+
+using gaussian = Family<Erf, Erfinv, Gelu>;
+
+}  // namespace gradops::rules

@@ -1,0 +1,86 @@
+// The logistic function, and the smooth activations that are built on it.
+#pragma once
+
+#include "rules/arithmetic.h"
+#include "rules/exponential.h"
+#include "rules/hyperbolic.h"
+
+namespace gradops::rules {
+
+struct Sigmoid {
+  static constexpr Info info{.name = "sigmoid", .complex = true};
+  GRADOPS_FORMULA V value(V x) { return math::logistic(x, math::decay(x).value()); }
+  GRADOPS_FORMULA V slope(V x) {
+    const V e = math::decay(x).value();
+    return e / fma(e, e + 2, 1);
+  }
+  GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Tanh>(0.5 * x) * slope_of<Sigmoid>(x); }
+};
+
+struct LogSigmoid {
+  static constexpr Info info{.name = "log_sigmoid"};
+  GRADOPS_FORMULA V value(V x) { return min(V(0), x) - math::log1p_unit(math::decay(x).value()); }
+  GRADOPS_FORMULA V slope(V x) { return Sigmoid::value(-x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Sigmoid>(x); }
+};
+
+struct Softplus {
+  static constexpr Info info{.name = "softplus",
+                             .parameters = {{"beta", Parameter::kNonZero, "1."}},
+                             .aliases = {"softrelu"},
+                             .autocast = Autocast::kFloat32OnCuda};
+  GRADOPS_FORMULA V value(V x, V beta) {
+    if (beta.uniform() == 1) return max(V(0), x) + math::log1p_unit(math::decay(x).value());
+    return select(beta * x > 0, x, 0) + math::log1p_unit(math::decay(math::exact_product(beta, x)).value()) / beta;
+  }
+  GRADOPS_FORMULA V slope(V x, V beta) {
+    if (beta.uniform() == 1) return Sigmoid::value(x);
+    return math::logistic(beta * x, math::decay(math::exact_product(beta, x)).value());
+  }
+  GRADOPS_EXPRESSION E curvature(E x, E beta) {
+    return beta * slope_of<Softplus>(x, beta) * slope_of<Softplus>(-x, beta);
+  }
+};
+
+struct Softsign {
+  static constexpr Info info{.name = "softsign"};
+  GRADOPS_FORMULA V value(V x) {
+    const V a = min(V(V::huge), abs(x));
+    return flip_sign(a / (1 + a), x);
+  }
+  GRADOPS_FORMULA V slope(V x) { return 1 / fma(abs(x), abs(x) + 2, 1); }
+  GRADOPS_EXPRESSION E curvature(E x) {
+    return -2 * slope_of<Abs>(x) * slope_of<Softsign>(x) / (1 + value_of<Abs>(x));
+  }
+};
+
+// tanh(softplus(x)) = e (e + 2) / (e (e + 2) + 2) with e = exp(x).
+struct Mish {
+  static constexpr Info info{.name = "mish"};
+  // Beyond this the value is x and the slope is 1 in double, and e^4 still fits a float.
+  static constexpr double kLinearFrom = 21;
+  GRADOPS_FORMULA V value(V x) {
+    const V near = math::clamp(x, -math::kExpLimit<V>, kLinearFrom);
+    const auto growth = math::exp_scaled(near);
+    const V e = growth.value();
+    return select(x > kLinearFrom, x, growth.times(near * ((e + 2) / fma(e, e + 2, 2))));
+  }
+  GRADOPS_FORMULA V slope(V x) {
+    const V near = math::clamp(x, -math::kExpLimit<V>, kLinearFrom);
+    const auto growth = math::exp_scaled(near);
+    const V e = growth.value(), divisor = fma(e, e + 2, 2);
+    return select(x > kLinearFrom, 1, growth.times(fma(e + 2, divisor, near * fma(e, 4, 4)) / (divisor * divisor)));
+  }
+  // sech(softplus)^2 sigmoid (2 + x (1 - sigmoid - 2 sigmoid tanh(softplus))). The small factor comes in as its
+  // root, twice, because it is subnormal before the product is.
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E softplus = value_of<Softplus>(x, 1.0), sigmoid = value_of<Sigmoid>(x);
+    const E fall = value_of<Sigmoid>(-x);  // exp(-softplus)
+    const E root = value_of<Exp>(0.5 * value_of<LogSigmoid>(x)) * (2 * fall / (1 + fall * fall));
+    return times(root, 2 + x * (fall - 2 * sigmoid * value_of<Tanh>(softplus))) * root;
+  }
+};
+
+using logistic = Family<Sigmoid, LogSigmoid, Softplus, Softsign, Mish>;
+
+}  // namespace gradops::rules

@@ -1,0 +1,72 @@
+// Functions made of straight and quadratic pieces.
+#pragma once
+
+#include "rules/arithmetic.h"
+
+namespace gradops::rules {
+
+struct Relu {
+  static constexpr Info info{.name = "relu", .selects = true, .slope_from_output = "relu"};
+  GRADOPS_FORMULA V value(V x) { return max(V(0), x); }
+  GRADOPS_FORMULA V slope(V x) { return select(x > 0, 1, value(x)); }
+};
+
+struct Prelu {
+  static constexpr Info info{
+      .name = "prelu", .operands = {"x", "weight"}, .reads = {kBoth, kX}, .autocast = Autocast::kLowerPrecision};
+  GRADOPS_FORMULA V value(V x, V weight) { return select(x > 0, x, weight * x); }
+  GRADOPS_FORMULA Partials<V> slope(V x, V weight) { return {select(x > 0, 1, weight), min(V(0), x)}; }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E) { return {0, select(x > 0, flat(x), 1), 0}; }
+};
+
+struct LeakyRelu {
+  static constexpr Info info{
+      .name = "leaky_relu", .parameters = {{"slope", Parameter::kFinite, "0.01"}}, .aliases = {"xelu"}};
+  GRADOPS_FORMULA V value(V x, V slope) { return Prelu::value(x, slope); }
+  GRADOPS_FORMULA V slope(V x, V slope) { return Prelu::slope(x, slope).x; }
+};
+
+// One side of clip: kSign is 1 for a lower bound and -1 for an upper one. At a tie, x gets the gradient.
+template <int kSign> struct Bound {
+  GRADOPS_FORMULA V value(V x, V bound) {
+    return select(bound == bound, kSign > 0 ? max(bound, x) : min(bound, x), bound);
+  }
+  GRADOPS_FORMULA Partials<V> slope(V x, V bound) {
+    return {select(kSign > 0 ? x >= bound : x <= bound, 1, 0), select(kSign > 0 ? x < bound : x > bound, 1, 0)};
+  }
+};
+
+struct AtLeast : Bound<1> {
+  static constexpr Info info{.name = "_clip_min", .operands = {"x", "min"}, .selects = true};
+};
+
+struct AtMost : Bound<-1> {
+  static constexpr Info info{.name = "_clip_max", .operands = {"x", "max"}, .selects = true};
+};
+
+struct Clip {
+  static constexpr Info info{
+      .name = "clip",
+      .parameters = {{"min", Parameter::kLowerBound, "None"}, {"max", Parameter::kUpperBound, "None"}},
+      .aliases = {"clamp"},
+      .selects = true};
+  GRADOPS_FORMULA V value(V x, V low, V high) { return AtMost::value(AtLeast::value(x, low), high); }
+  GRADOPS_FORMULA V slope(V x, V low, V high) { return select((x >= low) & (x <= high), 1, 0); }
+};
+
+struct SmoothL1 {
+  static constexpr Info info{
+      .name = "smooth_l1", .parameters = {{"sigma", Parameter::kPositive, "1."}}, .autocast = Autocast::kFloat32};
+  GRADOPS_FORMULA V value(V x, V sigma) {
+    const V s = sigma * sigma * x;
+    return select(abs(s) < 1, 0.5 * s * x, abs(x) - 0.5 / (sigma * sigma));
+  }
+  GRADOPS_FORMULA V slope(V x, V sigma) { return math::clamp(sigma * sigma * x, -1, 1); }
+  GRADOPS_EXPRESSION E curvature(E x, E sigma) {
+    return select(value_of<Abs>(slope_of<SmoothL1>(x, sigma)) < 1, flat(x) + sigma * sigma, 0);
+  }
+};
+
+using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Clip, SmoothL1>;
+
+}  // namespace gradops::rules

@@ -1,0 +1,85 @@
+// Powers with a variable exponent.
+#pragma once
+
+#include "math/power.h"
+#include "rules/exponential.h"
+#include "rules/roots.h"
+
+namespace gradops::rules {
+
+// x^(y - k), with the difference exact. Pow's derivatives of all orders are made of these.
+struct LoweredPow {
+  static constexpr Info info{.name = "_lowered_pow", .operands = {"x", "y"}, .parameters = {{"k"}}};
+  // Only higher derivatives come here, so one outlined copy serves all passes.
+  template <class V> GRADOPS_INLINE static math::PowerAndPartials<V> all(V x, V y, V k) {
+    return math::power_anywhere(x, math::exact_sum(y, -k));
+  }
+  GRADOPS_FORMULA V value(V x, V y, V k) { return all(x, y, k).value; }
+  GRADOPS_FORMULA Partials<V> slope(V x, V y, V k) {
+    const auto power = all(x, y, k);
+    return {power.by_base, power.by_exponent};
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y, E k) {
+    const E log = value_of<Log>(x);
+    return {times(y - k, slope_of<LoweredPow, 0>(x, y, k + 1)),
+            value_of<LoweredPow>(x, y, k + 1) + times(slope_of<LoweredPow, 0>(x, y, k), log),
+            times(slope_of<LoweredPow, 1>(x, y, k), log)};
+  }
+};
+
+struct Pow {
+  static constexpr Info info{.name = "pow",
+                             .operands = {"x", "y"},
+                             .aliases = {"power"},
+                             .complex = true,
+                             .autocast = Autocast::kFloat32OnCuda};
+  GRADOPS_FORMULA V value(V x, V y) { return math::power<V>(x, {y, 0}).value; }
+  GRADOPS_FORMULA Partials<V> slope(V x, V y) {
+    const auto power = math::power<V>(x, {y, 0});
+    return {power.by_base, power.by_exponent};
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) { return LoweredPow::curvature(x, y, E(0)); }
+  // The rule whose cheaper kernels serve when y is this Python number.
+  static const char* shortcut(double y) {
+    if (y == 2) return Square::info.name;
+    if (y == 3) return Cube::info.name;
+    if (y == 0.5) return Sqrt::info.name;
+    if (y == -0.5) return Rsqrt::info.name;
+    if (y == -1) return Reciprocal::info.name;
+    return y == -2 ? InverseSquare::info.name : nullptr;
+  }
+};
+
+// x 2^(kSign y)
+template <class Rule, int kSign> struct Shift {
+  GRADOPS_FORMULA V value(V x, V y) { return math::ldexp(x, kSign * y).value; }
+  GRADOPS_FORMULA Partials<V> slope(V x, V y) {
+    const auto shifted = math::ldexp(x, kSign * y);
+    return {shifted.by_base, kSign * shifted.by_exponent};
+  }
+  // The factor goes inside, where it cannot come after an overflow.
+  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
+    return {0, slope_of<Rule, 1>(E(1), y), slope_of<Rule, 1>(kSign * math::kLn2 * x, y)};
+  }
+};
+
+struct Ldexp : Shift<Ldexp, 1> {
+  static constexpr Info info{.name = "ldexp", .operands = {"x", "y"}, .reads = {kY, kBoth}, .complex = true};
+};
+
+// As in torch, an integer shift by a negative count or by the type's width shifts all bits out.
+struct LeftShift : Shift<LeftShift, 1> {
+  static constexpr Info info{.name = "bitwise_left_shift", .operands = {"x", "y"}, .reads = {kY, kBoth}};
+  GRADOPS_INLINE static int64_t integer(int64_t x, int64_t y) {
+    return y < 0 || y > 63 ? 0 : static_cast<int64_t>(static_cast<uint64_t>(x) << y);
+  }
+};
+
+struct RightShift : Shift<RightShift, -1> {
+  static constexpr Info info{.name = "bitwise_right_shift", .operands = {"x", "y"}, .reads = {kY, kBoth}};
+  GRADOPS_INLINE static int64_t integer(int64_t x, int64_t y) { return x >> (y < 0 || y > 63 ? 63 : y); }
+};
+
+using powers = Family<LoweredPow, Pow, Ldexp, LeftShift, RightShift>;
+
+}  // namespace gradops::rules

@@ -1,0 +1,85 @@
+// The vocabulary of rules. A rule is a struct with
+//   info        its name, arguments and traits;
+//   value       the function, in any stable form: nothing differentiates through it;
+//   slope       its derivative, or both Partials, in any stable form;
+//   curvature   its second derivative, or Hessian, in terms of ops. Absent if that is zero.
+// `value` and `slope` run on a math::Number and become the kernels. `curvature` runs on tensors, and since it uses
+// only ops that are themselves differentiable, every higher order follows from it.
+#pragma once
+
+#include "math/basic.h"
+
+#define GRADOPS_FORMULA template <class V> GRADOPS_INLINE static
+#define GRADOPS_EXPRESSION template <class E> static
+
+namespace gradops::rules {
+
+// An argument that is not a tensor and has no gradient. Formulas receive it after the operands.
+struct Parameter {
+  enum Kind {
+    kFinite,      // a float
+    kPositive,    // a finite float over 0
+    kNonZero,     // a finite float other than 0
+    kFactor,      // any number, which may be symbolic
+    kLowerBound,  // any number, or None for -inf
+    kUpperBound,  // any number, or None for inf
+    kOrder,       // an int from 0 to kHighestOrder
+    kChoice,      // a string among `choices`; formulas get its index
+  };
+  const char* name = nullptr;
+  Kind kind = kFinite;
+  const char* default_value = nullptr;  // as a schema spells it
+  const char* choices[2] = {};
+};
+
+// Up to here the running product n! / x^n of polygamma underflows only if the result does.
+constexpr int kHighestOrder = 200;
+constexpr int kMostParameters = 2;
+
+// What autocast does to the operands: the policy of the op's namesake in torch.
+enum class Autocast { kNone, kFloat32OnCuda, kFloat32, kLowerPrecision };
+
+// The operands that a partial derivative depends on. Only those are saved for backward.
+enum Reads { kNeither = 0, kX = 1, kY = 2, kBoth = 3 };
+
+struct Info {
+  const char* name = nullptr;  // private if it starts with an underscore
+  const char* operands[2] = {"x", nullptr};
+  Parameter parameters[kMostParameters] = {};
+  const char* aliases[2] = {};
+  Reads reads[2] = {kBoth, kBoth};
+  // Where the slope is 0 the op has dropped its input, and so drops an infinite or NaN gradient too.
+  bool selects = false;
+  // A rule whose slope at this op's output is this op's slope, so that the output is saved in place of the input.
+  const char* slope_from_output = nullptr;
+  // Complex operands go to the ATen op of the same name.
+  bool complex = false;
+  Autocast autocast = Autocast::kNone;
+
+  constexpr int operand_count() const { return operands[1] ? 2 : 1; }
+  constexpr int parameter_count() const { return (parameters[0].name != nullptr) + (parameters[1].name != nullptr); }
+};
+
+template <class V> struct Partials {
+  V x, y;
+};
+
+template <class E> struct Hessian {
+  E xx, xy, yy;
+};
+
+// Each family's header ends in the list of its rules.
+template <class... Rules> struct Family {};
+
+// For use in `curvature`: another rule's value, or its slope in operand kOperand. Beside these, an expression has
+// arithmetic, comparisons and select; flat(x), a zero that stays attached to x; and times(a, b), a product that is 0
+// wherever a is.
+template <class Rule, class E, class... Rest> E value_of(E x, Rest... rest) {
+  return E::value(Rule::info.name, {x, E(rest)...});
+}
+
+template <class Rule, int kOperand = 0, class E, class... Rest> E slope_of(E x, Rest... rest) {
+  return E::slope(Rule::info.name, kOperand, {x, E(rest)...});
+}
+
+}  // namespace gradops::rules

@@ -1,0 +1,76 @@
+// Trigonometric functions and their inverses.
+#pragma once
+
+#include "math/inverse_trig.h"
+#include "math/plane.h"
+#include "math/trig.h"
+#include "rules/rule.h"
+
+namespace gradops::rules {
+
+struct Sin {
+  static constexpr Info info{.name = "sin", .complex = true};
+  GRADOPS_FORMULA V value(V x) { return math::sin(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::cos(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Sin>(x); }
+};
+
+struct Cos {
+  static constexpr Info info{.name = "cos", .complex = true};
+  GRADOPS_FORMULA V value(V x) { return math::cos(x); }
+  GRADOPS_FORMULA V slope(V x) { return -math::sin(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Cos>(x); }
+};
+
+struct Tan {
+  static constexpr Info info{.name = "tan", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  GRADOPS_FORMULA V value(V x) { return math::tan(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::sec_squared(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return 2 * value_of<Tan>(x) * slope_of<Tan>(x); }
+};
+
+struct Asin {
+  static constexpr Info info{
+      .name = "asin", .aliases = {"arcsin"}, .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  GRADOPS_FORMULA V value(V x) { return math::asin(x); }
+  GRADOPS_FORMULA V slope(V x) { return 1 / sqrt(fma(-x, x, 1)); }
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E s = slope_of<Asin>(x);
+    return x * s * s * s;
+  }
+};
+
+struct Acos {
+  static constexpr Info info{
+      .name = "acos", .aliases = {"arccos"}, .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  GRADOPS_FORMULA V value(V x) { return math::acos(x); }
+  GRADOPS_FORMULA V slope(V x) { return -Asin::slope(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -Asin::curvature(x); }
+};
+
+struct Atan {
+  static constexpr Info info{.name = "atan", .aliases = {"arctan"}, .complex = true};
+  GRADOPS_FORMULA V value(V x) { return math::atan(x); }
+  GRADOPS_FORMULA V slope(V x) { return 1 / fma(x, x, 1); }  // x^2 overflows only where this is subnormal
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E s = slope_of<Atan>(x);
+    return -2 * times(s, x) * s;
+  }
+};
+
+struct Atan2 {
+  static constexpr Info info{.name = "atan2", .operands = {"y", "x"}, .aliases = {"arctan2"}};
+  GRADOPS_FORMULA V value(V y, V x) { return math::atan2(y, x); }
+  GRADOPS_FORMULA Partials<V> slope(V y, V x) {
+    const auto inverted = math::over_length<2, V>({x, y});
+    return {inverted.x, -inverted.y};
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E y, E x) {
+    const E by_y = slope_of<Atan2, 0>(y, x), by_x = slope_of<Atan2, 1>(y, x), product = 2 * by_y * by_x;
+    return {product, (by_x - by_y) * (by_x + by_y), -product};
+  }
+};
+
+using trigonometric = Family<Sin, Cos, Tan, Asin, Acos, Atan, Atan2>;
+
+}  // namespace gradops::rules

@@ -1,0 +1,293 @@
+"""Generate csrc/math/fitted.h: every fitted polynomial, table and many-digit constant.
+
+python tools/fit_coefficients.py
+"""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mpmath as mp
+import numpy as np
+from minimax import Function, Weight, shortest_fit
+
+mp.mp.dps = 60
+HEADER = Path(__file__).parents[1] / "csrc" / "math" / "fitted.h"
+BITS = {"float": 24, "double": 53}
+Interval = tuple[float, float]
+
+
+def relative(x: mp.mpf, y: mp.mpf) -> mp.mpf:
+    return 1 / y
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`weight(x, function(x))` turns the polynomial's error into the relative error of the final result."""
+
+    name: str
+    meaning: str
+    function: Function
+    interval: Interval
+    weight: Weight = relative
+    tolerance: float = 0.3  # in rounding errors: 2^-24 or 2^-53
+    double_interval: Interval | None = None
+    double_tolerance: float | None = None
+    types: tuple[str, ...] = ("float", "double")
+
+
+def odd_tail(name: str, function: Function, end: float, tolerance: float = 0.3) -> Fit:
+    """The P of f(r) = r + r^3 P(r^2)."""
+    return Fit(
+        f"{name}_tail",
+        f"({name}(r) - r) / r^3 at x = r^2",
+        lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        (0, end**2),
+        lambda z, y: z / (1 + z * y),
+        tolerance,
+    )
+
+
+def even_tail(name: str, function: Function, end: float) -> Fit:
+    """The P of f(r) = 1 + r^2 P(r^2)."""
+    meaning = f"({name}(r) - 1) / r^2 at x = r^2"
+    return Fit(f"{name}_tail", meaning, lambda z: (function(mp.sqrt(z)) - 1) / z, (0, end**2), lambda z, y: z / (1 + z * y))
+
+
+def plain_tail(name: str, meaning: str, function: Function, interval: Interval, **options: Any) -> Fit:
+    """The P of f(x) = x + x^2 P(x)."""
+    tail = lambda x: (function(x) - x) / x**2  # noqa: E731
+    return Fit(name, f"({meaning} - x) / x^2", tail, interval, lambda x, y: x / (1 + x * y), **options)
+
+
+def atanh_tail(z: mp.mpf) -> mp.mpf:
+    return 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def scaled_normal_tail(t: mp.mpf) -> mp.mpf:
+    a = 8 / (1 - t) - 4
+    return (a + 4) * mp.ncdf(-a) * mp.exp(a * a / 2)
+
+
+def erfinv_ratio(w: mp.mpf) -> mp.mpf:
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
+def erfinv_slope_ratio(w: mp.mpf) -> mp.mpf:
+    return mp.sqrt(mp.pi) / 2 * mp.exp(mp.erfinv(mp.sqrt(-mp.expm1(-w))) ** 2 - w)
+
+
+def erfinv_fits(name: str, meaning: str, ratio: Function) -> list[Fit]:
+    """sqrt(w) ends at 3.993 in float and at 6.004 in double; the tails are centred on 3.25 and 4.25."""
+    return [
+        Fit(f"{name}_centre", f"{meaning} at w = x + 3.125", lambda x: ratio(x + 3.125), (-3.125, 3.125), tolerance=3),
+        Fit(
+            f"{name}_tail",
+            f"{meaning} at sqrt(w) = x + 3.25",
+            lambda x: ratio((x + 3.25) ** 2),
+            (-0.75, 0.75),
+            tolerance=3,
+            types=("float",),
+        ),
+        Fit(
+            f"{name}_tail",
+            f"{meaning} at sqrt(w) = x + 4.25",
+            lambda x: ratio((x + 4.25) ** 2),
+            (-1.75, 1.76),
+            tolerance=3,
+            types=("double",),
+        ),
+    ]
+
+
+def stirling_tail(z: mp.mpf) -> mp.mpf:
+    x = 1 / mp.sqrt(z)
+    return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+
+def digamma_tail(z: mp.mpf) -> mp.mpf:
+    x = 1 / mp.sqrt(z)
+    return (mp.digamma(x) - mp.log(x) + 0.5 / x) / z
+
+
+HALF_LN2 = 0.3475  # ln 2 / 2, and room for the low part of a wide argument
+EIGHTH_TURN = 0.794  # pi / 4, and 1% for the rounded 2 / pi
+LOG_RANGE = (2**-0.5 - 1, 2**0.5 - 1)
+ATANH_RANGE = (0, (3 - 2 * 2**0.5) ** 2)
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
+
+FITS = [
+    plain_tail("exp_tail", "expm1(x)", mp.expm1, (-HALF_LN2, HALF_LN2)),
+    Fit("exp2_tail", "(2^x - 1) / x", lambda x: (2**x - 1) / x, (-0.5, 0.5), lambda x, y: x / 2**x),
+    odd_tail("sinh", mp.sinh, HALF_LN2),
+    even_tail("cosh", mp.cosh, HALF_LN2),
+    plain_tail("log1p_tail", "log1p(x)", mp.log1p, LOG_RANGE, tolerance=0.55, types=("float",)),
+    plain_tail("log1p_unit_tail", "log1p(x)", mp.log1p, (0, 1), tolerance=0.55),
+    Fit("atanh_tail", "2 (atanh(s) - s) / s^3 at x = s^2", atanh_tail, ATANH_RANGE, lambda z, y: z / 2, types=("double",)),
+    Fit(
+        "atanh_far_tail",
+        "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2",
+        lambda z: (atanh_tail(z) - mp.mpf(2) / 3) / z,
+        ATANH_RANGE,
+        lambda z, y: z * z / 2,
+        tolerance=0.2 / 104,  # exp multiplies it by up to the log of the smallest subnormal
+        double_tolerance=0.2 / 745,
+    ),
+    odd_tail("sin", mp.sin, EIGHTH_TURN),
+    even_tail("cos", mp.cos, EIGHTH_TURN),
+    odd_tail("tan", mp.tan, EIGHTH_TURN, tolerance=0.4),
+    plain_tail("sin_squared_tail", "sin(sqrt(x))^2", lambda z: mp.sin(mp.sqrt(z)) ** 2, (0, EIGHTH_TURN**2)),
+    odd_tail("asin", mp.asin, 0.5),
+    odd_tail("atan", mp.atan, 1),
+    Fit("inverse_cbrt_seed", "(1 + x)^(-1/3)", lambda x: 1 / mp.cbrt(1 + x), LOG_RANGE, tolerance=2**14, double_tolerance=2**34),
+    Fit(
+        "log_erfc_tail",
+        "-log(erfc(x)) / x - 1",
+        lambda x: -mp.log(mp.erfc(x)) / x - 1,
+        (0, 4),
+        lambda x, y: x * mp.erfc(x) / mp.erf(x),
+        double_interval=(0, 6),
+    ),
+    Fit("scaled_normal_tail", "(a + 4) ndtr(-a) exp(a^2 / 2) at x = (a - 4) / (a + 4)", scaled_normal_tail, (-1, 1), tolerance=2),
+    *erfinv_fits("erfinv", "erfinv(p) / p, with w = -log(1 - p^2),", erfinv_ratio),
+    *erfinv_fits("erfinv_slope", "erfinv'(p) (1 - p^2), with w = -log(1 - p^2),", erfinv_slope_ratio),
+    Fit("lgamma_near_two", "lgamma(x + 2) / (x (x + 1))", lambda x: mp.loggamma(x + 2) / (x * (x + 1)), (-1, 1), tolerance=2),
+    Fit("stirling_tail", "a (lgamma(a) - Stirling's formula) at x = 1 / a^2", stirling_tail, (0, 1 / 9), lambda z, y: mp.sqrt(z), 1),
+    Fit(
+        "inverse_gamma_excess",
+        "1 / |gamma(x - 2.625)| - 1",
+        lambda x: -mp.rgamma(x - 2.625) - 1,
+        (-0.275, 0.425),
+        lambda x, y: 8,  # the result is of the order of 1/8
+        tolerance=1,
+    ),
+    Fit(
+        "digamma_near_two",
+        "digamma(x + 2) / (x + 2 - its root)",
+        lambda x: mp.digamma(x + 2) / (x + 2 - DIGAMMA_ROOT),
+        (-1, 1),
+        tolerance=3,
+    ),
+    Fit("digamma_tail", "a^2 (digamma(a) - log(a) + 1 / (2 a)) at x = 1 / a^2", digamma_tail, (0, 1 / 9), lambda z, y: z, 1),
+    Fit(
+        "trigamma_tail",
+        "(trigamma(1 / v + 1/2) - v) / v^3 at x = v^2",
+        lambda z: (mp.psi(1, 1 / mp.sqrt(z) + 0.5) / mp.sqrt(z) - 1) / z,
+        (0, 4 / 9),
+        lambda z, y: z,
+        tolerance=1,
+    ),
+]
+
+CONSTANTS = {
+    "Ln2": mp.ln2,
+    "Log2E": 1 / mp.ln2,
+    "Log10E": 1 / mp.ln10,
+    "Cbrt2": mp.cbrt(2),
+    "TwoOverRootPi": 2 / mp.sqrt(mp.pi),
+    "InverseRootTwoPi": 1 / mp.sqrt(2 * mp.pi),
+    "HalfLogTwoPi": mp.log(2 * mp.pi) / 2,
+}
+WIDE_CONSTANTS = {
+    "Pi": mp.pi,
+    "Log10Of2": mp.log10(2),
+    "TwoThirds": mp.mpf(2) / 3,
+    "DigammaRoot": DIGAMMA_ROOT,
+    "GeluLinear": mp.sqrt(8 / mp.pi),
+    "GeluCubic": mp.sqrt(8 / mp.pi) * mp.mpf("0.044715"),
+}
+
+
+def literal(x: mp.mpf, kind: str = "double") -> str:
+    return f"{np.float32(float(x)):.9g}" if kind == "float" else repr(float(x))
+
+
+def pieces(x: mp.mpf, widths: list[int]) -> list[mp.mpf]:
+    """x as a sum of numbers with the given counts of bits."""
+    parts: list[mp.mpf] = []
+    for width in widths:
+        rest = x - sum(parts)
+        with mp.workprec(width):
+            parts.append(+rest)
+    return parts
+
+
+def constants() -> list[str]:
+    lines = [f"constexpr double k{name} = {literal(x)};" for name, x in CONSTANTS.items()]
+    lines += ["", "// The nearest double and the rest, for wide_constant."]
+    lines += [
+        f"constexpr double k{name} = {literal(x)}, k{name}Rest = {literal(x - float(x))};"
+        for name, x in WIDE_CONSTANTS.items()
+    ]
+    lines += ["", "// Sums whose parts suit the precision. kLn2Head is short, so that any exponent multiplies it exactly."]
+    sums = [
+        (["Ln2Head", "Ln2Tail"], pieces(+mp.ln2, [16, 24]), pieces(+mp.ln2, [42, 53])),
+        (["HalfPi1", "HalfPi2", "HalfPi3"], pieces(mp.pi / 2, [24] * 3), pieces(mp.pi / 2, [53] * 3)),
+    ]
+    for columns in sums:
+        for name, single, double in zip(*columns, strict=True):
+            lines.append(f"template <class V> constexpr double k{name} = V::is_single ? {literal(single)} : {literal(double)};")
+    return lines
+
+
+def table(comment: str, kind: str, name: str, entries: list[str]) -> list[str]:
+    return [
+        "",
+        f"// {comment}",
+        f"GRADOPS_INLINE {kind} {name}(int index) {{",
+        f"static constexpr {kind} entries[] = {{{', '.join(entries)}}};",
+        "return entries[index];",
+        "}",
+    ]
+
+
+def tables() -> list[str]:
+    with mp.workprec(1400):
+        words = [f"0x{int(mp.ldexp(2 / mp.pi, 64 * i)) % 2**64:016x}" for i in range(20)]
+    bernoulli = [literal(mp.bernoulli(2 * k) / mp.factorial(2 * k)) for k in range(9)]
+    return [
+        *table("The bits of 2 / pi, 64 a word, from its whole part on.", "uint64_t", "two_over_pi_word", words),
+        *table("B_2k / (2k)! for k = index.", "double", "bernoulli_over_factorial", bernoulli),
+    ]
+
+
+def branch(fit: Fit, kind: str) -> str:
+    double = kind == "double"
+    interval = (double and fit.double_interval) or fit.interval
+    tolerance = (double and fit.double_tolerance) or fit.tolerance
+    unit = 2.0 ** -BITS[kind]
+    coefficients, error = shortest_fit(fit.function, fit.weight, interval, tolerance * unit)
+    print(f"{fit.name:24} {kind:6} {len(coefficients):2} terms, error {error / unit:.2g}")
+    return (
+        f"// on [{interval[0]:.4g}, {interval[1]:.4g}], error {error / unit:.2g}\n"
+        f"return polynomial(x, {', '.join(literal(c, kind) for c in coefficients)});"
+    )
+
+
+def function(name: str) -> list[str]:
+    fits = [fit for fit in FITS if fit.name == name]
+    bodies = [branch(fit, kind) for fit in fits for kind in fit.types]
+    body = bodies[0] if len(bodies) == 1 else "if constexpr (V::is_single) {{\n{}\n}} else {{\n{}\n}}".format(*bodies)
+    comments = [f"// {fit.meaning}" + (f", in {fit.types[0]}" if len(fit.types) == 1 else "") for fit in fits]
+    return ["", *comments, f"template <class V> GRADOPS_INLINE V {name}(V x) {{", body, "}"]
+
+
+def main() -> None:
+    lines = [
+        "// Generated by tools/fit_coefficients.py. Do not edit.",
+        '#pragma once\n\n#include "math/basic.h"\n\nnamespace gradops::math {\n',
+        *constants(),
+        *tables(),
+        "\n// Each error is the fit's share of the final result's relative error, in units of 2^-24 or 2^-53.",
+        "namespace fitted {",
+        *(line for name in dict.fromkeys(fit.name for fit in FITS) for line in function(name)),
+        "\n}  // namespace fitted\n}  // namespace gradops::math\n",
+    ]
+    HEADER.write_text("\n".join(lines))
+    subprocess.run(["clang-format", "-i", HEADER], check=True)
+
+
+if __name__ == "__main__":
+    main()
