@@ -52,7 +52,9 @@ def odd_tail(name: str, function: Function, end: float, tolerance: float = 0.3) 
 def even_tail(name: str, function: Function, end: float) -> Fit:
     """The P of f(r) = 1 + r^2 P(r^2)."""
     meaning = f"({name}(r) - 1) / r^2 at x = r^2"
-    return Fit(f"{name}_tail", meaning, lambda z: (function(mp.sqrt(z)) - 1) / z, (0, end**2), lambda z, y: z / (1 + z * y))
+    return Fit(
+        f"{name}_tail", meaning, lambda z: (function(mp.sqrt(z)) - 1) / z, (0, end**2), lambda z, y: z / (1 + z * y)
+    )
 
 
 def plain_tail(name: str, meaning: str, function: Function, interval: Interval, **options: Any) -> Fit:
@@ -125,7 +127,14 @@ FITS = [
     even_tail("cosh", mp.cosh, HALF_LN2),
     plain_tail("log1p_tail", "log1p(x)", mp.log1p, LOG_RANGE, tolerance=0.55, types=("float",)),
     plain_tail("log1p_unit_tail", "log1p(x)", mp.log1p, (0, 1), tolerance=0.55),
-    Fit("atanh_tail", "2 (atanh(s) - s) / s^3 at x = s^2", atanh_tail, ATANH_RANGE, lambda z, y: z / 2, types=("double",)),
+    Fit(
+        "atanh_tail",
+        "2 (atanh(s) - s) / s^3 at x = s^2",
+        atanh_tail,
+        ATANH_RANGE,
+        lambda z, y: z / 2,
+        types=("double",),
+    ),
     Fit(
         "atanh_far_tail",
         "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2",
@@ -141,7 +150,14 @@ FITS = [
     plain_tail("sin_squared_tail", "sin(sqrt(x))^2", lambda z: mp.sin(mp.sqrt(z)) ** 2, (0, EIGHTH_TURN**2)),
     odd_tail("asin", mp.asin, 0.5),
     odd_tail("atan", mp.atan, 1),
-    Fit("inverse_cbrt_seed", "(1 + x)^(-1/3)", lambda x: 1 / mp.cbrt(1 + x), LOG_RANGE, tolerance=2**14, double_tolerance=2**34),
+    Fit(
+        "inverse_cbrt_seed",
+        "(1 + x)^(-1/3)",
+        lambda x: 1 / mp.cbrt(1 + x),
+        LOG_RANGE,
+        tolerance=2**14,
+        double_tolerance=2**34,
+    ),
     Fit(
         "log_erfc_tail",
         "-log(erfc(x)) / x - 1",
@@ -150,11 +166,30 @@ FITS = [
         lambda x, y: x * mp.erfc(x) / mp.erf(x),
         double_interval=(0, 6),
     ),
-    Fit("scaled_normal_tail", "(a + 4) ndtr(-a) exp(a^2 / 2) at x = (a - 4) / (a + 4)", scaled_normal_tail, (-1, 1), tolerance=2),
+    Fit(
+        "scaled_normal_tail",
+        "(a + 4) ndtr(-a) exp(a^2 / 2) at x = (a - 4) / (a + 4)",
+        scaled_normal_tail,
+        (-1, 1),
+        tolerance=2,
+    ),
     *erfinv_fits("erfinv", "erfinv(p) / p, with w = -log(1 - p^2),", erfinv_ratio),
     *erfinv_fits("erfinv_slope", "erfinv'(p) (1 - p^2), with w = -log(1 - p^2),", erfinv_slope_ratio),
-    Fit("lgamma_near_two", "lgamma(x + 2) / (x (x + 1))", lambda x: mp.loggamma(x + 2) / (x * (x + 1)), (-1, 1), tolerance=2),
-    Fit("stirling_tail", "a (lgamma(a) - Stirling's formula) at x = 1 / a^2", stirling_tail, (0, 1 / 9), lambda z, y: mp.sqrt(z), 1),
+    Fit(
+        "lgamma_near_two",
+        "lgamma(x + 2) / (x (x + 1))",
+        lambda x: mp.loggamma(x + 2) / (x * (x + 1)),
+        (-1, 1),
+        tolerance=2,
+    ),
+    Fit(
+        "stirling_tail",
+        "a (lgamma(a) - Stirling's formula) at x = 1 / a^2",
+        stirling_tail,
+        (0, 1 / 9),
+        lambda z, y: mp.sqrt(z),
+        1,
+    ),
     Fit(
         "inverse_gamma_excess",
         "1 / |gamma(x - 2.625)| - 1",
@@ -170,7 +205,14 @@ FITS = [
         (-1, 1),
         tolerance=3,
     ),
-    Fit("digamma_tail", "a^2 (digamma(a) - log(a) + 1 / (2 a)) at x = 1 / a^2", digamma_tail, (0, 1 / 9), lambda z, y: z, 1),
+    Fit(
+        "digamma_tail",
+        "a^2 (digamma(a) - log(a) + 1 / (2 a)) at x = 1 / a^2",
+        digamma_tail,
+        (0, 1 / 9),
+        lambda z, y: z,
+        1,
+    ),
     Fit(
         "trigamma_tail",
         "(trigamma(1 / v + 1/2) - v) / v^3 at x = v^2",
@@ -221,14 +263,19 @@ def constants() -> list[str]:
         f"constexpr double k{name} = {literal(x)}, k{name}Rest = {literal(x - float(x))};"
         for name, x in WIDE_CONSTANTS.items()
     ]
-    lines += ["", "// Sums whose parts suit the precision. kLn2Head is short, so that any exponent multiplies it exactly."]
+    lines += [
+        "",
+        "// Sums whose parts suit the precision. kLn2Head is short, so that any exponent multiplies it exactly.",
+    ]
     sums = [
         (["Ln2Head", "Ln2Tail"], pieces(+mp.ln2, [16, 24]), pieces(+mp.ln2, [42, 53])),
         (["HalfPi1", "HalfPi2", "HalfPi3"], pieces(mp.pi / 2, [24] * 3), pieces(mp.pi / 2, [53] * 3)),
     ]
     for columns in sums:
         for name, single, double in zip(*columns, strict=True):
-            lines.append(f"template <class V> constexpr double k{name} = V::is_single ? {literal(single)} : {literal(double)};")
+            lines.append(
+                f"template <class V> constexpr double k{name} = V::is_single ? {literal(single)} : {literal(double)};"
+            )
     return lines
 
 

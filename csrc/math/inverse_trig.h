@@ -44,7 +44,7 @@ template <class V> GRADOPS_INLINE V atan(V x) {
 template <class V> GRADOPS_INLINE V atan2(V y, V x) {
   const V rise = abs(y), run = abs(x);
   const auto steep = rise > run;
-  const V ratio = min(run, rise) / max(rise, run);                   // in this order, either NaN passes
+  const V ratio = min(run, rise) / max(rise, run);                 // in this order, either NaN passes
   const V t = select(rise == run, select(run == 0, 0, 1), ratio);  // 0 / 0 and inf / inf
   const V angle = first_quadrant_angle(t, steep);
   return flip_sign(select(sign_bit(x), pi_times_less(1, angle), angle), y);

@@ -9,16 +9,16 @@
 namespace gradops::math::inline GRADOPS_TARGET {
 
 // Returns a Result whose register k is `expression`. A loop would do, but triples the build time.
-#define GRADOPS_RETURN_EACH(Result, expression)           \
-  Result result;                                          \
-  {                                                       \
-    constexpr int k = 0;                                  \
-    result.r[k] = expression;                             \
-  }                                                       \
-  if constexpr (kRegistersPerNumber == 2) {               \
-    constexpr int k = kRegistersPerNumber - 1;            \
-    result.r[k] = expression;                             \
-  }                                                       \
+#define GRADOPS_RETURN_EACH(Result, expression) \
+  Result result;                                \
+  {                                             \
+    constexpr int k = 0;                        \
+    result.r[k] = expression;                   \
+  }                                             \
+  if constexpr (kRegistersPerNumber == 2) {     \
+    constexpr int k = kRegistersPerNumber - 1;  \
+    result.r[k] = expression;                   \
+  }                                             \
   return result
 
 // One truth value a lane.
@@ -39,7 +39,10 @@ template <class T> struct Bits {
   typename Register<T>::Bits r[kRegistersPerNumber];
 
   Bits() = default;
-  GRADOPS_INLINE Bits(Word word) { r[0] = r[kRegistersPerNumber - 1] = typename Register<T>::Bits{} + word; }
+  GRADOPS_INLINE Bits(Word word) {
+    r[0] = typename Register<T>::Bits{} + word;
+    r[kRegistersPerNumber - 1] = r[0];
+  }
 
   GRADOPS_INLINE friend Bits operator+(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] + b.r[k]); }
   GRADOPS_INLINE friend Bits operator-(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] - b.r[k]); }
@@ -64,7 +67,10 @@ template <class T> struct Number : Format<T> {
 
   Number() = default;
   // Implicit, so that formulas can hold plain literals. They are rounded to T at compile time.
-  GRADOPS_INLINE Number(double x) { r[0] = r[kRegistersPerNumber - 1] = R::splat(static_cast<T>(x)); }
+  GRADOPS_INLINE Number(double x) {
+    r[0] = R::splat(static_cast<T>(x));
+    r[kRegistersPerNumber - 1] = r[0];
+  }
 
   GRADOPS_INLINE static Number load(const T* from) { GRADOPS_RETURN_EACH(Number, R::load(from + k * kStep)); }
   GRADOPS_INLINE void store(T* to) const {

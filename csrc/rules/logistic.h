@@ -49,9 +49,7 @@ struct Softsign {
     return flip_sign(a / (1 + a), x);
   }
   GRADOPS_FORMULA V slope(V x) { return 1 / fma(abs(x), abs(x) + 2, 1); }
-  GRADOPS_EXPRESSION E curvature(E x) {
-    return -2 * slope_of<Abs>(x) * slope_of<Softsign>(x) / (1 + value_of<Abs>(x));
-  }
+  GRADOPS_EXPRESSION E curvature(E x) { return -2 * slope_of<Abs>(x) * slope_of<Softsign>(x) / (1 + value_of<Abs>(x)); }
 };
 
 // tanh(softplus(x)) = e (e + 2) / (e (e + 2) + 2) with e = exp(x).

@@ -1,0 +1,95 @@
+# setup.py calls this with the paths of the torch that the package is built for.
+cmake_minimum_required(VERSION 3.25)
+project(gradops LANGUAGES CXX)
+
+set(GRADOPS_TORCH_DIR "" CACHE PATH "The folder of the torch package")
+option(GRADOPS_CUDA "Build the CUDA kernels and link them to torch" OFF)
+option(GRADOPS_CUDA_SIMULATOR "Add a CPU target that runs the CUDA threads' code, for tests" OFF)
+option(GRADOPS_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GRADOPS_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${GRADOPS_WERROR})
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# The formulas count on each rounding that they spell out, so the compiler must not fuse products of its own accord.
+set(cxx_flags -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
+if(GRADOPS_SANITIZE)
+  list(APPEND cxx_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
+add_compile_definitions(NDEBUG)
+include_directories(csrc ${CMAKE_BINARY_DIR}/generated)
+
+# Every header in csrc/rules but these two is a family of rules.
+file(GLOB families CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/csrc/rules csrc/rules/*.h)
+list(REMOVE_ITEM families rule.h evaluate.h)
+list(TRANSFORM families REPLACE "\\.h$" "")
+list(JOIN families ") X(" listed)
+file(CONFIGURE OUTPUT generated/families.h CONTENT "#pragma once\n#define GRADOPS_FOR_EACH_FAMILY(X) X(${listed})\n")
+list(JOIN families ".h\"\n#include \"rules/" listed)
+file(CONFIGURE OUTPUT generated/all_rules.h CONTENT "#pragma once\n#include \"rules/${listed}.h\"\n")
+
+# Writes one source file for each family, which instantiates the kernels of `header`.
+function(family_sources result header suffix)
+  set(sources)
+  foreach(family IN LISTS families)
+    set(source ${CMAKE_BINARY_DIR}/generated/${family}.${suffix})
+    file(CONFIGURE OUTPUT ${source}
+         CONTENT "#include \"${header}\"\n#include \"rules/${family}.h\"\nGRADOPS_DEFINE_FAMILY(${family})\n")
+    list(APPEND sources ${source})
+  endforeach()
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+set(targets portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND targets avx2 avx512)
+  set(flags_avx2 -mavx2 -mfma -mf16c)
+  set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()
+family_sources(cpu_sources cpu/family.h cpu.cpp)
+foreach(target IN LISTS targets)
+  add_library(kernels_${target} OBJECT ${cpu_sources} csrc/cpu/halves.cpp)
+  target_compile_definitions(kernels_${target} PRIVATE GRADOPS_TARGET_${target})
+  target_compile_options(kernels_${target} PRIVATE ${flags_${target}})
+  list(APPEND kernel_libraries kernels_${target})
+endforeach()
+
+if(NOT GRADOPS_TORCH_DIR)
+  return()  # the kernels need no torch, so they alone can be compiled for another machine
+endif()
+
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+add_library(ops OBJECT ${op_sources} csrc/cpu/run.cpp csrc/cpu/targets.cpp)
+target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
+target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
+target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
+target_link_libraries(ops PUBLIC c10 torch_cpu)
+
+# at::parallel_for is inline, and runs on one thread without OpenMP. Link the runtime that torch has loaded.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
+set_source_files_properties(csrc/cpu/run.cpp PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
+file(GLOB torch_openmp ${GRADOPS_TORCH_DIR}/lib/libgomp*.so* ${GRADOPS_TORCH_DIR}.libs/libgomp*.so*)
+if(torch_openmp AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_link_libraries(ops PUBLIC ${torch_openmp})
+else()
+  target_link_libraries(ops PUBLIC ${OpenMP_CXX_LIBRARIES})
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+target_link_libraries(_C PRIVATE ops ${kernel_libraries})
+# `import torch` comes first and loads its libraries, so the module names no folder of the build machine.
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

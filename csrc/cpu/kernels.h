@@ -1,0 +1,41 @@
+// What each instruction set's translation units export. They include no torch header, and so compile quickly.
+#pragma once
+
+#include "families.h"
+#include "plan.h"
+
+namespace gradops::cpu {
+
+// A multiple of every instruction set's lanes.
+constexpr int64_t kGroup = 32;
+
+// Contiguous data in the kernel's own type. `count` is a multiple of kGroup.
+struct Span {
+  int64_t count;
+  const void* inputs[rules::kMostInputs];
+  bool advances[rules::kMostInputs];  // if not, the input is kGroup copies of one number
+  void* outputs[rules::kMostOutputs];
+  const double* parameters;
+};
+
+using Kernel = void (*)(const Span&);
+
+// Contiguous conversions of a 16-bit type, for a multiple of kGroup elements.
+struct HalfConversions {
+  void (*widen)(const uint16_t* from, float* to, int64_t count);
+  void (*narrow)(const float* from, uint16_t* to, int64_t count);
+};
+
+#define GRADOPS_DECLARE_FAMILY(family) const RuleKernels<Kernel>* family();
+#define GRADOPS_DECLARE_TARGET(target)              \
+  namespace target {                                \
+  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)   \
+  extern const HalfConversions kFloat16, kBFloat16; \
+  }
+GRADOPS_DECLARE_TARGET(portable)
+GRADOPS_DECLARE_TARGET(avx2)
+GRADOPS_DECLARE_TARGET(avx512)
+#undef GRADOPS_DECLARE_TARGET
+#undef GRADOPS_DECLARE_FAMILY
+
+}  // namespace gradops::cpu

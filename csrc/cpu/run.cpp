@@ -1,0 +1,176 @@
+// The outer loop. Kernels take contiguous data of their own type. Anything else passes through buffers that stay in
+// the L1 cache, so every element meets the same instructions, whatever its position, stride or thread.
+#include "cpu/run.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/targets.h"
+#include "element.h"
+
+namespace gradops::cpu {
+namespace {
+
+constexpr int64_t kBlockBytes = 4096;  // five such buffers leave room in a 32 KiB cache
+constexpr int64_t kLongRow = 128;      // from here a call for each row is cheaper than copying rows together
+constexpr int64_t kGrain = 16384;      // some microseconds of work: what waking a thread costs
+
+template <class Visit> void with_cpu_element(Type type, Visit visit) {
+  with_element<c10::Half, c10::BFloat16>(type, visit);
+}
+
+// A position in a plan's dimensions, and its offset in one input.
+class Cursor {
+ public:
+  Cursor(const Plan& plan, const Input& input, int64_t position) : plan_(plan), input_(input) {
+    for (int d = 0; d < plan.dims; ++d) {
+      index_[d] = position % plan.sizes[d];
+      position /= plan.sizes[d];
+      offset_ += index_[d] * input.strides[d];
+    }
+  }
+
+  const char* data() const { return input_.data + offset_; }
+  int64_t left_in_row() const { return plan_.sizes[0] - index_[0]; }
+
+  void next_row() {
+    for (int d = 0; d + 1 < plan_.dims; ++d) {
+      offset_ += input_.strides[d + 1] - index_[d] * input_.strides[d];
+      index_[d] = 0;
+      if (++index_[d + 1] < plan_.sizes[d + 1]) return;
+    }
+  }
+
+ private:
+  const Plan& plan_;
+  const Input& input_;
+  int64_t index_[kMostDims], offset_ = 0;
+};
+
+// One thread's share of a plan, computed in T.
+template <class T> class Worker {
+ public:
+  Worker(const Plan& plan, const Target& target, Kernel kernel) : plan_(plan), target_(target), kernel_(kernel) {}
+
+  void run(int64_t position, int64_t end) {
+    bool direct = plan_.output_type == kTypeOf<T>, strided = false;
+    for (int k = 0; k < plan_.input_count; ++k) {
+      const Input& input = plan_.inputs[k];
+      direct &= input.constant || (input.type == kTypeOf<T> && (input.dense || input.strides[0] <= kSize));
+      strided |= !input.constant && !input.dense;
+    }
+    const int64_t row = strided && plan_.sizes[0] >= kLongRow ? plan_.sizes[0] : 0;
+    while (position < end) {
+      int64_t count = row ? std::min(end - position, row - position % row) : end - position;
+      if (!direct || (strided && !row)) count = std::min(count, kBlock);
+      if (count > kGroup) count -= count % kGroup;
+      run_block(position, count, row != 0);
+      position += count;
+    }
+  }
+
+ private:
+  static constexpr int64_t kSize = sizeof(T), kBlock = kBlockBytes / kSize;
+
+  // `count` is a multiple of kGroup, or less than one group.
+  void run_block(int64_t position, int64_t count, bool within_row) {
+    Span span{std::max(count, kGroup), {}, {}, {}, plan_.parameters};
+    for (int k = 0; k < plan_.input_count; ++k) {
+      const Input& input = plan_.inputs[k];
+      span.advances[k] = !input.constant && !(within_row && input.strides[0] == 0);
+      span.inputs[k] =
+          span.advances[k] ? read(input, position, count, within_row, inputs_[k]) : repeat(input, position, inputs_[k]);
+    }
+    const bool in_place = plan_.output_type == kTypeOf<T> && count >= kGroup;
+    const int64_t offset = position * size_of(plan_.output_type);
+    for (int k = 0; k < plan_.output_count; ++k) {
+      span.outputs[k] = in_place ? static_cast<void*>(plan_.outputs[k] + offset) : outputs_[k];
+    }
+    kernel_(span);
+    for (int k = 0; k < plan_.output_count && !in_place; ++k) write(outputs_[k], plan_.outputs[k] + offset, count);
+  }
+
+  const void* repeat(const Input& input, int64_t position, T* buffer) const {
+    buffer[0] = number_of<T>(input);
+    if (input.data) gather(input, position, 1, buffer);
+    std::fill(buffer + 1, buffer + kGroup, buffer[0]);
+    return buffer;
+  }
+
+  const void* read(const Input& input, int64_t position, int64_t count, bool within_row, T* buffer) const {
+    if (count >= kGroup && (input.dense || (within_row && input.strides[0] == size_of(input.type)))) {
+      const char* from =
+          input.dense ? input.data + position * size_of(input.type) : Cursor(plan_, input, position).data();
+      if (input.type == kTypeOf<T>) return from;
+      if (const HalfConversions* half = conversions(input.type)) {
+        half->widen(reinterpret_cast<const uint16_t*>(from), reinterpret_cast<float*>(buffer), count);
+        return buffer;
+      }
+    }
+    gather(input, position, count, buffer);
+    // Padding with a real element keeps the kernel off its slow paths.
+    if (count < kGroup) std::fill(buffer + count, buffer + kGroup, buffer[0]);
+    return buffer;
+  }
+
+  void gather(const Input& input, int64_t position, int64_t count, T* buffer) const {
+    with_cpu_element(input.type, [&]<class Element>(Element*) {
+      const int64_t step = input.strides[0] / static_cast<int64_t>(sizeof(Element));
+      T* to = buffer;
+      for (Cursor cursor(plan_, input, position); count > 0; cursor.next_row()) {
+        const auto* from = reinterpret_cast<const Element*>(cursor.data());
+        const int64_t length = std::min(count, cursor.left_in_row());
+        for (int64_t i = 0; i < length; ++i) to[i] = static_cast<T>(from[i * step]);
+        to += length;
+        count -= length;
+      }
+    });
+  }
+
+  void write(const T* buffer, char* to, int64_t count) const {
+    if (const HalfConversions* half = conversions(plan_.output_type)) {
+      uint16_t tail[kGroup];
+      half->narrow(reinterpret_cast<const float*>(buffer), count < kGroup ? tail : reinterpret_cast<uint16_t*>(to),
+                   std::max(count, kGroup));
+      if (count < kGroup) std::memcpy(to, tail, count * sizeof(uint16_t));
+      return;
+    }
+    with_cpu_element(plan_.output_type, [&]<class Element>(Element*) {
+      for (int64_t i = 0; i < count; ++i) reinterpret_cast<Element*>(to)[i] = static_cast<Element>(buffer[i]);
+    });
+  }
+
+  const HalfConversions* conversions(Type type) const {
+    if (!std::is_same_v<T, float>) return nullptr;
+    return type == Type::kFloat16 ? &target_.float16 : type == Type::kBFloat16 ? &target_.bfloat16 : nullptr;
+  }
+
+  const Plan& plan_;
+  const Target& target_;
+  const Kernel kernel_;
+  alignas(64) T inputs_[rules::kMostInputs][kBlock], outputs_[rules::kMostOutputs][kBlock];
+};
+
+template <class T> void run_in(const Plan& plan, const Target& target, Kernel kernel) {
+  at::parallel_for(0, (plan.count + kGroup - 1) / kGroup, kGrain / kGroup, [&](int64_t begin, int64_t end) {
+    Worker<T>(plan, target, kernel).run(begin * kGroup, std::min(end * kGroup, plan.count));
+  });
+}
+
+}  // namespace
+
+void run(const Plan& plan, KernelId id) {
+  const Target& target = current_target();
+  if (target.run) return target.run(plan, id);
+  const Precision precision = precision_of(plan.output_type);
+  const Kernel kernel = target.families[id.family][id.rule].at[precision][id.pass];
+  if (precision == kSingle) return run_in<float>(plan, target, kernel);
+  if (precision == kDouble) return run_in<double>(plan, target, kernel);
+  run_in<int64_t>(plan, target, kernel);
+}
+
+}  // namespace gradops::cpu

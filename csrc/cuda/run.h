@@ -1,0 +1,16 @@
+#pragma once
+
+#include "plan.h"
+
+namespace gradops::cuda {
+
+#ifdef GRADOPS_CUDA
+constexpr bool kBuilt = true;
+#else
+constexpr bool kBuilt = false;
+#endif
+
+// Launches a plan on PyTorch's current stream of a device, and does not wait for it.
+void run(const Plan& plan, KernelId id, int device);
+
+}  // namespace gradops::cuda

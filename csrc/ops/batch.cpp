@@ -1,0 +1,36 @@
+// The batching rule of `is_grads_batched`, which uses torch's older vmap. The rule of torch.func's vmap is in
+// python/gradops/_vmap.py, because its C++ headers include one that torch does not ship.
+#include <ATen/LegacyVmapTransforms.h>
+
+#include "ops/types.h"
+
+namespace gradops::ops {
+
+void batch(const Op& op, c10::DispatchKeySet, Stack& stack) {
+  Stack arguments = torch::jit::pop(stack, op.argument_count());
+  const at::ScalarType type = output_type(op, arguments);
+  std::vector<Tensor> tensors;
+  int64_t rank = 0;
+  for (const IValue& argument : arguments) {
+    if (!argument.isTensor()) continue;
+    // With a batch dimension, a 0-d tensor would weigh more in type promotion than it should.
+    const Tensor& tensor = argument.toTensor();
+    if (at::isBatchedTensor(tensor)) tensors.push_back(tensor.dim() == 0 ? tensor.to(type) : tensor);
+    rank = std::max(rank, tensor.dim());
+  }
+  auto views = at::MultiBatchVmapTransform::logicalToPhysical(tensors);  // all batch dimensions, in front
+  auto view = views.begin();
+  for (IValue& argument : arguments) {
+    if (!argument.isTensor() || !at::isBatchedTensor(argument.toTensor())) continue;
+    Tensor physical = view->tensor();
+    for (int64_t dims = argument.toTensor().dim(); dims < rank; ++dims)
+      physical = physical.unsqueeze(view->numBatchDims());
+    argument = physical;
+    ++view;
+  }
+  for (const IValue& output : op.call(std::move(arguments))) {
+    stack.emplace_back(views[0].getPhysicalToLogicalMap().apply(output.toTensor()));
+  }
+}
+
+}  // namespace gradops::ops

@@ -1,0 +1,21 @@
+// The shape and the strides of an op's outputs. Real and fake tensors share this code, so they cannot disagree.
+#pragma once
+
+#include "ops/op.h"
+
+namespace gradops::ops {
+
+struct Geometry {
+  c10::SymDimVector sizes, strides;
+  c10::DimVector order;  // the dimensions, from the one that varies fastest
+
+  Geometry(const Op& op, Arguments arguments);
+
+  // A tensor's stride along one of the output's dimensions: 0 if it is broadcast.
+  c10::SymInt stride_of(const Tensor& tensor, int64_t dim) const;
+};
+
+// Fills in a plan's dimensions and inputs. `device` is where it runs: CPU scalars become numbers elsewhere.
+void describe_inputs(Plan& plan, const Geometry& geometry, Arguments inputs, c10::Device device);
+
+}  // namespace gradops::ops

@@ -1,0 +1,146 @@
+// Registers every rule's schemas and kernels.
+#include "ops/library.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <deque>
+
+#include "cuda/run.h"
+#include "ops/composites.h"
+#include "ops/parameters.h"
+
+namespace gradops::ops {
+namespace {
+
+using c10::DispatchKey;
+using BoxedFunction = std::function<void(c10::DispatchKeySet, Stack&)>;
+constexpr const char* kFormNames[] = {"", "Scalar_Tensor", "Tensor_Scalar"};
+
+std::deque<Op>& all_ops() {
+  static auto* ops = new std::deque<Op>;  // never freed: graphs that outlive the statics still point here
+  return *ops;
+}
+
+struct BoxedKernel : c10::OperatorKernel {
+  explicit BoxedKernel(BoxedFunction function) : function(std::move(function)) {}
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, Stack* stack) { function(keys, *stack); }
+  BoxedFunction function;
+};
+
+void implement(torch::Library& library, const std::string& name, DispatchKey key, BoxedFunction function) {
+  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(std::move(function)));
+  library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+}
+
+std::string full_name(const std::string& name, const std::string& overload) {
+  return overload.empty() ? name : name + "." + overload;
+}
+
+std::string signature(const Op& op) {
+  const rules::Info& info = op.rule.info;
+  std::string text = op.pass == rules::kForward ? "(" : "(Tensor grad, ";
+  for (int k = 0; k < info.operand_count(); ++k) {
+    text += std::string(k ? ", " : "") + (is_number(op.form, k) ? "Scalar " : "Tensor ") + info.operands[k];
+  }
+  for (int k = 0; k < info.parameter_count(); ++k) text += ", " + parameter_schema(info.parameters[k]);
+  return text + (op.output_count() == 1 ? ") -> Tensor" : ") -> (Tensor, Tensor)");
+}
+
+// A composite is made of other ops, so every transform must look inside it.
+void define_composite(torch::Library& library, const std::string& name, const std::string& signature,
+                      const std::function<Stack(Stack)>& function) {
+  c10::FunctionSchema schema = torch::schema((name + signature).c_str());
+  const size_t count = schema.arguments().size();
+  library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
+  for (const DispatchKey key :
+       {DispatchKey::CompositeImplicitAutograd, DispatchKey::FuncTorchBatchedDecomposition, DispatchKey::Batched}) {
+    implement(library, name, key, [function, count](c10::DispatchKeySet, Stack& stack) {
+      for (IValue& output : function(torch::jit::pop(stack, count))) stack.push_back(std::move(output));
+    });
+  }
+}
+
+void define_pointwise(torch::Library& library, Op& op) {
+  const std::string name = full_name(op.name, op.overload);
+  library.def((name + signature(op)).c_str(), {at::Tag::pointwise, at::Tag::pt2_compliant_tag});
+  op.handle = std::make_shared<c10::OperatorHandle>(
+      c10::Dispatcher::singleton().findSchemaOrThrow(("gradops::" + op.name).c_str(), op.overload.c_str()));
+  const auto add = [&](DispatchKey key, void (*kernel)(const Op&, c10::DispatchKeySet, Stack&)) {
+    implement(library, name, key, [&op, kernel](c10::DispatchKeySet keys, Stack& stack) { kernel(op, keys, stack); });
+  };
+  add(DispatchKey::CPU, compute);
+  add(DispatchKey::Meta, compute);
+  if (cuda::kBuilt) add(DispatchKey::CUDA, compute);
+  add(DispatchKey::CompositeExplicitAutograd, compute);  // all other devices and layouts, to say why they fail
+  add(DispatchKey::Autograd, differentiate);
+  add(DispatchKey::Batched, batch);
+  const rules::Autocast policy = op.pass == rules::kForward ? op.rule.info.autocast : rules::Autocast::kNone;
+  if (policy != rules::Autocast::kNone) add(DispatchKey::AutocastCUDA, autocast);
+  if (policy > rules::Autocast::kFloat32OnCuda) add(DispatchKey::AutocastCPU, autocast);
+}
+
+// A binary op's public backward sums over broadcast dimensions, so its pointwise passes are private ops.
+Op& add_op(Rule& rule, Pass pass, Form form) {
+  std::string name = rule.info.name, overload = kFormNames[form];
+  if (pass != rules::kForward && rule.info.operand_count() == 1) {
+    name += "_backward";
+  } else if (pass != rules::kForward) {
+    name = (name[0] == '_' ? name : "_" + name) + "_partials";
+    overload = std::string(pass & rules::kBackwardX ? "x" : "") + (pass & rules::kBackwardY ? "y" : "") +
+               (form == kTensors ? "" : "_Scalar");
+  }
+  all_ops().push_back({rule, pass, form, name, overload});
+  rule.ops[pass][form] = &all_ops().back();
+  return all_ops().back();
+}
+
+// The backward pass with a gradient for each operand that is a tensor.
+Pass full_backward(const Rule& rule, Form form) {
+  if (rule.info.operand_count() == 1 || form == kNumberY) return rules::kBackwardX;
+  return form == kNumberX ? rules::kBackwardY : rules::kBackwardXY;
+}
+
+void define_form(torch::Library& library, Rule& rule, Form form) {
+  const Pass full = full_backward(rule, form);
+  for (int pass = rule.has_forward ? rules::kForward : rules::kBackwardX; pass < rules::kPasses; ++pass) {
+    if ((pass & ~full) == 0) define_pointwise(library, add_op(rule, static_cast<Pass>(pass), form));
+  }
+  if (rule.info.name[0] == '_') return;
+  const Op *forward = rule.ops[rules::kForward][form], *backward = rule.ops[full][form];
+  const bool binary = rule.info.operand_count() == 2;
+  const auto define_backward = [&](const std::string& name) {
+    define_composite(library, full_name(name + "_backward", kFormNames[form]), signature(*backward), [=](Stack stack) {
+      return binary ? operand_gradients(*backward, std::move(stack)) : backward->call(std::move(stack));
+    });
+  };
+  if (binary) define_backward(rule.info.name);
+  for (const char* alias : rule.info.aliases) {
+    if (!alias) continue;
+    define_composite(library, full_name(alias, kFormNames[form]), signature(*forward),
+                     [=](Stack stack) { return forward->call(std::move(stack)); });
+    define_backward(alias);
+  }
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, std::string>> pointwise_op_names() {
+  std::vector<std::pair<std::string, std::string>> names;
+  for (const Op& op : all_ops()) names.emplace_back(op.name, op.overload);
+  return names;
+}
+
+TORCH_LIBRARY(gradops, library) {
+  for (Rule& rule : all_rules()) {
+    define_form(library, rule, kTensors);
+    if (rule.info.operand_count() == 1) continue;
+    define_form(library, rule, kNumberY);
+    define_form(library, rule, kNumberX);
+  }
+  for (const Composite& composite : special_composites()) {
+    define_composite(library, composite.name, composite.signature, composite.function);
+  }
+}
+
+}  // namespace gradops::ops

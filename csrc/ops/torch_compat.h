@@ -1,0 +1,18 @@
+// Everything that differs between the supported releases of torch.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+namespace gradops::ops {
+
+// Nodes were held by shared_ptr, with a deleter that frees a deep graph in a loop. Since 2.13 they count their own
+// references, and have that loop inside.
+template <class Node, class... Args> auto make_node(Args&&... args) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
+  } else {
+    return std::shared_ptr<Node>(new Node(std::forward<Args>(args)...), [](auto* node) { deleteNode(node); });
+  }
+}
+
+}  // namespace gradops::ops

@@ -1,0 +1,166 @@
+"""PyTorch ops whose derivatives are as accurate as their values, and stay finite where stock ones turn to NaN.
+
+Every op `f` has a public `f_backward(grad, *args)`. A gradient of exactly zero stays zero through every op.
+"""
+
+import typing as _typing
+
+from gradops import _backward, _dtensor, _vmap
+from gradops._activations import (
+    clip,
+    gelu,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    prelu,
+    relu,
+    sigmoid,
+    smooth_l1,
+    softplus,
+    softsign,
+)
+from gradops._arithmetic import (
+    abs,
+    add,
+    bitwise_left_shift,
+    bitwise_right_shift,
+    copysign,
+    deg2rad,
+    div,
+    ldexp,
+    mod,
+    mul,
+    neg,
+    rad2deg,
+    sub,
+)
+from gradops._powers import (
+    cbrt,
+    exp,
+    expm1,
+    hypot,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    pow,
+    rcbrt,
+    reciprocal,
+    rsqrt,
+    sqrt,
+    sqrt_with_gradeps,
+    square,
+)
+from gradops._special import digamma, erf, erfinv, gamma, lgamma, polygamma, trigamma
+from gradops._trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
+
+arcsin = asin
+arccos = acos
+arctan = atan
+arctan2 = atan2
+arcsinh = asinh
+arccosh = acosh
+arctanh = atanh
+degrees = rad2deg
+radians = deg2rad
+power = pow
+remainder = mod
+clamp = clip
+# MXNet's names
+softrelu = softplus
+gammaln = lgamma
+gelu_erf = gelu
+xelu = leaky_relu
+
+__all__ = [
+    "abs",
+    "acos",
+    "acosh",
+    "add",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitwise_left_shift",
+    "bitwise_right_shift",
+    "cbrt",
+    "clamp",
+    "clip",
+    "copysign",
+    "cos",
+    "cosh",
+    "deg2rad",
+    "degrees",
+    "digamma",
+    "div",
+    "erf",
+    "erfinv",
+    "exp",
+    "expm1",
+    "gamma",
+    "gammaln",
+    "gelu",
+    "gelu_erf",
+    "hypot",
+    "ldexp",
+    "leaky_relu",
+    "lgamma",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "log_sigmoid",
+    "logaddexp",
+    "mish",
+    "mod",
+    "mul",
+    "neg",
+    "polygamma",
+    "pow",
+    "power",
+    "prelu",
+    "rad2deg",
+    "radians",
+    "rcbrt",
+    "reciprocal",
+    "relu",
+    "remainder",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sinh",
+    "smooth_l1",
+    "softplus",
+    "softrelu",
+    "softsign",
+    "sqrt",
+    "sqrt_with_gradeps",
+    "square",
+    "sub",
+    "tan",
+    "tanh",
+    "trigamma",
+    "xelu",
+]
+
+_backwards = {function: _backward.backward_of(function) for function in {globals()[name] for name in __all__}}
+globals().update({f"{name}_backward": _backwards[globals()[name]] for name in __all__})
+__all__ += [f"{name}_backward" for name in __all__]
+
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
+        """The type of each `<op>_backward`."""
+
+
+_vmap.register()
+_dtensor.register()

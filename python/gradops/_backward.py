@@ -1,0 +1,41 @@
+"""Makes the public `<op>_backward` of a forward function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradops._calls import binary_overload, clip_overload
+from gradops._extension import ops
+
+
+def backward_of(forward: Callable[..., Tensor]) -> Callable[..., Any]:
+    name = f"{forward.__name__}_backward"
+    op, signature = getattr(ops, name), inspect.signature(forward)
+    parameters = list(signature.parameters.values())
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    is_binary = hasattr(op, "Tensor_Scalar")
+
+    def backward(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
+        arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
+        if kwargs or len(arguments) > len(defaults) or any(value is inspect.Parameter.empty for value in arguments):
+            raise TypeError(f"gradops.{name} takes grad, {', '.join(defaults)}")
+        overload = op.default
+        if is_binary:
+            overload, arguments[0], arguments[1] = binary_overload(op, arguments[0], arguments[1])
+        elif name == "clip_backward":
+            overload, arguments[1], arguments[2] = clip_overload(op, *arguments)
+        result = overload(grad, *arguments)
+        return tuple(result) if isinstance(result, list) else result
+
+    grad = inspect.Parameter("grad", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
+    backward.__signature__ = inspect.Signature([grad, *parameters])  # type: ignore[attr-defined]
+    backward.__name__ = backward.__qualname__ = name
+    backward.__module__ = "gradops"
+    backward.__doc__ = f"""`grad` times the derivative of `{forward.__name__}` at the other arguments.
+
+    Returns one gradient for each tensor argument, in that argument's shape: a tensor, or a tuple of several.
+    Where `grad` is zero the result is zero, even if the derivative is not finite. It is itself differentiable.
+    """
+    return backward

@@ -1,0 +1,51 @@
+"""Picks an op's overload. The dispatcher could, but it finds one by failing on the others, which is slow."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Operand = Tensor | float
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
+
+
+def unary(op: Any, *arguments: object) -> Tensor:
+    result: Tensor = op.default(*arguments)
+    return result
+
+
+def binary(op: Any, x: Operand, y: Operand, *parameters: object) -> Tensor:
+    overload, x, y = binary_overload(op, x, y)
+    result: Tensor = overload(x, y, *parameters)
+    return result
+
+
+def binary_overload(op: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
+    """The overload for these operands, and the operands as it takes them."""
+    if isinstance(x, Tensor) and isinstance(y, Tensor):
+        return op.default, x, y
+    x, y = _plain(x), _plain(y)
+    if isinstance(y, _NUMBERS):
+        if isinstance(x, _NUMBERS):  # the tensor takes the type that the two promote to
+            x = torch.tensor(x, dtype=torch.result_type(x, y))  # type: ignore[arg-type]
+        return op.Tensor_Scalar, x, y
+    return op.Scalar_Tensor if isinstance(x, _NUMBERS) else op.default, x, y
+
+
+def clip_overload(op: Any, x: Tensor, low: Any, high: Any) -> tuple[Any, Any, Any]:
+    """The same for the bounds of clip. A number beside a tensor bound becomes a tensor too."""
+    if not isinstance(low, Tensor) and not isinstance(high, Tensor):
+        return op.default, _plain(low), _plain(high)
+    low, high = (
+        torch.scalar_tensor(bound, dtype=torch.result_type(x, bound)) if isinstance(bound, _NUMBERS) else bound
+        for bound in (_plain(low), _plain(high))
+    )
+    return op.Tensor, low, high
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar as a Python number, and anything else as it is."""
+    if isinstance(value, (Tensor, *_NUMBERS)) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -1,0 +1,33 @@
+"""Loads the compiled extension, which registers `torch.ops.gradops`."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
+_REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder of gradops"
+
+try:
+    from gradops._build_info import TORCH_VERSION
+except ImportError:
+    raise ImportError(f"gradops has not been built: {_REBUILD}") from None
+if str(torch.__version__) != TORCH_VERSION:
+    raise ImportError(f"gradops was built for torch {TORCH_VERSION}, but this is {torch.__version__}: {_REBUILD}")
+
+from gradops import _C  # noqa: E402  (it would crash under another torch)
+
+if _forced := os.environ.get("GRADOPS_ISA"):
+    try:
+        _C.use_instruction_set(_forced)
+    except ValueError as error:
+        raise ImportError(f"gradops: GRADOPS_ISA is set, but {error}") from None
+
+ops = torch.ops.gradops
+
+
+def pointwise_ops() -> list["OpOverload"]:
+    """Every overload that has kernels. Each broadcasts its tensors and works element by element."""
+    return [getattr(getattr(ops, name), overload or "default") for name, overload in _C.pointwise_ops()]

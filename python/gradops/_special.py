@@ -1,0 +1,41 @@
+"""The error function and the gamma family."""
+
+from torch import Tensor
+
+from gradops._calls import unary
+from gradops._extension import ops
+
+
+def erf(x: Tensor) -> Tensor:
+    """The error function. Slope: `2 e^(-x^2) / sqrt(pi)`."""
+    return unary(ops.erf, x)
+
+
+def erfinv(x: Tensor) -> Tensor:
+    """The inverse of `erf`: infinite at -1 and 1, NaN beyond. Slope: `sqrt(pi) e^(erfinv(x)^2) / 2`."""
+    return unary(ops.erfinv, x)
+
+
+def gamma(x: Tensor) -> Tensor:
+    """The gamma function: infinite at 0, NaN at the negative integers. Slope: `gamma(x) digamma(x)`."""
+    return unary(ops.gamma, x)
+
+
+def lgamma(x: Tensor) -> Tensor:
+    """`ln |gamma(x)|`: infinite at 0 and the negative integers. Slope: `digamma(x)`."""
+    return unary(ops.lgamma, x)
+
+
+def digamma(x: Tensor) -> Tensor:
+    """The derivative of `lgamma`: `-inf` at 0, NaN at the negative integers. Slope: `trigamma(x)`."""
+    return unary(ops.digamma, x)
+
+
+def trigamma(x: Tensor) -> Tensor:
+    """The derivative of `digamma`: infinite at 0 and the negative integers. Slope: `polygamma(2, x)`."""
+    return unary(ops.trigamma, x)
+
+
+def polygamma(n: int, x: Tensor) -> Tensor:
+    """The `n`-th derivative of `digamma`, for `n` from 0 to 200. Slope: `polygamma(n + 1, x)`."""
+    return unary(ops.polygamma, n, x)

@@ -1,0 +1,99 @@
+"""Builds the extension with CMake, against the torch that will load it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+DESCRIBE_TORCH = """
+import json, os, torch
+print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(torch.__file__), "cuda": torch.version.cuda}))
+"""
+
+
+def find_torch() -> dict[str, Any] | None:
+    """The torch of the environment that is being installed into, or else of the build's own.
+
+    pip isolates a build through these two variables, so a Python without them sees the user's packages.
+    """
+    isolated = "pip-build-env" in os.environ.get("PYTHONPATH", "")
+    outside = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    for environment in [outside, None] if isolated else [None]:
+        command = [sys.executable, "-c", DESCRIBE_TORCH]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if result.returncode == 0:
+            return dict(json.loads(result.stdout.splitlines()[-1]))
+    return None
+
+
+def switch(name: str) -> bool | None:
+    """An environment variable that is 1, 0 or not set."""
+    value = os.environ.get(name, "")
+    if value not in ("", "0", "1"):
+        raise SystemExit(f"gradops: {name} must be 0 or 1, but is {value!r}")
+    return value == "1" if value else None
+
+
+def find_nvcc() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    folders = [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    return shutil.which("nvcc", path=os.pathsep.join(folders))
+
+
+def cuda_options(torch: dict[str, Any]) -> dict[str, object]:
+    wanted, nvcc = switch("GRADOPS_CUDA"), find_nvcc()
+    if wanted and not torch["cuda"]:
+        raise SystemExit(f"gradops: GRADOPS_CUDA=1, but torch {torch['version']} was built without CUDA")
+    if wanted and not nvcc:
+        raise SystemExit("gradops: GRADOPS_CUDA=1, but nvcc is neither on the PATH nor under CUDA_HOME")
+    if wanted is False or not (torch["cuda"] and nvcc):
+        return {"GRADOPS_CUDA": False}
+    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    return {"GRADOPS_CUDA": True, "CMAKE_CUDA_COMPILER": nvcc, "TORCH_CUDA_ARCH_LIST": architectures}
+
+
+class CMakeBuild(build_ext):  # type: ignore[misc]
+    def build_extension(self, extension: Extension) -> None:
+        import pybind11
+
+        torch = TORCH or find_torch()
+        if torch is None:
+            raise SystemExit("gradops: install torch first, since the extension is built against it")
+        module = Path(self.get_ext_fullpath(extension.name)).resolve()
+        # A folder that outlives pip's temporary ones keeps rebuilds incremental.
+        folder = Path(os.environ.get("GRADOPS_BUILD_DIR") or ROOT / "build" / f"torch-{torch['version']}")
+        options = {
+            "CMAKE_MAKE_PROGRAM": shutil.which("ninja") or "ninja",
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "GRADOPS_TORCH_DIR": torch["folder"],
+            **cuda_options(torch),
+            **{name: bool(switch(name)) for name in ("GRADOPS_CUDA_SIMULATOR", "GRADOPS_SANITIZE", "GRADOPS_WERROR")},
+        }
+        definitions = [f"-D{name}={value}" for name, value in options.items()]
+        subprocess.run(["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", folder, *definitions], check=True)
+        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+        subprocess.run(["cmake", "--build", folder, "--parallel", jobs], check=True)
+        module.parent.mkdir(parents=True, exist_ok=True)
+        module.unlink(missing_ok=True)  # a running process may have the old file mapped
+        shutil.copy(folder / module.name, module)
+        record = f"# Written by setup.py.\nTORCH_VERSION = {torch['version']!r}\nCUDA = {options['GRADOPS_CUDA']}\n"
+        for package in (
+            {module.parent, ROOT / "python" / "gradops"} if self.editable_mode or self.inplace else {module.parent}
+        ):
+            (package / "_build_info.py").write_text(record)
+
+
+TORCH = find_torch()
+setup(
+    ext_modules=[Extension("gradops._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+    setup_requires=[] if TORCH else ["torch>=2.11"],
+)
