@@ -87,6 +87,8 @@ else()
   target_link_libraries(ops PUBLIC ${OpenMP_CXX_LIBRARIES})
 endif()
 
+include(cmake/cuda.cmake)
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)

@@ -1,5 +1,6 @@
 """Builds the extension with CMake, against the torch that will load it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,9 +14,24 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 DESCRIBE_TORCH = """
-import json, os, torch
-print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(torch.__file__), "cuda": torch.version.cuda}))
+print(json.dumps({"version": torch.__version__, "folder": torch.__path__[0], "cuda": torch.version.cuda}))
 """
+# torch reads TORCH_CUDA_ARCH_LIST, or else looks at the GPUs that are present.
+ARCHITECTURE_FLAGS = """
+from torch.utils.cpp_extension import _get_cuda_arch_flags
+if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "8.0;9.0+PTX"
+print(";".join(_get_cuda_arch_flags()))
+"""
+
+
+def ask_torch(script: str, environment: dict[str, str]) -> str:
+    """The last line that a script prints in a Python of its own."""
+    command = [sys.executable, "-c", f"import json, os, torch{script}"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise RuntimeError(f"gradops: a question to torch failed:\n{result.stderr}")
+    return result.stdout.splitlines()[-1]
 
 
 def find_torch() -> dict[str, Any] | None:
@@ -25,11 +41,9 @@ def find_torch() -> dict[str, Any] | None:
     """
     isolated = "pip-build-env" in os.environ.get("PYTHONPATH", "")
     outside = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    for environment in [outside, None] if isolated else [None]:
-        command = [sys.executable, "-c", DESCRIBE_TORCH]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        if result.returncode == 0:
-            return dict(json.loads(result.stdout.splitlines()[-1]))
+    for environment in [outside, dict(os.environ)] if isolated else [dict(os.environ)]:
+        with contextlib.suppress(RuntimeError):
+            return {**json.loads(ask_torch(DESCRIBE_TORCH, environment)), "environment": environment}
     return None
 
 
@@ -55,8 +69,12 @@ def cuda_options(torch: dict[str, Any]) -> dict[str, object]:
         raise SystemExit("gradops: GRADOPS_CUDA=1, but nvcc is neither on the PATH nor under CUDA_HOME")
     if wanted is False or not (torch["cuda"] and nvcc):
         return {"GRADOPS_CUDA": False}
-    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-    return {"GRADOPS_CUDA": True, "CMAKE_CUDA_COMPILER": nvcc, "TORCH_CUDA_ARCH_LIST": architectures}
+    return {
+        "GRADOPS_CUDA": True,
+        "CMAKE_CUDA_COMPILER": nvcc,
+        "GRADOPS_TORCH_CUDA": torch["cuda"],
+        "GRADOPS_CUDA_ARCH_FLAGS": ask_torch(ARCHITECTURE_FLAGS, torch["environment"]),
+    }
 
 
 class CMakeBuild(build_ext):  # type: ignore[misc]

@@ -72,6 +72,11 @@ def scaled_normal_tail(t: mp.mpf) -> mp.mpf:
     return (a + 4) * mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
+def gelu_slope_ratio(t: mp.mpf) -> mp.mpf:
+    a = 8 / (1 - t) - 4
+    return (mp.ncdf(-a) - a * mp.npdf(a)) * mp.exp(a * a / 2) / (GELU_TURN - a)
+
+
 def erfinv_ratio(w: mp.mpf) -> mp.mpf:
     x = mp.sqrt(-mp.expm1(-w))
     return mp.erfinv(x) / x
@@ -118,6 +123,7 @@ HALF_LN2 = 0.3475  # ln 2 / 2, and room for the low part of a wide argument
 EIGHTH_TURN = 0.794  # pi / 4, and 1% for the rounded 2 / pi
 LOG_RANGE = (2**-0.5 - 1, 2**0.5 - 1)
 ATANH_RANGE = (0, (3 - 2 * 2**0.5) ** 2)
+GELU_TURN = mp.findroot(lambda a: mp.ncdf(-a) - a * mp.npdf(a), 0.75)
 DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 
 FITS = [
@@ -172,6 +178,14 @@ FITS = [
         scaled_normal_tail,
         (-1, 1),
         tolerance=2,
+    ),
+    Fit(
+        "gelu_slope_ratio",
+        "gelu'(-a) exp(a^2 / 2) / (its root - a) at x = (a - 4) / (a + 4)",
+        gelu_slope_ratio,
+        (-1, 0.58),
+        tolerance=2,
+        double_interval=(-1, 0.82),
     ),
     *erfinv_fits("erfinv", "erfinv(p) / p, with w = -log(1 - p^2),", erfinv_ratio),
     *erfinv_fits("erfinv_slope", "erfinv'(p) (1 - p^2), with w = -log(1 - p^2),", erfinv_slope_ratio),
@@ -237,6 +251,7 @@ WIDE_CONSTANTS = {
     "Log10Of2": mp.log10(2),
     "TwoThirds": mp.mpf(2) / 3,
     "DigammaRoot": DIGAMMA_ROOT,
+    "GeluTurn": GELU_TURN,
     "GeluLinear": mp.sqrt(8 / mp.pi),
     "GeluCubic": mp.sqrt(8 / mp.pi) * mp.mpf("0.044715"),
 }

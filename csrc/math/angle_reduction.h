@@ -1,7 +1,7 @@
 // Reduces an angle by quarter turns, with full relative accuracy over the whole finite range.
 #pragma once
 
-#include <math.h>
+#include <string.h>
 
 #include "math/fitted.h"
 #include "math/wide.h"
@@ -28,7 +28,7 @@ template <class V> GRADOPS_OUTLINE ReducedAngle<V> reduce_large_angle(V angle) {
     highs[lane] = lows[lane] = quadrants[lane] = static_cast<T>(kNan);
     if (!(x >= 1 && x <= Format<double>::huge)) continue;
     uint64_t bits;
-    __builtin_memcpy(&bits, &x, sizeof bits);
+    memcpy(&bits, &x, sizeof bits);
     const uint64_t significand = (bits & ((1ull << 52) - 1)) | (1ull << 52);
     const int start = static_cast<int>(bits >> 52) - 1075 - 2 + 64;  // the table begins with 64 zeros
     Pair products[3];

@@ -23,6 +23,12 @@ template <class V> GRADOPS_INLINE V scaled_normal_tail(V a) {
   return u * fitted::scaled_normal_tail(fma(u, -8, 1));
 }
 
+// gelu'(-a) over exp(-a^2 / 2), up to where that underflows. The root is a factor, so nothing cancels near it.
+template <class V> GRADOPS_INLINE V scaled_gelu_slope(V a) {
+  const Wide<V> root = wide_constant<V>(kGeluTurn, kGeluTurnRest);
+  return ((root.high - a) + root.low) * fitted::gelu_slope_ratio(1 - 8 / (a + 4));
+}
+
 // erfinv(x) / x and erfinv'(x) (1 - x^2) are smooth in w = -log(1 - x^2) in the centre, and in sqrt(w) in the tails
 // (Giles 2011, "Approximating the erfinv function"). The slope has its own fit: exp(y^2) would magnify y's error.
 constexpr double kErfinvCentreEnd = 6.25;

@@ -15,9 +15,9 @@ template <class V> GRADOPS_INLINE PowerAndPartials<V> power_of_positive(Scaled<V
   const Wide<V> log = log_wide(base);
   // Dividing by the base and multiplying by y each move a result by at most kExpLimit.
   const auto [fraction, exponent] = exp_scaled_faithfully(clamp_size(log * y, 3 * kExpLimit<V>));
-  // A quarter of the quotient keeps its product with the largest y finite.
-  const V quarter_quotient = 0.25 * fraction / base.fraction;
-  return {scale_far(fraction, exponent), scale_far(quarter_quotient * y.high, exponent - base.exponent + 2),
+  // This overflows only for a y so large that the exponent alone decides the result.
+  const V slope = clamp(fraction / base.fraction * y.high, -V::huge, V::huge);
+  return {scale_far(fraction, exponent), scale_far(slope, exponent - base.exponent),
           scale_far(fraction * log.high, exponent)};
 }
 

@@ -17,6 +17,7 @@ c10::Device common_device(const Op& op, Arguments arguments) {
   for (int k = 0; k < op.input_count(); ++k) {
     if (!arguments[k].isTensor()) continue;
     const Tensor& tensor = arguments[k].toTensor();
+    TORCH_CHECK_TYPE(tensor.defined(), op.title(), ": ", op.input_name(k), " must be a tensor, but got None");
     TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided && !tensor.is_nested(), op.title(), ": ",
                                 op.input_name(k), " has the layout ", tensor.layout(),
                                 ", but only dense tensors are supported");

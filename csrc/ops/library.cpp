@@ -80,17 +80,15 @@ void define_pointwise(torch::Library& library, Op& op) {
   if (policy > rules::Autocast::kFloat32OnCuda) add(DispatchKey::AutocastCPU, autocast);
 }
 
-// A binary op's public backward sums over broadcast dimensions, so its pointwise passes are private ops.
+// A binary op's public backward sums over broadcast dimensions, so its pointwise passes are private ops. They cannot
+// be overloads of one name: torch's JIT tells overloads apart by their arguments alone.
 Op& add_op(Rule& rule, Pass pass, Form form) {
-  std::string name = rule.info.name, overload = kFormNames[form];
-  if (pass != rules::kForward && rule.info.operand_count() == 1) {
-    name += "_backward";
-  } else if (pass != rules::kForward) {
-    name = (name[0] == '_' ? name : "_" + name) + "_partials";
-    overload = std::string(pass & rules::kBackwardX ? "x" : "") + (pass & rules::kBackwardY ? "y" : "") +
-               (form == kTensors ? "" : "_Scalar");
+  constexpr const char* kSuffixes[] = {"", "_backward_x", "_backward_y", "_backward_xy"};
+  std::string name = rule.info.name;
+  if (pass != rules::kForward) {
+    name = rule.info.operand_count() == 1 ? name + "_backward" : (name[0] == '_' ? "" : "_") + name + kSuffixes[pass];
   }
-  all_ops().push_back({rule, pass, form, name, overload});
+  all_ops().push_back({rule, pass, form, name, kFormNames[form]});
   rule.ops[pass][form] = &all_ops().back();
   return all_ops().back();
 }

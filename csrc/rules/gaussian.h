@@ -39,8 +39,7 @@ struct Gelu {
   GRADOPS_FORMULA Tail<V> normal_tail(V x) {
     const V a = min(V(math::by_type<V>(14.9, 39)), abs(x));  // sqrt(2 kExpLimit)
     const auto density = math::gaussian(a, 0.5);
-    const V tail = math::scaled_normal_tail(a);
-    return {density.times(a * tail), density.times(fma(a, -math::kInverseRootTwoPi, tail))};
+    return {density.times(a * math::scaled_normal_tail(a)), density.times(math::scaled_gelu_slope(a))};
   }
 
   // P(x) = sigmoid(v), where v = x (kGeluLinear + kGeluCubic x^2).

@@ -1,0 +1,34 @@
+# The CUDA back end, and its simulator. Both add to `ops` and to `kernel_libraries`.
+if(GRADOPS_CUDA OR GRADOPS_CUDA_SIMULATOR)
+  target_sources(ops PRIVATE csrc/cuda/work.cpp)
+endif()
+
+if(GRADOPS_CUDA_SIMULATOR)
+  family_sources(simulator_sources cuda/family.h simulated.cpp)
+  add_library(kernels_simulated OBJECT ${simulator_sources} csrc/cuda/simulator.cpp)
+  target_include_directories(kernels_simulated SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
+  set_property(SOURCE csrc/cpu/targets.cpp APPEND PROPERTY COMPILE_DEFINITIONS GRADOPS_CUDA_SIMULATOR)
+  list(APPEND kernel_libraries kernels_simulated)
+endif()
+
+if(GRADOPS_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # GRADOPS_CUDA_ARCH_FLAGS names them
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)  # the one that torch has loaded
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  string(REGEX MATCH "^[0-9]+" nvcc_major ${CMAKE_CUDA_COMPILER_VERSION})
+  if(NOT GRADOPS_TORCH_CUDA MATCHES "^${nvcc_major}\\.")
+    message(FATAL_ERROR "nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, but torch has CUDA ${GRADOPS_TORCH_CUDA}. "
+                        "Point CUDA_HOME at a matching toolkit, or set GRADOPS_CUDA=0.")
+  endif()
+  family_sources(cuda_sources cuda/family.h cu)
+  add_library(kernels_cuda OBJECT ${cuda_sources})
+  # --fmad=false is -ffp-contract=off: the formulas' own fma calls stay. Division and roots are IEEE by default.
+  target_compile_options(kernels_cuda PRIVATE ${GRADOPS_CUDA_ARCH_FLAGS} --fmad=false --resource-usage)
+  target_sources(ops PRIVATE csrc/cuda/run.cpp)
+  target_compile_definitions(ops PRIVATE GRADOPS_CUDA)
+  target_include_directories(ops SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(ops PUBLIC c10_cuda)
+  list(APPEND kernel_libraries kernels_cuda)
+endif()

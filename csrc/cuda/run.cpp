@@ -1,0 +1,18 @@
+#include "cuda/run.h"
+
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "cuda/kernels.h"
+
+namespace gradops::cuda {
+
+// The plan travels as the kernel's argument. With no copy and no wait, a CUDA graph can capture the launch.
+void run(const Plan& plan, KernelId id, int device) {
+  const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
+  device::launch(plan, id, c10::cuda::getCurrentCUDAStream().stream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+}  // namespace gradops::cuda

@@ -1,0 +1,5 @@
+#include "cuda/simulator.h"
+
+#include "cuda/kernels.h"
+
+void gradops::cuda::simulate(const Plan& plan, KernelId id) { simulated::launch(plan, id, nullptr); }

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "plan.h"
+
+namespace gradops::cuda {
+
+// Runs a plan on host memory with the CUDA kernels' own code, thread by thread.
+void simulate(const Plan& plan, KernelId id);
+
+}  // namespace gradops::cuda

@@ -1,0 +1,45 @@
+#include "cuda/work.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace gradops::cuda {
+namespace {
+
+bool is_aligned(const char* data) { return reinterpret_cast<uintptr_t>(data) % kPacketBytes == 0; }
+
+}  // namespace
+
+std::optional<DenseWork> dense_work(const Plan& plan) {
+  DenseWork work{plan.count};
+  for (int k = 0; k < plan.input_count; ++k) {
+    const Input& input = plan.inputs[k];
+    if (input.data && input.type != plan.output_type) return std::nullopt;
+    if (!input.constant && !(input.dense && is_aligned(input.data))) return std::nullopt;
+    work.inputs[k] = input.data;
+    work.numbers[k] = input.real;
+    work.constant[k] = input.constant;
+  }
+  if (!std::all_of(plan.outputs, plan.outputs + plan.output_count, is_aligned)) return std::nullopt;
+  std::copy_n(plan.outputs, plan.output_count, work.outputs);
+  std::copy_n(plan.parameters, rules::kMostParameters, work.parameters);
+  return work;
+}
+
+StridedWork strided_work(const Plan& plan) {
+  StridedWork work{plan, plan.count > INT32_MAX};
+  for (int d = 0; d < plan.dims && !work.needs_64_bits; ++d) {
+    const auto size = static_cast<uint64_t>(plan.sizes[d]);
+    const auto shift = static_cast<uint32_t>(std::bit_width(size - 1));
+    work.divisors[d] = {static_cast<uint32_t>((((uint64_t{1} << shift) - size) << 32) / size + 1), shift};
+  }
+  return work;
+}
+
+// A grid has up to 2^31 - 1 blocks, which cover 8 TiB of output or more in a dense launch and 2 TiB in a strided one.
+unsigned blocks_for(int64_t count, int per_thread) {
+  const int64_t per_block = int64_t{kBlockThreads} * per_thread;
+  return static_cast<unsigned>((count + per_block - 1) / per_block);
+}
+
+}  // namespace gradops::cuda

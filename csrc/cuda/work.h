@@ -1,0 +1,45 @@
+// A plan in the two forms that CUDA kernels take. Kernel arguments are copied at each launch, so the common one is
+// small.
+#pragma once
+
+#include <optional>
+
+#include "plan.h"
+
+namespace gradops::cuda {
+
+constexpr int kBlockThreads = 256;
+constexpr int kPacketBytes = 16;     // the widest load and store of a thread
+constexpr int kStridedElements = 4;  // a thread's independent loads, which hide each other's latency
+
+// Every tensor has the output's type, and is either one element or dense and aligned to a packet.
+struct DenseWork {
+  int64_t count;
+  const char* inputs[rules::kMostInputs];  // null for a number
+  double numbers[rules::kMostInputs];
+  bool constant[rules::kMostInputs];
+  char* outputs[rules::kMostOutputs];
+  double parameters[rules::kMostParameters];
+};
+
+// Divides a number under 2^31 by multiplying (Granlund and Montgomery 1994): a GPU has no integer divider.
+struct Divisor {
+  uint32_t multiplier, shift;
+  GRADOPS_INLINE uint32_t divide(uint32_t n) const {
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
+};
+
+struct StridedWork {
+  Plan plan;
+  bool needs_64_bits;  // for positions. Offsets always have 64.
+  Divisor divisors[kMostDims];
+};
+
+std::optional<DenseWork> dense_work(const Plan& plan);
+StridedWork strided_work(const Plan& plan);
+
+// The blocks for `count` elements, of which a thread takes `per_thread`.
+unsigned blocks_for(int64_t count, int per_thread);
+
+}  // namespace gradops::cuda

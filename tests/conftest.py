@@ -1,0 +1,46 @@
+import pytest
+import torch
+from op_table import BINARY_OPS, OPS, STOCK_OPS
+
+from gradops import _build_info, _C
+
+_NO_CUDA = "no GPU is available" if _build_info.CUDA else "gradops was built without CUDA"
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not (_build_info.CUDA and torch.cuda.is_available()), reason=_NO_CUDA)
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also test over 2^31 elements, which takes 14 GB")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes one of these names runs for each such row of the table."""
+    for name, rows in {"op": OPS, "stock_op": STOCK_OPS, "binary_op": BINARY_OPS}.items():
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, rows, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[CUDA])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[*_C.instruction_sets(), CUDA])
+def target(request):
+    """A device, once for each instruction set of this CPU. A build with the CUDA simulator lists that as one."""
+    before = _C.instruction_set()
+    if request.param != "cuda":
+        _C.use_instruction_set(request.param)
+    yield "cuda" if request.param == "cuda" else "cpu"
+    _C.use_instruction_set(before)

@@ -1,0 +1,97 @@
+"""Shapes, strides and threads never change a result's bits."""
+
+import pytest
+import torch
+from helpers import assert_same, value_and_gradients
+from op_table import FLOAT_TYPES
+from truth import hard_points
+
+import gradops
+
+VIEWS = {
+    "transposed": lambda x: x.mT,
+    "permuted": lambda x: x.permute(2, 0, 3, 1),
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "stepped": lambda x: x[..., ::2],
+    "long rows": lambda x: x[..., 1:],
+    "short rows": lambda x: x[..., :3],
+    "unaligned": lambda x: x.flatten()[1:],
+    "expanded": lambda x: x[:, :1].expand_as(x),
+    "constant rows": lambda x: x[..., :1].expand_as(x),
+    "one element": lambda x: x[0, 0, 0, 0].expand(77),
+    "overlapping": lambda x: x.flatten()[:99].unfold(0, 7, 2),
+    "negated": lambda x: torch._neg_view(-x),
+    "0-d": lambda x: x[1, 1, 1, 1],
+    "empty": lambda x: x[:, :0],
+}
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_any_view(target, op, dtype):
+    operands = op.operands((2, 3, 4, 139), dtype, target)
+    grad = torch.randn_like(operands[0])
+    before, expected = [x.clone() for x in operands], value_and_gradients(op, operands, grad)
+    for view in VIEWS.values():
+        got = value_and_gradients(op, [view(x) for x in operands], view(grad))
+        assert_same(got, [view(y) for y in expected])
+    assert_same(operands, before)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
+def test_result_does_not_depend_on_its_neighbours(target, op, dtype):
+    """Extreme neighbours send a whole SIMD register down the slow path."""
+    hard = torch.tensor(hard_points(op, dtype, 100, order=1, seed=1), dtype=dtype, device=target).T
+    extremes = torch.tensor([0, -1.5, torch.inf, torch.nan, torch.finfo(dtype).tiny / 8], dtype=dtype, device=target)
+    operands = [torch.cat([x, extremes]) for x in hard]
+    alone = value_and_gradients(op, [x.repeat_interleave(32) for x in operands])
+    order = torch.randint(0, len(operands[0]), (1000,))
+    assert_same(value_and_gradients(op, [x[order] for x in operands]), [y[::32][order] for y in alone])
+
+
+def test_thread_count_does_not_matter(op):
+    operands, before, results = [x[:, 1:] for x in op.operands((211, 337), torch.float32)], torch.get_num_threads(), []
+    try:
+        for threads in [1, 3]:
+            torch.set_num_threads(threads)
+            results.append(value_and_gradients(op, operands))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(3, 1), (200,)], [(200, 3), (3,)], [(), (5, 40)], [(4, 150), (4, 1)], [(0, 1), (3,)]], ids=str
+)
+def test_broadcasting(target, binary_op, shapes):
+    operands = [binary_op.operands(shape, device=target)[k] for k, shape in enumerate(shapes)]
+    value, *full = value_and_gradients(binary_op, [x.contiguous() for x in torch.broadcast_tensors(*operands)])
+    expected = [gradient.sum_to_size(x.shape) for gradient, x in zip(full, operands, strict=True)]
+    torch.testing.assert_close(value_and_gradients(binary_op, operands), [value, *expected], rtol=1e-13, atol=0)
+    torch.testing.assert_close(
+        list(binary_op.backward(torch.ones_like(value), *operands)), expected, rtol=1e-13, atol=0
+    )
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_strides_are_those_of_torch(device, view):
+    x = view(torch.rand(2, 3, 4, 6, device=device))
+    row = torch.rand(x.shape[-1:], device=device)
+    assert gradops.exp(x).stride() == torch.exp(x).stride()
+    assert gradops.hypot(row, x).stride() == torch.hypot(row, x).stride()
+    meta = torch.empty_strided(x.shape, x.stride(), device="meta")
+    assert gradops.hypot(row.to("meta"), meta).stride() == gradops.hypot(row, x).stride()
+
+
+def test_more_than_2_to_the_31_elements(request, device):
+    if not request.config.getoption("--huge"):
+        pytest.skip("needs --huge")
+    row = torch.linspace(-3, 3, 2**16 + 1, dtype=torch.bfloat16, device=device)
+    column = torch.linspace(1, 2, 2**15 + 1, dtype=torch.bfloat16, device=device)[:, None]
+    broadcast = gradops.hypot(column, row)
+    dense = gradops.tanh_backward(broadcast, broadcast)
+    assert dense.numel() > 2**31
+    for k in [0, 2**14, -2, -1]:
+        expected = gradops.hypot(column[k], row)
+        assert_same([broadcast[k], dense[k]], [expected, gradops.tanh_backward(expected, expected)])
+    del dense
+    assert_same(gradops.neg(broadcast[:: 2**15, -5:]), -broadcast[:: 2**15, -5:].clone())

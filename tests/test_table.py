@@ -1,0 +1,62 @@
+"""A rule, a Python function and a table row belong together: none may be missing."""
+
+import inspect
+import pickle
+
+import pytest
+import torch
+from helpers import assert_same
+from op_table import BY_NAME, OPS
+
+import gradops
+
+ALIASES = {
+    **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]},
+    **{"degrees": "rad2deg", "radians": "deg2rad", "power": "pow", "remainder": "mod", "clamp": "clip"},
+    **{"softrelu": "softplus", "gammaln": "lgamma", "gelu_erf": "gelu", "xelu": "leaky_relu"},
+}
+
+
+def test_ops_functions_and_rows_match():
+    names = {
+        name.removeprefix("gradops::").split(".")[0]
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("gradops::")
+    }
+    rows = {op.name for op in OPS} | set(ALIASES)
+    expected = rows | {f"{name}_backward" for name in rows}
+    assert {name for name in names if not name.startswith("_")} == expected
+    assert set(gradops.__all__) == expected
+    assert {name for name in vars(gradops) if not name.startswith("_")} == expected
+
+
+def test_front_door_matches_the_schema(op):
+    for name in [op.name, f"{op.name}_backward"]:
+        function, schema = getattr(gradops, name), getattr(torch.ops.gradops, name).default._schema
+        declared = [
+            (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in schema.arguments
+        ]
+        assert [(p.name, p.default) for p in inspect.signature(function).parameters.values()] == declared
+        assert function.__doc__
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
+@pytest.mark.parametrize(("alias", "name"), ALIASES.items())
+def test_alias(alias, name):
+    op = BY_NAME[name]
+    operands = op.operands()
+    arguments, grad = op.arguments(operands), torch.rand_like(operands[0])
+    assert getattr(gradops, alias) is getattr(gradops, name)
+    assert_same(getattr(torch.ops.gradops, alias)(*arguments), op(*operands))
+    assert_same(
+        getattr(torch.ops.gradops, f"{alias}_backward")(grad, *arguments),
+        getattr(gradops, f"{name}_backward")(grad, *arguments),
+    )
+
+
+def test_backward_takes_keywords_and_defaults():
+    x = torch.tensor([0.0, 4.0])
+    assert gradops.sqrt_with_gradeps_backward(torch.ones(2), eps=0.5, x=x).tolist() == pytest.approx([1, 0.2])
+    assert gradops.clip_backward(torch.ones(2), x, max=1).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="gradops.tanh_backward takes grad, x"):
+        gradops.tanh_backward(x)
