@@ -149,7 +149,7 @@ OPS = [
     Op("softplus", "log(1 + exp(3 * x)) / 3", parameters=(3.0,), stock=F.softplus, variant="beta"),
     Op("softsign", "Piecewise((x / (1 + x), x > 0), (x / (1 - x), True))", stock=F.softsign),
     Op("mish", "x * tanh(log(1 + exp(x)))", ulps=16, has_roots=True, stock=F.mish),
-    special("gelu", "x * erfc(-x / sqrt(2)) / 2", (-1e6, 1e6), ulps=16, stock=F.gelu),
+    special("gelu", "x * erfc(-x / sqrt(2)) / 2", (-1e6, 1e6), ulps=16, digits=400, stock=F.gelu),
     special(
         "gelu",
         GELU_TANH,

@@ -61,6 +61,7 @@ def test_float32_follows_float64_on_many_points(target, op):
         ("gelu", torch.float64, [-0.7517915246935645]),  # and here to the last digit
         ("pow", torch.float32, [0.08499246835708618, -1.3945681679305114e-38]),  # a slope next to underflow
         ("pow", torch.float32, [1e-30, 2.0]),  # the value underflows and the slope does not
+        ("pow", torch.float32, [8.326965501455639e-21, 1.9515883712651727e-40]),  # a subnormal exponent
         ("pow", torch.float64, [1.0, 1.7e308]),
         ("pow", torch.float64, [1e-310, 0.5]),
         ("sin", torch.float64, [6381956970095103 * 2.0**797]),  # the double nearest to a quarter turn

@@ -62,7 +62,9 @@ def test_gradcheck_of_tensor_bounds(device):
     ]
     check_both_orders(gradops.clip, operands)
     value, *gradients = value_and_gradients(gradops.clip, operands)
-    assert_same([value, *gradients], value_and_gradients(torch.clamp, operands))
+    assert_same(
+        [value, *gradients], value_and_gradients(lambda *xs: torch.clamp(*torch.broadcast_tensors(*xs)), operands)
+    )
     assert_same(list(gradops.clip_backward(torch.ones_like(value), *operands)), gradients)
 
 

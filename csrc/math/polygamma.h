@@ -53,7 +53,11 @@ template <class V> GRADOPS_OUTLINE V polygamma(V x, int n) {
   // The terms with x + k < 0 are those from the pole above x downwards, less those from 1 - x on.
   const V to_pole_below = x - floor(x), to_pole_above = select(to_pole_below == 0, 1, -floor(-x) - x);
   const V upwards = parity * hurwitz_sum(select(negative, to_pole_below, abs(x)), n);
-  return select(negative, (upwards + hurwitz_sum(to_pole_above, n)) - hurwitz_sum(1 - x, n), upwards);
+  const V downwards = hurwitz_sum(to_pole_above, n);
+  // If the two overflow with opposite signs, the nearer pole wins.
+  const V nearer = select(to_pole_below == to_pole_above, 0, select(to_pole_below < to_pole_above, upwards, downwards));
+  const V poles = select((upwards == -downwards) & (downwards == kInfinity), nearer, upwards + downwards);
+  return select(negative, poles - hurwitz_sum(1 - x, n), upwards);
 }
 
 }  // namespace gradops::math

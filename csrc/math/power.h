@@ -15,9 +15,10 @@ template <class V> GRADOPS_INLINE PowerAndPartials<V> power_of_positive(Scaled<V
   const Wide<V> log = log_wide(base);
   // Dividing by the base and multiplying by y each move a result by at most kExpLimit.
   const auto [fraction, exponent] = exp_scaled_faithfully(clamp_size(log * y, 3 * kExpLimit<V>));
+  const V lift = select(abs(y.high) < V::epsilon, V::fraction_bits, 0);  // keeps a subnormal y's product normal
   // This overflows only for a y so large that the exponent alone decides the result.
-  const V slope = clamp(fraction / base.fraction * y.high, -V::huge, V::huge);
-  return {scale_far(fraction, exponent), scale_far(slope, exponent - base.exponent),
+  const V slope = clamp(fraction / base.fraction * (y.high * power_of_two(lift)), -V::huge, V::huge);
+  return {scale_far(fraction, exponent), scale_far(slope, exponent - base.exponent - lift),
           scale_far(fraction * log.high, exponent)};
 }
 

@@ -52,6 +52,7 @@ void differentiate(const Op& op, c10::DispatchKeySet keys, Stack& stack) {
   const Arguments given = op.arguments_on(stack);
   bool needs_grad = false, has_tangent = false;
   for (const IValue& input : given.slice(0, op.input_count())) {
+    if (input.isTensor() && !input.toTensor().defined()) return run_below_autograd();  // which raises
     needs_grad |= input.isTensor() && input.toTensor().requires_grad() && at::GradMode::is_enabled();
     has_tangent |= input.isTensor() && input.toTensor()._fw_grad(kLevel).defined();
   }

@@ -21,13 +21,12 @@ def backward_of(forward: Callable[..., Tensor]) -> Callable[..., Any]:
         arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
         if kwargs or len(arguments) > len(defaults) or any(value is inspect.Parameter.empty for value in arguments):
             raise TypeError(f"gradops.{name} takes grad, {', '.join(defaults)}")
+        if name == "clip_backward":
+            return _clip_backward(grad, *arguments)
         overload = op.default
         if is_binary:
             overload, arguments[0], arguments[1] = binary_overload(op, arguments[0], arguments[1])
-        elif name == "clip_backward":
-            overload, arguments[1], arguments[2] = clip_overload(op, *arguments)
-        result = overload(grad, *arguments)
-        return tuple(result) if isinstance(result, list) else result
+        return overload(grad, *arguments)
 
     grad = inspect.Parameter("grad", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
     backward.__signature__ = inspect.Signature([grad, *parameters])  # type: ignore[attr-defined]
@@ -39,3 +38,12 @@ def backward_of(forward: Callable[..., Tensor]) -> Callable[..., Any]:
     Where `grad` is zero the result is zero, even if the derivative is not finite. It is itself differentiable.
     """
     return backward
+
+
+def _clip_backward(grad: Tensor, x: Tensor, *bounds: object) -> Tensor | tuple[Tensor, ...]:
+    overload, low, high = clip_overload(ops.clip_backward, x, *bounds)
+    gradients: Tensor | list[Tensor] = overload(grad, x, low, high)
+    if isinstance(gradients, Tensor):
+        return gradients
+    given = [argument for argument in (x, *bounds) if argument is not None]
+    return tuple(gradient for gradient, argument in zip(gradients, given, strict=True) if isinstance(argument, Tensor))

@@ -27,9 +27,7 @@ def binary_overload(op: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
         return op.default, x, y
     x, y = _plain(x), _plain(y)
     if isinstance(y, _NUMBERS):
-        if isinstance(x, _NUMBERS):  # the tensor takes the type that the two promote to
-            x = torch.tensor(x, dtype=torch.result_type(x, y))  # type: ignore[arg-type]
-        return op.Tensor_Scalar, x, y
+        return op.Tensor_Scalar, torch.tensor(x) if isinstance(x, _NUMBERS) else x, y
     return op.Scalar_Tensor if isinstance(x, _NUMBERS) else op.default, x, y
 
 
@@ -37,8 +35,9 @@ def clip_overload(op: Any, x: Tensor, low: Any, high: Any) -> tuple[Any, Any, An
     """The same for the bounds of clip. A number beside a tensor bound becomes a tensor too."""
     if not isinstance(low, Tensor) and not isinstance(high, Tensor):
         return op.default, _plain(low), _plain(high)
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     low, high = (
-        torch.scalar_tensor(bound, dtype=torch.result_type(x, bound)) if isinstance(bound, _NUMBERS) else bound
+        torch.scalar_tensor(bound, dtype=dtype) if isinstance(bound, _NUMBERS) else bound
         for bound in (_plain(low), _plain(high))
     )
     return op.Tensor, low, high

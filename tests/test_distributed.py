@@ -1,0 +1,85 @@
+"""DTensor and DDP, on two gloo processes over loopback."""
+
+import datetime
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import assert_runs, assert_same, value_and_gradients
+from op_table import BINARY_OPS, OPS
+from truth import computed
+
+import gradops
+
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no distributed package")
+
+
+def check_dtensor(rank):
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    for op in OPS:
+        operands = op.operands((5, 4))
+        for placement in [Shard(0), Shard(1), Replicate()]:  # the five rows split unevenly
+            shards = [distribute_tensor(x, mesh, [placement]) for x in operands]
+            with CommDebugMode() as communication:
+                results, second = value_and_gradients(op, shards), computed(op, shards, 2)
+            assert communication.get_total_counts() == 0, op
+            assert all(y.placements == (placement,) for y in results), op
+            assert_same([y.full_tensor() for y in results], value_and_gradients(op, operands))
+            assert_same([y.full_tensor() for y in second], computed(op, operands, 2))
+    for op in BINARY_OPS:
+        x, y = op.operands((6, 4))
+        shards = [distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(y[0], mesh, [Replicate()])]
+        with CommDebugMode() as communication:
+            results, beside_number = (
+                value_and_gradients(op, shards),
+                value_and_gradients(lambda t, op=op: op(t, 1.5), shards[:1]),
+            )
+        assert communication.get_total_counts() == 0, op
+        torch.testing.assert_close([t.full_tensor() for t in results], value_and_gradients(op, [x, y[0]]))
+        assert_same(beside_number[0].full_tensor(), op(x, 1.5))
+    pending_sum = DTensor.from_local(torch.full((4,), rank + 1.0), mesh, [Partial()])
+    assert_same(gradops.tanh(pending_sum).full_tensor(), gradops.tanh(torch.full((4,), 3.0)))
+    counts = distribute_tensor(torch.arange(4), mesh, [Shard(0)])
+    assert [gradops.mod(counts, n).dtype for n in (2, 2.5)] == [torch.int64, torch.float32]
+
+
+class Scaled(torch.nn.Module):
+    """Each op on operands that it learns, weighted by the input."""
+
+    def __init__(self):
+        super().__init__()
+        self.operands = torch.nn.ModuleList(torch.nn.ParameterList(op.operands()) for op in OPS)
+
+    def forward(self, weight):
+        return sum((op(*operands) * weight).sum() for op, operands in zip(OPS, self.operands, strict=True))
+
+
+def check_ddp(rank):
+    alone, shared = Scaled(), torch.nn.parallel.DistributedDataParallel(Scaled())
+    alone(1.5).backward()
+    shared(rank + 1.0).backward()
+    torch.testing.assert_close([p.grad for p in shared.parameters()], [p.grad for p in alone.parameters()])
+
+
+def worker(rank, check, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
+    check(rank)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("check", [check_dtensor, check_ddp])
+def test_two_processes(check, tmp_path):
+    torch.multiprocessing.spawn(worker, (check, tmp_path / "store"), nprocs=2)
+
+
+def test_dtensor_imported_before_gradops():
+    assert_runs("""
+import torch, torch.distributed.tensor as dtensor, gradops
+assert torch.ops.gradops.tanh.default in dtensor.DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
+""")
