@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(gradops LANGUAGES CXX)
 
 set(GRADOPS_TORCH_DIR "" CACHE PATH "The folder of the torch package")
+set(GRADOPS_PYBIND11_INCLUDE "${GRADOPS_TORCH_DIR}/include" CACHE PATH "The folder that holds pybind11/")
 option(GRADOPS_CUDA "Build the CUDA kernels and link them to torch" OFF)
 option(GRADOPS_CUDA_SIMULATOR "Add a CPU target that runs the CUDA threads' code, for tests" OFF)
 option(GRADOPS_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -90,8 +91,8 @@ endif()
 include(cmake/cuda.cmake)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp)
+target_include_directories(_C SYSTEM PRIVATE ${GRADOPS_PYBIND11_INCLUDE})
 target_link_libraries(_C PRIVATE ops ${kernel_libraries})
 # `import torch` comes first and loads its libraries, so the module names no folder of the build machine.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

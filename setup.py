@@ -77,10 +77,17 @@ def cuda_options(torch: dict[str, Any]) -> dict[str, object]:
     }
 
 
+def pybind11_headers(torch: dict[str, Any]) -> str:
+    """Those of the pybind11 package, or else the copy in torch, which serves a machine with no network."""
+    try:
+        import pybind11
+    except ImportError:
+        return f"{torch['folder']}/include"
+    return str(pybind11.get_include())
+
+
 class CMakeBuild(build_ext):  # type: ignore[misc]
     def build_extension(self, extension: Extension) -> None:
-        import pybind11
-
         torch = TORCH or find_torch()
         if torch is None:
             raise SystemExit("gradops: install torch first, since the extension is built against it")
@@ -90,13 +97,13 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         options = {
             "CMAKE_MAKE_PROGRAM": shutil.which("ninja") or "ninja",
             "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "GRADOPS_PYBIND11_INCLUDE": pybind11_headers(torch),
             "GRADOPS_TORCH_DIR": torch["folder"],
             **cuda_options(torch),
             **{name: bool(switch(name)) for name in ("GRADOPS_CUDA_SIMULATOR", "GRADOPS_SANITIZE", "GRADOPS_WERROR")},
         }
         definitions = [f"-D{name}={value}" for name, value in options.items()]
-        subprocess.run(["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", folder, *definitions], check=True)
+        subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT, "-B", folder, *definitions], check=True)
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         subprocess.run(["cmake", "--build", folder, "--parallel", jobs], check=True)
         module.parent.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from op_table import BINARY_OPS, OPS, STOCK_OPS
 
-from gradops import _build_info, _C
+from gradops import _C, _build_info
 
 _NO_CUDA = "no GPU is available" if _build_info.CUDA else "gradops was built without CUDA"
 CUDA = pytest.param(

@@ -178,5 +178,5 @@ def test_inference_and_no_grad_modes(device, op):
 def test_anomaly_mode_names_the_op():
     with pytest.warns(UserWarning, match="(?i)anomaly|error detected"), torch.autograd.detect_anomaly():
         output = gradops.log_sigmoid(torch.tensor(torch.nan, requires_grad=True))
-        with pytest.raises(RuntimeError, match="GradopsLogSigmoidBackward.*nan"):
+        with pytest.raises(RuntimeError, match=r"GradopsLogSigmoidBackward.*nan"):
             output.backward()

@@ -3,9 +3,11 @@
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
+from op_table import FLOAT_TYPES
+from truth import hard_points
 
 import gradops
-from gradops import _build_info
+from gradops import _C, _build_info
 from gradops._extension import pointwise_ops
 
 
@@ -32,13 +34,19 @@ class _Inert(torch.Tensor):
         raise AssertionError("Python dispatch should be off")
 
 
-def test_same_bits_as_the_cpu(gpu, op):
-    if gradops._C.instruction_set() == "portable":
-        pytest.skip("the portable kernels may have no fused multiply-add")
-    operands = op.operands((1001,), torch.float32)
-    assert_same(
-        [y.cpu() for y in value_and_gradients(op, [x.to(gpu) for x in operands])], value_and_gradients(op, operands)
-    )
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_same_bits_as_the_cpu(target, op, dtype):
+    """Dense with a tail, and strided, over several blocks of threads."""
+    name = _C.instruction_set()
+    if "avx2" not in _C.instruction_sets() or (target == "cpu" and name in ("avx2", "portable")):
+        pytest.skip("compares another target that has a fused multiply-add with avx2")
+    hard = torch.tensor(hard_points(op, dtype, 100, order=1, seed=2), dtype=dtype).T
+    operands = [torch.cat([x, y]).view(37, 103) for x, y in zip(op.operands((3711,), dtype), hard, strict=True)]
+    for view in [lambda x: x, lambda x: x.mT[1:]]:
+        _C.use_instruction_set("avx2")
+        expected = value_and_gradients(op, [view(x) for x in operands])
+        _C.use_instruction_set(name)
+        assert_same([y.cpu() for y in value_and_gradients(op, [view(x.to(target)) for x in operands])], expected)
 
 
 def test_no_synchronisation(gpu, op):

@@ -55,7 +55,9 @@ def test_samples(device, name, dtype):
         tensors = [x for x in [*arguments, *sample.kwargs.values()] if isinstance(x, torch.Tensor) and x.requires_grad]
         options = {key: value for key, value in sample.kwargs.items() if key != "threshold"}
         # torch computes in float64 here, so that its own rounding does not count against us.
-        wide = {id(x): x.detach().double().requires_grad_() for x in [*arguments, *options.values()] if torch.is_tensor(x)}
+        wide = {
+            id(x): x.detach().double().requires_grad_() for x in [*arguments, *options.values()] if torch.is_tensor(x)
+        }
         expected = info.op(
             *(wide.get(id(x), x) for x in arguments), **{key: wide.get(id(x), x) for key, x in options.items()}
         )

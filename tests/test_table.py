@@ -59,5 +59,5 @@ def test_backward_takes_keywords_and_defaults():
     assert gradops.sqrt_with_gradeps_backward(torch.ones(2), eps=0.5, x=x).tolist() == pytest.approx([1, 0.2])
     assert gradops.clip_backward(torch.ones(2), x, max=1).tolist() == [1, 0]
     assert [y.tolist() for y in gradops.clip_backward(torch.ones(2), x, -1, torch.tensor(1.0))] == [[1, 0], 1]
-    with pytest.raises(TypeError, match="gradops.tanh_backward takes grad, x"):
+    with pytest.raises(TypeError, match=r"gradops.tanh_backward takes grad, x"):
         gradops.tanh_backward(x)

@@ -36,6 +36,8 @@ struct StridedWork {
   Divisor divisors[kMostDims];
 };
 
+static_assert(sizeof(StridedWork) <= 4096, "the limit of a kernel's arguments before CUDA 12.1");
+
 std::optional<DenseWork> dense_work(const Plan& plan);
 StridedWork strided_work(const Plan& plan);
 

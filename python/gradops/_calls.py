@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Operand = Tensor | float
-_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
+_NUMBERS: tuple[Any, ...] = (int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 def unary(op: Any, *arguments: object) -> Tensor:

@@ -1,0 +1,40 @@
+"""The example, the benchmarks and the code in the docs run, and say what the docs claim."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import assert_runs
+
+ROOT = Path(__file__).parents[1]
+
+
+def output_of(script, *arguments):
+    return subprocess.run(
+        [sys.executable, ROOT / script, *arguments], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def test_digits_train_only_with_gradops():
+    pytest.importorskip("sklearn")
+    output = output_of("examples/digits.py", "--steps", "200", "--rounds", "1")
+    assert re.search(r"stock +NaN weights at step \d+;", output)
+    assert float(re.search(r"gradops +finite for all 200 steps.* ([\d.]+)%", output)[1]) > 95
+    assert re.search(r"lgamma +stock +\d+ us +gradops +\d+ us", output)
+
+
+def test_benchmarks_run(device):
+    common = ["--ops", "tanh", "hypot", "cbrt", "--device", device]
+    assert "Geometric mean of 2" in output_of("benchmarks/speed.py", *common, "--seconds", "0", "--side", "8")
+    assert "gradops 3 of 3, torch 0 of 2" in output_of("benchmarks/accuracy.py", *common, "--points", "200")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/behaviour.md"])
+def test_code_in_the_docs(page):
+    """Each `print` is followed by a comment with what it prints."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    expected = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
+    assert expected
+    assert assert_runs(code).splitlines() == expected
