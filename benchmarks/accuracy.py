@@ -28,6 +28,9 @@ def main() -> int:
     for op in ops:
         row = f"| {op} |"
         for order in options.orders:
+            if order > op.highest_order:
+                row += " - | - | - |"
+                continue
             sweep = (dtype, order, options.points, options.device, options.seed)
             budget = truth.budget(op, dtype, order) if order <= 2 else float("inf")
             ours, where = truth.worst_error(op, op, *sweep)

@@ -11,6 +11,7 @@ import torch
 from gradops import _C
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import gamma_truth as gamma_truth
 import op_table
 import truth as truth
 

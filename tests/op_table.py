@@ -1,5 +1,6 @@
 """One row for each op. Every sweep in the tests and the benchmarks runs over this table."""
 
+import unittest
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -26,9 +27,15 @@ class Op:
     digits: int = 700  # enough for the formula as written not to cancel anywhere in float64
     variant: str = ""
     keeps_integers: bool = False
+    highest_order: float = inf  # of its derivatives
 
     def __str__(self):
         return f"{self.name}-{self.variant}" if self.variant else self.name
+
+    def skip_beyond(self, order):
+        """Skips a test that needs derivatives of an order that the op refuses."""
+        if order > self.highest_order:
+            raise unittest.SkipTest(f"{self} has derivatives up to order {self.highest_order}")
 
     def arguments(self, operands):
         return (*self.parameters, *operands) if self.name == "polygamma" else (*operands, *self.parameters)
@@ -42,10 +49,6 @@ class Op:
 
     def in_torch(self, *operands):
         return (getattr(torch, self.name) if self.stock is True else self.stock)(*self.arguments(operands))
-
-    @property
-    def is_true_derivative(self):
-        return self.name != "sqrt_with_gradeps"
 
     def operands(self, shape=(5,), dtype=torch.float64, device="cpu", grad=False, seed=0):
         """Everyday inputs, well inside the domain."""
@@ -61,6 +64,11 @@ def binary(name, formula, domains=(REAL, REAL), **options):
 
 def special(name, formula, domain=(-20, inf), **options):
     return Op(name, formula, (domain,), **{"ulps": 32, "has_roots": True, "digits": 50, **options})
+
+
+def incomplete(name, formula, **options):
+    """torch has no slope in the shape. test_gamma.py adds the points where x is a quantile of a large shape."""
+    return binary(name, formula, ((1e-8, 1e3), (0, 1e30)), stock=False, digits=40, **options)
 
 
 def stock_smooth_l1(x, sigma):
@@ -166,6 +174,9 @@ OPS = [
     special("digamma", "polygamma(0, x)"),
     special("trigamma", "polygamma(1, x)", stock=lambda x: torch.polygamma(1, x)),
     special("polygamma", "polygamma(4, x)", parameters=(4,)),
+    incomplete("gammainc", "lower_tail(x, y)", ulps=64, highest_order=2),
+    incomplete("gammaincc", "upper_tail(x, y)", ulps=64, highest_order=2),
+    incomplete("gamma_implicit_grad", "quantile_slope(x, y)", ulps=128, highest_order=1),
 ]
 STOCK_OPS = [op for op in OPS if op.stock]
 BINARY_OPS = [op for op in OPS if len(op.domains) == 2]

@@ -13,12 +13,14 @@ import gradops
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_within_budget(target, op, dtype, order):
+    op.skip_beyond(order)
     error, where = worst_error(op, op, dtype, order, 160 if order == 1 else 48, target)
     assert error <= budget(op, dtype, order), where
 
 
 @pytest.mark.parametrize("order", [3, 4])
 def test_higher_orders(op, order):
+    op.skip_beyond(order)
     if op.curvature:
         pytest.skip("its curvature is a convention, not a derivative")
     operands = op.operands((3,))

@@ -28,9 +28,9 @@ def _no_per_sample_fallback():
     torch._C._functorch._set_vmap_fallback_enabled(True)
 
 
-def check_both_orders(function, operands):
+def check_both_orders(function, operands, highest_order=2):
     assert gradcheck(function, operands, check_forward_ad=True, check_batched_forward_grad=True, **ALL_CHECKS)
-    assert gradgradcheck(function, operands, check_fwd_over_rev=True, **ALL_CHECKS)
+    assert highest_order < 2 or gradgradcheck(function, operands, check_fwd_over_rev=True, **ALL_CHECKS)
 
 
 def test_gradcheck(device, op):
@@ -38,21 +38,23 @@ def test_gradcheck(device, op):
     operands = [
         op.operands(shape, device=device, grad=True)[k] for k, shape in enumerate([(2, 1), (3,)][: len(op.domains)])
     ]
-    check_both_orders(op, operands)
+    check_both_orders(op, operands, op.highest_order)
 
 
 def test_gradcheck_of_backward(device, op):
     if op.name == "sqrt_with_gradeps":
         pytest.skip("its higher orders are a convention")
+    op.skip_beyond(2)
     operands = op.operands((2,), device=device, grad=True)
-    check_both_orders(op.backward, [torch.randn_like(operands[0], requires_grad=True), *operands])
+    check_both_orders(op.backward, [torch.randn_like(operands[0], requires_grad=True), *operands], op.highest_order - 1)
 
 
 @pytest.mark.parametrize("number", [1.5, 2, 3, 0.5, -0.5, -1, -2])
 def test_gradcheck_beside_a_number(binary_op, number):
     x, y = binary_op.operands((2,), grad=True)
-    check_both_orders(lambda x: binary_op(x, number), [x])
-    check_both_orders(lambda y: binary_op(abs(number), y), [y])
+    if number > binary_op.domains[1][0]:
+        check_both_orders(lambda x: binary_op(x, number), [x], binary_op.highest_order)
+    check_both_orders(lambda y: binary_op(abs(number), y), [y], binary_op.highest_order)
 
 
 def test_gradcheck_of_tensor_bounds(device):
@@ -70,6 +72,7 @@ def test_gradcheck_of_tensor_bounds(device):
 
 @pytest.mark.parametrize("order", [1, 2, 3])
 def test_every_nesting_of_modes(device, op, order):
+    op.skip_beyond(order)
     point = torch.cat(op.operands((1,), device=device))
     expected = torch.cat(computed(op, list(point[:, None]), order)[order == 1 :])
     for transforms in itertools.product([func.jacrev, func.jacfwd], repeat=order):
@@ -88,7 +91,8 @@ def test_func_transforms(device, op, dtype):
     assert_same(list(func.vmap(func.grad(op, every))(*operands)), slopes)
     assert_same(list(func.grad(lambda *xs: func.vmap(op)(*xs).sum(), every)(*operands)), slopes)
     assert_same(func.jvp(op, operands, (ones,) * len(operands)), (value, sum(slopes)))
-    assert_same(func.vmap(func.hessian(op))(*operands), computed(op, operands, 2)[0])
+    if op.highest_order > 1:
+        assert_same(func.vmap(func.hessian(op))(*operands), computed(op, operands, 2)[0])
     assert_same(func.functionalize(op)(*operands), value)
 
 

@@ -31,6 +31,8 @@ def test_opcheck(device, op):
         }
     for overload, inputs in forms.items():
         torch.library.opcheck(getattr(forward, overload), op.arguments(inputs))
+        if op.highest_order < 2:  # opcheck differentiates whatever requires grad
+            inputs = [x.detach() if torch.is_tensor(x) else x for x in inputs]
         torch.library.opcheck(getattr(backward, overload), (grad, *op.arguments(inputs)))
 
 

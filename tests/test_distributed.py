@@ -21,15 +21,15 @@ def check_dtensor(rank):
 
     mesh = init_device_mesh("cpu", (2,))
     for op in OPS:
-        operands = op.operands((5, 4))
+        operands, order = op.operands((5, 4)), min(2, op.highest_order)
         for placement in [Shard(0), Shard(1), Replicate()]:  # the five rows split unevenly
             shards = [distribute_tensor(x, mesh, [placement]) for x in operands]
             with CommDebugMode() as communication:
-                results, second = value_and_gradients(op, shards), computed(op, shards, 2)
+                results, second = value_and_gradients(op, shards), computed(op, shards, order)
             assert communication.get_total_counts() == 0, op
             assert all(y.placements == (placement,) for y in results), op
             assert_same([y.full_tensor() for y in results], value_and_gradients(op, operands))
-            assert_same([y.full_tensor() for y in second], computed(op, operands, 2))
+            assert_same([y.full_tensor() for y in second], computed(op, operands, order))
     for op in BINARY_OPS:
         x, y = op.operands((6, 4))
         shards = [distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(y[0], mesh, [Replicate()])]

@@ -137,7 +137,7 @@ def test_zero_tangent_stays_zero(op):
 
 def test_masked_elements_have_zero_derivatives_of_every_order(op):
     operands = special_operands(op)
-    for order in [2, 3]:
+    for order in range(1, min(3, op.highest_order) + 1):
         assert not torch.cat(computed(lambda *xs: torch.where(torch.tensor(False), op(*xs), 0), operands, order)).any()
 
 

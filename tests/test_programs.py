@@ -38,3 +38,15 @@ def test_code_in_the_docs(page):
     expected = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert expected
     assert assert_runs(code).splitlines() == expected
+
+
+def test_gamma_factors_fit():
+    pytest.importorskip("sklearn")
+    output = output_of("examples/gamma_factors.py", "--steps", "150")
+    assert [float(elbo) > -200 for elbo in re.findall(r"gradops: ELBO +(\S+)", output)] == [True, True]
+
+
+def test_gamma_benchmark_runs(device):
+    assert "Dirichlet: rsample + backward" in output_of(
+        "benchmarks/gamma_speed.py", "--side", "8", "--seconds", "0", "--device", device
+    )

@@ -52,7 +52,9 @@ print(len(os.listdir("/proc/self/task")) - before, len(runtimes))
 
 def test_many_python_threads():
     def everything(_):
-        return [y for op in OPS for order in (1, 2) for y in computed(op, op.operands((300,)), order)]
+        return [
+            y for op in OPS for order in (1, min(2, op.highest_order)) for y in computed(op, op.operands((300,)), order)
+        ]
 
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(everything, range(8)))
@@ -100,7 +102,7 @@ def test_a_long_loop_leaks_nothing():
         for _ in range(rounds):
             for op, operands in zip(OPS, inputs, strict=True):
                 value_and_gradients(op, operands)
-                computed(op, operands, 2)
+                computed(op, operands, min(2, op.highest_order))
         with open("/proc/self/statm") as counts:
             return int(counts.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

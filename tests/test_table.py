@@ -26,8 +26,8 @@ def test_ops_functions_and_rows_match():
     rows = {op.name for op in OPS} | set(ALIASES)
     expected = rows | {f"{name}_backward" for name in rows}
     assert {name for name in names if not name.startswith("_")} == expected
-    assert set(gradops.__all__) == expected
-    assert {name for name in vars(gradops) if not name.startswith("_")} == expected
+    assert set(gradops.__all__) == expected | {"distributions"}
+    assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
 
 
 def test_front_door_matches_the_schema(op):

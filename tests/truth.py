@@ -3,8 +3,9 @@
 import itertools
 import math
 import random
-from functools import cache
+from functools import cache, partial
 
+import gamma_truth
 import mpmath as mp
 import sympy
 import torch
@@ -12,16 +13,29 @@ import torch
 SYMBOLS = dict(zip("xy", sympy.symbols("x y", real=True), strict=True))
 
 
+class Numerical(sympy.Function):
+    """A function of gamma_truth.py, with the orders of its derivatives in its two arguments."""
+
+    def fdiff(self, argindex):
+        orders = list(self.args[3:])
+        orders[argindex - 2] += 1
+        return Numerical(*self.args[:3], *orders)
+
+
+NUMERICAL = {name: partial(lambda k, a, x: Numerical(k, a, x, 0, 0), k) for k, name in enumerate(gamma_truth.FUNCTIONS)}
+
+
 @cache
 def exact_functions(op, order):
     """Order 1: the value and the slopes. Higher orders: every partial of that order."""
     variables = list(SYMBOLS.values())[: len(op.domains)]
-    value = sympy.sympify(op.formula, SYMBOLS)
+    value = sympy.sympify(op.formula, SYMBOLS | NUMERICAL)
     partials = [sympy.sympify(text, SYMBOLS) for text in op.slopes] or [value.diff(v) for v in variables]
     for step in range(2, order + 1):
         stated = step == 2 and op.curvature
         partials = [sympy.sympify(stated, SYMBOLS) if stated else p.diff(v) for p in partials for v in variables]
-    return [sympy.lambdify(variables, f, "mpmath") for f in ([value, *partials] if order == 1 else partials)]
+    modules = [{"Numerical": lambda k, *rest: list(gamma_truth.FUNCTIONS.values())[k](*rest)}, "mpmath"]
+    return [sympy.lambdify(variables, f, modules) for f in ([value, *partials] if order == 1 else partials)]
 
 
 def computed(function, operands, order):
@@ -36,7 +50,7 @@ def computed(function, operands, order):
 
     for _ in range(order):
         results = [slope for y in results for slope in slopes(y)]
-    return [y.detach() for y in ([value, *results] if order == 1 else results)]
+    return [y.detach().clone() for y in ([value, *results] if order == 1 else results)]
 
 
 def hard_points(op, dtype, count, order, seed):

@@ -67,6 +67,10 @@ def atanh_tail(z: mp.mpf) -> mp.mpf:
     return 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
 
 
+def atanh_far_tail(z: mp.mpf) -> mp.mpf:
+    return (atanh_tail(z) - mp.mpf(2) / 3) / z
+
+
 def scaled_normal_tail(t: mp.mpf) -> mp.mpf:
     a = 8 / (1 - t) - 4
     return (a + 4) * mp.ncdf(-a) * mp.exp(a * a / 2)
@@ -144,12 +148,13 @@ FITS = [
     Fit(
         "atanh_far_tail",
         "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2",
-        lambda z: (atanh_tail(z) - mp.mpf(2) / 3) / z,
+        atanh_far_tail,
         ATANH_RANGE,
         lambda z, y: z * z / 2,
         tolerance=0.2 / 104,  # exp multiplies it by up to the log of the smallest subnormal
         double_tolerance=0.2 / 745,
     ),
+    Fit("atanh_half_tail", "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2", atanh_far_tail, (0, 0.25), tolerance=1),
     odd_tail("sin", mp.sin, EIGHTH_TURN),
     even_tail("cos", mp.cos, EIGHTH_TURN),
     odd_tail("tan", mp.tan, EIGHTH_TURN, tolerance=0.4),
@@ -217,7 +222,7 @@ FITS = [
         "digamma(x + 2) / (x + 2 - its root)",
         lambda x: mp.digamma(x + 2) / (x + 2 - DIGAMMA_ROOT),
         (-1, 1),
-        tolerance=3,
+        tolerance=1,
     ),
     Fit(
         "digamma_tail",

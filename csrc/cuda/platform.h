@@ -8,10 +8,6 @@
 #include <cuda_fp16.h>
 
 #define GRADOPS_PLATFORM device
-#ifdef __CUDA_ARCH__
-#define GRADOPS_UNROLL _Pragma("unroll")
-#define GRADOPS_NO_UNROLL _Pragma("unroll 1")
-#endif
 
 namespace gradops::cuda::device {
 
@@ -58,9 +54,4 @@ template <class Thread, class Work> void start(const Work& work, unsigned blocks
 }
 
 }  // namespace gradops::cuda::simulated
-#endif
-
-#ifndef __CUDA_ARCH__
-#define GRADOPS_UNROLL
-#define GRADOPS_NO_UNROLL
 #endif

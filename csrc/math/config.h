@@ -2,14 +2,20 @@
 #pragma once
 
 #ifdef __CUDACC__
-#define GRADOPS_HOST_DEVICE __host__ __device__
 #define GRADOPS_INLINE __host__ __device__ __forceinline__
 #define GRADOPS_OUTLINE __host__ __device__ __noinline__
 #else
-#define GRADOPS_HOST_DEVICE
 #define GRADOPS_INLINE inline __attribute__((always_inline))
 // For rarely taken paths: one copy serves all kernels, and stays out of their loops.
 #define GRADOPS_OUTLINE __attribute__((noinline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define GRADOPS_UNROLL _Pragma("unroll")
+#define GRADOPS_NO_UNROLL _Pragma("unroll 1")
+#else
+#define GRADOPS_UNROLL
+#define GRADOPS_NO_UNROLL
 #endif
 
 // Each target has its own namespace, so that the linker never swaps an AVX-512 function for its portable twin.

@@ -15,11 +15,11 @@ template <class V> GRADOPS_INLINE V lgamma_near_two(V x) {
   return from_one * from_two * fitted::lgamma_near_two(from_two);
 }
 
+// log gamma(x) less Stirling's formula, for u = 1 / x <= 1/3.
+template <class V> GRADOPS_INLINE V stirling_error(V u) { return u * fitted::stirling_tail(u * u); }
+
 // log gamma(x) - (x - 1/2) (log x - 1) for x >= 3.
-template <class V> GRADOPS_INLINE V stirling_rest(V x) {
-  const V u = 1 / x;
-  return fma(u, fitted::stirling_tail(u * u), kHalfLogTwoPi - 0.5);
-}
+template <class V> GRADOPS_INLINE V stirling_rest(V x) { return stirling_error(1 / x) + (kHalfLogTwoPi - 0.5); }
 
 template <class V> GRADOPS_INLINE V lgamma_positive(V x) {
   const V log_x = log(x);
@@ -41,13 +41,20 @@ template <class V> GRADOPS_INLINE V lgamma(V x) {
   return y;
 }
 
-template <class V> GRADOPS_INLINE V digamma_positive(V x) {
+// digamma(y) on [1, 3], for y = x, or y = x + 1 where x < 1. The root is an exact factor.
+template <class V> GRADOPS_INLINE V digamma_near_two(V x) {
   const auto below_one = x < 1;
-  const V u = 1 / x, from_two = x - select(below_one, 1, 2);
   const Wide<V> root = wide_constant<V>(kDigammaRoot, kDigammaRootRest);
   const V from_root = (x - select(below_one, root.high - 1, root.high)) - root.low;
-  const V near_two = fma(from_root, fitted::digamma_near_two(from_two), select(below_one, -u, 0));
-  return select(x < 3, near_two, fma(u, fma(u, fitted::digamma_tail(u * u), -0.5), log(x)));
+  return from_root * fitted::digamma_near_two(x - select(below_one, 1, 2));
+}
+
+// digamma(x) - log(x), for u = 1 / x <= 1/3.
+template <class V> GRADOPS_INLINE V digamma_less_log(V u) { return u * fma(u, fitted::digamma_tail(u * u), -0.5); }
+
+template <class V> GRADOPS_INLINE V digamma_positive(V x) {
+  const V u = 1 / x;
+  return select(x < 3, digamma_near_two(x) - select(x < 1, u, 0), digamma_less_log(u) + log(x));
 }
 
 template <class V> GRADOPS_OUTLINE V pi_cot_pi(V x) { return select(is_whole(x), kNan, kPi * cos_pi(x) / sin_pi(x)); }

@@ -47,6 +47,10 @@ const Tensor& Expression::tensor() const {
   return lazy_->made;
 }
 
+Expression Expression::unsupported(const char* message) {
+  return Expression([message]() -> Tensor { C10_THROW_ERROR(NotImplementedError, message); });
+}
+
 Expression Expression::value(const char* rule, std::vector<Expression> arguments) {
   return apply(rule, rules::kForward, std::move(arguments));
 }

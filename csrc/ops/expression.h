@@ -19,6 +19,8 @@ class Expression {
   double constant() const;
   const Tensor& tensor() const;
 
+  // Raises once it is needed.
+  static Expression unsupported(const char* message);
   static Expression value(const char* rule, std::vector<Expression> arguments);
   static Expression slope(const char* rule, int operand, std::vector<Expression> arguments);
 

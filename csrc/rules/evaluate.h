@@ -18,7 +18,7 @@ template <class Rule> constexpr bool kHasInteger = requires { Rule::integer(0, 0
 // The inputs are the incoming gradient, in a backward pass, and then the operands.
 template <class Rule, Pass kPass> constexpr int kInputs = kOperands<Rule> + (kPass != kForward);
 template <Pass kPass> constexpr int kOutputs = kPass == kBackwardXY ? 2 : 1;
-// A rule that only serves as another's `slope_from_output` has no value.
+// A private rule of which only the slope is used has no value.
 template <class Rule, Pass kPass>
 constexpr bool kHasPass = kPass == kForward ? !requires { Rule::slope_only; } : kPass < (1 << kOperands<Rule>);
 

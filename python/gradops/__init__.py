@@ -5,7 +5,7 @@ Every op `f` has a public `f_backward(grad, *args)`. A gradient of exactly zero 
 
 import typing as _typing
 
-from gradops import _backward, _dtensor, _vmap
+from gradops import _backward, _dtensor, _vmap, distributions
 from gradops._activations import (
     clip,
     gelu,
@@ -52,7 +52,18 @@ from gradops._powers import (
     sqrt_with_gradeps,
     square,
 )
-from gradops._special import digamma, erf, erfinv, gamma, lgamma, polygamma, trigamma
+from gradops._special import (
+    digamma,
+    erf,
+    erfinv,
+    gamma,
+    gamma_implicit_grad,
+    gammainc,
+    gammaincc,
+    lgamma,
+    polygamma,
+    trigamma,
+)
 from gradops._trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
 
 arcsin = asin
@@ -107,6 +118,9 @@ __all__ = [
     "exp",
     "expm1",
     "gamma",
+    "gamma_implicit_grad",
+    "gammainc",
+    "gammaincc",
     "gammaln",
     "gelu",
     "gelu_erf",
@@ -155,6 +169,7 @@ __all__ = [
 _backwards = {function: _backward.backward_of(function) for function in {globals()[name] for name in __all__}}
 globals().update({f"{name}_backward": _backwards[globals()[name]] for name in __all__})
 __all__ += [f"{name}_backward" for name in __all__]
+__all__ += ["distributions"]
 
 if _typing.TYPE_CHECKING:
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradops._calls import unary
+from gradops._calls import Operand, binary, unary
 from gradops._extension import ops
 
 
@@ -39,3 +39,26 @@ def trigamma(x: Tensor) -> Tensor:
 def polygamma(n: int, x: Tensor) -> Tensor:
     """The `n`-th derivative of `digamma`, for `n` from 0 to 200. Slope: `polygamma(n + 1, x)`."""
     return unary(ops.polygamma, n, x)
+
+
+def gammainc(a: Operand, x: Operand) -> Tensor:
+    """The regularised lower incomplete gamma function `P(a, x)`: the Gamma(a, 1) distribution function at `x`.
+
+    Partials: `-gamma_implicit_grad(a, x) p` and `p`, where `p` is the density. NaN for a negative argument.
+    A third derivative raises NotImplementedError, unless it is in `x` alone.
+    """
+    return binary(ops.gammainc, a, x)
+
+
+def gammaincc(a: Operand, x: Operand) -> Tensor:
+    """`1 - gammainc(a, x)`, accurate where that is near 0. Its derivatives are those of `gammainc`, negated."""
+    return binary(ops.gammaincc, a, x)
+
+
+def gamma_implicit_grad(a: Operand, x: Operand) -> Tensor:
+    """`dx/da` of a Gamma(a, 1) draw `x` at a fixed quantile: `-(dP/da) / (dP/dx)` for `P = gammainc(a, x)`.
+
+    It is 0 at `x = 0`, and NaN for `a <= 0` or `x < 0`. It has both first partials; a higher order raises
+    NotImplementedError.
+    """
+    return binary(ops.gamma_implicit_grad, a, x)

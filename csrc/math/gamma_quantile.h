@@ -1,0 +1,129 @@
+// How a quantile x of the Gamma(a, 1) distribution moves with a: g = -(dP/da) / (dP/dx). docs/gamma.md has the method.
+// N is a Number for g itself, and a Dual in a and log x for its partials.
+#pragma once
+
+#include "math/dual.h"
+#include "math/incomplete_gamma_fitted.h"
+#include "math/polygamma.h"
+
+namespace gradops::math {
+
+// Which of the three methods serves each lane. `reach` is how far beyond a the series goes.
+template <class V> struct GammaRegions {
+  typename V::Mask uniform, series, fraction;
+
+  GRADOPS_INLINE GammaRegions(V a, V x, double reach)
+      : uniform((a >= fitted::kLargeShape<V>)&(x >= a * (1.0 / 3)) & (x * (1.0 / 3) <= a)),
+        series(~uniform & (x < a + reach)),
+        fraction(~(uniform | series)) {}
+};
+
+// A sum or a continued fraction, and its derivative in a.
+template <class N> struct WithShapeSlope {
+  N value, by_shape;
+};
+
+template <class N> struct GammaExpansions {
+  WithShapeSlope<N> series;    // the sum of x^n / ((a + 1) ... (a + n)) over n >= 0
+  WithShapeSlope<N> fraction;  // Legendre's continued fraction, less x
+};
+
+// Both run backwards from a fixed depth, in one loop: the series fills the wait for the fraction's divisions.
+// The fraction's error falls like exp(-4 sqrt(depth x)). The series is slowest just under kLargeShape, where its terms
+// are under an ulp after 22 or 44; for larger shapes each is under a third of the one before.
+template <class N, class V>
+GRADOPS_INLINE GammaExpansions<N> gamma_expansions(const GammaRegions<V>& regions, N a, N x, int depth) {
+  constexpr int terms = V::is_single ? 22 : 44;
+  constexpr double kRoom = 128;  // over any depth, so that the numerator n (a - n) / kRoom cannot overflow
+  const bool has_series = any(regions.series), has_fraction = any(regions.fraction);
+  const N gap = x - a;
+  N sum = 1, sum_slope = 0;
+  N numerator = 0, reciprocal = 0, rest_slope = 0;  // the product of the first two follows x - a + 2 n + 1
+  GRADOPS_NO_UNROLL
+  for (int n = has_fraction ? depth : terms; n > 0; --n) {
+    const N index = n, one = 1;
+    if (has_fraction) {
+      reciprocal = kRoom / fma(numerator, reciprocal, gap + fma(index, N(2), one));
+      numerator = (a - index) * (index * (1 / kRoom));
+      rest_slope = fma(numerator * reciprocal, 1 - rest_slope, index) * (reciprocal * (1 / kRoom));
+    }
+    if (has_series && n <= terms) {
+      const N inverse = 1 / (a + index), ratio = x * inverse;
+      sum_slope = ratio * fma(-sum, inverse, sum_slope);
+      sum = fma(ratio, sum, one);
+    }
+  }
+  return {{sum, sum_slope}, {fma(numerator, reciprocal, 1 - a), rest_slope - 1}};
+}
+
+// digamma(a + 1) - log(x). Subtracting the exponents first keeps it accurate where both terms are large.
+template <class V> GRADOPS_INLINE V digamma_less_log_of(V a, LogParts<V> x) {
+  const auto large = a >= 3;
+  const V u = 1 / a;
+  const LogParts<V> log_a = log_parts(select(large, a, 1));
+  const V rest = select(large, digamma_less_log(u), digamma_near_two(a)) + select(a < 1, 0, u);
+  return fma(log_a.exponent - x.exponent, kLn2, log_a.rest - x.rest) + rest;
+}
+
+// g / x where the series serves, since x may underflow there, and g elsewhere. `gap` is digamma(a + 1) - log(x).
+// kTimesShape multiplies the result by a, by leaving out a division: that removes the pole at a = 0 exactly.
+template <bool kTimesShape, class N, class V>
+GRADOPS_INLINE N quantile_slope_in(const GammaRegions<V>& regions, N a, N x, N gap) {
+  const N w = 1 / a, factor_over_a = kTimesShape ? N(1) : w, factor = kTimesShape ? a : N(1);
+  N y = 0;
+  if (!all(regions.uniform)) {
+    // With x >= a + reach, these depths give exp(-18) and exp(-39).
+    const auto [series, fraction] = gamma_expansions(regions, a, x, V::is_single ? 24 : 48);
+    const N from_fraction = fma(-factor, gap + fraction.by_shape / (x + fraction.value), factor_over_a);
+    y = select(regions.series, fma(gap, series.value, -series.by_shape) * factor_over_a,
+               from_fraction / (1 + fraction.value / x));
+  }
+  if (any(regions.uniform)) {
+    y = select(regions.uniform, factor * fitted::implicit_gradient((0.5 * x - 0.5 * a) / (0.5 * x + 0.5 * a), w), y);
+  }
+  return y;
+}
+
+// A point (a, x). `log_x` is given too, because a log-space draw may lie far below the smallest x.
+template <class V> struct GammaPoint {
+  V a, x;
+  LogParts<V> log_x;
+
+  // Further out the series cancels; further in the fraction is slow.
+  GRADOPS_INLINE GammaRegions<V> regions() const { return {a, x, by_type<V>(0.875, 2)}; }
+};
+
+template <class V> GRADOPS_INLINE GammaPoint<V> gamma_point(V a, V x) { return {a, x, log_parts(x)}; }
+template <class V> GRADOPS_INLINE GammaPoint<V> gamma_point_at_log(V a, V log_x) { return {a, exp(log_x), {0, log_x}}; }
+
+// The slope in a of x, and of log x.
+template <class V> struct QuantileSlopes {
+  V of_x, of_log_x;
+};
+
+template <class V> GRADOPS_OUTLINE QuantileSlopes<V> quantile_slopes(GammaPoint<V> p) {
+  const GammaRegions<V> regions = p.regions();
+  const V y = quantile_slope_in<false>(regions, p.a, p.x, digamma_less_log_of(p.a, p.log_x));
+  const V slope = select((p.a > 0) & (p.x >= 0), y, kNan);
+  return {select(regions.series, p.x * slope, slope), select(regions.series, slope, slope / p.x)};
+}
+
+// The partials of those: of the first in a and x, and of the second in a and log x.
+template <class V> struct QuantileCurvatures {
+  V by_shape, by_x, log_by_shape, log_by_log_x;
+};
+
+template <bool kTimesShape, class V> GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p) {
+  const Dual<V> gap{digamma_less_log_of(p.a, p.log_x), trigamma(p.a + 1), -1};
+  const Dual<V> slope = quantile_slope_in<kTimesShape, Dual<V>>(p.regions(), {p.a, 1, 0}, {p.x, 0, p.x}, gap);
+  return select((p.a > 0) & (p.x >= 0), slope, Dual<V>{kNan, kNan, kNan});
+}
+
+template <class V> GRADOPS_OUTLINE QuantileCurvatures<V> quantile_curvatures(GammaPoint<V> p) {
+  const auto [y, by_shape, by_log_x] = dual_quantile_slope<false>(p);
+  const auto over_x = p.regions().series;
+  return {select(over_x, p.x * by_shape, by_shape), select(over_x, y + by_log_x, by_log_x / p.x),
+          select(over_x, by_shape, by_shape / p.x), select(over_x, by_log_x, (by_log_x - y) / p.x)};
+}
+
+}  // namespace gradops::math

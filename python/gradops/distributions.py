@@ -1,0 +1,80 @@
+"""The Gamma distribution and its relatives, with draws whose first and second derivatives are true.
+
+Each class extends its namesake in `torch.distributions`, and changes only how it draws. Draws come from
+torch's generator. `log_rsample` gives the logarithm of a draw without forming the draw, so it never
+underflows: use it for shapes under about 0.1.
+"""
+
+from collections.abc import Sequence as _Sequence
+
+import torch as _torch
+from torch import Tensor as _Tensor
+from torch import distributions as _stock
+
+from gradops import _activations, _arithmetic, _powers, _sampling
+
+__all__ = ["Beta", "Chi2", "Dirichlet", "Gamma", "StudentT"]
+
+
+class Gamma(_stock.Gamma):
+    """A draw moves with `concentration` at a fixed quantile: its slope is `gradops.gamma_implicit_grad`."""
+
+    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """A differentiable draw. As in torch it is at least the smallest normal number, and there it has no slope."""
+        standard = _sampling.standard_gamma(self.concentration, self._extended_shape(_torch.Size(sample_shape)))
+        return _sampling.positive(_arithmetic.div(standard, self.rate), self.concentration.dtype)
+
+    def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """The logarithm of a differentiable draw."""
+        standard = _sampling.log_standard_gamma(self.concentration, self._extended_shape(_torch.Size(sample_shape)))
+        return (standard - _powers.log(self.rate.to(standard.dtype))).to(self.concentration.dtype)
+
+
+class Chi2(_stock.Chi2, Gamma):
+    """`Gamma(df / 2, 1 / 2)`, with its `rsample` and `log_rsample`."""
+
+
+class Dirichlet(_stock.Dirichlet):
+    """Gamma draws that are normalised in log space, so that sparse shapes give sparse draws."""
+
+    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """A differentiable draw. As in torch, its entries lie strictly between 0 and 1."""
+        return _sampling.inside_unit(self._log_weights(sample_shape).softmax(-1), self.concentration.dtype)
+
+    def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """The logarithm of a differentiable draw."""
+        return self._log_weights(sample_shape).log_softmax(-1).to(self.concentration.dtype)
+
+    def _log_weights(self, sample_shape: _Sequence[int]) -> _Tensor:
+        return _sampling.log_standard_gamma(self.concentration, self._extended_shape(_torch.Size(sample_shape)))
+
+
+class Beta(_stock.Beta):
+    """The sigmoid of the difference of two log-Gamma draws."""
+
+    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
+        return _sampling.inside_unit(_activations.sigmoid(self._logit(sample_shape)), self.concentration1.dtype)
+
+    def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """The logarithm of a differentiable draw."""
+        return _activations.log_sigmoid(self._logit(sample_shape)).to(self.concentration1.dtype)
+
+    def _logit(self, sample_shape: _Sequence[int]) -> _Tensor:
+        shape = self._extended_shape(_torch.Size(sample_shape))
+        first, second = (_sampling.log_standard_gamma(a, shape) for a in (self.concentration1, self.concentration0))
+        return first - second
+
+
+class StudentT(_stock.StudentT):
+    """A normal draw over the root of a Gamma draw, which is taken in log space."""
+
+    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+        """A differentiable draw. Far tails, which only a `df` under about 0.3 reaches, end at the largest number."""
+        shape, half_df = self._extended_shape(_torch.Size(sample_shape)), self.df / 2
+        log_gamma = _sampling.log_standard_gamma(half_df, shape)
+        normal = _torch.randn(shape, dtype=log_gamma.dtype, device=log_gamma.device)
+        spread = _powers.exp((_powers.log(half_df.to(log_gamma.dtype)) - log_gamma) / 2)
+        draw = self.loc + _arithmetic.mul(self.scale, _arithmetic.mul(normal, spread))
+        largest = _torch.finfo(self.df.dtype).max
+        return _activations.clip(draw, -largest, largest).to(self.df.dtype)
