@@ -31,7 +31,7 @@ def test_benchmarks_run(device):
     assert "gradops 3 of 3, torch 0 of 2" in output_of("benchmarks/accuracy.py", *common, "--points", "200")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/behaviour.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/behaviour.md", "docs/gamma.md"])
 def test_code_in_the_docs(page):
     """Each `print` is followed by a comment with what it prints."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
