@@ -1,5 +1,6 @@
 """Sharding rules, so that ops run on the shards of a DTensor. They load only once the user imports DTensor."""
 
+import copy
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ _DTENSOR = "torch.distributed.tensor"
 
 
 def _register_rules() -> None:
-    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor import DTensor, Replicate, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
     from torch.distributed.tensor.experimental import register_sharding
 
@@ -38,6 +39,16 @@ def _register_rules() -> None:
 
     for op in pointwise_ops():
         register_sharding(op)(partial(layouts, len(op._schema.returns)))
+        if op._overloadname == "Scalar_Tensor":
+            strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
+            strategies[op] = partial(_with_mesh_of_second_argument, strategies[op])
+
+
+def _with_mesh_of_second_argument(strategy: Any, schema: Any) -> Any:
+    """torch 2.11 looks for the mesh in the first argument alone, which here may be a number."""
+    schema = copy.copy(schema)
+    schema.get_mesh_from_args = lambda: schema.args_schema[1].mesh
+    return strategy(schema)
 
 
 class _AfterImport:
