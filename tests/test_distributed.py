@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import assert_runs, assert_same, value_and_gradients
+from linalg_table import CASES
 from op_table import BINARY_OPS, OPS
 from truth import computed
 
@@ -41,6 +42,14 @@ def check_dtensor(rank):
         assert communication.get_total_counts() == 0, op
         torch.testing.assert_close([t.full_tensor() for t in results], value_and_gradients(op, [x, y[0]]))
         assert_same(beside_number[0].full_tensor(), op(x, 1.5))
+    for case in (case for case in CASES if case.batched):
+        torch.manual_seed(0)
+        operands = case.operands(3, (6,))
+        shards = [distribute_tensor(x, mesh, [Shard(0)]) for x in operands]
+        with CommDebugMode() as communication:
+            results = value_and_gradients(case, shards)
+        assert communication.get_total_counts() == 0, case
+        torch.testing.assert_close([y.full_tensor() for y in results], value_and_gradients(case, operands))
     pending_sum = DTensor.from_local(torch.full((4,), rank + 1.0), mesh, [Partial()])
     assert_same(gradops.tanh(pending_sum).full_tensor(), gradops.tanh(torch.full((4,), 3.0)))
     counts = distribute_tensor(torch.arange(4), mesh, [Shard(0)])

@@ -28,7 +28,9 @@ def test_digits_train_only_with_gradops():
 def test_benchmarks_run(device):
     common = ["--ops", "tanh", "hypot", "cbrt", "--device", device]
     assert "Geometric mean of 2" in output_of("benchmarks/speed.py", *common, "--seconds", "0", "--side", "8")
-    assert "Within budget: gradops 3 of 3, torch 1 of 2" in output_of("benchmarks/accuracy.py", *common, "--points", "200")
+    assert "Within budget: gradops 3 of 3, torch 1 of 2" in output_of(
+        "benchmarks/accuracy.py", *common, "--points", "200"
+    )
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/behaviour.md", "docs/gamma.md"])

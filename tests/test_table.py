@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from helpers import assert_same
+from linalg_table import CASES
 from op_table import BY_NAME, OPS
 
 import gradops
@@ -25,8 +26,9 @@ def test_ops_functions_and_rows_match():
     }
     rows = {op.name for op in OPS} | set(ALIASES)
     expected = rows | {f"{name}_backward" for name in rows}
-    assert {name for name in names if not name.startswith("_")} == expected
-    assert set(gradops.__all__) == expected | {"distributions"}
+    assert {name for name in names if not name.startswith("_")} == expected | set(gradops.linalg.__all__)
+    assert set(gradops.linalg.__all__) == {case.name + suffix for case in CASES for suffix in ("", "_backward")}
+    assert set(gradops.__all__) == expected | {"distributions", "linalg"}
     assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "families.h"
+#include "linalg/batch_plan.h"
 #include "plan.h"
 
 namespace gradops::cpu {
@@ -27,10 +28,11 @@ struct HalfConversions {
 };
 
 #define GRADOPS_DECLARE_FAMILY(family) const RuleKernels<Kernel>* family();
-#define GRADOPS_DECLARE_TARGET(target)              \
-  namespace target {                                \
-  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)   \
-  extern const HalfConversions kFloat16, kBFloat16; \
+#define GRADOPS_DECLARE_TARGET(target)                                \
+  namespace target {                                                  \
+  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                     \
+  void run_matrices(const linalg::Plan&, int64_t begin, int64_t end); \
+  extern const HalfConversions kFloat16, kBFloat16;                   \
   }
 GRADOPS_DECLARE_TARGET(portable)
 GRADOPS_DECLARE_TARGET(avx2)

@@ -165,12 +165,20 @@ template <class T> void run_in(const Plan& plan, const Target& target, Kernel ke
 
 void run(const Plan& plan, KernelId id) {
   const Target& target = current_target();
-  if (target.run) return target.run(plan, id);
+  if (target.simulate) return target.simulate(plan, id);
   const Precision precision = precision_of(plan.output_type);
   const Kernel kernel = target.families[id.family][id.rule].at[precision][id.pass];
   if (precision == kSingle) return run_in<float>(plan, target, kernel);
   if (precision == kDouble) return run_in<double>(plan, target, kernel);
   run_in<int64_t>(plan, target, kernel);
+}
+
+void run(const linalg::Plan& plan) {
+  const Target& target = current_target();
+  if (target.simulate_matrices) return target.simulate_matrices(plan);
+  const int64_t entries = plan.size() * plan.size() + 1;
+  at::parallel_for(0, plan.count, kGrain / entries + kGroup,
+                   [&](int64_t begin, int64_t end) { target.run_matrices(plan, begin, end); });
 }
 
 }  // namespace gradops::cpu

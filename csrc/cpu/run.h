@@ -1,10 +1,12 @@
 #pragma once
 
+#include "linalg/batch_plan.h"
 #include "plan.h"
 
 namespace gradops::cpu {
 
 // Runs a plan on PyTorch's thread pool.
 void run(const Plan& plan, KernelId id);
+void run(const linalg::Plan& plan);
 
 }  // namespace gradops::cpu

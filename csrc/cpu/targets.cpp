@@ -14,7 +14,8 @@ namespace {
 #define GRADOPS_ADD_TARGET(target)                                                                        \
   {                                                                                                       \
     using namespace target;                                                                               \
-    targets.push_back({#target, {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, kFloat16, kBFloat16}); \
+    targets.push_back(                                                                                    \
+        {#target, {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, kFloat16, kBFloat16, run_matrices}); \
   }
 
 std::vector<Target> detect_targets() {
@@ -29,7 +30,7 @@ std::vector<Target> detect_targets() {
 #endif
   GRADOPS_ADD_TARGET(portable)
 #ifdef GRADOPS_CUDA_SIMULATOR
-  targets.push_back({"cuda-simulator", {}, {}, {}, cuda::simulate});
+  targets.push_back({"cuda-simulator", {}, {}, {}, nullptr, cuda::simulate, cuda::simulate});
 #endif
   return targets;
 }

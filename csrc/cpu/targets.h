@@ -12,8 +12,10 @@ struct Target {
   std::string name;
   std::vector<const RuleKernels<Kernel>*> families;
   HalfConversions float16, bfloat16;
-  // Takes over the whole plan, if set. Only the tests' CUDA simulator does.
-  void (*run)(const Plan&, KernelId) = nullptr;
+  void (*run_matrices)(const linalg::Plan&, int64_t begin, int64_t end);
+  // Only the tests' CUDA simulator has these, which take over a whole plan.
+  void (*simulate)(const Plan&, KernelId) = nullptr;
+  void (*simulate_matrices)(const linalg::Plan&) = nullptr;
 };
 
 // The targets that this CPU can run, the fastest first.

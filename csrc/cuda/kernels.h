@@ -2,6 +2,7 @@
 #pragma once
 
 #include "families.h"
+#include "linalg/batch_plan.h"
 #include "plan.h"
 
 namespace gradops::cuda {
@@ -14,6 +15,7 @@ using Launcher = void (*)(const Plan&, void* stream);
 #define GRADOPS_DECLARE_PLATFORM(platform)                                                              \
   namespace platform {                                                                                  \
   GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                                       \
+  void launch(const linalg::Plan& plan, void* stream);                                                  \
   inline void launch(const Plan& plan, KernelId id, void* stream) {                                     \
     static const RuleKernels<Launcher>* families[] = {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}; \
     families[id.family][id.rule].at[precision_of(plan.output_type)][id.pass](plan, stream);             \

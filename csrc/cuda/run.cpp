@@ -7,12 +7,18 @@
 #include "cuda/kernels.h"
 
 namespace gradops::cuda {
+namespace {
 
 // The plan travels as the kernel's argument. With no copy and no wait, a CUDA graph can capture the launch.
-void run(const Plan& plan, KernelId id, int device) {
+template <class... Arguments> void launch_on(int device, const Arguments&... arguments) {
   const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
-  device::launch(plan, id, c10::cuda::getCurrentCUDAStream().stream());
+  device::launch(arguments..., c10::cuda::getCurrentCUDAStream().stream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
+
+}  // namespace
+
+void run(const Plan& plan, KernelId id, int device) { launch_on(device, plan, id); }
+void run(const linalg::Plan& plan, int device) { launch_on(device, plan); }
 
 }  // namespace gradops::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "linalg/batch_plan.h"
 #include "plan.h"
 
 namespace gradops::cuda {
@@ -12,5 +13,6 @@ constexpr bool kBuilt = false;
 
 // Launches a plan on PyTorch's current stream of a device, and does not wait for it.
 void run(const Plan& plan, KernelId id, int device);
+void run(const linalg::Plan& plan, int device);
 
 }  // namespace gradops::cuda

@@ -1,5 +1,5 @@
 // Number<T>: the one type that every formula is written in. It holds one float or double on a CUDA thread, and
-// a few SIMD registers of them on the CPU, where independent registers hide each other's latency.
+// K SIMD registers of them on the CPU, where independent registers hide each other's latency.
 #pragma once
 
 #include "math/config.h"
@@ -15,33 +15,33 @@ namespace gradops::math::inline GRADOPS_TARGET {
     constexpr int k = 0;                        \
     result.r[k] = expression;                   \
   }                                             \
-  if constexpr (kRegistersPerNumber == 2) {     \
-    constexpr int k = kRegistersPerNumber - 1;  \
+  if constexpr (K == 2) {                       \
+    constexpr int k = K - 1;                    \
     result.r[k] = expression;                   \
   }                                             \
   return result
 
 // One truth value a lane.
-template <class T> struct Mask {
+template <class T, int K> struct Mask {
   using R = Register<T>;
-  typename R::Mask r[kRegistersPerNumber];
+  typename R::Mask r[K];
 
   GRADOPS_INLINE friend Mask operator&(Mask a, Mask b) { GRADOPS_RETURN_EACH(Mask, R::both(a.r[k], b.r[k])); }
   GRADOPS_INLINE friend Mask operator|(Mask a, Mask b) { GRADOPS_RETURN_EACH(Mask, R::either(a.r[k], b.r[k])); }
   GRADOPS_INLINE friend Mask operator~(Mask a) { GRADOPS_RETURN_EACH(Mask, R::invert(a.r[k])); }
-  GRADOPS_INLINE friend bool any(Mask a) { return R::any(R::either(a.r[0], a.r[kRegistersPerNumber - 1])); }
-  GRADOPS_INLINE friend bool all(Mask a) { return R::all(R::both(a.r[0], a.r[kRegistersPerNumber - 1])); }
+  GRADOPS_INLINE friend bool any(Mask a) { return R::any(R::either(a.r[0], a.r[K - 1])); }
+  GRADOPS_INLINE friend bool all(Mask a) { return R::all(R::both(a.r[0], a.r[K - 1])); }
 };
 
 // The bit pattern of each lane, as an unsigned integer.
-template <class T> struct Bits {
+template <class T, int K> struct Bits {
   using Word = typename Format<T>::Word;
-  typename Register<T>::Bits r[kRegistersPerNumber];
+  typename Register<T>::Bits r[K];
 
   Bits() = default;
   GRADOPS_INLINE Bits(Word word) {
     r[0] = typename Register<T>::Bits{} + word;
-    r[kRegistersPerNumber - 1] = r[0];
+    r[K - 1] = r[0];
   }
 
   GRADOPS_INLINE friend Bits operator+(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] + b.r[k]); }
@@ -53,29 +53,29 @@ template <class T> struct Bits {
   GRADOPS_INLINE friend Bits operator>>(Bits a, int n) { GRADOPS_RETURN_EACH(Bits, a.r[k] >> n); }
 };
 
-template <class T> struct Number : Format<T> {
+template <class T, int K = kRegistersPerNumber> struct Number : Format<T> {
   using R = Register<T>;
   using Element = T;
-  using Mask = GRADOPS_TARGET::Mask<T>;
-  using Bits = GRADOPS_TARGET::Bits<T>;
+  using Mask = GRADOPS_TARGET::Mask<T, K>;
+  using Bits = GRADOPS_TARGET::Bits<T, K>;
   using Word = typename Format<T>::Word;
   static constexpr bool is_single = sizeof(T) == 4;
-  static constexpr int lanes = kRegistersPerNumber * sizeof(typename R::Raw) / sizeof(T);
+  static constexpr int lanes = K * sizeof(typename R::Raw) / sizeof(T);
   static constexpr Word sign_mask = Word{1} << (Format<T>::width - 1);
 
-  typename R::Raw r[kRegistersPerNumber];
+  typename R::Raw r[K];
 
   Number() = default;
   // Implicit, so that formulas can hold plain literals. They are rounded to T at compile time.
   GRADOPS_INLINE Number(double x) {
     r[0] = R::splat(static_cast<T>(x));
-    r[kRegistersPerNumber - 1] = r[0];
+    r[K - 1] = r[0];
   }
 
   GRADOPS_INLINE static Number load(const T* from) { GRADOPS_RETURN_EACH(Number, R::load(from + k * kStep)); }
   GRADOPS_INLINE void store(T* to) const {
     R::store(to, r[0]);
-    if constexpr (kRegistersPerNumber == 2) R::store(to + kStep, r[kRegistersPerNumber - 1]);
+    if constexpr (K == 2) R::store(to + kStep, r[K - 1]);
   }
   // The value of a number that is the same in all lanes, such as an op's parameter.
   GRADOPS_INLINE T uniform() const { return R::first(r[0]); }
@@ -113,14 +113,14 @@ template <class T> struct Number : Format<T> {
   GRADOPS_INLINE static N native_scale(N a, N n) { GRADOPS_RETURN_EACH(N, R::scale(a.r[k], n.r[k])); }
 
  private:
-  static constexpr int kStep = lanes / kRegistersPerNumber;
+  static constexpr int kStep = lanes / K;
 };
 
 #undef GRADOPS_RETURN_EACH
 
 // a where the mask holds, else b. Either may be a literal.
-template <class T, class A, class B> GRADOPS_INLINE Number<T> select(Mask<T> mask, A a, B b) {
-  return Number<T>::blend(mask, a, b);
+template <class T, int K, class A, class B> GRADOPS_INLINE Number<T, K> select(Mask<T, K> mask, A a, B b) {
+  return Number<T, K>::blend(mask, a, b);
 }
 
 }  // namespace gradops::math::inline GRADOPS_TARGET

@@ -1,14 +1,14 @@
 // The batching rule of `is_grads_batched`, which uses torch's older vmap. The rule of torch.func's vmap is in
 // python/gradops/_vmap.py, because its C++ headers include one that torch does not ship.
 #include <ATen/LegacyVmapTransforms.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
-#include "ops/types.h"
+#include "ops/op.h"
 
 namespace gradops::ops {
 
-void batch(const Op& op, c10::DispatchKeySet, Stack& stack) {
-  Stack arguments = torch::jit::pop(stack, op.argument_count());
-  const at::ScalarType type = output_type(op, arguments);
+void batch(const c10::OperatorHandle& op, at::ScalarType type, Stack& stack) {
+  Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
   std::vector<Tensor> tensors;
   int64_t rank = 0;
   for (const IValue& argument : arguments) {
@@ -28,7 +28,8 @@ void batch(const Op& op, c10::DispatchKeySet, Stack& stack) {
     argument = physical;
     ++view;
   }
-  for (const IValue& output : op.call(std::move(arguments))) {
+  op.callBoxed(arguments);
+  for (const IValue& output : arguments) {
     stack.emplace_back(views[0].getPhysicalToLogicalMap().apply(output.toTensor()));
   }
 }

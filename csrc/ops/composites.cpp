@@ -38,12 +38,15 @@ Stack clip_between_tensors_backward(Stack arguments) {
 
 }  // namespace
 
+Tensor like_operand(const Tensor& gradient, const Tensor& operand) {
+  const Tensor summed = gradient.sum_to_size_symint(operand.sym_sizes());
+  return operand.is_floating_point() ? summed.to(operand.scalar_type()) : summed;
+}
+
 Stack operand_gradients(const Op& backward, Stack arguments) {
   Stack gradients = backward.call(arguments);
   for (int k = 0; k < backward.output_count(); ++k) {
-    const Tensor& operand = arguments[1 + backward.operand_of_output(k)].toTensor();
-    const Tensor summed = gradients[k].toTensor().sum_to_size_symint(operand.sym_sizes());
-    gradients[k] = operand.is_floating_point() ? summed.to(operand.scalar_type()) : summed;
+    gradients[k] = like_operand(gradients[k].toTensor(), arguments[1 + backward.operand_of_output(k)].toTensor());
   }
   return gradients;
 }

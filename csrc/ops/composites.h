@@ -1,16 +1,21 @@
 // Public ops that only rearrange the arguments or the results of pointwise ones.
 #pragma once
 
+#include <functional>
+
 #include "ops/op.h"
 
 namespace gradops::ops {
 
-// Runs a backward op, and gives each gradient its operand's shape and float type.
+// A gradient in its operand's shape and float type.
+Tensor like_operand(const Tensor& gradient, const Tensor& operand);
+
+// Runs a backward op, and makes each gradient like its operand.
 Stack operand_gradients(const Op& backward, Stack arguments);
 
 struct Composite {
   std::string name, signature;
-  Stack (*function)(Stack arguments);
+  std::function<Stack(Stack arguments)> function;
 };
 
 // The ops whose schemas do not follow from a rule.

@@ -3,34 +3,11 @@
 #include <numeric>
 
 #include "element.h"
+#include "ops/checks.h"
 #include "ops/types.h"
 
 namespace gradops::ops {
 namespace {
-
-// Sizes that depend on data cannot be compared while tracing. They count as not equal, and not less.
-bool equal(const c10::SymInt& a, const c10::SymInt& b) { return TORCH_GUARD_OR_FALSE(a.sym_eq(b)); }
-bool less(const c10::SymInt& a, const c10::SymInt& b) { return TORCH_GUARD_OR_FALSE(a.sym_lt(b)); }
-
-c10::SymDimVector broadcast(const Op& op, Arguments inputs) {
-  c10::SymDimVector sizes;
-  for (int k = 0; k < op.input_count(); ++k) {
-    if (!inputs[k].isTensor()) continue;
-    const c10::SymIntArrayRef shape = inputs[k].toTensor().sym_sizes();
-    if (shape.size() > sizes.size()) sizes.insert(sizes.begin(), shape.size() - sizes.size(), c10::SymInt(1));
-    for (size_t d = 0; d < shape.size(); ++d) {
-      c10::SymInt& size = sizes[sizes.size() - shape.size() + d];
-      if (equal(size, 1)) {
-        size = shape[d];
-      } else if (!equal(shape[d], 1)) {
-        TORCH_SYM_CHECK(size.sym_eq(shape[d]), op.title(), ": ", op.input_name(k), " has the shape ", shape,
-                        ", which does not broadcast with the size ", size, " of another argument in dimension ",
-                        static_cast<int64_t>(d - shape.size()));
-      }
-    }
-  }
-  return sizes;
-}
 
 void describe_number(Input& input, const c10::Scalar& number) {
   input.data = nullptr;
@@ -49,7 +26,8 @@ c10::SymInt Geometry::stride_of(const Tensor& tensor, int64_t dim) const {
 
 // The dimensions are ordered as torch orders them: by the strides of the first tensor that tells two apart. The
 // operands come before the incoming gradient, so that a gradient is laid out like its operand.
-Geometry::Geometry(const Op& op, Arguments arguments) : sizes(broadcast(op, arguments)), order(sizes.size()) {
+Geometry::Geometry(const Op& op, Arguments arguments, c10::SymDimVector shape)
+    : sizes(std::move(shape)), order(sizes.size()) {
   c10::SmallVector<const Tensor*, rules::kMostInputs> tensors;
   bool contiguous = true;
   for (int k = 0; k < op.input_count(); ++k) {

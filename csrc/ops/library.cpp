@@ -6,31 +6,20 @@
 
 #include <deque>
 
-#include "cuda/run.h"
 #include "ops/composites.h"
 #include "ops/parameters.h"
+#include "ops/registration.h"
+#include "ops/types.h"
 
 namespace gradops::ops {
 namespace {
 
 using c10::DispatchKey;
-using BoxedFunction = std::function<void(c10::DispatchKeySet, Stack&)>;
 constexpr const char* kFormNames[] = {"", "Scalar_Tensor", "Tensor_Scalar"};
 
 std::deque<Op>& all_ops() {
   static auto* ops = new std::deque<Op>;  // never freed: graphs that outlive the statics still point here
   return *ops;
-}
-
-struct BoxedKernel : c10::OperatorKernel {
-  explicit BoxedKernel(BoxedFunction function) : function(std::move(function)) {}
-  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, Stack* stack) { function(keys, *stack); }
-  BoxedFunction function;
-};
-
-void implement(torch::Library& library, const std::string& name, DispatchKey key, BoxedFunction function) {
-  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(std::move(function)));
-  library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
 }
 
 std::string full_name(const std::string& name, const std::string& overload) {
@@ -47,20 +36,6 @@ std::string signature(const Op& op) {
   return text + (op.output_count() == 1 ? ") -> Tensor" : ") -> (Tensor, Tensor)");
 }
 
-// A composite is made of other ops, so every transform must look inside it.
-void define_composite(torch::Library& library, const std::string& name, const std::string& signature,
-                      const std::function<Stack(Stack)>& function) {
-  c10::FunctionSchema schema = torch::schema((name + signature).c_str());
-  const size_t count = schema.arguments().size();
-  library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
-  for (const DispatchKey key :
-       {DispatchKey::CompositeImplicitAutograd, DispatchKey::FuncTorchBatchedDecomposition, DispatchKey::Batched}) {
-    implement(library, name, key, [function, count](c10::DispatchKeySet, Stack& stack) {
-      for (IValue& output : function(torch::jit::pop(stack, count))) stack.push_back(std::move(output));
-    });
-  }
-}
-
 void define_pointwise(torch::Library& library, Op& op) {
   const std::string name = full_name(op.name, op.overload);
   library.def((name + signature(op)).c_str(), {at::Tag::pointwise, at::Tag::pt2_compliant_tag});
@@ -69,12 +44,11 @@ void define_pointwise(torch::Library& library, Op& op) {
   const auto add = [&](DispatchKey key, void (*kernel)(const Op&, c10::DispatchKeySet, Stack&)) {
     implement(library, name, key, [&op, kernel](c10::DispatchKeySet keys, Stack& stack) { kernel(op, keys, stack); });
   };
-  add(DispatchKey::CPU, compute);
-  add(DispatchKey::Meta, compute);
-  if (cuda::kBuilt) add(DispatchKey::CUDA, compute);
-  add(DispatchKey::CompositeExplicitAutograd, compute);  // all other devices and layouts, to say why they fail
+  implement_on_devices(library, name, [&op](c10::DispatchKeySet, Stack& stack) { compute(op, stack); });
   add(DispatchKey::Autograd, differentiate);
-  add(DispatchKey::Batched, batch);
+  implement(library, name, DispatchKey::Batched, [&op](c10::DispatchKeySet, Stack& stack) {
+    batch(*op.handle, output_type(op, op.arguments_on(stack)), stack);
+  });
   const rules::Autocast policy = op.pass == rules::kForward ? op.rule.info.autocast : rules::Autocast::kNone;
   if (policy != rules::Autocast::kNone) add(DispatchKey::AutocastCUDA, autocast);
   if (policy > rules::Autocast::kFloat32OnCuda) add(DispatchKey::AutocastCPU, autocast);

@@ -28,16 +28,7 @@ void Node::save(Arguments arguments, const Tensor& output) {
   }
 }
 
-// "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".
-std::string Node::name() const {
-  std::string camel;
-  bool starts_word = true;
-  for (const char letter : op_.title()) {
-    if (std::isalnum(letter)) camel += static_cast<char>(starts_word ? std::toupper(letter) : letter);
-    starts_word = !std::isalnum(letter);
-  }
-  return camel + "Backward";
-}
+std::string Node::name() const { return node_name(op_.title()); }
 
 void Node::release_variables() {
   const std::lock_guard lock(mutex_);

@@ -24,6 +24,16 @@ std::string Op::title() const {
   return c10::str("gradops.", stem, pass == rules::kForward ? "" : "_backward");
 }
 
+std::string node_name(const std::string& title) {
+  std::string camel;
+  bool starts_word = true;
+  for (const char letter : title) {
+    if (std::isalnum(letter)) camel += static_cast<char>(starts_word ? std::toupper(letter) : letter);
+    starts_word = !std::isalnum(letter);
+  }
+  return camel + "Backward";
+}
+
 Stack Op::call(Stack arguments) const {
   handle->callBoxed(arguments);
   return arguments;

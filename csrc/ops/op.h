@@ -77,12 +77,16 @@ struct Op {
 std::vector<Rule>& all_rules();
 const Rule& find_rule(std::string_view name);
 
+// "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".
+std::string node_name(const std::string& title);
+
 constexpr Pass pass_for(int operand) { return operand == 0 ? rules::kBackwardX : rules::kBackwardY; }
 
 // The dispatcher's kernels. Each replaces an op's arguments on the stack with its outputs.
-void compute(const Op&, c10::DispatchKeySet, Stack&);
+void compute(const Op&, Stack&);
 void differentiate(const Op&, c10::DispatchKeySet, Stack&);
 void autocast(const Op&, c10::DispatchKeySet, Stack&);
-void batch(const Op&, c10::DispatchKeySet, Stack&);
+// For any op whose tensors broadcast from the right. `type` is that of its outputs.
+void batch(const c10::OperatorHandle&, at::ScalarType type, Stack&);
 
 }  // namespace gradops::ops

@@ -5,7 +5,7 @@ Every op `f` has a public `f_backward(grad, *args)`. A gradient of exactly zero 
 
 import typing as _typing
 
-from gradops import _backward, _dtensor, _vmap, distributions
+from gradops import _backward, _dtensor, _vmap, distributions, linalg
 from gradops._activations import (
     clip,
     gelu,
@@ -166,10 +166,8 @@ __all__ = [
     "xelu",
 ]
 
-_backwards = {function: _backward.backward_of(function) for function in {globals()[name] for name in __all__}}
-globals().update({f"{name}_backward": _backwards[globals()[name]] for name in __all__})
-__all__ += [f"{name}_backward" for name in __all__]
-__all__ += ["distributions"]
+__all__ += _backward.add_backwards(globals())
+__all__ += ["distributions", "linalg"]
 
 if _typing.TYPE_CHECKING:
 

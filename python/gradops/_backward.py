@@ -10,7 +10,15 @@ from gradops._calls import binary_overload, clip_overload
 from gradops._extension import ops
 
 
-def backward_of(forward: Callable[..., Tensor]) -> Callable[..., Any]:
+def add_backwards(namespace: dict[str, Any]) -> list[str]:
+    """Adds the backward of each function in a module's `__all__`, and returns their names. Aliases share one."""
+    forwards = {name: namespace[name] for name in namespace["__all__"]}
+    backwards = {forward: _backward_of(forward, namespace["__name__"]) for forward in set(forwards.values())}
+    namespace.update({f"{name}_backward": backwards[forward] for name, forward in forwards.items()})
+    return [f"{name}_backward" for name in forwards]
+
+
+def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]:
     name = f"{forward.__name__}_backward"
     op, signature = getattr(ops, name), inspect.signature(forward)
     parameters = list(signature.parameters.values())
@@ -20,7 +28,7 @@ def backward_of(forward: Callable[..., Tensor]) -> Callable[..., Any]:
     def backward(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
         if kwargs or len(arguments) > len(defaults) or any(value is inspect.Parameter.empty for value in arguments):
-            raise TypeError(f"gradops.{name} takes grad, {', '.join(defaults)}")
+            raise TypeError(f"{module}.{name} takes grad, {', '.join(defaults)}")
         if name == "clip_backward":
             return _clip_backward(grad, *arguments)
         overload = op.default
@@ -31,7 +39,7 @@ def backward_of(forward: Callable[..., Tensor]) -> Callable[..., Any]:
     grad = inspect.Parameter("grad", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
     backward.__signature__ = inspect.Signature([grad, *parameters])  # type: ignore[attr-defined]
     backward.__name__ = backward.__qualname__ = name
-    backward.__module__ = "gradops"
+    backward.__module__ = module
     backward.__doc__ = f"""`grad` times the derivative of `{forward.__name__}` at the other arguments.
 
     Returns one gradient for each tensor argument, in that argument's shape: a tensor, or a tuple of several.

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradops._extension import pointwise_ops
+from gradops._extension import matrix_ops, pointwise_ops
 
 _DTENSOR = "torch.distributed.tensor"
 
@@ -21,9 +21,12 @@ def _register_rules() -> None:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
     from torch.distributed.tensor.experimental import register_sharding
 
-    def layouts(outputs: int, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
-        """Everything replicated, or split along one output dimension, with inputs that broadcast there whole."""
-        shapes = [argument.shape if isinstance(argument, DTensorSpec) else None for argument in arguments]
+    def layouts(outputs: int, own_dims: int, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
+        """Everything replicated, or split along one output dimension, with inputs that broadcast there whole.
+
+        The last `own_dims` dimensions, which are those of a matrix, are never split.
+        """
+        shapes = [x.shape[: x.ndim - own_dims] if isinstance(x, DTensorSpec) else None for x in arguments]
         output = torch.broadcast_shapes(*(shape for shape in shapes if shape is not None))
 
         def placement(shape: Sequence[int] | None, from_end: int) -> Any:
@@ -37,8 +40,10 @@ def _register_rules() -> None:
             for from_end in (0, *range(len(output), 0, -1))
         ]
 
+    for op in matrix_ops():
+        register_sharding(op)(partial(layouts, len(op._schema.returns), 2))
     for op in pointwise_ops():
-        register_sharding(op)(partial(layouts, len(op._schema.returns)))
+        register_sharding(op)(partial(layouts, len(op._schema.returns), 0))
         if op._overloadname == "Scalar_Tensor":
             strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
             strategies[op] = partial(_with_mesh_of_second_argument, strategies[op])

@@ -31,3 +31,8 @@ ops = torch.ops.gradops
 def pointwise_ops() -> list["OpOverload"]:
     """Every overload that has kernels. Each broadcasts its tensors and works element by element."""
     return [getattr(getattr(ops, name), overload or "default") for name, overload in _C.pointwise_ops()]
+
+
+def matrix_ops() -> list["OpOverload"]:
+    """The same for the ops whose tensors are batches of matrices."""
+    return [getattr(ops, name).default for name in _C.matrix_ops()]

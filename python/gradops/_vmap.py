@@ -1,4 +1,4 @@
-"""The batching rule of torch.func.vmap, the same for every pointwise op."""
+"""The batching rule of torch.func.vmap, the same for every op, since all broadcast from the right."""
 
 from functools import partial, reduce
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from gradops._extension import pointwise_ops
+from gradops._extension import matrix_ops, pointwise_ops
 
 _BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 _library = torch.library.Library("gradops", "FRAGMENT")
@@ -47,5 +47,5 @@ def _promoted_type(tensors: list[Tensor]) -> torch.dtype:
 
 def register() -> None:
     # torch.library.register_vmap would do, at several times the cost for each call and at import.
-    for op in pointwise_ops():
+    for op in pointwise_ops() + matrix_ops():
         _library.impl(op, partial(_batched, op), "FuncTorchBatched")

@@ -1,0 +1,161 @@
+// Runs the matrix kernels with one matrix a SIMD lane. Compiled once for each instruction set.
+#include <utility>
+
+#include "cpu/kernels.h"
+#include "linalg/algorithms.h"
+
+namespace gradops::cpu::GRADOPS_TARGET {
+namespace {
+
+using linalg::Block;
+using linalg::Operand;
+
+// Moves one register's worth of matrices between the operands and the lanes.
+template <class T> class Lanes {
+ public:
+  using V = math::Number<T, 1>;  // two registers an entry would push a 16 x 16 matrix out of the L1 cache
+  static constexpr int kLanes = V::lanes;
+
+  // `left` matrices from `first` on belong to this thread.
+  Lanes(const linalg::Plan& plan, int64_t first, int64_t left) : plan_(plan), first_(first), left_(left) {}
+
+  int64_t rows(int operand) const { return plan_.operands[operand].rows; }
+  int64_t columns(int operand) const { return plan_.operands[operand].columns; }
+
+  GRADOPS_OUTLINE void load(int operand, Block block, V* to) const {
+    const Place place = locate(operand, block);
+    if (!place.is_dense) {
+      for_each_entry(place, block, [&](const T* from, int index) {
+        auto lanes = V::R::splat(*from);  // spare lanes repeat the first matrix
+        for (int lane = 1; lane < kLanes && lane < left_; ++lane) lanes[lane] = from[lane * place.batch_stride];
+        to[index].r[0] = lanes;
+      });
+      return;
+    }
+    for (int start = 0; start < place.entries; start += kLanes) {
+      Raw tile[kLanes];
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane) tile[lane] = V::R::load(place.data + lane * place.entries + start);
+      transpose(tile);
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) {
+        if (start + k < place.entries) to[place.order[start + k]].r[0] = tile[k];
+      }
+    }
+  }
+
+  GRADOPS_OUTLINE void store(int operand, Block block, const V* from) const {
+    const Place place = locate(operand, block);
+    if (!place.is_dense) {
+      for_each_entry(place, block, [&](T* to, int index) {
+        for (int lane = 0; lane < kLanes && lane < left_; ++lane)
+          to[lane * place.batch_stride] = from[index].r[0][lane];
+      });
+      return;
+    }
+    // The last tile runs over into the following matrices, so it goes first and they overwrite the excess.
+    for (int start = (place.entries - 1) / kLanes * kLanes; start >= 0; start -= kLanes) {
+      Raw tile[kLanes];
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) tile[k] = from[start + k < place.entries ? place.order[start + k] : 0].r[0];
+      transpose(tile);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane) V::R::store(place.data + lane * place.entries + start, tile[lane]);
+    }
+  }
+
+ private:
+  using Raw = typename V::R::Raw;
+
+  // For each size, where a matrix that is held row by row has the entries of one that is stored column by column.
+  struct Orders {
+    uint8_t of[linalg::kLargestSize + 1][linalg::kLargestSize * linalg::kLargestSize] = {};
+    constexpr Orders() {
+      for (int k = 0; k < linalg::kLargestSize * linalg::kLargestSize; ++k) of[0][k] = static_cast<uint8_t>(k);
+      for (int n = 1; n <= linalg::kLargestSize; ++n) {
+        for (int k = 0; k < n * n; ++k) of[n][k] = static_cast<uint8_t>(k % n * n + k / n);
+      }
+    }
+  };
+  static constexpr Orders kOrders{};
+
+  struct Place {
+    T* data;
+    int64_t batch_stride, row_stride, column_stride;
+    int entries;
+    bool is_dense;  // the block is all of each matrix, and whole registers may reach past the last lane's
+    const uint8_t* order;
+  };
+
+  Place locate(int index, Block block) const {
+    const Operand& operand = plan_.operands[index];
+    const auto [offset, down, across] = operand.locate(first_, block);
+    const int entries = block.rows * block.columns;
+    const bool by_rows = down == block.columns && (across == 1 || block.columns == 1);
+    const bool by_columns = down == 1 && across == block.rows && block.rows == block.columns;
+    const bool is_whole = entries == operand.batch_stride && entries == operand.rows * operand.columns;
+    return {static_cast<T*>(operand.data) + offset,
+            operand.batch_stride,
+            down,
+            across,
+            entries,
+            (by_rows || by_columns) && is_whole && entries > 1 && (left_ - kLanes) * entries >= kLanes,
+            kOrders.of[by_rows ? 0 : block.rows]};
+  }
+
+  template <class Visit> static void for_each_entry(const Place& place, Block block, Visit visit) {
+    for (int i = 0; i < block.rows; ++i) {
+      for (int j = 0; j < block.columns; ++j) {
+        visit(place.data + i * place.row_stride + j * place.column_stride, i * block.columns + j);
+      }
+    }
+  }
+
+  template <int kOffset, int... kLane>
+  GRADOPS_INLINE static Raw interleave(Raw a, Raw b, std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, (kOffset + kLane / 2 + kLane % 2 * kLanes)...);
+  }
+
+  // Each round of interleaving moves one bit of the row's number into the lane's.
+  GRADOPS_INLINE static void transpose(Raw* tile) {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+#pragma GCC unroll 4
+    for (int round = 1; round < kLanes; round *= 2) {
+      Raw mixed[kLanes];
+#pragma GCC unroll 8
+      for (int k = 0; k < kLanes / 2; ++k) {
+        mixed[2 * k] = interleave<0>(tile[k], tile[k + kLanes / 2], lanes);
+        mixed[2 * k + 1] = interleave<kLanes / 2>(tile[k], tile[k + kLanes / 2], lanes);
+      }
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) tile[k] = mixed[k];
+    }
+  }
+
+  const linalg::Plan& plan_;
+  const int64_t first_, left_;
+};
+
+struct Loop {
+  template <class Algorithm, class Size, class T>
+  GRADOPS_OUTLINE static void run(const linalg::Plan& plan, int64_t begin, int64_t end) {
+    // A constant size gains little beside the cost of moving the matrices, so one bounded copy serves most sizes.
+    if constexpr (Size::kCapacity == 8) {
+      run<Algorithm, linalg::Size<linalg::kLargestSize>, T>(plan, begin, end);
+    } else {
+      for (int64_t first = begin; first < end; first += Lanes<T>::kLanes) {
+        Lanes<T> io(plan, first, end - first);
+        Algorithm::template run<typename Lanes<T>::V>(Size{static_cast<int>(plan.size())}, io);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void run_matrices(const linalg::Plan& plan, int64_t begin, int64_t end) {
+  if (plan.is_double) return linalg::launch<Loop, double>(plan, begin, end);
+  linalg::launch<Loop, float>(plan, begin, end);
+}
+
+}  // namespace gradops::cpu::GRADOPS_TARGET

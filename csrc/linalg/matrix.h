@@ -1,0 +1,137 @@
+// Small matrices of Numbers: one matrix a SIMD lane or a CUDA thread. Lanes never branch apart, so rows swap by select.
+#pragma once
+
+#include "linalg/batch_plan.h"
+#include "math/basic.h"
+
+namespace gradops::linalg {
+
+// The size is a compile-time constant up to 4, where a matrix fits in registers, and only bounded beyond.
+template <int kCapacity_> struct Size {
+  static constexpr int kCapacity = kCapacity_;
+  int n;
+  GRADOPS_INLINE operator int() const { return kCapacity <= 4 ? kCapacity : n; }
+};
+
+template <class V, class S> struct Matrix {
+  S n;
+  int columns;
+  V at[S::kCapacity * S::kCapacity];
+
+  GRADOPS_INLINE Matrix(S n, int columns) : n(n), columns(columns) {}
+  GRADOPS_INLINE explicit Matrix(S n) : Matrix(n, n) {}
+  GRADOPS_INLINE V& operator()(int i, int j) { return at[i * columns + j]; }
+  GRADOPS_INLINE Block block(int64_t first_column = 0, bool transposed = false) const {
+    return {0, first_column, n, columns, transposed};
+  }
+
+  template <class Entry> GRADOPS_INLINE void fill(Entry entry) {
+    for (int i = 0; i < n; ++i) {
+      for (int j = 0; j < columns; ++j) (*this)(i, j) = entry(i, j);
+    }
+  }
+
+  GRADOPS_INLINE typename V::Mask is_nonzero() const {
+    auto nonzero = V(0) != 0;
+    for (int k = 0; k < n * columns; ++k) nonzero = nonzero | (at[k] != 0);
+    return nonzero;
+  }
+
+  // The zero rule, for a whole matrix: only the lanes whose gradient was not zero keep their result.
+  GRADOPS_INLINE void keep(typename V::Mask lanes) {
+    if (all(lanes)) return;
+    for (int k = 0; k < n * columns; ++k) at[k] = select(lanes, at[k], 0);
+  }
+
+  // Swaps row k with the row, at or below it, whose number counted from 1 is `pivot`.
+  GRADOPS_INLINE void swap_rows(int k, V pivot) {
+    for (int i = k + 1; i < n; ++i) {
+      const auto chosen = pivot == i + 1;
+      if (!any(chosen)) continue;
+      for (int j = 0; j < columns; ++j) {
+        const V upper = (*this)(k, j), lower = (*this)(i, j);
+        (*this)(k, j) = select(chosen, lower, upper);
+        (*this)(i, j) = select(chosen, upper, lower);
+      }
+    }
+  }
+};
+
+// start + the sum of a(m) b(m) over m in [begin, end).
+template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int begin, int end, A a, B b) {
+  for (int m = begin; m < end; ++m) start = fma(a(m), b(m), start);
+  return start;
+}
+
+// Overwrites b with T^-1 b, for the triangular T whose entries `entry` gives.
+template <bool kLower, bool kUnitDiagonal, class V, class S, class Entry>
+GRADOPS_INLINE void substitute(Entry entry, Matrix<V, S>& b) {
+  for (int step = 0; step < b.n; ++step) {
+    const int i = kLower ? step : b.n - 1 - step, begin = kLower ? 0 : i + 1, end = kLower ? i : b.n;
+    const V inverse = kUnitDiagonal ? V(1) : 1 / entry(i, i);
+    for (int j = 0; j < b.columns; ++j) {
+      const V rest =
+          add_products(b(i, j), begin, end, [&](int m) { return -entry(i, m); }, [&](int m) { return b(m, j); });
+      b(i, j) = kUnitDiagonal ? rest : rest * inverse;
+    }
+  }
+}
+
+// P A = L U with partial pivoting, packed as LAPACK packs it.
+template <class V, class S> struct Lu {
+  Matrix<V, S> factors;
+  V pivots[S::kCapacity];
+
+  GRADOPS_INLINE explicit Lu(S n) : factors(n) {}
+
+  // Factors the matrix that `factors` holds. Returns LAPACK's info: the first zero pivot, counted from 1.
+  GRADOPS_INLINE V factor() {
+    auto& a = factors;
+    V info = 0;
+    for (int k = 0; k < a.n; ++k) {
+      V largest = abs(a(k, k)), pivot = k + 1;
+      for (int i = k + 1; i < a.n; ++i) {
+        pivot = select(abs(a(i, k)) > largest, i + 1, pivot);
+        largest = max(abs(a(i, k)), largest);
+      }
+      a.swap_rows(k, pivots[k] = pivot);
+      info = select((largest == 0) & (info == 0), k + 1, info);
+      const V divisor = select(largest == 0, 1, a(k, k));  // the column is all zeros then
+      for (int i = k + 1; i < a.n; ++i) {
+        const V multiplier = a(i, k) = a(i, k) / divisor;  // a reciprocal would miss that two rows are equal
+        for (int j = k + 1; j < a.n; ++j) a(i, j) = fma(-multiplier, a(k, j), a(i, j));
+      }
+    }
+    return info;
+  }
+
+  GRADOPS_INLINE void solve(Matrix<V, S>& b) {
+    const auto entry = [&](int i, int j) { return factors(i, j); };
+    for (int k = 0; k < b.n; ++k) b.swap_rows(k, pivots[k]);
+    substitute<true, true>(entry, b);
+    substitute<false, false>(entry, b);
+  }
+
+  GRADOPS_INLINE void solve_transposed(Matrix<V, S>& b) {
+    substitute<true, false>([&](int i, int j) { return factors(j, i); }, b);
+    undo_lower_transposed(b);
+  }
+
+  // b <- P^T L^-T b
+  GRADOPS_INLINE void undo_lower_transposed(Matrix<V, S>& b) {
+    substitute<false, true>([&](int i, int j) { return factors(j, i); }, b);
+    for (int k = b.n - 1; k >= 0; --k) b.swap_rows(k, pivots[k]);
+  }
+
+  // The operand `first` holds the factors in LAPACK's order, column by column, and the next one the pivots.
+  template <class Io> GRADOPS_INLINE void load(Io& io, int first) {
+    io.load(first, factors.block(0, true), factors.at);
+    io.load(first + 1, {0, 0, factors.n, 1}, pivots);
+  }
+  template <class Io> GRADOPS_INLINE void store(Io& io, int first) {
+    io.store(first, factors.block(0, true), factors.at);
+    io.store(first + 1, {0, 0, factors.n, 1}, pivots);
+  }
+};
+
+}  // namespace gradops::linalg

@@ -1,0 +1,17 @@
+// The derivative rules of the primitives. docs/linalg.md has the formulas.
+#pragma once
+
+#include "ops/linalg/primitive.h"
+
+namespace gradops::ops::matrices {
+
+extern const Derivatives kOfInvert, kOfSolve, kOfCholesky, kOfDeterminant, kOfLogDeterminant, kOfCofactors, kOfTrace,
+    kOfCross;
+
+// For each matrix, as a 1 x 1 one: whether any entry is not zero.
+Tensor is_nonzero(const Tensor& matrices);
+
+// `factor` times x, and 0 wherever `factor` is: the pointwise kernel of the zero rule.
+Tensor times(const Tensor& factor, const Tensor& x);
+
+}  // namespace gradops::ops::matrices

@@ -1,0 +1,116 @@
+"""gradops.linalg in every autograd mode, and under the compilers."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import assert_same, value_and_gradients
+from linalg_table import CASES
+from torch import func
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
+
+from gradops import linalg
+
+pytestmark = pytest.mark.parametrize("case", CASES, ids=str)
+
+
+@pytest.mark.parametrize("n", [1, 3, 5, 17])
+def test_gradcheck(device, case, n):
+    operands, options = (
+        case.operands(n, (2,), device=device, grad=True),
+        {"check_batched_grad": True, "fast_mode": n > 3},
+    )
+    assert gradcheck(case.on_any_input, operands, check_forward_ad=True, check_batched_forward_grad=True, **options)
+    assert gradgradcheck(case.on_any_input, operands, check_fwd_over_rev=True, **options)
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_every_nesting_of_modes(device, case, order):
+    """Along a line, against torch's reverse mode, which is right."""
+    starts, directions = case.operands(3, device=device), case.operands(3, device=device)
+
+    def along(function, transforms):
+        line = lambda t: function(*(x + t * d for x, d in zip(starts, directions, strict=True)))  # noqa: E731
+        for transform in transforms:
+            line = transform(line)
+        return line(torch.tensor(0.1, dtype=torch.float64, device=device))
+
+    expected = along(case.in_torch, [func.jacrev] * order)
+    for transforms in itertools.product([func.jacrev, func.jacfwd], repeat=order):
+        torch.testing.assert_close(along(case, transforms), expected, rtol=1e-9, atol=1e-9)
+
+
+def test_public_backward_is_differentiable(device, case):
+    operands = case.operands(3, device=device, grad=True)
+    grad = torch.randn_like(case(*operands), requires_grad=True)
+
+    def backward(grad, *xs):
+        xs = [(x + x.mT) / 2 for x in xs] if case.name.startswith("cholesky") else xs
+        return getattr(linalg, f"{case.name}_backward")(grad, *xs, **case.options)
+
+    assert gradcheck(backward, [grad, *operands], check_forward_ad=True)
+
+
+def test_vmap(device, case):
+    samples = [case.operands(3, device=device) for _ in range(4)]
+    stacked = [torch.stack(column, 1) for column in zip(*samples, strict=True)]
+    expected = [torch.stack(column) for column in zip(*(value_and_gradients(case, xs) for xs in samples), strict=True)]
+    torch._C._functorch._set_vmap_fallback_enabled(False)
+    try:
+        assert_same(func.vmap(case, 1)(*stacked), expected[0])
+        torch.testing.assert_close(func.vmap(func.grad(lambda *xs: case(*xs).sum()), 1)(*stacked), expected[1])
+        only_first = func.vmap(lambda x: case(x, *samples[0][1:]), 1)(stacked[0])
+    finally:
+        torch._C._functorch._set_vmap_fallback_enabled(True)
+    assert_same(only_first, torch.stack([case(xs[0], *samples[0][1:]) for xs in samples]))
+
+
+def test_checkpointing_inference_and_meta(device, case):
+    operands = case.operands(3, (2,), device=device)
+    expected = value_and_gradients(case, operands)
+    assert_same(value_and_gradients(lambda *xs: checkpoint(case, *xs, use_reentrant=False), operands), expected)
+    with torch.inference_mode():
+        assert_same(case(*operands), expected[0])
+    assert [y.shape for y in value_and_gradients(case, [x.to("meta") for x in operands])] == [y.shape for y in expected]
+
+
+@pytest.mark.parametrize("n", [3, 17])
+def test_autocast_loses_nothing(device, case, n):
+    operands = case.operands(n, (2,), torch.float32, device)
+    with torch.autocast(device, torch.bfloat16):
+        got = value_and_gradients(case, operands)
+        if device == "cpu" and case.name in ("inv", "solve", "cholesky"):
+            halves = [x.bfloat16() for x in operands]
+            assert case(*halves).dtype == case.in_torch(*halves).dtype == torch.float32
+    assert_same(got, value_and_gradients(case, operands))
+
+
+@pytest.mark.parametrize("n", [3, 17])
+def test_opcheck(device, case, n):
+    torch.library.opcheck(
+        getattr(torch.ops.gradops, case.name).default, case.operands(n, (2,), device=device, grad=True), case.options
+    )
+
+
+def test_compiles_once_for_all_batches(device, case):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(case, backend=counter, fullgraph=True, dynamic=True)
+    for n, batch in [(4, 7), (5, 40)]:
+        operands = case.operands(n, (batch,), device=device)
+        torch.testing.assert_close(value_and_gradients(compiled, operands), value_and_gradients(case, operands))
+    assert counter.frame_count == 1
+
+
+def test_export(tmp_path, case):
+    class Module(torch.nn.Module):
+        def forward(self, operands):
+            return case(*operands)
+
+    shapes = [[{0: torch.export.Dim.AUTO}] * len(case.shapes.split())]
+    program = torch.export.export(Module(), (case.operands(4, (7,)),), dynamic_shapes=shapes)
+    torch.export.save(program.run_decompositions(), tmp_path / "case.pt2")
+    operands = case.operands(4, (9,))
+    assert_same(torch.export.load(tmp_path / "case.pt2").module()(operands), case(*operands))
