@@ -12,6 +12,7 @@ from gradops import _C
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import gamma_truth as gamma_truth
+import linalg_table as linalg_table
 import op_table
 import truth as truth
 

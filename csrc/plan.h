@@ -45,6 +45,7 @@ struct Plan {
   Input inputs[rules::kMostInputs];
   char* outputs[rules::kMostOutputs];
   Type output_type;
+  bool scatters;  // the one output is not dense after all: it is input 0, overwritten
   double parameters[rules::kMostParameters];
 };
 

@@ -80,7 +80,18 @@ def stock_prelu(x, weight):
     return F.prelu(x.reshape(1, -1), weight.flatten()).view(x.shape)
 
 
-SOFT_ROOT = "(sqrt(x) + 2**-20)"
+def softened(name, domain, square, sign, curvature):
+    """The slope is sign / (root + eps), and the curvature a multiple of its cube."""
+    slope = f"({sign} / (sqrt({square}) + 2**-20))"
+    options = {"parameters": (2**-20,), "stock": False, "slopes": (slope,), "curvature": f"{curvature} * {slope}**3"}
+    return Op(f"{name}_with_gradeps", f"{name}(x)", (domain,), **options)
+
+
+def with_halves(function):
+    """For torch's ops that lack the half types."""
+    return lambda x: function(x.float()).to(x.dtype) if x.itemsize == 2 else function(x)
+
+
 GELU_TANH = "x / (1 + exp(-sqrt(8 / pi) * (x + 44715 * x**3 / 10**6)))"
 
 OPS = [
@@ -107,15 +118,7 @@ OPS = [
     Op("square", "x**2"),
     Op("reciprocal", "1 / x"),
     Op("sqrt", "sqrt(x)", (POSITIVE,)),
-    Op(
-        "sqrt_with_gradeps",
-        "sqrt(x)",
-        (POSITIVE,),
-        parameters=(2**-20,),
-        stock=False,
-        slopes=(f"1 / (2 * {SOFT_ROOT})",),
-        curvature=f"-1 / (4 * {SOFT_ROOT}**3)",
-    ),
+    softened("sqrt", POSITIVE, "x", "1 / 2", "-2"),
     Op("rsqrt", "1 / sqrt(x)", (POSITIVE,)),
     Op("cbrt", "Piecewise((cbrt(x), x > 0), (-cbrt(-x), True))", stock=False),
     Op("rcbrt", "Piecewise((1 / cbrt(x), x > 0), (-1 / cbrt(-x), True))", stock=False),
@@ -141,6 +144,14 @@ OPS = [
     Op("asinh", "asinh(x)"),
     Op("acosh", "acosh(x)", ((1, inf),)),
     Op("atanh", "atanh(x)", (UNIT,)),
+    softened("asin", UNIT, "1 - x**2", "1", "x"),
+    softened("acos", UNIT, "1 - x**2", "-1", "x"),
+    softened("acosh", (1, inf), "x**2 - 1", "1", "-x"),
+    Op("sinc", "sin(pi * x) / (pi * x)", ((-1e6, 1e6),), ulps=16, has_roots=True),
+    Op("logit", "log(x / (1 - x))", ((0, 1),)),
+    Op("log1mexp", "log(1 - exp(x))", ((-inf, 0),), stock=False),
+    Op("log_cosh", "log(cosh(x))", ulps=8, stock=False),
+    binary("xlogy", "x * log(y)", (REAL, POSITIVE)),
     Op("relu", "Piecewise((x, x > 0), (0, True))"),
     Op("leaky_relu", "Piecewise((x, x > 0), (x / 4, True))", parameters=(0.25,), stock=F.leaky_relu),
     binary("prelu", "Piecewise((x, x > 0), (x * y, True))", stock=stock_prelu),
@@ -157,7 +168,8 @@ OPS = [
     Op("softplus", "log(1 + exp(3 * x)) / 3", parameters=(3.0,), stock=F.softplus, variant="beta"),
     Op("softsign", "Piecewise((x / (1 + x), x > 0), (x / (1 - x), True))", stock=F.softsign),
     Op("mish", "x * tanh(log(1 + exp(x)))", ulps=16, has_roots=True, stock=F.mish),
-    special("gelu", "x * erfc(-x / sqrt(2)) / 2", (-1e6, 1e6), ulps=16, digits=400, stock=F.gelu),
+    Op("silu", "x / (1 + exp(-x))", ulps=16, has_roots=True, stock=F.silu),
+    special("gelu", "x * ndtr(x)", (-1e6, 1e6), ulps=16, stock=F.gelu),
     special(
         "gelu",
         GELU_TANH,
@@ -168,12 +180,25 @@ OPS = [
         variant="tanh",
     ),
     Op("erf", "erf(x)", digits=50),
+    Op("erfc", "erfc(x)", ((-1e6, 1e6),), ulps=16, digits=50),
+    Op("erfcx", "exp(x**2) * erfc(x)", ((-30, 1e40),), ulps=16, digits=220, stock=with_halves(torch.special.erfcx)),
+    Op("ndtr", "ndtr(x)", ((-1e6, 1e6),), ulps=16, digits=50, stock=torch.special.ndtr),
+    Op("log_ndtr", "log(ndtr(x))", ((-1e40, 1e6),), ulps=16, digits=400, stock=with_halves(torch.special.log_ndtr)),
     special("erfinv", "erfinv(x)", UNIT, has_roots=False),
     special("gamma", "gamma(x)", (-20, 175), stock=False),
     special("lgamma", "re(loggamma(x))", slopes=("polygamma(0, x)",)),
     special("digamma", "polygamma(0, x)"),
     special("trigamma", "polygamma(1, x)", stock=lambda x: torch.polygamma(1, x)),
     special("polygamma", "polygamma(4, x)", parameters=(4,)),
+    binary(
+        "lbeta",
+        "loggamma(x) + loggamma(y) - loggamma(x + y)",
+        ((1e-30, 1e30),) * 2,
+        ulps=64,
+        has_roots=True,
+        digits=100,
+        stock=False,
+    ),
     incomplete("gammainc", "lower_tail(x, y)", ulps=64, highest_order=2),
     incomplete("gammaincc", "upper_tail(x, y)", ulps=64, highest_order=2),
     incomplete("gamma_implicit_grad", "quantile_slope(x, y)", ulps=128, highest_order=1),

@@ -42,6 +42,7 @@ def check_dtensor(rank):
         assert communication.get_total_counts() == 0, op
         torch.testing.assert_close([t.full_tensor() for t in results], value_and_gradients(op, [x, y[0]]))
         assert_same(beside_number[0].full_tensor(), op(x, 1.5))
+        assert_same(op(1.5, shards[0]).full_tensor(), op(1.5, x))
     for case in (case for case in CASES if case.batched):
         torch.manual_seed(0)
         operands = case.operands(3, (6,))

@@ -13,7 +13,13 @@ import gradops as g
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, inf, -inf, nan]
 # Where torch's formula meets inf / inf or inf * 0, gradops gives the limit.
-LIMITS = {"softsign": {inf: 1, -inf: -1}, "mish": {-inf: -0.0}, "gelu": {-inf: -0.0, inf: inf}}
+LIMITS = {
+    "softsign": {inf: 1, -inf: -1},
+    "mish": {-inf: -0.0},
+    "silu": {-inf: -0.0},
+    "sinc": {inf: 0, -inf: 0},
+    "gelu": {-inf: -0.0, inf: inf},
+}
 
 
 def special_operands(op, dtype=torch.float64, device="cpu"):
@@ -66,6 +72,27 @@ def test_special_values_are_those_of_torch(target, stock_op, dtype):
         (g.logaddexp, [inf, inf], [inf, 0.5, 0.5]),
         (g.logaddexp, [-inf, 3], [3, 0, 1]),
         (g.copysign, [-0.0, -2], [0, -1, 0]),
+        (g.xlogy, [0, 0], [0, 0, 0]),
+        (g.xlogy, [2, 0], [-inf, -inf, inf]),
+        (g.xlogy, [0, nan], [nan, nan, nan]),
+        (g.logit, [0], [-inf, inf]),
+        (g.logit, [2], [nan, nan]),
+        (g.log1mexp, [0], [-inf, -inf]),
+        (g.log1mexp, [-inf], [0, 0]),
+        (g.log1mexp, [1], [nan, nan]),
+        (g.log_cosh, [-inf], [inf, -1]),
+        (g.log_ndtr, [-inf], [-inf, inf]),
+        (g.log_ndtr, [inf], [0, 0]),
+        (g.erfcx, [inf], [0, 0]),
+        (g.erfcx, [-inf], [inf, -inf]),
+        (g.sinc, [0], [1, 0]),
+        (g.sinc, [inf], [0, 0]),
+        (g.silu, [inf], [inf, 1]),
+        (g.lbeta, [inf, 2], [-inf, 0, -inf]),
+        (g.lbeta, [-1, 2], [nan, nan, nan]),
+        (lambda x: g.asin_with_gradeps(x, 0.25), [0], [0, 0.8]),
+        (lambda x: g.acos_with_gradeps(x, 0.25), [1], [0, -4]),
+        (lambda x: g.acosh_with_gradeps(x, 0.25), [1], [0, 4]),
         (g.mod, [-7, 2], [1, 1, 4]),
         (g.mod, [-1, inf], [inf, 1, 1]),
         (g.pow, [0, 0], [1, 0, 0]),

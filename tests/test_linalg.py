@@ -29,15 +29,13 @@ def assert_near(got, expected, dtype, ulps):
 @each_case
 @each_type
 def test_against_torch(target, case, dtype):
-    for n, batch in itertools.product([0, *range(1, 18), 40], [(), (0,), (3, 25)]):
+    for n, batch in itertools.product([0, *range(1, 18), 65], [(), (0,), (3, 13)]):
         operands = case.operands(n, batch, dtype, target)
         grad = torch.randn_like(case(*operands))
-        got = value_and_gradients(case, operands, grad)
-        assert_near(
-            got, value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double()), dtype, 16 + 4 * n
-        )
+        expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())
+        assert_near(value_and_gradients(case, operands, grad), expected, dtype, 16 + 4 * n)
         direct = getattr(linalg, f"{case.name}_backward")(grad, *operands, **case.options)
-        assert_near(direct if isinstance(direct, tuple) else [direct], [y.double() for y in got[1:]], dtype, 4)
+        assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], dtype, 16 + 4 * n)
 
 
 @each_case

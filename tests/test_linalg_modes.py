@@ -37,7 +37,10 @@ def test_every_nesting_of_modes(device, case, order):
             line = transform(line)
         return line(torch.tensor(0.1, dtype=torch.float64, device=device))
 
-    expected = along(case.in_torch, [func.jacrev] * order)
+    stock = case.in_torch
+    if case.name == "det":  # torch's third derivative is NaN
+        stock = lambda a: (a[0] * torch.linalg.cross(a[1], a[2])).sum()  # noqa: E731
+    expected = along(stock, [func.jacrev] * order)
     for transforms in itertools.product([func.jacrev, func.jacfwd], repeat=order):
         torch.testing.assert_close(along(case, transforms), expected, rtol=1e-9, atol=1e-9)
 

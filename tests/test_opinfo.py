@@ -30,6 +30,7 @@ def smooth_l1(x, target, reduction="mean", beta=1.0):
 # gradops in torch's signature, where the two differ.
 ADAPTERS = {
     "prelu": prelu,
+    "logit": lambda x, eps=None: gradops.logit(x if eps is None else gradops.clip(x, eps, 1 - eps)),
     "smooth_l1": smooth_l1,
     "leaky_relu": lambda x, negative_slope=0.01: gradops.leaky_relu(x, negative_slope),
     "softplus": lambda x, beta=1, threshold=None: gradops.softplus(x, beta),
@@ -40,7 +41,7 @@ ADAPTERS = {
 
 def judge_of(name):
     wanted = NAMES.get(name, name)
-    return next(info for info in op_db if info.name in (wanted, f"nn.functional.{wanted}"))
+    return next(info for info in op_db if info.name in (wanted, f"nn.functional.{wanted}", f"special.{wanted}"))
 
 
 @pytest.mark.parametrize("name", sorted({op.name for op in STOCK_OPS}))

@@ -9,6 +9,8 @@ import pytest
 from helpers import assert_runs
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_WITH_CODE = [str(page.relative_to(ROOT)) for page in PAGES if "```python" in page.read_text()]
 
 
 def output_of(script, *arguments):
@@ -33,7 +35,7 @@ def test_benchmarks_run(device):
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/behaviour.md", "docs/gamma.md"])
+@pytest.mark.parametrize("page", PAGES_WITH_CODE)
 def test_code_in_the_docs(page):
     """Each `print` is followed by a comment with what it prints."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
@@ -51,4 +53,17 @@ def test_gamma_factors_fit():
 def test_gamma_benchmark_runs(device):
     assert "Dirichlet: rsample + backward" in output_of(
         "benchmarks/gamma_speed.py", "--side", "8", "--seconds", "0", "--device", device
+    )
+
+
+def test_mixture_fits_as_with_torch():
+    pytest.importorskip("sklearn")
+    theirs, ours = map(float, re.findall(r"log-likelihood (\S+)", output_of("examples/mixture.py", "--steps", "30")))
+    assert ours == pytest.approx(theirs, abs=2e-4)
+    assert ours > -6.2  # a standard normal has -6.4
+
+
+def test_linalg_benchmark_runs(device):
+    assert "Geometric mean" in output_of(
+        "benchmarks/linalg_speed.py", "--batch", "3", "--seconds", "0", "--device", device
     )

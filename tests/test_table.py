@@ -16,6 +16,7 @@ ALIASES = {
     **{"degrees": "rad2deg", "radians": "deg2rad", "power": "pow", "remainder": "mod", "clamp": "clip"},
     **{"softrelu": "softplus", "gammaln": "lgamma", "gelu_erf": "gelu", "xelu": "leaky_relu"},
 }
+HELPERS = {"flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"}
 
 
 def test_ops_functions_and_rows_match():
@@ -26,9 +27,11 @@ def test_ops_functions_and_rows_match():
     }
     rows = {op.name for op in OPS} | set(ALIASES)
     expected = rows | {f"{name}_backward" for name in rows}
-    assert {name for name in names if not name.startswith("_")} == expected | set(gradops.linalg.__all__)
+    assert {name for name in names if not name.startswith("_")} == expected | set(gradops.linalg.__all__) | set(
+        gradops.inplace.__all__
+    )
     assert set(gradops.linalg.__all__) == {case.name + suffix for case in CASES for suffix in ("", "_backward")}
-    assert set(gradops.__all__) == expected | {"distributions", "linalg"}
+    assert set(gradops.__all__) == expected | {"distributions", "inplace", "linalg"} | HELPERS
     assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
 
 

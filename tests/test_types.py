@@ -88,6 +88,9 @@ def test_integer_kernels(target, dtype):
 
 def test_complex_goes_to_torch_where_it_has_the_op(device, op):
     operands = [torch.randn(4, dtype=torch.complex128, device=device) for _ in op.domains]
+    if op.name == "silu":  # torch has its value, but no gradient
+        assert_same(op(*operands), op.in_torch(*operands))
+        return
     try:
         expected = value_and_gradients(op.in_torch, operands)
     except (RuntimeError, TypeError, AttributeError):

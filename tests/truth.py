@@ -22,6 +22,13 @@ class Numerical(sympy.Function):
         return Numerical(*self.args[:3], *orders)
 
 
+class NormalCdf(sympy.Function):
+    """SymPy would turn erfc(-x) into 2 - erfc(x), which cancels."""
+
+    def fdiff(self, argindex):
+        return sympy.exp(-(self.args[0] ** 2) / 2) / sympy.sqrt(2 * sympy.pi)
+
+
 NUMERICAL = {name: partial(lambda k, a, x: Numerical(k, a, x, 0, 0), k) for k, name in enumerate(gamma_truth.FUNCTIONS)}
 
 
@@ -29,12 +36,15 @@ NUMERICAL = {name: partial(lambda k, a, x: Numerical(k, a, x, 0, 0), k) for k, n
 def exact_functions(op, order):
     """Order 1: the value and the slopes. Higher orders: every partial of that order."""
     variables = list(SYMBOLS.values())[: len(op.domains)]
-    value = sympy.sympify(op.formula, SYMBOLS | NUMERICAL)
+    value = sympy.sympify(op.formula, SYMBOLS | NUMERICAL | {"ndtr": NormalCdf})
     partials = [sympy.sympify(text, SYMBOLS) for text in op.slopes] or [value.diff(v) for v in variables]
     for step in range(2, order + 1):
         stated = step == 2 and op.curvature
         partials = [sympy.sympify(stated, SYMBOLS) if stated else p.diff(v) for p in partials for v in variables]
-    modules = [{"Numerical": lambda k, *rest: list(gamma_truth.FUNCTIONS.values())[k](*rest)}, "mpmath"]
+    modules = [
+        {"NormalCdf": mp.ncdf, "Numerical": lambda k, *rest: list(gamma_truth.FUNCTIONS.values())[k](*rest)},
+        "mpmath",
+    ]
     return [sympy.lambdify(variables, f, modules) for f in ([value, *partials] if order == 1 else partials)]
 
 

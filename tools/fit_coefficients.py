@@ -76,6 +76,15 @@ def scaled_normal_tail(t: mp.mpf) -> mp.mpf:
     return (a + 4) * mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
+def scaled_normal_loss(t: mp.mpf) -> mp.mpf:
+    a = 8 / (1 - t) - 4
+    return (a + 4) ** 2 * (mp.npdf(a) - a * mp.ncdf(-a)) * mp.exp(a * a / 2)
+
+
+def sinc_slope_ratio(z: mp.mpf) -> mp.mpf:
+    return (mp.cospi(mp.sqrt(z)) - mp.sincpi(mp.sqrt(z))) / z
+
+
 def gelu_slope_ratio(t: mp.mpf) -> mp.mpf:
     a = 8 / (1 - t) - 4
     return (mp.ncdf(-a) - a * mp.npdf(a)) * mp.exp(a * a / 2) / (GELU_TURN - a)
@@ -159,6 +168,7 @@ FITS = [
     even_tail("cos", mp.cos, EIGHTH_TURN),
     odd_tail("tan", mp.tan, EIGHTH_TURN, tolerance=0.4),
     plain_tail("sin_squared_tail", "sin(sqrt(x))^2", lambda z: mp.sin(mp.sqrt(z)) ** 2, (0, EIGHTH_TURN**2)),
+    Fit("sinc_slope_ratio", "sinc'(r) / r at x = r^2", sinc_slope_ratio, (0, 0.25), tolerance=1),
     odd_tail("asin", mp.asin, 0.5),
     odd_tail("atan", mp.atan, 1),
     Fit(
@@ -183,6 +193,13 @@ FITS = [
         scaled_normal_tail,
         (-1, 1),
         tolerance=2,
+    ),
+    Fit(
+        "scaled_normal_loss",
+        "(a + 4)^2 (pdf(a) - a ndtr(-a)) exp(a^2 / 2) at x = (a - 4) / (a + 4)",
+        scaled_normal_loss,
+        (-1, 1),
+        tolerance=4,
     ),
     Fit(
         "gelu_slope_ratio",
@@ -246,6 +263,7 @@ CONSTANTS = {
     "Ln2": mp.ln2,
     "Log2E": 1 / mp.ln2,
     "Log10E": 1 / mp.ln10,
+    "Root2": mp.sqrt(2),
     "Cbrt2": mp.cbrt(2),
     "TwoOverRootPi": 2 / mp.sqrt(mp.pi),
     "InverseRootTwoPi": 1 / mp.sqrt(2 * mp.pi),

@@ -1,7 +1,6 @@
 // Runs the matrix kernels with one matrix a SIMD lane. Compiled once for each instruction set.
-#include <utility>
-
 #include "cpu/kernels.h"
+#include "cpu/tiles.h"
 #include "linalg/algorithms.h"
 
 namespace gradops::cpu::GRADOPS_TARGET {
@@ -10,11 +9,11 @@ namespace {
 using linalg::Block;
 using linalg::Operand;
 
-// Moves one register's worth of matrices between the operands and the lanes.
-template <class T> class Lanes {
+// Moves one register's worth of matrices between the operands and the lanes. Inlining that pays for small sizes.
+template <class T, bool kInline> class Lanes {
  public:
   using V = math::Number<T, 1>;  // two registers an entry would push a 16 x 16 matrix out of the L1 cache
-  static constexpr int kLanes = V::lanes;
+  static constexpr int kLanes = V::lanes, kChunk = Tiles<T>::kChunk;
 
   // `left` matrices from `first` on belong to this thread.
   Lanes(const linalg::Plan& plan, int64_t first, int64_t left) : plan_(plan), first_(first), left_(left) {}
@@ -22,49 +21,65 @@ template <class T> class Lanes {
   int64_t rows(int operand) const { return plan_.operands[operand].rows; }
   int64_t columns(int operand) const { return plan_.operands[operand].columns; }
 
-  GRADOPS_OUTLINE void load(int operand, Block block, V* to) const {
+  GRADOPS_INLINE void load(int operand, Block block, V* to) const {
+    kInline ? load_here(operand, block, to) : load_apart(operand, block, to);
+  }
+  GRADOPS_INLINE void store(int operand, Block block, const V* from) const {
+    kInline ? store_here(operand, block, from) : store_apart(operand, block, from);
+  }
+
+ private:
+  GRADOPS_OUTLINE void load_apart(int operand, Block block, V* to) const { load_here(operand, block, to); }
+  GRADOPS_OUTLINE void store_apart(int operand, Block block, const V* from) const { store_here(operand, block, from); }
+
+  GRADOPS_INLINE void load_here(int operand, Block block, V* to) const {
     const Place place = locate(operand, block);
-    if (!place.is_dense) {
-      for_each_entry(place, block, [&](const T* from, int index) {
-        auto lanes = V::R::splat(*from);  // spare lanes repeat the first matrix
-        for (int lane = 1; lane < kLanes && lane < left_; ++lane) lanes[lane] = from[lane * place.batch_stride];
-        to[index].r[0] = lanes;
-      });
+    if (!place.is_dense) return gather(operand, block, to);
+    if (place.entries == 1) {
+      *to = V::load(place.data);
       return;
     }
-    for (int start = 0; start < place.entries; start += kLanes) {
-      Raw tile[kLanes];
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) tile[lane] = V::R::load(place.data + lane * place.entries + start);
-      transpose(tile);
-#pragma GCC unroll 16
-      for (int k = 0; k < kLanes; ++k) {
+    for (int start = 0; start < place.entries; start += kChunk) {
+      Raw tile[kChunk];
+      prefetch(place, start);
+      Tiles<T>::load(place.data + start, place.entries, tile);
+#pragma GCC unroll 4
+      for (int k = 0; k < kChunk; ++k) {
         if (start + k < place.entries) to[place.order[start + k]].r[0] = tile[k];
       }
     }
   }
 
-  GRADOPS_OUTLINE void store(int operand, Block block, const V* from) const {
+  GRADOPS_INLINE void store_here(int operand, Block block, const V* from) const {
     const Place place = locate(operand, block);
-    if (!place.is_dense) {
-      for_each_entry(place, block, [&](T* to, int index) {
-        for (int lane = 0; lane < kLanes && lane < left_; ++lane)
-          to[lane * place.batch_stride] = from[index].r[0][lane];
-      });
-      return;
-    }
+    if (!place.is_dense) return scatter(operand, block, from);
+    if (place.entries == 1) return from->store(place.data);
     // The last tile runs over into the following matrices, so it goes first and they overwrite the excess.
-    for (int start = (place.entries - 1) / kLanes * kLanes; start >= 0; start -= kLanes) {
-      Raw tile[kLanes];
-#pragma GCC unroll 16
-      for (int k = 0; k < kLanes; ++k) tile[k] = from[start + k < place.entries ? place.order[start + k] : 0].r[0];
-      transpose(tile);
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) V::R::store(place.data + lane * place.entries + start, tile[lane]);
+    for (int start = (place.entries - 1) / kChunk * kChunk; start >= 0; start -= kChunk) {
+      Raw tile[kChunk];
+      prefetch(place, start);
+#pragma GCC unroll 4
+      for (int k = 0; k < kChunk; ++k) tile[k] = from[start + k < place.entries ? place.order[start + k] : 0].r[0];
+      Tiles<T>::store(tile, place.data + start, place.entries);
     }
   }
 
- private:
+  GRADOPS_OUTLINE void gather(int operand, Block block, V* to) const {
+    const Place place = locate(operand, block);
+    for_each_entry(place, block, [&](const T* from, int index) {
+      auto lanes = V::R::splat(*from);  // spare lanes repeat the first matrix
+      for (int lane = 1; lane < kLanes && lane < left_; ++lane) lanes[lane] = from[lane * place.batch_stride];
+      to[index].r[0] = lanes;
+    });
+  }
+
+  GRADOPS_OUTLINE void scatter(int operand, Block block, const V* from) const {
+    const Place place = locate(operand, block);
+    for_each_entry(place, block, [&](T* to, int index) {
+      for (int lane = 0; lane < kLanes && lane < left_; ++lane) to[lane * place.batch_stride] = from[index].r[0][lane];
+    });
+  }
+
   using Raw = typename V::R::Raw;
 
   // For each size, where a matrix that is held row by row has the entries of one that is stored column by column.
@@ -83,11 +98,11 @@ template <class T> class Lanes {
     T* data;
     int64_t batch_stride, row_stride, column_stride;
     int entries;
-    bool is_dense;  // the block is all of each matrix, and whole registers may reach past the last lane's
+    bool is_dense;  // the block is all of each matrix, and a tile may reach past the last lane's
     const uint8_t* order;
   };
 
-  Place locate(int index, Block block) const {
+  GRADOPS_INLINE Place locate(int index, Block block) const {
     const Operand& operand = plan_.operands[index];
     const auto [offset, down, across] = operand.locate(first_, block);
     const int entries = block.rows * block.columns;
@@ -99,7 +114,7 @@ template <class T> class Lanes {
             down,
             across,
             entries,
-            (by_rows || by_columns) && is_whole && entries > 1 && (left_ - kLanes) * entries >= kLanes,
+            (by_rows || by_columns) && is_whole && (left_ - kLanes) * entries >= kChunk,
             kOrders.of[by_rows ? 0 : block.rows]};
   }
 
@@ -111,25 +126,11 @@ template <class T> class Lanes {
     }
   }
 
-  template <int kOffset, int... kLane>
-  GRADOPS_INLINE static Raw interleave(Raw a, Raw b, std::integer_sequence<int, kLane...>) {
-    return __builtin_shufflevector(a, b, (kOffset + kLane / 2 + kLane % 2 * kLanes)...);
-  }
-
-  // Each round of interleaving moves one bit of the row's number into the lane's.
-  GRADOPS_INLINE static void transpose(Raw* tile) {
-    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  // One tile's share of the next matrices. The hardware does not foresee reads that jump between matrices.
+  GRADOPS_INLINE static void prefetch(const Place& place, int start) {
+    const char* next = reinterpret_cast<const char*>(place.data + (place.entries + start) * kLanes);
 #pragma GCC unroll 4
-    for (int round = 1; round < kLanes; round *= 2) {
-      Raw mixed[kLanes];
-#pragma GCC unroll 8
-      for (int k = 0; k < kLanes / 2; ++k) {
-        mixed[2 * k] = interleave<0>(tile[k], tile[k + kLanes / 2], lanes);
-        mixed[2 * k + 1] = interleave<kLanes / 2>(tile[k], tile[k + kLanes / 2], lanes);
-      }
-#pragma GCC unroll 16
-      for (int k = 0; k < kLanes; ++k) tile[k] = mixed[k];
-    }
+    for (int line = 0; line < 16 * kLanes; line += 64) __builtin_prefetch(next + line);
   }
 
   const linalg::Plan& plan_;
@@ -143,9 +144,10 @@ struct Loop {
     if constexpr (Size::kCapacity == 8) {
       run<Algorithm, linalg::Size<linalg::kLargestSize>, T>(plan, begin, end);
     } else {
-      for (int64_t first = begin; first < end; first += Lanes<T>::kLanes) {
-        Lanes<T> io(plan, first, end - first);
-        Algorithm::template run<typename Lanes<T>::V>(Size{static_cast<int>(plan.size())}, io);
+      using Io = Lanes<T, Size::kCapacity <= 4 || std::is_base_of_v<linalg::AnySize, Algorithm>>;
+      for (int64_t first = begin; first < end; first += Io::kLanes) {
+        Io io(plan, first, end - first);
+        Algorithm::template run<typename Io::V>(Size{static_cast<int>(plan.size())}, io);
       }
     }
   }

@@ -63,6 +63,7 @@ template <class T> class Worker {
       direct &= input.constant || (input.type == kTypeOf<T> && (input.dense || input.strides[0] <= kSize));
       strided |= !input.constant && !input.dense;
     }
+    direct &= !plan_.scatters || plan_.inputs[0].strides[0] == kSize;
     const int64_t row = strided && plan_.sizes[0] >= kLongRow ? plan_.sizes[0] : 0;
     while (position < end) {
       int64_t count = row ? std::min(end - position, row - position % row) : end - position;
@@ -85,13 +86,17 @@ template <class T> class Worker {
       span.inputs[k] =
           span.advances[k] ? read(input, position, count, within_row, inputs_[k]) : repeat(input, position, inputs_[k]);
     }
-    const bool in_place = plan_.output_type == kTypeOf<T> && count >= kGroup;
-    const int64_t offset = position * size_of(plan_.output_type);
+    const Input& first = plan_.inputs[0];
+    const bool scatters = plan_.scatters && !(within_row && first.strides[0] == size_of(first.type));
+    const bool direct = plan_.output_type == kTypeOf<T> && count >= kGroup && !scatters;
+    const int64_t offset =
+        plan_.scatters ? Cursor(plan_, first, position).data() - first.data : position * size_of(plan_.output_type);
     for (int k = 0; k < plan_.output_count; ++k) {
-      span.outputs[k] = in_place ? static_cast<void*>(plan_.outputs[k] + offset) : outputs_[k];
+      span.outputs[k] = direct ? static_cast<void*>(plan_.outputs[k] + offset) : outputs_[k];
     }
     kernel_(span);
-    for (int k = 0; k < plan_.output_count && !in_place; ++k) write(outputs_[k], plan_.outputs[k] + offset, count);
+    if (scatters) return scatter(outputs_[0], position, count);
+    for (int k = 0; k < plan_.output_count && !direct; ++k) write(outputs_[k], plan_.outputs[k] + offset, count);
   }
 
   const void* repeat(const Input& input, int64_t position, T* buffer) const {
@@ -117,18 +122,30 @@ template <class T> class Worker {
     return buffer;
   }
 
-  void gather(const Input& input, int64_t position, int64_t count, T* buffer) const {
+  // Calls visit(element, its place in the buffer) for `count` elements of an input.
+  template <class Visit>
+  void for_each_element(const Input& input, int64_t position, int64_t count, T* buffer, Visit visit) const {
     with_cpu_element(input.type, [&]<class Element>(Element*) {
       const int64_t step = input.strides[0] / static_cast<int64_t>(sizeof(Element));
-      T* to = buffer;
+      T* place = buffer;
       for (Cursor cursor(plan_, input, position); count > 0; cursor.next_row()) {
-        const auto* from = reinterpret_cast<const Element*>(cursor.data());
+        auto* row = reinterpret_cast<Element*>(const_cast<char*>(cursor.data()));
         const int64_t length = std::min(count, cursor.left_in_row());
-        for (int64_t i = 0; i < length; ++i) to[i] = static_cast<T>(from[i * step]);
-        to += length;
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < length; ++i) visit(row[i * step], place[i]);
+        place += length;
         count -= length;
       }
     });
+  }
+
+  void gather(const Input& input, int64_t position, int64_t count, T* buffer) const {
+    for_each_element(input, position, count, buffer, [](auto& from, T& to) { to = static_cast<T>(from); });
+  }
+
+  void scatter(T* buffer, int64_t position, int64_t count) const {
+    for_each_element(plan_.inputs[0], position, count, buffer,
+                     []<class Element>(Element& to, T from) { to = static_cast<Element>(from); });
   }
 
   void write(const T* buffer, char* to, int64_t count) const {

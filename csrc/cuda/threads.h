@@ -95,9 +95,9 @@ template <class T> GRADOPS_OUTLINE T load_any(const char* from, Type type) {
       type, [from]<class Element>(Element*) { return convert<T>(*reinterpret_cast<const Element*>(from)); });
 }
 
-template <class T> GRADOPS_OUTLINE void store_any(T x, char* to, int64_t index, Type type) {
+template <class T> GRADOPS_OUTLINE void store_any(T x, char* to, Type type) {
   with_element<Float16, BFloat16>(
-      type, [=]<class Element>(Element*) { reinterpret_cast<Element*>(to)[index] = convert<Element>(x); });
+      type, [=]<class Element>(Element*) { *reinterpret_cast<Element*>(to) = convert<Element>(x); });
 }
 
 // The usual types are inline, so that a thread's loads overlap.
@@ -121,10 +121,11 @@ template <class Rule, rules::Pass kPass, class T> struct StridedThread {
     const int64_t first = int64_t{block} * kBlockThreads * kStridedElements + thread;
     if (first >= plan.count) return;
     T inputs[kStridedElements][kInputs];
+    int64_t first_offsets[kStridedElements];
     GRADOPS_UNROLL
     for (int i = 0; i < kStridedElements; ++i) {
       const int64_t position = first + i * kBlockThreads;
-      load(work, position < plan.count ? position : first, inputs[i]);
+      first_offsets[i] = load(work, position < plan.count ? position : first, inputs[i]);
     }
     GRADOPS_UNROLL
     for (int i = 0; i < kStridedElements; ++i) {
@@ -132,18 +133,21 @@ template <class Rule, rules::Pass kPass, class T> struct StridedThread {
       if (position >= plan.count) return;
       T outputs[kOutputs];
       evaluate<Rule, kPass>(inputs[i], plan.parameters, outputs);
+      const bool scatters = kPass == rules::kForward && plan.scatters;
+      const int64_t offset = scatters ? first_offsets[i] : position * size_of(plan.output_type);
       GRADOPS_UNROLL
       for (int k = 0; k < kOutputs; ++k) {
         if (plan.output_type == kTypeOf<T>) {
-          reinterpret_cast<T*>(plan.outputs[k])[position] = outputs[k];
+          *reinterpret_cast<T*>(plan.outputs[k] + offset) = outputs[k];
         } else {
-          store_any(outputs[k], plan.outputs[k], position, plan.output_type);
+          store_any(outputs[k], plan.outputs[k] + offset, plan.output_type);
         }
       }
     }
   }
 
-  GRADOPS_INLINE static void load(const StridedWork& work, int64_t position, T* inputs) {
+  // Returns the offset in the first input.
+  GRADOPS_INLINE static int64_t load(const StridedWork& work, int64_t position, T* inputs) {
     const Plan& plan = work.plan;
     int64_t offsets[kInputs] = {};
     GRADOPS_NO_UNROLL
@@ -157,6 +161,7 @@ template <class Rule, rules::Pass kPass, class T> struct StridedThread {
     }
     GRADOPS_UNROLL
     for (int k = 0; k < kInputs; ++k) inputs[k] = load_element<T>(plan.inputs[k], offsets[k]);
+    return offsets[0];
   }
 };
 

@@ -56,12 +56,8 @@ struct InvertBackward {
     io.load(0, g.block(), g.at);
     io.load(1, x.block(), x.at);
     const auto live = g.is_nonzero();
-    t.fill([&](int i, int j) {
-      return add_products(V(0), 0, n, [&](int m) { return g(i, m); }, [&](int m) { return x(j, m); });
-    });
-    g.fill([&](int i, int j) {
-      return add_products(V(0), 0, n, [&](int m) { return -x(m, i); }, [&](int m) { return t(m, j); });
-    });
+    t.multiply([&](int i, int m) { return g(i, m); }, [&](int m, int j) { return x(j, m); });
+    g.multiply([&](int i, int m) { return -x(m, i); }, [&](int m, int j) { return t(m, j); });
     g.keep(live);
     io.store(2, g.block(), g.at);
   }

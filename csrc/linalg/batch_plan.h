@@ -9,11 +9,13 @@ namespace gradops::linalg {
 
 constexpr int kLargestSize = 16;
 
-#define GRADOPS_FOR_EACH_ALGORITHM(X)                                                                          \
-  X(Factor)                                                                                                    \
-  X(Invert)                                                                                                    \
-  X(InvertBackward) X(Solve) X(SolveBackward) X(Cholesky) X(CholeskyBackward) X(Determinant) X(LogDeterminant) \
-      X(Cofactors) X(InverseTranspose) X(Trace) X(Cross)
+#define GRADOPS_FOR_EACH_ALGORITHM(X) \
+  X(Factor)                           \
+  X(Invert)                           \
+  X(InvertBackward)                   \
+  X(Solve)                            \
+  X(SolveBackward)                    \
+  X(Cholesky) X(CholeskyBackward) X(Determinant) X(LogDeterminant) X(Cofactors) X(InverseTranspose) X(Trace) X(Cross)
 
 #define GRADOPS_ENUMERATOR(name) k##name,
 enum class Algorithm { GRADOPS_FOR_EACH_ALGORITHM(GRADOPS_ENUMERATOR) };

@@ -13,6 +13,31 @@ template <int kCapacity_> struct Size {
   GRADOPS_INLINE operator int() const { return kCapacity <= 4 ? kCapacity : n; }
 };
 
+// start + the sum of a(m) b(m) over m in [begin, end).
+template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int begin, int end, A a, B b) {
+  for (int m = begin; m < end; ++m) start = fma(a(m), b(m), start);
+  return start;
+}
+
+// Adds the sum of a(m) b(m, j) over m in [begin, end) to each entry j of a row. Four at a time share the loads of a,
+// and hide each other's latency.
+template <class S, class V, class A, class B>
+GRADOPS_INLINE void add_rows(V* row, int columns, int begin, int end, A a, B b) {
+  int j = 0;
+  for (; S::kCapacity > 4 && j + 4 <= columns; j += 4) {
+    V s0 = row[j], s1 = row[j + 1], s2 = row[j + 2], s3 = row[j + 3];
+    for (int m = begin; m < end; ++m) {
+      const V factor = a(m);
+      s0 = fma(factor, b(m, j), s0);
+      s1 = fma(factor, b(m, j + 1), s1);
+      s2 = fma(factor, b(m, j + 2), s2);
+      s3 = fma(factor, b(m, j + 3), s3);
+    }
+    row[j] = s0, row[j + 1] = s1, row[j + 2] = s2, row[j + 3] = s3;
+  }
+  for (; j < columns; ++j) row[j] = add_products(row[j], begin, end, a, [&](int m) { return b(m, j); });
+}
+
 template <class V, class S> struct Matrix {
   S n;
   int columns;
@@ -28,6 +53,14 @@ template <class V, class S> struct Matrix {
   template <class Entry> GRADOPS_INLINE void fill(Entry entry) {
     for (int i = 0; i < n; ++i) {
       for (int j = 0; j < columns; ++j) (*this)(i, j) = entry(i, j);
+    }
+  }
+
+  // The product of the square matrices whose entries a and b give.
+  template <class A, class B> GRADOPS_INLINE void multiply(A a, B b) {
+    for (int i = 0; i < n; ++i) {
+      for (int j = 0; j < n; ++j) (*this)(i, j) = 0;
+      add_rows<S>(&(*this)(i, 0), n, 0, n, [&](int m) { return a(i, m); }, b);
     }
   }
 
@@ -57,22 +90,16 @@ template <class V, class S> struct Matrix {
   }
 };
 
-// start + the sum of a(m) b(m) over m in [begin, end).
-template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int begin, int end, A a, B b) {
-  for (int m = begin; m < end; ++m) start = fma(a(m), b(m), start);
-  return start;
-}
-
 // Overwrites b with T^-1 b, for the triangular T whose entries `entry` gives.
 template <bool kLower, bool kUnitDiagonal, class V, class S, class Entry>
 GRADOPS_INLINE void substitute(Entry entry, Matrix<V, S>& b) {
   for (int step = 0; step < b.n; ++step) {
     const int i = kLower ? step : b.n - 1 - step, begin = kLower ? 0 : i + 1, end = kLower ? i : b.n;
-    const V inverse = kUnitDiagonal ? V(1) : 1 / entry(i, i);
-    for (int j = 0; j < b.columns; ++j) {
-      const V rest =
-          add_products(b(i, j), begin, end, [&](int m) { return -entry(i, m); }, [&](int m) { return b(m, j); });
-      b(i, j) = kUnitDiagonal ? rest : rest * inverse;
+    add_rows<S>(
+        &b(i, 0), b.columns, begin, end, [&](int m) { return -entry(i, m); }, [&](int m, int j) { return b(m, j); });
+    if constexpr (!kUnitDiagonal) {
+      const V inverse = 1 / entry(i, i);
+      for (int j = 0; j < b.columns; ++j) b(i, j) = b(i, j) * inverse;
     }
   }
 }

@@ -74,6 +74,17 @@ template <class V> GRADOPS_INLINE V expm1(V x) {
   return y;
 }
 
+// exp(-|x|) and 1 less that, both to full relative accuracy.
+template <class V> struct Complements {
+  V small, rest;
+};
+
+template <class V> GRADOPS_INLINE Complements<V> decay_and_rest(V x) {
+  const auto [n, r] = reduce_by_ln2(-min(V(kExpLimit<V>), abs(x)));
+  const V less_1 = fma(r * r, fitted::exp_tail(r), r), power = power_of_two(max(V(-60), n));  // 2^-60 is lost beside 1
+  return {scale(1 + less_1, n), fma(-power, less_1, 1 - power)};
+}
+
 // 2^x for finite x. A whole x gives a fraction of exactly 1.
 template <class V> GRADOPS_INLINE Scaled<V> exp2_scaled(V x) {
   const V n = round(x), r = x - n;

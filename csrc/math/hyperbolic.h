@@ -32,6 +32,13 @@ template <class V> GRADOPS_INLINE V sech_squared(V x) {
   return four_e / fma(four_e, fma(four_e, 1.0 / 16, 0.5), 1);
 }
 
+// log(1 + t^2 / (2 + 2 t)) for t = expm1(|x|). From where exp(-2 |x|) is under half an ulp, it is |x| - ln 2.
+template <class V> GRADOPS_INLINE V log_cosh(V x) {
+  constexpr double linear_from = by_type<V>(9, 19);
+  const V a = abs(x), t = expm1_moderate(min(a, V(linear_from)));
+  return select(a < linear_from, log1p_moderate(t * (t / fma(t, 2, 2))), a - kLn2);
+}
+
 // Beyond this, x^2 + 1 and x^2 - 1 are x^2 to working precision; 2 x is still within kLog1pLimit.
 template <class V> constexpr double kFarFromOne = 1 / V::epsilon;
 
@@ -58,10 +65,10 @@ template <class V> GRADOPS_INLINE V atanh(V x) {
   return flip_sign(select(a < 1, 0.5 * log1p_moderate((a + a) / (1 - a)), select(a == 1, kInfinity, kNan)), x);
 }
 
-// 1 / sqrt(x^2 + offset) for an offset of 1 or -1, also where x^2 overflows.
-template <class V> GRADOPS_INLINE V inverse_root_of_square_plus(V x, double offset) {
+// sqrt(x^2 + offset) for an offset of 1 or -1, also where x^2 overflows.
+template <class V> GRADOPS_INLINE V root_of_square_plus(V x, double offset) {
   const V a = abs(x);
-  return 1 / select(a < kFarFromOne<V>, sqrt(fma(a, a, offset)), a);
+  return select(a < kFarFromOne<V>, sqrt(fma(a, a, offset)), a);
 }
 
 }  // namespace gradops::math

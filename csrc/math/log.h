@@ -44,6 +44,14 @@ template <class V> GRADOPS_INLINE V log(V x) {
   return fma(exponent, kLn2, rest);
 }
 
+// log(x) for x = 1 - small. Where `small` is within the polynomial's range, it has the digits that x has lost.
+template <class V> GRADOPS_INLINE V log_of_complement(V x, V small) {
+  const auto direct = small < 0.29;
+  const auto [fraction, exponent] = split(x);
+  const V y = fma(select(direct, 0, exponent), kLn2, log1p_reduced(select(direct, -small, fraction - 1)));
+  return select(x > 0, y, log_at_edge(x));
+}
+
 template <class V> GRADOPS_INLINE V log2(V x) {
   const auto [exponent, rest] = log_parts(x);
   return fma(rest, kLog2E, exponent);

@@ -60,13 +60,7 @@ void differentiate(const Op& op, c10::DispatchKeySet keys, Stack& stack) {
 
   const c10::SmallVector<IValue, rules::kMostInputs + rules::kMostParameters> arguments(given.begin(), given.end());
   decltype(make_node<Node>(op, given, torch::autograd::edge_list())) node;
-  if (needs_grad) {
-    torch::autograd::edge_list edges(op.input_count());
-    for (int k = 0; k < op.input_count(); ++k) {
-      if (given[k].isTensor()) edges[k] = torch::autograd::impl::gradient_edge(given[k].toTensor());
-    }
-    node = make_node<Node>(op, given, std::move(edges));
-  }
+  if (needs_grad) node = make_node<Node>(op, given, edges_of(op, given));
   run_below_autograd();
   const Arguments outputs = torch::jit::last(stack, op.output_count());
   for (size_t k = 0; node && k < outputs.size(); ++k) {

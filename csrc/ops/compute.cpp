@@ -15,22 +15,29 @@ void check_divisor(const Op& op, const IValue& y) {
   TORCH_CHECK(!has_zero, op.title(), ": ZeroDivisionError: ", op.input_name(1), " has an integer zero");
 }
 
-}  // namespace
+// A call whose arguments have passed their checks.
+struct Call {
+  const Op& op;
+  Arguments arguments;
+  c10::Device device;
+  at::ScalarType type;
+  std::array<double, rules::kMostParameters> parameters;
+  Geometry geometry;
 
-void compute(const Op& op, Stack& stack) {
-  if (run_if_complex(op, stack)) return;
-  const Arguments arguments = op.arguments_on(stack);
-  const Arguments inputs = arguments.slice(0, op.input_count());
-  const auto title = [&] { return op.title(); };
-  const auto name_of = [&](int input) { return op.input_name(input); };
-  const c10::Device device = common_device({title, name_of}, inputs);
-  const at::ScalarType type = output_type(op, arguments);
-  const auto parameters = read_parameters(op, arguments);
-  const Geometry geometry(op, arguments, broadcast_shape({title, name_of}, inputs));
-  Tensor outputs[rules::kMostOutputs];
-  for (int k = 0; k < op.output_count(); ++k) outputs[k] = make_output(geometry.sizes, geometry.strides, type, device);
+  static Call check(const Op& op, Arguments arguments) {
+    const Arguments inputs = arguments.slice(0, op.input_count());
+    const auto title = [&] { return op.title(); };
+    const auto name_of = [&](int input) { return op.input_name(input); };
+    return {op,
+            arguments,
+            common_device({title, name_of}, inputs),
+            output_type(op, arguments),
+            read_parameters(op, arguments),
+            Geometry(inputs, op.first_operand(), broadcast_shape({title, name_of}, inputs))};
+  }
 
-  if (!device.is_meta() && outputs[0].numel() > 0) {
+  void run(const Tensor* outputs, bool overwrites) const {
+    if (device.is_meta() || outputs[0].numel() == 0) return;
     if (op.rule.needs_nonzero_integer_y && !at::isFloatingType(type) && device.is_cpu())
       check_divisor(op, arguments[1]);
     const Rule* shortcut = op.form == kNumberY ? op.rule.shortcut_for(arguments[op.input_count() - 1]) : nullptr;
@@ -38,6 +45,7 @@ void compute(const Op& op, Stack& stack) {
     describe_inputs(plan, geometry, arguments.slice(0, op.input_count() - (shortcut != nullptr)), device);
     plan.output_count = op.output_count();
     plan.output_type = *plan_type(type);
+    plan.scatters = overwrites && !plan.inputs[0].dense;
     for (int k = 0; k < op.output_count(); ++k) plan.outputs[k] = static_cast<char*>(outputs[k].mutable_data_ptr());
     std::copy(parameters.begin(), parameters.end(), plan.parameters);
     const Rule& rule = shortcut ? *shortcut : op.rule;
@@ -48,8 +56,27 @@ void compute(const Op& op, Stack& stack) {
       cuda::run(plan, id, device.index());
     }
   }
+};
+
+}  // namespace
+
+void compute(const Op& op, Stack& stack) {
+  if (run_if_complex(op, stack)) return;
+  const Call call = Call::check(op, op.arguments_on(stack));
+  Tensor outputs[rules::kMostOutputs];
+  for (int k = 0; k < op.output_count(); ++k) {
+    outputs[k] = make_output(call.geometry.sizes, call.geometry.strides, call.type, call.device);
+  }
+  call.run(outputs, /*overwrites=*/false);
   torch::jit::drop(stack, op.argument_count());
   for (int k = 0; k < op.output_count(); ++k) stack.emplace_back(std::move(outputs[k]));
+}
+
+void overwrite(const Op& op, Arguments arguments) {
+  const Call call = Call::check(op, arguments);
+  const Tensor& x = arguments[0].toTensor();
+  if (!x.is_meta()) x.mutable_data_ptr();  // a copy-on-write tensor gets its own memory before any is read
+  call.run(&x, /*overwrites=*/true);
 }
 
 }  // namespace gradops::ops

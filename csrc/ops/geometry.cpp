@@ -26,12 +26,12 @@ c10::SymInt Geometry::stride_of(const Tensor& tensor, int64_t dim) const {
 
 // The dimensions are ordered as torch orders them: by the strides of the first tensor that tells two apart. The
 // operands come before the incoming gradient, so that a gradient is laid out like its operand.
-Geometry::Geometry(const Op& op, Arguments arguments, c10::SymDimVector shape)
+Geometry::Geometry(Arguments inputs, int first_operand, c10::SymDimVector shape)
     : sizes(std::move(shape)), order(sizes.size()) {
   c10::SmallVector<const Tensor*, rules::kMostInputs> tensors;
   bool contiguous = true;
-  for (int k = 0; k < op.input_count(); ++k) {
-    const IValue& input = arguments[(k + op.first_operand()) % op.input_count()];
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    const IValue& input = inputs[(k + first_operand) % inputs.size()];
     if (!input.isTensor()) continue;
     tensors.push_back(&input.toTensor());
     contiguous = contiguous && input.toTensor().is_contiguous_or_false();

@@ -9,7 +9,7 @@ struct Geometry {
   c10::SymDimVector sizes, strides;
   c10::DimVector order;  // the dimensions, from the one that varies fastest
 
-  Geometry(const Op& op, Arguments arguments, c10::SymDimVector shape);
+  Geometry(Arguments inputs, int first_operand, c10::SymDimVector shape);
 
   // A tensor's stride along one of the output's dimensions: 0 if it is broadcast.
   c10::SymInt stride_of(const Tensor& tensor, int64_t dim) const;

@@ -1,13 +1,12 @@
 // Registers every rule's schemas and kernels.
 #include "ops/library.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include <deque>
 
 #include "ops/composites.h"
-#include "ops/parameters.h"
+#include "ops/inplace.h"
 #include "ops/registration.h"
 #include "ops/types.h"
 
@@ -22,25 +21,10 @@ std::deque<Op>& all_ops() {
   return *ops;
 }
 
-std::string full_name(const std::string& name, const std::string& overload) {
-  return overload.empty() ? name : name + "." + overload;
-}
-
-std::string signature(const Op& op) {
-  const rules::Info& info = op.rule.info;
-  std::string text = op.pass == rules::kForward ? "(" : "(Tensor grad, ";
-  for (int k = 0; k < info.operand_count(); ++k) {
-    text += std::string(k ? ", " : "") + (is_number(op.form, k) ? "Scalar " : "Tensor ") + info.operands[k];
-  }
-  for (int k = 0; k < info.parameter_count(); ++k) text += ", " + parameter_schema(info.parameters[k]);
-  return text + (op.output_count() == 1 ? ") -> Tensor" : ") -> (Tensor, Tensor)");
-}
-
 void define_pointwise(torch::Library& library, Op& op) {
   const std::string name = full_name(op.name, op.overload);
   library.def((name + signature(op)).c_str(), {at::Tag::pointwise, at::Tag::pt2_compliant_tag});
-  op.handle = std::make_shared<c10::OperatorHandle>(
-      c10::Dispatcher::singleton().findSchemaOrThrow(("gradops::" + op.name).c_str(), op.overload.c_str()));
+  op.handle = find_handle(op.name, op.overload);
   const auto add = [&](DispatchKey key, void (*kernel)(const Op&, c10::DispatchKeySet, Stack&)) {
     implement(library, name, key, [&op, kernel](c10::DispatchKeySet keys, Stack& stack) { kernel(op, keys, stack); });
   };
@@ -110,6 +94,7 @@ TORCH_LIBRARY(gradops, library) {
     define_form(library, rule, kNumberY);
     define_form(library, rule, kNumberX);
   }
+  define_in_place_ops(library);
   for (const Composite& composite : special_composites()) {
     define_composite(library, composite.name, composite.signature, composite.function);
   }

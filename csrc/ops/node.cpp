@@ -7,22 +7,36 @@ namespace gradops::ops {
 
 using torch::autograd::variable_list;
 
+torch::autograd::edge_list edges_of(const Op& op, Arguments arguments) {
+  torch::autograd::edge_list edges(op.input_count());
+  for (int k = 0; k < op.input_count(); ++k) {
+    if (arguments[k].isTensor()) edges[k] = torch::autograd::impl::gradient_edge(arguments[k].toTensor());
+  }
+  return edges;
+}
+
 Node::Node(const Op& op, Arguments arguments, torch::autograd::edge_list&& edges)
     : torch::autograd::Node(std::move(edges)), op_(op) {
   for (const IValue& argument : arguments) others_.push_back(argument.isTensor() ? IValue() : argument);
 }
 
-void Node::save(Arguments arguments, const Tensor& output) {
+int Node::operands_read() const {
+  const rules::Info& info = op_.rule.info;
+  int reads = rules::kNeither;
+  for (int k = 0; k < info.operand_count(); ++k) reads |= should_compute_output(k) ? info.reads[k] : 0;
+  return reads;
+}
+
+void Node::save(Arguments arguments, const Tensor& output, bool may_save_output) {
   const rules::Info& info = op_.rule.info;
   const bool forward = op_.pass == rules::kForward;
   // A half type's output is rounded too coarsely to give the slope, unless the op only selects.
-  if (forward && info.slope_from_output && (info.selects || output.element_size() > 2)) {
+  if (forward && may_save_output && info.slope_from_output && (info.selects || output.element_size() > 2)) {
     rule_of_output_ = &find_rule(info.slope_from_output);
     saved_[0].emplace(output, /*is_output=*/true);
     return;
   }
-  int reads = forward ? rules::kNeither : ~0;
-  for (int k = 0; forward && k < info.operand_count(); ++k) reads |= should_compute_output(k) ? info.reads[k] : 0;
+  const int reads = forward ? operands_read() : ~0;
   for (int k = 0; k < op_.input_count(); ++k) {
     if (reads >> k & 1 && arguments[k].isTensor()) saved_[k].emplace(arguments[k].toTensor(), /*is_output=*/false);
   }

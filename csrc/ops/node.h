@@ -8,13 +8,19 @@
 
 namespace gradops::ops {
 
+// An edge for each of the op's inputs.
+torch::autograd::edge_list edges_of(const Op& op, Arguments arguments);
+
 // Has one edge for each of the op's inputs, and an empty one for a number.
 class Node final : public torch::autograd::Node {
  public:
   Node(const Op& op, Arguments arguments, torch::autograd::edge_list&& edges);
 
+  // The operands that the gradients will read, as rules::Reads.
+  int operands_read() const;
+
   // Saves what the gradients will read. The output must already have its history and its tangent.
-  void save(Arguments arguments, const Tensor& output);
+  void save(Arguments arguments, const Tensor& output, bool may_save_output = true);
 
   std::string name() const override;
   void release_variables() override;

@@ -86,6 +86,8 @@ constexpr Pass pass_for(int operand) { return operand == 0 ? rules::kBackwardX :
 void compute(const Op&, Stack&);
 void differentiate(const Op&, c10::DispatchKeySet, Stack&);
 void autocast(const Op&, c10::DispatchKeySet, Stack&);
+// Runs a forward op with its first operand, which must be able to hold the result, as the output.
+void overwrite(const Op&, Arguments);
 // For any op whose tensors broadcast from the right. `type` is that of its outputs.
 void batch(const c10::OperatorHandle&, at::ScalarType type, Stack&);
 

@@ -9,6 +9,13 @@ namespace gradops::ops {
 
 using BoxedFunction = std::function<void(c10::DispatchKeySet, Stack&)>;
 
+std::string full_name(const std::string& name, const std::string& overload);
+
+// The part of an op's schema that follows its name.
+std::string signature(const Op& op);
+
+std::shared_ptr<c10::OperatorHandle> find_handle(const std::string& name, const std::string& overload = "");
+
 void implement(torch::Library& library, const std::string& name, c10::DispatchKey key, BoxedFunction function);
 
 // For each device that has kernels, and for all other devices and layouts, where `function` says why they fail.

@@ -12,6 +12,16 @@ bool is_complex(const IValue& input) {
   return input.isTensor() ? input.toTensor().is_complex() : input.isComplexDouble();
 }
 
+c10::OperatorHandle namesake(const Op& op, const char* suffix) {
+  const std::string name = std::string("aten::") + op.rule.info.name + suffix;
+  for (const char* overload : {"Tensor_Tensor", "Tensor"}) {
+    if (const auto handle = c10::Dispatcher::singleton().findSchema({name, overload})) return *handle;
+  }
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+}
+
+}  // namespace
+
 at::ScalarType promote(Arguments inputs) {
   at::native::ResultTypeState state;
   for (const IValue& input : inputs) {
@@ -20,16 +30,6 @@ at::ScalarType promote(Arguments inputs) {
   }
   return at::native::result_type(state);
 }
-
-c10::OperatorHandle namesake(const Op& op) {
-  const std::string name = std::string("aten::") + op.rule.info.name;
-  for (const char* overload : {"Tensor_Tensor", "Tensor"}) {
-    if (const auto handle = c10::Dispatcher::singleton().findSchema({name, overload})) return *handle;
-  }
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
-}
-
-}  // namespace
 
 std::optional<Type> plan_type(at::ScalarType type) {
   constexpr std::pair<at::ScalarType, Type> known[] = {
@@ -60,7 +60,7 @@ at::ScalarType output_type(const Op& op, Arguments arguments) {
   return type;
 }
 
-bool run_if_complex(const Op& op, Stack& stack) {
+bool run_if_complex(const Op& op, Stack& stack, const char* suffix) {
   const Arguments inputs = op.arguments_on(stack).slice(0, op.input_count());
   if (!op.rule.info.complex || op.pass != rules::kForward || std::none_of(inputs.begin(), inputs.end(), is_complex)) {
     return false;
@@ -70,7 +70,7 @@ bool run_if_complex(const Op& op, Stack& stack) {
     IValue& number = torch::jit::peek(stack, op.form == kNumberY, op.argument_count());
     number = at::scalar_tensor(number.toScalar(), options);
   }
-  namesake(op).callBoxed(stack);
+  namesake(op, suffix).callBoxed(stack);
   return true;
 }
 

@@ -1,7 +1,7 @@
 // The error function, its inverse, and GELU.
 #pragma once
 
-#include "math/erf.h"
+#include "math/normal.h"
 #include "rules/logistic.h"
 
 namespace gradops::rules {
@@ -10,7 +10,7 @@ struct Erf {
   static constexpr Info info{.name = "erf"};
   GRADOPS_FORMULA V value(V x) { return math::erf(x); }
   GRADOPS_FORMULA V slope(V x) {
-    const V a = min(V(math::by_type<V>(10.5, 27.6)), abs(x));  // sqrt(kExpLimit)
+    const V a = min(V(math::kErfcLimit<V>), abs(x));
     return math::gaussian(a, 1).times(math::kTwoOverRootPi);
   }
   GRADOPS_EXPRESSION E curvature(E x) { return -2 * times(slope_of<Erf>(x), x); }
@@ -37,7 +37,7 @@ struct Gelu {
   };
 
   GRADOPS_FORMULA Tail<V> normal_tail(V x) {
-    const V a = min(V(math::by_type<V>(14.9, 39)), abs(x));  // sqrt(2 kExpLimit)
+    const V a = min(V(math::kNormalLimit<V>), abs(x));
     const auto density = math::gaussian(a, 0.5);
     return {density.times(a * math::scaled_normal_tail(a)), density.times(math::scaled_gelu_slope(a))};
   }

@@ -38,13 +38,13 @@ template <class Rule> struct InverseHyperbolic {
 struct Asinh : InverseHyperbolic<Asinh> {
   static constexpr Info info{.name = "asinh", .aliases = {"arcsinh"}, .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::asinh(x); }
-  GRADOPS_FORMULA V slope(V x) { return math::inverse_root_of_square_plus(x, 1); }
+  GRADOPS_FORMULA V slope(V x) { return 1 / math::root_of_square_plus(x, 1); }
 };
 
 struct Acosh : InverseHyperbolic<Acosh> {
   static constexpr Info info{.name = "acosh", .aliases = {"arccosh"}, .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::acosh(x); }
-  GRADOPS_FORMULA V slope(V x) { return math::inverse_root_of_square_plus(x, -1); }
+  GRADOPS_FORMULA V slope(V x) { return 1 / math::root_of_square_plus(x, -1); }
 };
 
 struct Atanh {
@@ -57,6 +57,13 @@ struct Atanh {
   }
 };
 
-using hyperbolic = Family<Sinh, Cosh, Tanh, Asinh, Acosh, Atanh>;
+struct LogCosh {
+  static constexpr Info info{.name = "log_cosh"};
+  GRADOPS_FORMULA V value(V x) { return math::log_cosh(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::tanh(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<Tanh>(x); }
+};
+
+using hyperbolic = Family<Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, LogCosh>;
 
 }  // namespace gradops::rules

@@ -79,6 +79,27 @@ struct Mish {
   }
 };
 
-using logistic = Family<Sigmoid, LogSigmoid, Softplus, Softsign, Mish>;
+// Like Gelu, from the tail at -|x|.
+struct Silu {
+  static constexpr Info info{.name = "silu", .complex = true};
+  GRADOPS_FORMULA V value(V x) {
+    const V a = min(V(math::kExpLimit<V>), abs(x));
+    const auto fall = math::exp_scaled(-a);
+    return copysign(max(V(0), x) - fall.times(a / (1 + fall.value())), x);
+  }
+  GRADOPS_FORMULA V slope(V x) {
+    const V a = min(V(math::kExpLimit<V>), abs(x));
+    const auto fall = math::exp_scaled(-a);
+    const V e = fall.value(), mirrored = fall.times((1 - a + e) / fma(e, e + 2, 1));
+    return select(x < 0, mirrored, 1 - mirrored);
+  }
+  // sigmoid'(x) (2 - x tanh(x / 2)), with the small factor as its root, as in Mish.
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E root = 0.5 / value_of<Cosh>(0.5 * x);
+    return times(root, 2 - x * value_of<Tanh>(0.5 * x)) * root;
+  }
+};
+
+using logistic = Family<Sigmoid, LogSigmoid, Softplus, Softsign, Mish, Silu>;
 
 }  // namespace gradops::rules

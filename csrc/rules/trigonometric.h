@@ -3,7 +3,7 @@
 
 #include "math/inverse_trig.h"
 #include "math/plane.h"
-#include "math/trig.h"
+#include "math/sinc.h"
 #include "rules/rule.h"
 
 namespace gradops::rules {
@@ -71,6 +71,29 @@ struct Atan2 {
   }
 };
 
-using trigonometric = Family<Sin, Cos, Tan, Asin, Acos, Atan, Atan2>;
+struct BesselRatio {
+  static constexpr Info info{.name = "_bessel_ratio", .parameters = {{"n", Parameter::kOrder}}};
+  GRADOPS_FORMULA V value(V x, V n) { return math::bessel_ratio(x, static_cast<int>(n.uniform())); }
+  GRADOPS_FORMULA V slope(V x, V n) {
+    return -math::kPi * math::kPi * (value(x, n + 1) * math::clamp(x, -V::huge, V::huge));
+  }
+  GRADOPS_EXPRESSION E curvature(E x, E n) {
+    return -math::kPi * math::kPi * (value_of<BesselRatio>(x, n + 1) + times(slope_of<BesselRatio>(x, n + 1), x));
+  }
+};
+
+struct Sinc {
+  static constexpr Info info{.name = "sinc", .complex = true};
+  GRADOPS_FORMULA V value(V x) { return math::sinc(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::sinc_slope(x); }
+  // Away from 0 the differential equation is cheaper, and its terms do not underflow.
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E is_near = x * x < 1, far = select(is_near, 1, x);
+    return select(is_near, BesselRatio::curvature(x, E(0)),
+                  -math::kPi * math::kPi * value_of<Sinc>(far) - 2 * slope_of<Sinc>(far) / far);
+  }
+};
+
+using trigonometric = Family<Sin, Cos, Tan, Asin, Acos, Atan, Atan2, BesselRatio, Sinc>;
 
 }  // namespace gradops::rules

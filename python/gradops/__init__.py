@@ -5,7 +5,7 @@ Every op `f` has a public `f_backward(grad, *args)`. A gradient of exactly zero 
 
 import typing as _typing
 
-from gradops import _backward, _dtensor, _vmap, distributions, linalg
+from gradops import _backward, _dtensor, _vmap, distributions, inplace, linalg
 from gradops._activations import (
     clip,
     gelu,
@@ -15,6 +15,7 @@ from gradops._activations import (
     prelu,
     relu,
     sigmoid,
+    silu,
     smooth_l1,
     softplus,
     softsign,
@@ -34,6 +35,9 @@ from gradops._arithmetic import (
     rad2deg,
     sub,
 )
+from gradops._flat import flatten, unflatten_like
+from gradops._jacobian import hvp, jvp, jvp_diff, vjp
+from gradops._log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
 from gradops._powers import (
     cbrt,
     exp,
@@ -55,16 +59,38 @@ from gradops._powers import (
 from gradops._special import (
     digamma,
     erf,
+    erfc,
+    erfcx,
     erfinv,
     gamma,
     gamma_implicit_grad,
     gammainc,
     gammaincc,
     lgamma,
+    ndtr,
     polygamma,
     trigamma,
 )
-from gradops._trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
+from gradops._trigonometric import (
+    acos,
+    acos_with_gradeps,
+    acosh,
+    acosh_with_gradeps,
+    asin,
+    asin_with_gradeps,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cos,
+    cosh,
+    sin,
+    sinc,
+    sinh,
+    tan,
+    tanh,
+)
+from gradops._version import torch_version
 
 arcsin = asin
 arccos = acos
@@ -87,7 +113,9 @@ xelu = leaky_relu
 __all__ = [
     "abs",
     "acos",
+    "acos_with_gradeps",
     "acosh",
+    "acosh_with_gradeps",
     "add",
     "arccos",
     "arccosh",
@@ -97,6 +125,7 @@ __all__ = [
     "arctan2",
     "arctanh",
     "asin",
+    "asin_with_gradeps",
     "asinh",
     "atan",
     "atan2",
@@ -114,6 +143,8 @@ __all__ = [
     "digamma",
     "div",
     "erf",
+    "erfc",
+    "erfcx",
     "erfinv",
     "exp",
     "expm1",
@@ -125,18 +156,24 @@ __all__ = [
     "gelu",
     "gelu_erf",
     "hypot",
+    "lbeta",
     "ldexp",
     "leaky_relu",
     "lgamma",
     "log",
+    "log1mexp",
     "log1p",
     "log2",
     "log10",
+    "log_cosh",
+    "log_ndtr",
     "log_sigmoid",
     "logaddexp",
+    "logit",
     "mish",
     "mod",
     "mul",
+    "ndtr",
     "neg",
     "polygamma",
     "pow",
@@ -150,7 +187,9 @@ __all__ = [
     "remainder",
     "rsqrt",
     "sigmoid",
+    "silu",
     "sin",
+    "sinc",
     "sinh",
     "smooth_l1",
     "softplus",
@@ -164,10 +203,12 @@ __all__ = [
     "tanh",
     "trigamma",
     "xelu",
+    "xlogy",
 ]
 
 __all__ += _backward.add_backwards(globals())
-__all__ += ["distributions", "linalg"]
+__all__ += ["distributions", "inplace", "linalg"]
+__all__ += ["flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"]
 
 if _typing.TYPE_CHECKING:
 

@@ -79,3 +79,8 @@ def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     `approximate="tanh"` takes `P(x) = (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2`.
     """
     return unary(ops.gelu, x, approximate)
+
+
+def silu(x: Tensor) -> Tensor:
+    """`x sigmoid(x)`. Slope: `sigmoid(x) (1 + x sigmoid(-x))`."""
+    return unary(ops.silu, x)

@@ -46,13 +46,13 @@ def _register_rules() -> None:
         register_sharding(op)(partial(layouts, len(op._schema.returns), 0))
         if op._overloadname == "Scalar_Tensor":
             strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
-            strategies[op] = partial(_with_mesh_of_second_argument, strategies[op])
+            strategies[op] = partial(_with_mesh_of_any_argument, strategies[op])
 
 
-def _with_mesh_of_second_argument(strategy: Any, schema: Any) -> Any:
+def _with_mesh_of_any_argument(strategy: Any, schema: Any) -> Any:
     """torch 2.11 looks for the mesh in the first argument alone, which here may be a number."""
     schema = copy.copy(schema)
-    schema.get_mesh_from_args = lambda: schema.args_schema[1].mesh
+    schema.get_mesh_from_args = lambda: next(x.mesh for x in schema.args_schema if hasattr(x, "mesh"))
     return strategy(schema)
 
 

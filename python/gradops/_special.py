@@ -62,3 +62,18 @@ def gamma_implicit_grad(a: Operand, x: Operand) -> Tensor:
     NotImplementedError.
     """
     return binary(ops.gamma_implicit_grad, a, x)
+
+
+def erfc(x: Tensor) -> Tensor:
+    """`1 - erf(x)`, accurate where that is near 0. Slope: `-2 e^(-x^2) / sqrt(pi)`."""
+    return unary(ops.erfc, x)
+
+
+def erfcx(x: Tensor) -> Tensor:
+    """`e^(x^2) erfc(x)`. Slope: `2 x erfcx(x) - 2 / sqrt(pi)`, accurate for large `x` too."""
+    return unary(ops.erfcx, x)
+
+
+def ndtr(x: Tensor) -> Tensor:
+    """The standard normal distribution function, accurate far into the left tail. Slope: the density."""
+    return unary(ops.ndtr, x)

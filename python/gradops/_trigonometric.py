@@ -72,3 +72,35 @@ def acosh(x: Tensor) -> Tensor:
 def atanh(x: Tensor) -> Tensor:
     """The inverse of `tanh`: infinite at -1 and 1, NaN beyond. Slope: `1 / (1 - x^2)`."""
     return unary(ops.atanh, x)
+
+
+def sinc(x: Tensor) -> Tensor:
+    """`sin(pi x) / (pi x)`: 1 at 0, and 0 at the infinities. Slope: `(cos(pi x) - sinc(x)) / x`.
+
+    Every derivative is accurate at 0 and near it.
+    """
+    return unary(ops.sinc, x)
+
+
+def asin_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`asin(x)`, with the finite slope `s = 1 / (sqrt(1 - x^2) + eps)`. `eps` must be finite and positive.
+
+    Higher orders differentiate that slope with the same softened root: `x s^3`.
+    """
+    return unary(ops.asin_with_gradeps, x, eps)
+
+
+def acos_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`acos(x)`, with the finite slope `s = -1 / (sqrt(1 - x^2) + eps)`. `eps` must be finite and positive.
+
+    Higher orders differentiate that slope with the same softened root: `x s^3`.
+    """
+    return unary(ops.acos_with_gradeps, x, eps)
+
+
+def acosh_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`acosh(x)`, with the finite slope `s = 1 / (sqrt(x^2 - 1) + eps)`. `eps` must be finite and positive.
+
+    Higher orders differentiate that slope with the same softened root: `-x s^3`.
+    """
+    return unary(ops.acosh_with_gradeps, x, eps)

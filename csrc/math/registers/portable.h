@@ -36,7 +36,19 @@ template <class T> struct Register : VectorRegister<T, 16> {
     for (int i = 0; i < kLanes; ++i) x[i] = ::rint(x[i]);
     return x;
   }
-  GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b) { return (Raw)((m & (Mask)a) | (~m & (Mask)b)); }
+  GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b) {
+    m = opaque(m);
+    return (Raw)((m & (Mask)a) | (~m & (Mask)b));
+  }
+  GRADOPS_INLINE static Mask both(Mask a, Mask b) { return opaque(a) & opaque(b); }
+  GRADOPS_INLINE static Mask either(Mask a, Mask b) { return opaque(a) | opaque(b); }
+  // GCC 12 merges comparisons into one of 64-bit integers, which SSE2 lacks: it then goes lane by lane, or crashes.
+  GRADOPS_INLINE static Mask opaque(Mask m) {
+#ifdef __x86_64__
+    asm("" : "+x"(m));
+#endif
+    return m;
+  }
   GRADOPS_INLINE static Raw min(Raw a, Raw b) { return select((Mask)(a < b), a, b); }
   GRADOPS_INLINE static Raw max(Raw a, Raw b) { return select((Mask)(a > b), a, b); }
   GRADOPS_INLINE static bool any(Mask m) { return (((Halves)m)[0] | ((Halves)m)[1]) != 0; }

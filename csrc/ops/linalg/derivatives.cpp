@@ -4,9 +4,9 @@
 #include <ATen/LegacyBatchedTensorImpl.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/eye.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "ops/expression.h"
@@ -22,19 +22,22 @@ bool can_fuse(std::initializer_list<Tensor> tensors) {
   });
 }
 
+// Only such a tensor can be looked at for free.
+bool is_plain(const Tensor& tensor) {
+  return tensor.is_cpu() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() && !at::isBatchedTensor(tensor) &&
+         !c10::impl::dispatch_mode_enabled() && can_fuse({tensor}) && tensor.has_storage() && !tensor._is_zerotensor();
+}
+
 bool is_small(const Tensor& matrices) { return matrices.sym_size(-1) <= linalg::kLargestSize; }
 
-Tensor identity(const Tensor& like) { return at::eye_symint(like.sym_size(-2), like.sym_size(-1), like.options()); }
+Tensor identity(const Tensor& like) { return ones_like_one(like).tril().triu(); }
 
 // The zero rule for a whole matrix, without masking the result: where the direction is zero, a factor that is not
 // finite gives way to one that is. The result then stays linear in the direction wherever that has a meaning.
 class ZeroRule {
  public:
   ZeroRule(const Tensor& direction, const Tensor& result) {
-    // A sum is one cheap pass, but only a plain CPU tensor can be looked at for free.
-    const bool is_plain = result.is_cpu() && !result.unsafeGetTensorImpl()->is_python_dispatch() &&
-                          !c10::impl::dispatch_mode_enabled() && can_fuse({result});
-    if (is_plain && std::isfinite(result.sum().item().toDouble())) return;
+    if (zero_rule_is_idle(direction, result)) return;
     dropped_ = is_nonzero(result.isfinite().logical_not()) & is_nonzero(direction).logical_not();
   }
   Tensor operator()(const Tensor& factor) const {
@@ -141,7 +144,13 @@ Tensor cofactors_tangent(const Tensors& tangents, const Tensors& in, const Tenso
   return cofactors_change(tangents[0], in[0]);
 }
 
-Tensors trace_backward(const Tensor& grad, const Tensors& in, const Tensors&) { return {times(identity(in[0]), grad)}; }
+Tensors trace_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
+  if (!is_plain(grad)) return {times(identity(in[0]), grad)};
+  Tensor result = at::zeros(in[0].sizes(), grad.options());
+  result.diagonal(0, -2, -1).copy_(grad.squeeze(-1));
+  return {result};
+}
+
 Tensor trace_tangent(const Tensors& tangents, const Tensors&, const Tensors&) {
   return call(Algorithm::kTrace, tangents)[0];
 }
@@ -152,7 +161,7 @@ Tensor cross_change(const Tensor& direction, const Tensor& v) {
 }
 
 Tensors cross_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
-  return {cross_change(grad, in[1]).neg(), cross_change(grad, in[0])};
+  return {call(Algorithm::kCross, {ZeroRule(grad, in[1])(in[1]), grad})[0], cross_change(grad, in[0])};
 }
 
 Tensor cross_tangent(const Tensors& tangents, const Tensors& in, const Tensors&) {
@@ -162,6 +171,21 @@ Tensor cross_tangent(const Tensors& tangents, const Tensors& in, const Tensors&)
 }
 
 }  // namespace
+
+bool zero_rule_is_idle(const Tensor& direction, const Tensor& factor) {
+  if (is_plain(direction) && direction.numel() > 0 && direction.numel() == direction.size(-2) * direction.size(-1)) {
+    const void* first = direction.const_data_ptr();
+    if (direction.scalar_type() == at::kDouble ? *static_cast<const double*>(first) != 0
+                                               : *static_cast<const float*>(first) != 0) {
+      return true;
+    }
+  }
+  return is_plain(factor) && std::isfinite(factor.sum().item().toDouble());
+}
+
+Tensor ones_like_one(const Tensor& matrices) {
+  return matrices.new_ones_symint(matrices.sym_sizes().slice(matrices.dim() - 2));
+}
 
 Tensor is_nonzero(const Tensor& matrices) { return matrices.ne(0).any(-1, true).any(-2, true); }
 Tensor times(const Tensor& factor, const Tensor& x) { return ops::times(Expression(factor), Expression(x)).tensor(); }

@@ -6,7 +6,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/diagonal_backward.h>
-#include <ATen/ops/ones.h>
 #include <c10/core/DefaultDtype.h>
 
 #include "ops/checks.h"
@@ -71,13 +70,15 @@ struct Result {
   size_t differentiable = 0;
 };
 
-Tensor as_numbers(const Tensor& matrices) { return matrices.squeeze(-1).squeeze(-1); }
+Tensor as_numbers(const Tensor& matrices) {
+  return matrices.view_symint(matrices.sym_sizes().slice(0, matrices.dim() - 2));
+}
 Tensor as_matrices(const Tensor& numbers) { return numbers.unsqueeze(-1).unsqueeze(-1); }
 Tensor as_info(const Tensor& matrices) { return as_numbers(matrices).to(at::kInt); }
 
 // The entries on and below a diagonal, or on and above it. The others are dropped, NaN or not.
 Tensor triangle(const Tensor& x, bool upper, int64_t diagonal) {
-  const Tensor ones = at::ones_symint({x.sym_size(-2), x.sym_size(-1)}, x.options());
+  const Tensor ones = ones_like_one(x);
   return times(upper ? ones.triu(diagonal) : ones.tril(diagonal), x);
 }
 
@@ -119,8 +120,10 @@ Result cross(const Call& c) {
                 from_end = dim < 0 ? dim : dim - rank;
   TORCH_CHECK_INDEX(-rank <= dim && dim < rank, c.title, ": dim is ", dim, ", but the operands have ", rank,
                     " dimensions");
-  const auto to_columns = [=](const Tensor& x) { return x.movedim(from_end, -1).unsqueeze(-1); };
-  const auto from_columns = [=](const Tensor& x) { return x.squeeze(-1).movedim(-1, from_end); };
+  const auto to_columns = [=](const Tensor& x) { return (from_end == -1 ? x : x.movedim(from_end, -1)).unsqueeze(-1); };
+  const auto from_columns = [=](const Tensor& x) {
+    return from_end == -1 ? x.squeeze(-1) : x.squeeze(-1).movedim(-1, from_end);
+  };
   Tensors in;
   for (int k = 0; k < 2; ++k) {
     c.require(c.given[k].dim() >= -from_end && c.given[k].sym_size(from_end) == 3, k, "of size 3 in the dimension dim");
@@ -187,22 +190,28 @@ Result potrf(const Call& c) {
           }};
 }
 
-Tensors with_factors(const Tensor& a) {
+// The transpose has the same determinant, and LAPACK takes it without a slow transposing copy.
+Tensor for_lapack(const Tensor& a) { return less(64, a.sym_size(-1)) ? a.mT() : a; }
+
+Tensors with_factors(const Tensor& given) {
+  const Tensor a = for_lapack(given);
   const Tensors lu = call(Algorithm::kFactor, {a});
   return {a, lu[0], lu[1]};
 }
 
 Result det(const Call& c) {
   const Tensors in = with_factors(c.squares(0));
-  return {{as_numbers(call(Algorithm::kDeterminant, in)[0])},
-          [=](const Tensor& grad) { return kOfDeterminant.backward(as_matrices(grad), in, {}); }};
+  return {{as_numbers(call(Algorithm::kDeterminant, in)[0])}, [=](const Tensor& grad) {
+            return Tensors{for_lapack(kOfDeterminant.backward(as_matrices(grad), in, {})[0])};
+          }};
 }
 
 Result slogdet(const Call& c) {
   const Tensors in = with_factors(c.squares(0)), out = call(Algorithm::kLogDeterminant, in);
-  return {{as_numbers(out[1]), as_numbers(out[0])},
-          [=](const Tensor& grad) { return kOfLogDeterminant.backward(as_matrices(grad), in, {}); },
-          1};
+  return {
+      {as_numbers(out[1]), as_numbers(out[0])},
+      [=](const Tensor& grad) { return Tensors{for_lapack(kOfLogDeterminant.backward(as_matrices(grad), in, {})[0])}; },
+      1};
 }
 
 struct Function {

@@ -1,7 +1,9 @@
 // LAPACK stores by columns, so working on transposes gives contiguous results without a copy.
 #include "ops/linalg/large.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/linalg_cholesky_ex.h>
 #include <ATen/ops/linalg_det.h>
@@ -18,8 +20,30 @@ namespace {
 
 Tensor as_matrix(const Tensor& numbers) { return numbers.unsqueeze(-1).unsqueeze(-1); }
 
+// Pivots and info, from int32 to a float type or back. A plain loop saves the microseconds that ATen's copy costs.
+Tensor convert(const Tensor& whole, at::ScalarType type, c10::IntArrayRef sizes) {
+  if (!whole.is_cpu() || !whole.is_contiguous()) return whole.to(type).reshape(sizes);
+  Tensor result = at::detail::empty_cpu(sizes, type);
+  const auto copy = [&]<class From, class To>(const From* from, To* to) {
+    std::transform(from, from + whole.numel(), to, [](From x) { return static_cast<To>(x); });
+  };
+  if (type == at::kFloat) copy(whole.const_data_ptr<int>(), result.data_ptr<float>());
+  if (type == at::kDouble) copy(whole.const_data_ptr<int>(), result.data_ptr<double>());
+  if (whole.scalar_type() == at::kFloat) copy(whole.const_data_ptr<float>(), result.data_ptr<int>());
+  if (whole.scalar_type() == at::kDouble) copy(whole.const_data_ptr<double>(), result.data_ptr<int>());
+  return result;
+}
+
+// LAPACK's integers for each matrix of `like`, as a column in its type.
+Tensor as_column(const Tensor& whole, const Tensor& like, int64_t rows) {
+  c10::DimVector sizes(like.sizes().slice(0, like.dim() - 2));
+  sizes.append({rows, 1});
+  return convert(whole, like.scalar_type(), sizes);
+}
+
 Tensor lu_solve(const Tensor& lu, const Tensor& pivots, const Tensor& b, bool transposed) {
-  return at::linalg_lu_solve(lu.mT(), pivots.squeeze(-1).to(at::kInt), b, /*left=*/true, transposed);
+  return at::linalg_lu_solve(lu.mT(), convert(pivots, at::kInt, pivots.sizes().slice(0, pivots.dim() - 1)), b,
+                             /*left=*/true, transposed);
 }
 
 // U diag(the product of the other singular values) V^T, with the sign of det(U V^T).
@@ -27,19 +51,22 @@ Tensor cofactors_by_svd(const Tensor& a) {
   const auto [u, s, vt] = at::linalg_svd(a);
   const Tensor is_own = at::eye(s.size(-1), s.options().dtype(at::kBool));
   const Tensor others = at::where(is_own, 1, s.unsqueeze(-1)).prod(-2, true);
-  return (u * others).matmul(vt) * as_matrix((at::linalg_det(u) * at::linalg_det(vt)).sign());
+  const Tensor signs = as_matrix((at::linalg_det(u) * at::linalg_det(vt)).sign());
+  // A row of zeros makes the other rows' cofactors exactly zero, which the zero rule counts on.
+  const Tensor is_blank = a.eq(0).all(-1, true);
+  return at::where(is_blank.sum(-2, true) > is_blank, 0, (u * others).matmul(vt) * signs);
 }
 
 }  // namespace
 
 Tensors factor(const Tensors& in) {
   const auto [lu, pivots, info] = at::linalg_lu_factor_ex(in[0]);
-  return {lu.mT(), pivots.unsqueeze(-1), as_matrix(info)};
+  return {lu.mT(), as_column(pivots, lu, lu.size(-1)), as_column(info, lu, 1)};
 }
 
 Tensors invert(const Tensors& in) {
   const auto [transposed, info] = at::linalg_inv_ex(in[0].mT());
-  return {transposed.mT(), as_matrix(info)};
+  return {transposed.mT(), as_column(info, transposed, 1)};
 }
 
 Tensors solve(const Tensors& in) {
@@ -49,18 +76,22 @@ Tensors solve(const Tensors& in) {
 }
 
 Tensors solve_backward(const Tensors& in) {
-  const Tensor &grad = in[2], &x = in[3];
-  Tensor by_b = lu_solve(in[0], in[1], grad, true);
-  if (by_b.is_cpu() && std::isfinite((by_b.sum() + x.sum()).item().toDouble()))
-    return {by_b.neg().matmul(x.mT()), by_b};
-  const Tensor live = is_nonzero(grad);  // the zero rule
-  by_b = at::where(live, by_b, 0);
-  return {by_b.neg().matmul(at::where(live, x, 0).mT()), by_b};
+  const Tensor& grad = in[2];
+  Tensor x = in[3], by_b = lu_solve(in[0], in[1], grad, true);
+  if (!zero_rule_is_idle(grad, by_b) || !zero_rule_is_idle(grad, x)) {
+    const Tensor live = is_nonzero(grad);
+    by_b = at::where(live, by_b, 0);
+    x = at::where(live, x, 0);
+  }
+  if (x.dim() > 2 || by_b.dim() > 2) return {by_b.neg().matmul(x.mT()), by_b};
+  return {at::addmm(in[0], by_b, x.t(), /*beta=*/0, /*alpha=*/-1), by_b};
 }
 
 Tensors cholesky(const Tensors& in) {
   const auto [upper, info] = at::linalg_cholesky_ex(in[0].mT(), /*upper=*/true);
-  if (info.is_cpu() && !info.any().item().toBool()) return {upper.mT(), as_matrix(info)};
+  if (info.is_cpu() && std::none_of(info.data_ptr<int>(), info.data_ptr<int>() + info.numel(), std::identity())) {
+    return {upper.mT(), as_column(info, upper, 1)};
+  }
   // LAPACK stops at a NaN, where our kernels carry it through.
   const Tensor has_nan = is_nonzero(in[0].isnan().tril());
   return {at::where(has_nan, math::kNan, upper.mT()), at::where(has_nan, 0, as_matrix(info))};
@@ -71,11 +102,12 @@ Tensors inverse_transpose(const Tensors& in) {
 }
 
 Tensors cofactors(const Tensors& in) {
-  Tensor result = inverse_transpose({in[1], in[2]})[0].mul_(call(Algorithm::kDeterminant, in)[0]);
-  if (std::isfinite(result.sum().item().toDouble())) return {result};
-  const Tensor a = in[0].expand_as(result);
-  const Tensor singular = is_nonzero(~result.isfinite()) & ~is_nonzero(~a.isfinite());
-  return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), result)};
+  Tensor inverse = inverse_transpose({in[1], in[2]})[0];
+  const Tensor det = call(Algorithm::kDeterminant, in)[0];
+  if (std::isfinite(inverse.sum().item().toDouble())) return {inverse.mul_(det)};
+  const Tensor a = in[0].expand_as(inverse);
+  const Tensor singular = is_nonzero(~inverse.isfinite()) & ~is_nonzero(~a.isfinite());
+  return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), inverse * det)};
 }
 
 }  // namespace gradops::ops::matrices::large

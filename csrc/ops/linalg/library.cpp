@@ -46,8 +46,7 @@ void define(torch::Library& library, Primitive& primitive) {
   schema += "str title) -> (Tensor";
   for (size_t k = 1; k < primitive.outputs.size(); ++k) schema += ", Tensor";
   library.def((schema + ")").c_str(), {at::Tag::pt2_compliant_tag});
-  primitive.handle = std::make_shared<c10::OperatorHandle>(
-      c10::Dispatcher::singleton().findSchemaOrThrow((std::string("gradops::") + primitive.name).c_str(), ""));
+  primitive.handle = find_handle(primitive.name);
   implement_on_devices(library, primitive.name, [&](c10::DispatchKeySet, Stack& stack) { compute(primitive, stack); });
   implement(library, primitive.name, c10::DispatchKey::Autograd,
             [&](c10::DispatchKeySet keys, Stack& stack) { differentiate(primitive, keys, stack); });

@@ -1,0 +1,51 @@
+// The logarithm of the beta function and its partials. Both cancel large terms by hand before they are rounded.
+#pragma once
+
+#include "math/gamma.h"
+
+namespace gradops::math {
+
+template <class V> GRADOPS_OUTLINE V lgamma_positive_outlined(V x) { return lgamma_positive(x); }
+
+// For p <= q. Each log gamma of 3 or more is Stirling's formula plus its small error.
+template <class V> GRADOPS_INLINE V lbeta_ordered(V p, V q) {
+  const V ratio = p / q, log_q = log(q), growth = log1p_moderate(ratio);  // log(p + q) = log_q + growth
+  const V errors = stirling_error(1 / q) - stirling_error(1 / (p + q));
+  V y = 0;
+  if (any(p >= 3)) {
+    const V small_terms = fma(log_q, -0.5, kHalfLogTwoPi + (stirling_error(1 / p) + errors));
+    y = fma(p - 0.5, log_outlined(ratio) - growth, fma(-q, growth, small_terms));
+  }
+  if (any(p < 3)) {
+    V change = fma(-p, log_q + growth, fma(0.5 - q, growth, p) + errors);  // lgamma(q) - lgamma(p + q)
+    if (any(q < 3)) change = select(q < 3, lgamma_positive_outlined(q) - lgamma_positive_outlined(p + q), change);
+    y = select(p < 3, lgamma_positive_outlined(p) + change, y);
+  }
+  return y;
+}
+
+template <class V> GRADOPS_INLINE V lbeta(V a, V b) {
+  const V p = min(a, b), q = max(a, b);
+  const V y = select(p == 0, kInfinity, select(q == kInfinity, -kInfinity, lbeta_ordered(p, q)));
+  return select((a >= 0) & (b >= 0), y, kNan);
+}
+
+// digamma(a + b) - digamma(a), with b as a factor of every term. After the steps of the recurrence, the first term of
+// the asymptotic series that is left out, B(2k) / z^2k, is under an ulp.
+template <class V> GRADOPS_INLINE V digamma_difference(V a, V b) {
+  constexpr int steps = V::is_single ? 4 : 10, terms = V::is_single ? 4 : 8;
+  const V z = a + steps, u = 1 / z, ratio = b * u, v = u / (1 + ratio);
+  // A polynomial P(w) = the sum of B(2k) / (2k) w^k, and its divided difference between u^2 and v^2.
+  V at_v = 0, divided = 0;
+  double factorial = 1;
+  for (int k = 2; k < 2 * terms; ++k) factorial *= k;
+  for (int k = terms; k > 0; factorial /= k > 1 ? (2.0 * k - 1) * (2.0 * k - 2) : 1, --k) {
+    at_v = fma(at_v, v * v, bernoulli_over_factorial(k) * factorial);
+    divided = fma(divided, u * u, at_v);
+  }
+  V sum = fma(ratio * v, fma(divided, u + v, 0.5), log1p(ratio));  // u - v = ratio v
+  for (int k = steps - 1; k >= 0; --k) sum = sum + b / (a + k + b) / (a + k);
+  return select((a >= 0) & (b >= 0), select(b == kInfinity, b, sum), kNan);
+}
+
+}  // namespace gradops::math

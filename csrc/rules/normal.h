@@ -1,0 +1,54 @@
+// The tails of the normal distribution.
+#pragma once
+
+#include "math/normal.h"
+#include "rules/gaussian.h"
+
+namespace gradops::rules {
+
+struct Erfc {
+  static constexpr Info info{.name = "erfc"};
+  GRADOPS_FORMULA V value(V x) { return math::erfc(x); }
+  GRADOPS_FORMULA V slope(V x) { return -Erf::slope(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -Erf::curvature(x); }
+};
+
+struct ErfcxDerivative {
+  static constexpr Info info{.name = "_erfcx_derivative", .parameters = {{"n", Parameter::kOrder}}};
+  static constexpr bool slope_only = true;
+  GRADOPS_FORMULA V slope(V x, V n) { return math::erfcx_derivative(x, static_cast<int>(n.uniform()) + 1); }
+  GRADOPS_EXPRESSION E curvature(E x, E n) { return slope_of<ErfcxDerivative>(x, n + 1); }
+};
+
+struct Erfcx {
+  static constexpr Info info{.name = "erfcx"};
+  GRADOPS_FORMULA V value(V x) { return math::erfcx(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::erfcx_slope(x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<ErfcxDerivative>(x, 1.0); }
+};
+
+struct Ndtr {
+  static constexpr Info info{.name = "ndtr"};
+  GRADOPS_FORMULA V value(V x) { return math::ndtr(x); }
+  GRADOPS_FORMULA V slope(V x) {
+    return math::gaussian(min(V(math::kNormalLimit<V>), abs(x)), 0.5).times(math::kInverseRootTwoPi);
+  }
+  GRADOPS_EXPRESSION E curvature(E x) { return -times(slope_of<Ndtr>(x), x); }
+};
+
+struct LogNdtr {
+  static constexpr Info info{.name = "log_ndtr"};
+  GRADOPS_FORMULA V value(V x) { return math::log_ndtr(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::log_ndtr_slope(x); }
+  // -s (x + s). On the left that sum cancels, but equals the logarithmic slope of erfcx(-x / sqrt(2)). Far out that
+  // slope would underflow, and the series is exact: its next term is 6 / x^4.
+  GRADOPS_EXPRESSION E curvature(E x) {
+    const E s = slope_of<LogNdtr>(x), z = select(x < 0, x, 0) * (-1 / math::kRoot2);
+    const E sum = select(x < 0, slope_of<Erfcx>(z) / (-math::kRoot2 * value_of<Erfcx>(z)), x + s);
+    return select(x < -1e5, 1 / x / x - 1, -times(s, sum));
+  }
+};
+
+using normal = Family<Erfc, ErfcxDerivative, Erfcx, Ndtr, LogNdtr>;
+
+}  // namespace gradops::rules
