@@ -63,7 +63,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT GRADOPS_SANITIZE)
   set_source_files_properties(csrc/cpu/matrices.cpp PROPERTIES COMPILE_OPTIONS -fpeel-loops)  # unrolls constant sizes
 endif()
 foreach(target IN LISTS targets)
-  add_library(kernels_${target} OBJECT ${cpu_sources} csrc/cpu/halves.cpp csrc/cpu/matrices.cpp)
+  add_library(kernels_${target} OBJECT ${cpu_sources} csrc/cpu/halves.cpp csrc/cpu/matrices.cpp csrc/cpu/rows.cpp)
   target_compile_definitions(kernels_${target} PRIVATE GRADOPS_TARGET_${target})
   target_compile_options(kernels_${target} PRIVATE ${flags_${target}})
   list(APPEND kernel_libraries kernels_${target})
@@ -73,7 +73,7 @@ if(NOT GRADOPS_TORCH_DIR)
   return()  # the kernels need no torch, so they alone can be compiled for another machine
 endif()
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/ops/linalg/*.cpp)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/ops/*/*.cpp)
 add_library(ops OBJECT ${op_sources} csrc/cpu/run.cpp csrc/cpu/targets.cpp)
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)

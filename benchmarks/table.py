@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import gamma_truth as gamma_truth
 import linalg_table as linalg_table
 import op_table
+import reduction_table as reduction_table
 import truth as truth
 
 

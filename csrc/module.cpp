@@ -9,6 +9,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace gradops;
   module.def("pointwise_ops", &ops::pointwise_op_names);
   module.def("matrix_ops", &ops::matrix_op_names);
+  module.def("reduction_ops", &ops::reduction_op_names);
   module.def("instruction_set", [] { return cpu::current_target().name; });
   module.def("use_instruction_set", &cpu::use_target);
   module.def("instruction_sets", [] {

@@ -26,6 +26,7 @@ class Case:
     stock: Callable
     options: dict = field(default_factory=dict, hash=False)
     batched: bool = True
+    home = linalg
 
     def __str__(self):
         return "-".join([self.name, self.shapes.replace(" ", ","), *map(str, self.options.values())])

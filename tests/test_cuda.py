@@ -8,12 +8,13 @@ from truth import hard_points
 
 import gradops
 from gradops import _C, _build_info
-from gradops._extension import matrix_ops, pointwise_ops
+from gradops._extension import matrix_ops, pointwise_ops, reduction_ops
 
 
 def test_every_op_has_a_cuda_kernel_exactly_if_built_with_cuda():
     registered = {
-        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA") for op in pointwise_ops() + matrix_ops()
+        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA")
+        for op in pointwise_ops() + matrix_ops() + reduction_ops()
     }
     assert registered == {_build_info.CUDA}
 

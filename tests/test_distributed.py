@@ -4,6 +4,7 @@ import datetime
 import os
 
 import pytest
+import reduction_table
 import torch
 import torch.distributed as dist
 from helpers import assert_runs, assert_same, value_and_gradients
@@ -51,6 +52,18 @@ def check_dtensor(rank):
             results = value_and_gradients(case, shards)
         assert communication.get_total_counts() == 0, case
         torch.testing.assert_close([y.full_tensor() for y in results], value_and_gradients(case, operands))
+    for case in reduction_table.CASES:
+        torch.manual_seed(0)
+        operands = case.operands(5, (6,))
+        for dim in range(3):
+            shards = [distribute_tensor(x, mesh, [Shard(dim)]) for x in operands]
+            with CommDebugMode() as communication:
+                results = value_and_gradients(case, shards)
+            assert communication.get_total_counts() == 0 or dim in case.reduced(3), case
+            assert_same([y.full_tensor() for y in results], value_and_gradients(case, operands))
+    x = distribute_tensor(torch.ones(6, 4), mesh, [Shard(1)])
+    assert gradops.inplace.mul_(x, 3) is x
+    assert_same(x.full_tensor(), torch.full((6, 4), 3.0))
     pending_sum = DTensor.from_local(torch.full((4,), rank + 1.0), mesh, [Partial()])
     assert_same(gradops.tanh(pending_sum).full_tensor(), gradops.tanh(torch.full((4,), 3.0)))
     counts = distribute_tensor(torch.arange(4), mesh, [Shard(0)])

@@ -198,4 +198,26 @@ void run(const linalg::Plan& plan) {
                    [&](int64_t begin, int64_t end) { target.run_matrices(plan, begin, end); });
 }
 
+void run(const reduce::Plan& plan) {
+  const Target& target = current_target();
+  if (target.simulate_rows) return target.simulate_rows(plan);
+  constexpr int64_t kLanes = 16;  // the most that a register has
+  const bool along =
+      plan.length > kShortRow && (plan.operands[reduce::kFirstRow].step == 1 || plan.rows() < kLanes / 2);
+  const int64_t together = along ? 1 : kLanes, groups = (plan.rows() + together - 1) / together;
+  RowSchedule schedule{along, nullptr};
+  // With under four groups a thread, some threads would stand idle for long.
+  if (plan.length >= 4 * kSegment && groups < 4 * at::get_num_threads()) {
+    schedule.share = [](int64_t count, void* context, void (*task)(void*, int64_t)) {
+      at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) task(context, i);
+      });
+    };
+    return target.run_rows(plan, schedule, 0, plan.rows());
+  }
+  at::parallel_for(0, groups, kGrain / (together * plan.length + 1) + 1, [&](int64_t begin, int64_t end) {
+    target.run_rows(plan, schedule, begin * together, std::min(end * together, plan.rows()));
+  });
+}
+
 }  // namespace gradops::cpu

@@ -11,11 +11,11 @@ namespace gradops::cpu {
 namespace {
 
 #define GRADOPS_FAMILY_KERNELS(family) family(),
-#define GRADOPS_ADD_TARGET(target)                                                                        \
-  {                                                                                                       \
-    using namespace target;                                                                               \
-    targets.push_back(                                                                                    \
-        {#target, {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, kFloat16, kBFloat16, run_matrices}); \
+#define GRADOPS_ADD_TARGET(target)                                                                                  \
+  {                                                                                                                 \
+    using namespace target;                                                                                         \
+    targets.push_back(                                                                                              \
+        {#target, {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, kFloat16, kBFloat16, run_matrices, run_rows}); \
   }
 
 std::vector<Target> detect_targets() {
@@ -30,7 +30,7 @@ std::vector<Target> detect_targets() {
 #endif
   GRADOPS_ADD_TARGET(portable)
 #ifdef GRADOPS_CUDA_SIMULATOR
-  targets.push_back({"cuda-simulator", {}, {}, {}, nullptr, cuda::simulate, cuda::simulate});
+  targets.push_back({"cuda-simulator", {}, {}, {}, nullptr, nullptr, cuda::simulate, cuda::simulate, cuda::simulate});
 #endif
   return targets;
 }

@@ -4,6 +4,7 @@
 #include "families.h"
 #include "linalg/batch_plan.h"
 #include "plan.h"
+#include "reduce/row_plan.h"
 
 namespace gradops::cuda {
 
@@ -16,6 +17,7 @@ using Launcher = void (*)(const Plan&, void* stream);
   namespace platform {                                                                                  \
   GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                                       \
   void launch(const linalg::Plan& plan, void* stream);                                                  \
+  void launch(const reduce::Plan& plan, void* workspace, void* stream);                                 \
   inline void launch(const Plan& plan, KernelId id, void* stream) {                                     \
     static const RuleKernels<Launcher>* families[] = {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}; \
     families[id.family][id.rule].at[precision_of(plan.output_type)][id.pass](plan, stream);             \

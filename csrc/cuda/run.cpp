@@ -1,10 +1,12 @@
 #include "cuda/run.h"
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include "cuda/kernels.h"
+#include "cuda/work.h"
 
 namespace gradops::cuda {
 namespace {
@@ -20,5 +22,12 @@ template <class... Arguments> void launch_on(int device, const Arguments&... arg
 
 void run(const Plan& plan, KernelId id, int device) { launch_on(device, plan, id); }
 void run(const linalg::Plan& plan, int device) { launch_on(device, plan); }
+
+// The allocator lends freed memory only to later work on the same stream, so the launches need not be waited for.
+void run(const reduce::Plan& plan, int device) {
+  const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
+  const c10::DataPtr workspace = c10::cuda::CUDACachingAllocator::get()->allocate(workspace_bytes(plan));
+  launch_on(device, plan, workspace.get());
+}
 
 }  // namespace gradops::cuda

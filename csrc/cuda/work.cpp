@@ -36,6 +36,14 @@ StridedWork strided_work(const Plan& plan) {
   return work;
 }
 
+// With 64 elements a thread, the workspace is under a tenth of a long input. 2^18 threads fill any GPU.
+int64_t parts_of_row(int64_t length) { return std::clamp<int64_t>((length + 63) / 64, 1, 1 << 18); }
+
+size_t workspace_bytes(const reduce::Plan& plan) {
+  const int64_t parts = parts_of_row(plan.length), size = plan.type == Type::kFloat64 ? 8 : 4;
+  return parts == 1 ? 0 : size * reduce::kMostValues * plan.rows() * (parts + reduce::kMostFolds);
+}
+
 // A grid has up to 2^31 - 1 blocks, which cover 8 TiB of output or more in a dense launch and 2 TiB in a strided one.
 unsigned blocks_for(int64_t count, int per_thread) {
   const int64_t per_block = int64_t{kBlockThreads} * per_thread;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "plan.h"
+#include "reduce/row_plan.h"
 
 namespace gradops::cuda {
 
@@ -40,6 +41,10 @@ static_assert(sizeof(StridedWork) <= 4096, "the limit of a kernel's arguments be
 
 std::optional<DenseWork> dense_work(const Plan& plan);
 StridedWork strided_work(const Plan& plan);
+
+// The threads that share a row of a reduction. It depends on the length alone, so other rows never change a row's bits.
+int64_t parts_of_row(int64_t length);
+size_t workspace_bytes(const reduce::Plan& plan);
 
 // The blocks for `count` elements, of which a thread takes `per_thread`.
 unsigned blocks_for(int64_t count, int per_thread);

@@ -51,6 +51,18 @@ Stack operand_gradients(const Op& backward, Stack arguments) {
   return gradients;
 }
 
+void add_with_backward(std::vector<Composite>& composites, const std::string& name,
+                       const std::vector<const char*>& tensors, const char* options, size_t outputs,
+                       std::function<Stack(Stack)> forward, std::function<Stack(Stack)> backward) {
+  std::string arguments;
+  for (const char* tensor : tensors) arguments += std::string(arguments.empty() ? "" : ", ") + "Tensor " + tensor;
+  arguments += options;
+  const auto returns = [](size_t count) { return count == 1 ? ") -> Tensor" : ") -> (Tensor, Tensor)"; };
+  composites.push_back({name, "(" + arguments + returns(outputs), std::move(forward)});
+  composites.push_back(
+      {name + "_backward", "(Tensor grad, " + arguments + returns(tensors.size()), std::move(backward)});
+}
+
 std::vector<Composite> special_composites() {
   std::vector<Composite> composites{
       {"polygamma", "(int n, Tensor x) -> Tensor", polygamma},

@@ -18,6 +18,11 @@ struct Composite {
   std::function<Stack(Stack arguments)> function;
 };
 
+// Adds an op that takes `tensors` and then `options`, and its `<name>_backward`, which takes `grad` first.
+void add_with_backward(std::vector<Composite>& composites, const std::string& name,
+                       const std::vector<const char*>& tensors, const char* options, size_t outputs,
+                       std::function<Stack(Stack)> forward, std::function<Stack(Stack)> backward);
+
 // The ops whose schemas do not follow from a rule.
 std::vector<Composite> special_composites();
 

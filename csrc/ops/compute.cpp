@@ -63,9 +63,10 @@ struct Call {
 void compute(const Op& op, Stack& stack) {
   if (run_if_complex(op, stack)) return;
   const Call call = Call::check(op, op.arguments_on(stack));
+  const c10::SymDimVector strides = dense_strides(call.geometry.sizes, call.geometry.order);
   Tensor outputs[rules::kMostOutputs];
   for (int k = 0; k < op.output_count(); ++k) {
-    outputs[k] = make_output(call.geometry.sizes, call.geometry.strides, call.type, call.device);
+    outputs[k] = make_output(call.geometry.sizes, strides, call.type, call.device);
   }
   call.run(outputs, /*overwrites=*/false);
   torch::jit::drop(stack, op.argument_count());

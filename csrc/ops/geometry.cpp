@@ -53,12 +53,16 @@ Geometry::Geometry(Arguments inputs, int first_operand, c10::SymDimVector shape)
       if (slower == true) std::swap(order[earlier], order[std::exchange(moving, earlier)]);
     }
   }
-  strides.resize(sizes.size());
+}
+
+c10::SymDimVector dense_strides(c10::SymIntArrayRef sizes, c10::IntArrayRef order) {
+  c10::SymDimVector strides(sizes.size());
   c10::SymInt step = 1;
   for (const int64_t dim : order) {
     strides[dim] = step;
     step = step * sizes[dim].max(1);
   }
+  return strides;
 }
 
 void describe_inputs(Plan& plan, const Geometry& geometry, Arguments inputs, c10::Device device) {

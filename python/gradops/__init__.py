@@ -56,6 +56,7 @@ from gradops._powers import (
     sqrt_with_gradeps,
     square,
 )
+from gradops._reductions import angle_between, logsumexp, norm, normalize
 from gradops._special import (
     digamma,
     erf,
@@ -117,6 +118,7 @@ __all__ = [
     "acosh",
     "acosh_with_gradeps",
     "add",
+    "angle_between",
     "arccos",
     "arccosh",
     "arcsin",
@@ -170,11 +172,14 @@ __all__ = [
     "log_sigmoid",
     "logaddexp",
     "logit",
+    "logsumexp",
     "mish",
     "mod",
     "mul",
     "ndtr",
     "neg",
+    "norm",
+    "normalize",
     "polygamma",
     "pow",
     "power",

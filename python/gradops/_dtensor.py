@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradops._extension import matrix_ops, pointwise_ops
+from gradops._extension import matrix_ops, pointwise_ops, reduction_ops
 
 _DTENSOR = "torch.distributed.tensor"
 
@@ -21,10 +21,11 @@ def _register_rules() -> None:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
     from torch.distributed.tensor.experimental import register_sharding
 
-    def layouts(outputs: int, own_dims: int, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
+    def layouts(outputs: int, own_dims: int, reduces: bool, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
         """Everything replicated, or split along one output dimension, with inputs that broadcast there whole.
 
-        The last `own_dims` dimensions, which are those of a matrix, are never split.
+        The last `own_dims` dimensions, which are those of a matrix, are never split. Nor are those that a reduction
+        lists: gathering them keeps its result exact.
         """
         shapes = [x.shape[: x.ndim - own_dims] if isinstance(x, DTensorSpec) else None for x in arguments]
         output = torch.broadcast_shapes(*(shape for shape in shapes if shape is not None))
@@ -38,12 +39,15 @@ def _register_rules() -> None:
         return [
             ([placement(output, from_end)] * outputs, [placement(shape, from_end) for shape in shapes])
             for from_end in (0, *range(len(output), 0, -1))
+            if not (reduces and -from_end in arguments[-1])
         ]
 
     for op in matrix_ops():
-        register_sharding(op)(partial(layouts, len(op._schema.returns), 2))
+        register_sharding(op)(partial(layouts, len(op._schema.returns), 2, False))
+    for op in reduction_ops():
+        register_sharding(op)(partial(layouts, len(op._schema.returns), 0, True))
     for op in pointwise_ops():
-        register_sharding(op)(partial(layouts, len(op._schema.returns), 0))
+        register_sharding(op)(partial(layouts, len(op._schema.returns), 0, False))
         if op._overloadname == "Scalar_Tensor":
             strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
             strategies[op] = partial(_with_mesh_of_any_argument, strategies[op])

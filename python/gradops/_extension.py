@@ -36,3 +36,8 @@ def pointwise_ops() -> list["OpOverload"]:
 def matrix_ops() -> list["OpOverload"]:
     """The same for the ops whose tensors are batches of matrices."""
     return [getattr(ops, name).default for name in _C.matrix_ops()]
+
+
+def reduction_ops() -> list["OpOverload"]:
+    """The same for the reductions. They keep the dimensions that their last argument lists, counted from the end."""
+    return [getattr(ops, name).default for name in _C.reduction_ops()]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from gradops._extension import matrix_ops, pointwise_ops
+from gradops._extension import matrix_ops, pointwise_ops, reduction_ops
 
 _BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 _library = torch.library.Library("gradops", "FRAGMENT")
@@ -47,5 +47,5 @@ def _promoted_type(tensors: list[Tensor]) -> torch.dtype:
 
 def register() -> None:
     # torch.library.register_vmap would do, at several times the cost for each call and at import.
-    for op in pointwise_ops() + matrix_ops():
+    for op in pointwise_ops() + matrix_ops() + reduction_ops():
         _library.impl(op, partial(_batched, op), "FuncTorchBatched")

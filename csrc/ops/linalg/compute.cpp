@@ -2,19 +2,16 @@
 #include "cpu/run.h"
 #include "cuda/run.h"
 #include "ops/checks.h"
-#include "ops/linalg/primitive.h"
+#include "ops/geometry.h"
+#include "ops/linalg/routine.h"
 
 namespace gradops::ops::matrices {
 namespace {
 
 Tensor make_contiguous(c10::SymIntArrayRef sizes, at::ScalarType type, c10::Device device) {
-  c10::SymDimVector strides(sizes.size());
-  c10::SymInt step = 1;
-  for (size_t d = sizes.size(); d-- > 0;) {
-    strides[d] = step;
-    step = step * sizes[d].max(1);
-  }
-  return make_output(sizes, strides, type, device);
+  c10::DimVector order{static_cast<int64_t>(sizes.size()) - 1};
+  while (order.back() > 0) order.push_back(order.back() - 1);
+  return make_output(sizes, dense_strides(sizes, order), type, device);
 }
 
 c10::SymInt size_named(char letter, const Tensors& inputs) {
@@ -23,22 +20,21 @@ c10::SymInt size_named(char letter, const Tensors& inputs) {
 }
 
 // The public ops check their arguments with better words. This guards the kernels' memory.
-void check_operands(const Primitive& primitive, const Tensors& inputs) {
+void check_operands(const Routine& routine, const Tensors& inputs) {
   for (const Tensor& input : inputs) {
     const at::ScalarType type = input.scalar_type();
     TORCH_CHECK_TYPE(input.dim() >= 2 && type == inputs[0].scalar_type() && (type == at::kFloat || type == at::kDouble),
-                     "gradops.", primitive.name, ": takes matrices that are all float32 or all float64");
+                     "gradops.", routine.name, ": takes matrices that are all float32 or all float64");
   }
   for (size_t k = 0; k < inputs.size(); ++k) {
     for (int d = 0; d < 2; ++d) {
-      TORCH_SYM_CHECK(inputs[k].sym_size(d - 2).sym_eq(size_named(primitive.inputs[k].shape[d], inputs)), "gradops.",
-                      primitive.name, ": ", primitive.inputs[k].name, " has the wrong shape ", inputs[k].sym_sizes());
+      TORCH_SYM_CHECK(inputs[k].sym_size(d - 2).sym_eq(size_named(routine.inputs[k].shape[d], inputs)), "gradops.",
+                      routine.name, ": ", routine.inputs[k].name, " has the wrong shape ", inputs[k].sym_sizes());
     }
   }
   const bool is_backward =
-      primitive.algorithm == Algorithm::kInvertBackward || primitive.algorithm == Algorithm::kCholeskyBackward;
-  TORCH_CHECK(!is_backward || inputs[0].sym_size(-1) <= linalg::kLargestSize, "gradops.", primitive.name,
-              ": too large");
+      routine.algorithm == Algorithm::kInvertBackward || routine.algorithm == Algorithm::kCholeskyBackward;
+  TORCH_CHECK(!is_backward || inputs[0].sym_size(-1) <= linalg::kLargestSize, "gradops.", routine.name, ": too large");
 }
 
 // The one stride that walks a tensor through a batch of this shape, if there is one.
@@ -54,8 +50,8 @@ std::optional<int64_t> batch_stride(const Tensor& tensor, c10::IntArrayRef batch
   return first.value_or(0);
 }
 
-void run(const Primitive& primitive, Tensors operands, c10::IntArrayRef batch, c10::Device device) {
-  linalg::Plan plan{primitive.algorithm, operands[0].scalar_type() == at::kDouble, c10::multiply_integers(batch)};
+void run(const Routine& routine, Tensors operands, c10::IntArrayRef batch, c10::Device device) {
+  linalg::Plan plan{routine.algorithm, operands[0].scalar_type() == at::kDouble, c10::multiply_integers(batch)};
   if (plan.count == 0) return;
   for (size_t k = 0; k < operands.size(); ++k) {
     Tensor& tensor = operands[k];
@@ -83,7 +79,7 @@ template <class T> int64_t first_nonzero(const Tensor& numbers) {
   return std::find_if(data, data + numbers.numel(), [](T x) { return x != 0; }) - data;
 }
 
-void check_info(const Primitive& primitive, const std::string& title, const Tensor& info_anywhere) {
+void check_info(const Routine& routine, const std::string& title, const Tensor& info_anywhere) {
   const Tensor info = info_anywhere.is_cpu() ? info_anywhere : info_anywhere.cpu();
   const int64_t found = info.scalar_type() == at::kDouble ? first_nonzero<double>(info) : first_nonzero<float>(info);
   if (found == info.numel()) return;
@@ -91,21 +87,21 @@ void check_info(const Primitive& primitive, const std::string& title, const Tens
   for (int64_t d = info.dim() - 3, rest = found; d >= 0; rest /= info.size(d--)) index[d] = rest % info.size(d);
   TORCH_CHECK_LINALG(false, title, ": the matrix ",
                      index.empty() ? "" : c10::str("at the batch index ", c10::IntArrayRef(index), " "),
-                     primitive.failure, " ", info.flatten()[found].item().toLong());
+                     routine.failure, " ", info.flatten()[found].item().toLong());
 }
 
 }  // namespace
 
-void compute(const Primitive& primitive, Stack& stack) {
-  const Stack arguments = torch::jit::pop(stack, primitive.inputs.size() + 1);
-  const Arguments given = Arguments(arguments).slice(0, primitive.inputs.size());
+void compute(const Routine& routine, Stack& stack) {
+  const Stack arguments = torch::jit::pop(stack, routine.inputs.size() + 1);
+  const Arguments given = Arguments(arguments).slice(0, routine.inputs.size());
   const std::string& checked_as = arguments.back().toStringRef();
-  const auto title = [&] { return checked_as.empty() ? std::string("gradops.") + primitive.name : checked_as; };
-  const auto name_of = [&](int input) { return primitive.inputs[input].name; };
+  const auto title = [&] { return checked_as.empty() ? std::string("gradops.") + routine.name : checked_as; };
+  const auto name_of = [&](int input) { return routine.inputs[input].name; };
   const c10::Device device = common_device({title, name_of}, given);
   const Tensors inputs = tensors_of(given, given.size());
   const at::ScalarType type = inputs[0].scalar_type();
-  check_operands(primitive, inputs);
+  check_operands(routine, inputs);
   const c10::SymDimVector batch = broadcast_shape({title, name_of}, given, 2);
   const auto shape_of = [&](const char* letters) {
     c10::SymDimVector sizes = batch;
@@ -114,21 +110,21 @@ void compute(const Primitive& primitive, Stack& stack) {
   };
 
   Tensors outputs;
-  if (!device.is_meta() && primitive.large && inputs[0].size(-1) > linalg::kLargestSize) {
+  if (!device.is_meta() && routine.large && inputs[0].size(-1) > linalg::kLargestSize) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    for (const Tensor& result : primitive.large(inputs)) {
-      const c10::SymDimVector sizes = shape_of(primitive.outputs[outputs.size()]);
+    for (const Tensor& result : routine.large(inputs)) {
+      const c10::SymDimVector sizes = shape_of(routine.outputs[outputs.size()]);
       const bool fits =
           result.scalar_type() == type && result.sym_sizes() == c10::SymIntArrayRef(sizes) && result.is_contiguous();
       outputs.push_back(fits ? result : make_contiguous(sizes, type, device).copy_(result));
     }
   } else {
-    for (const char* letters : primitive.outputs) outputs.push_back(make_contiguous(shape_of(letters), type, device));
+    for (const char* letters : routine.outputs) outputs.push_back(make_contiguous(shape_of(letters), type, device));
     Tensors operands = inputs;
     operands.append(outputs.begin(), outputs.end());
-    if (!device.is_meta()) run(primitive, std::move(operands), C10_AS_INTARRAYREF_SLOW(batch), device);
+    if (!device.is_meta()) run(routine, std::move(operands), C10_AS_INTARRAYREF_SLOW(batch), device);
   }
-  if (primitive.failure && !checked_as.empty() && !device.is_meta()) check_info(primitive, checked_as, outputs.back());
+  if (routine.failure && !checked_as.empty() && !device.is_meta()) check_info(routine, checked_as, outputs.back());
   for (Tensor& output : outputs) stack.emplace_back(std::move(output));
 }
 

@@ -3,24 +3,13 @@
 
 #include <ATen/LegacyBatchedTensorImpl.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/core/grad_mode.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "ops/expression.h"
-
 namespace gradops::ops::matrices {
 namespace {
-
-bool can_fuse(std::initializer_list<Tensor> tensors) {
-  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return false;
-  return std::none_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) {
-    const bool may_need_grad = tensor.requires_grad() || at::isBatchedTensor(tensor);  // which hides it
-    return (may_need_grad && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
-  });
-}
 
 // Only such a tensor can be looked at for free.
 bool is_plain(const Tensor& tensor) {
@@ -58,23 +47,23 @@ Tensor inverse_change(const Tensor& direction, const Tensor& inverse) {
   return x.matmul(direction).matmul(x).neg();
 }
 
-Tensors invert_backward(const Tensor& grad, const Tensors&, const Tensors& out) {
+Tensors invert_backward(const Tensor& grad, const Tensors&, const Tensors& out, const IValue&) {
   if (can_fuse({grad, out[0]}) && is_small(grad)) return call(Algorithm::kInvertBackward, {grad, out[0]});
   return {inverse_change(grad, out[0].mT())};
 }
 
-Tensor invert_tangent(const Tensors& tangents, const Tensors&, const Tensors& out) {
+Tensor invert_tangent(const Tensors& tangents, const Tensors&, const Tensors& out, const IValue&) {
   return inverse_change(tangents[0], out[0]);
 }
 
-Tensors solve_backward(const Tensor& grad, const Tensors& in, const Tensors& out) {
+Tensors solve_backward(const Tensor& grad, const Tensors& in, const Tensors& out, const IValue&) {
   if (can_fuse({grad, out[0]})) return call(Algorithm::kSolveBackward, {out[1], out[2], grad, out[0]});
   const ZeroRule finite(grad, out[0]);
   const Tensor by_b = solve(finite(in[0]).mT(), grad);
   return {by_b.neg().matmul(finite(out[0]).mT()), by_b};
 }
 
-Tensor solve_tangent(const Tensors& tangents, const Tensors& in, const Tensors& out) {
+Tensor solve_tangent(const Tensors& tangents, const Tensors& in, const Tensors& out, const IValue&) {
   Tensor change = tangents[1];
   if (tangents[0].defined()) {
     const Tensor from_a = tangents[0].matmul(ZeroRule(tangents[0], out[0])(out[0]));
@@ -95,22 +84,22 @@ Tensor lower_half(const Tensor& x) {
   return times(eye.cumsum(0) - eye.mul(0.5), x);
 }
 
-Tensors cholesky_backward(const Tensor& grad, const Tensors&, const Tensors& out) {
+Tensors cholesky_backward(const Tensor& grad, const Tensors&, const Tensors& out, const IValue&) {
   if (can_fuse({grad, out[0]}) && is_small(grad)) return call(Algorithm::kCholeskyBackward, {grad, out[0]});
   const Tensor l = ZeroRule(grad, out[0])(out[0]), product = l.mT().matmul(grad).tril();
   return {solve_both_sides(l.mT(), (product + product.tril(-1).mT()).mul(0.5), /*upper=*/true)};
 }
 
-Tensor cholesky_tangent(const Tensors& tangents, const Tensors&, const Tensors& out) {
+Tensor cholesky_tangent(const Tensors& tangents, const Tensors&, const Tensors& out, const IValue&) {
   const Tensor l = ZeroRule(tangents[0], out[0])(out[0]);
   return l.matmul(lower_half(solve_both_sides(l, symmetric_part(tangents[0]), /*upper=*/false)));
 }
 
-Tensors determinant_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
+Tensors determinant_backward(const Tensor& grad, const Tensors& in, const Tensors&, const IValue&) {
   return {times(grad, call(Algorithm::kCofactors, in)[0])};
 }
 
-Tensor determinant_tangent(const Tensors& tangents, const Tensors& in, const Tensors&) {
+Tensor determinant_tangent(const Tensors& tangents, const Tensors& in, const Tensors&, const IValue&) {
   return total(times(tangents[0], call(Algorithm::kCofactors, in)[0]));
 }
 
@@ -119,11 +108,11 @@ Tensor inverse_transpose(const Tensors& in) {
                            : call(Algorithm::kInvert, {in[0]})[0].mT();
 }
 
-Tensors log_determinant_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
+Tensors log_determinant_backward(const Tensor& grad, const Tensors& in, const Tensors&, const IValue&) {
   return {times(grad, inverse_transpose(in))};
 }
 
-Tensor log_determinant_tangent(const Tensors& tangents, const Tensors& in, const Tensors&) {
+Tensor log_determinant_tangent(const Tensors& tangents, const Tensors& in, const Tensors&, const IValue&) {
   return total(times(tangents[0], inverse_transpose(in)));
 }
 
@@ -137,21 +126,21 @@ Tensor cofactors_change(const Tensor& direction, const Tensor& a) {
 }
 
 // The Hessian of det is symmetric, so both modes take the same formula.
-Tensors cofactors_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
+Tensors cofactors_backward(const Tensor& grad, const Tensors& in, const Tensors&, const IValue&) {
   return {cofactors_change(grad, in[0])};
 }
-Tensor cofactors_tangent(const Tensors& tangents, const Tensors& in, const Tensors&) {
+Tensor cofactors_tangent(const Tensors& tangents, const Tensors& in, const Tensors&, const IValue&) {
   return cofactors_change(tangents[0], in[0]);
 }
 
-Tensors trace_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
+Tensors trace_backward(const Tensor& grad, const Tensors& in, const Tensors&, const IValue&) {
   if (!is_plain(grad)) return {times(identity(in[0]), grad)};
   Tensor result = at::zeros(in[0].sizes(), grad.options());
   result.diagonal(0, -2, -1).copy_(grad.squeeze(-1));
   return {result};
 }
 
-Tensor trace_tangent(const Tensors& tangents, const Tensors&, const Tensors&) {
+Tensor trace_tangent(const Tensors& tangents, const Tensors&, const Tensors&, const IValue&) {
   return call(Algorithm::kTrace, tangents)[0];
 }
 
@@ -160,11 +149,11 @@ Tensor cross_change(const Tensor& direction, const Tensor& v) {
   return call(Algorithm::kCross, {direction, ZeroRule(direction, v)(v)})[0];
 }
 
-Tensors cross_backward(const Tensor& grad, const Tensors& in, const Tensors&) {
+Tensors cross_backward(const Tensor& grad, const Tensors& in, const Tensors&, const IValue&) {
   return {call(Algorithm::kCross, {ZeroRule(grad, in[1])(in[1]), grad})[0], cross_change(grad, in[0])};
 }
 
-Tensor cross_tangent(const Tensors& tangents, const Tensors& in, const Tensors&) {
+Tensor cross_tangent(const Tensors& tangents, const Tensors& in, const Tensors&, const IValue&) {
   if (!tangents[1].defined()) return cross_change(tangents[0], in[1]);
   const Tensor from_y = cross_change(tangents[1], in[0]);
   return tangents[0].defined() ? cross_change(tangents[0], in[1]) - from_y : from_y.neg();
@@ -188,7 +177,6 @@ Tensor ones_like_one(const Tensor& matrices) {
 }
 
 Tensor is_nonzero(const Tensor& matrices) { return matrices.ne(0).any(-1, true).any(-2, true); }
-Tensor times(const Tensor& factor, const Tensor& x) { return ops::times(Expression(factor), Expression(x)).tensor(); }
 
 const Derivatives kOfInvert{1, 0, 0b1, invert_backward, invert_tangent};
 const Derivatives kOfSolve{2, 0b1, 0b111, solve_backward, solve_tangent};

@@ -1,7 +1,7 @@
 // The derivative rules of the primitives. docs/linalg.md has the formulas.
 #pragma once
 
-#include "ops/linalg/primitive.h"
+#include "ops/linalg/routine.h"
 
 namespace gradops::ops::matrices {
 
@@ -16,8 +16,5 @@ Tensor ones_like_one(const Tensor& matrices);
 
 // For each matrix, as a 1 x 1 one: whether any entry is not zero.
 Tensor is_nonzero(const Tensor& matrices);
-
-// `factor` times x, and 0 wherever `factor` is: the pointwise kernel of the zero rule.
-Tensor times(const Tensor& factor, const Tensor& x);
 
 }  // namespace gradops::ops::matrices

@@ -111,7 +111,7 @@ Result diag(const Call& c) {
 Result trace(const Call& c) {
   const Tensors in{c.matrices(0)};
   return {{as_numbers(call(Algorithm::kTrace, in)[0])},
-          [=](const Tensor& grad) { return kOfTrace.backward(as_matrices(grad), in, {}); }};
+          [=](const Tensor& grad) { return kOfTrace.backward(as_matrices(grad), in, {}, {}); }};
 }
 
 // As in torch.linalg, `dim` counts in the broadcast shape.
@@ -131,7 +131,7 @@ Result cross(const Call& c) {
   }
   c.check_broadcast(in[0], in[1]);
   return {{from_columns(call(Algorithm::kCross, in)[0])}, [=](const Tensor& grad) {
-            const Tensors gradients = kOfCross.backward(to_columns(grad), in, {});
+            const Tensors gradients = kOfCross.backward(to_columns(grad), in, {}, {});
             return Tensors{from_columns(gradients[0]), from_columns(gradients[1])};
           }};
 }
@@ -139,7 +139,7 @@ Result cross(const Call& c) {
 template <bool kChecks> Result inv(const Call& c) {
   const Tensors in{c.squares(0)}, out = call(Algorithm::kInvert, in, kChecks ? c.title : "");
   return {kChecks ? Tensors{out[0]} : Tensors{out[0], as_info(out[1])},
-          [=](const Tensor& grad) { return kOfInvert.backward(grad, in, out); }};
+          [=](const Tensor& grad) { return kOfInvert.backward(grad, in, out, {}); }};
 }
 
 enum class Solving { kChecked, kWithInfo, kGesv };
@@ -162,7 +162,7 @@ template <Solving kForm> Result solve(const Call& c) {
     outputs.push_back(kForm == Solving::kGesv ? extra.mT() : as_info(extra));
   }
   return {outputs, [=](const Tensor& grad) {
-            Tensors gradients = kOfSolve.backward(is_vector ? grad.unsqueeze(-1) : grad, in, out);
+            Tensors gradients = kOfSolve.backward(is_vector ? grad.unsqueeze(-1) : grad, in, out, {});
             if (is_vector) gradients[1] = gradients[1].squeeze(-1);
             return Tensors{gradients[a_at], gradients[b_at]};
           }};
@@ -173,7 +173,7 @@ Result factor_symmetric(const Call& c, const Tensor& a, bool checks) {
   const auto turn = [=](const Tensor& x) { return upper ? x.mT() : x; };
   const Tensors in{turn(a)}, out = call(Algorithm::kCholesky, in, checks ? c.title : "");
   return {checks ? Tensors{turn(out[0])} : Tensors{turn(out[0]), as_info(out[1])},
-          [=](const Tensor& grad) { return kOfCholesky.backward(turn(grad), in, out); }};
+          [=](const Tensor& grad) { return kOfCholesky.backward(turn(grad), in, out, {}); }};
 }
 
 template <bool kChecks> Result cholesky(const Call& c) { return factor_symmetric(c, c.squares(0), kChecks); }
@@ -202,16 +202,17 @@ Tensors with_factors(const Tensor& given) {
 Result det(const Call& c) {
   const Tensors in = with_factors(c.squares(0));
   return {{as_numbers(call(Algorithm::kDeterminant, in)[0])}, [=](const Tensor& grad) {
-            return Tensors{for_lapack(kOfDeterminant.backward(as_matrices(grad), in, {})[0])};
+            return Tensors{for_lapack(kOfDeterminant.backward(as_matrices(grad), in, {}, {})[0])};
           }};
 }
 
 Result slogdet(const Call& c) {
   const Tensors in = with_factors(c.squares(0)), out = call(Algorithm::kLogDeterminant, in);
-  return {
-      {as_numbers(out[1]), as_numbers(out[0])},
-      [=](const Tensor& grad) { return Tensors{for_lapack(kOfLogDeterminant.backward(as_matrices(grad), in, {})[0])}; },
-      1};
+  return {{as_numbers(out[1]), as_numbers(out[0])},
+          [=](const Tensor& grad) {
+            return Tensors{for_lapack(kOfLogDeterminant.backward(as_matrices(grad), in, {}, {})[0])};
+          },
+          1};
 }
 
 struct Function {
@@ -258,8 +259,6 @@ Stack backward(const Function& function, Stack arguments) {
   return gradients;
 }
 
-std::string returns(size_t count) { return count == 1 ? ") -> Tensor" : ") -> (Tensor, Tensor)"; }
-
 }  // namespace
 
 std::vector<Composite> public_functions() {
@@ -283,15 +282,8 @@ std::vector<Composite> public_functions() {
   };
   std::vector<Composite> composites;
   for (const Function& function : functions) {
-    std::string arguments;
-    for (const char* name : function.tensors)
-      arguments += std::string(arguments.empty() ? "" : ", ") + "Tensor " + name;
-    arguments += function.options;
-    composites.push_back(
-        {function.name, "(" + arguments + returns(function.outputs), std::bind_front(forward, function)});
-    composites.push_back({std::string(function.name) + "_backward",
-                          "(Tensor grad, " + arguments + returns(function.tensors.size()),
-                          std::bind_front(backward, function)});
+    add_with_backward(composites, function.name, function.tensors, function.options, function.outputs,
+                      std::bind_front(forward, function), std::bind_front(backward, function));
   }
   return composites;
 }

@@ -1,7 +1,7 @@
 // The primitives for matrices over kLargestSize, through ATen's LAPACK and cuSOLVER factorisations.
 #pragma once
 
-#include "ops/linalg/primitive.h"
+#include "ops/linalg/routine.h"
 
 namespace gradops::ops::matrices::large {
 

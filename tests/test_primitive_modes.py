@@ -1,19 +1,18 @@
-"""gradops.linalg in every autograd mode, and under the compilers."""
+"""gradops.linalg and the reductions in every autograd mode, and under the compilers."""
 
 import itertools
 
+import linalg_table
 import pytest
+import reduction_table
 import torch
 from helpers import assert_same, value_and_gradients
-from linalg_table import CASES
 from torch import func
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
-from gradops import linalg
-
-pytestmark = pytest.mark.parametrize("case", CASES, ids=str)
+pytestmark = pytest.mark.parametrize("case", linalg_table.CASES + reduction_table.CASES, ids=str)
 
 
 @pytest.mark.parametrize("n", [1, 3, 5, 17])
@@ -51,7 +50,7 @@ def test_public_backward_is_differentiable(device, case):
 
     def backward(grad, *xs):
         xs = [(x + x.mT) / 2 for x in xs] if case.name.startswith("cholesky") else xs
-        return getattr(linalg, f"{case.name}_backward")(grad, *xs, **case.options)
+        return getattr(case.home, f"{case.name}_backward")(grad, *xs, **case.options)
 
     assert gradcheck(backward, [grad, *operands], check_forward_ad=True)
 
@@ -112,7 +111,7 @@ def test_export(tmp_path, case):
         def forward(self, operands):
             return case(*operands)
 
-    shapes = [[{0: torch.export.Dim.AUTO}] * len(case.shapes.split())]
+    shapes = [[{0: torch.export.Dim.AUTO}] * len(case.operands(1))]
     program = torch.export.export(Module(), (case.operands(4, (7,)),), dynamic_shapes=shapes)
     torch.export.save(program.run_decompositions(), tmp_path / "case.pt2")
     operands = case.operands(4, (9,))

@@ -2,25 +2,15 @@
 // a column. They end in a string: the public op's name for errors, which is empty if `info` is not to be checked.
 #pragma once
 
-#include <functional>
-
 #include "linalg/batch_plan.h"
-#include "ops/op.h"
+#include "ops/primitive.h"
 
 namespace gradops::ops::matrices {
 
 using linalg::Algorithm;
-using Tensors = c10::SmallVector<Tensor, 4>;
 
-// Only the first output of a primitive is differentiable.
-struct Derivatives {
-  int differentiable_inputs;        // the leading ones
-  int saved_inputs, saved_outputs;  // bit masks of what `backward` reads
-  Tensors (*backward)(const Tensor& grad, const Tensors& inputs, const Tensors& outputs);
-  Tensor (*tangent)(const Tensors& tangents, const Tensors& inputs, const Tensors& outputs);  // some are undefined
-};
-
-struct Primitive {
+// One algorithm as an op.
+struct Routine {
   Algorithm algorithm;
   const char* name;
   // A shape is two letters or digits: n is the rows of the first input, and k the columns of the last.
@@ -33,16 +23,11 @@ struct Primitive {
   Tensors (*large)(const Tensors& inputs);
   const Derivatives* derivatives;  // null for the fused backward kernels, which only run where none is needed
   const char* failure;             // if the last output is `info`: what it reports, before the number
-  std::shared_ptr<c10::OperatorHandle> handle;
+  const Primitive* primitive;
 };
 
 Tensors call(Algorithm algorithm, const Tensors& inputs, const std::string& title = "");
 
-// The dispatcher's kernels.
-void compute(const Primitive&, Stack&);
-void differentiate(const Primitive&, c10::DispatchKeySet, Stack&);
-
-// Takes the first `count` values as tensors.
-Tensors tensors_of(Arguments values, size_t count);
+void compute(const Routine&, Stack&);
 
 }  // namespace gradops::ops::matrices
