@@ -26,3 +26,15 @@ def assert_runs(script, *arguments, **environment):
     result = run_python(script, *arguments, **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def ran_on_gradops(result):
+    """Whether the graph of a tensor, or of any in a tuple, has a node of gradops."""
+    pending, seen = [y.grad_fn for y in (result if isinstance(result, tuple) else [result])], {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.name().startswith("Gradops"):
+                return True
+            pending += [edge for edge, _ in node.next_functions]
+    return False

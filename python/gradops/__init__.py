@@ -35,9 +35,11 @@ from gradops._arithmetic import (
     rad2deg,
     sub,
 )
+from gradops._audit import audit
 from gradops._flat import flatten, unflatten_like
 from gradops._jacobian import hvp, jvp, jvp_diff, vjp
 from gradops._log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
+from gradops._patch import patch
 from gradops._powers import (
     cbrt,
     exp,
@@ -214,6 +216,7 @@ __all__ = [
 __all__ += _backward.add_backwards(globals())
 __all__ += ["distributions", "inplace", "linalg"]
 __all__ += ["flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"]
+__all__ += ["audit", "patch"]
 
 if _typing.TYPE_CHECKING:
 

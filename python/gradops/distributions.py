@@ -39,14 +39,15 @@ class Dirichlet(_stock.Dirichlet):
 
     def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
         """A differentiable draw. As in torch, its entries lie strictly between 0 and 1."""
-        return _sampling.inside_unit(self._log_weights(sample_shape).softmax(-1), self.concentration.dtype)
+        return _sampling.inside_unit(_log_weights(self, sample_shape).softmax(-1), self.concentration.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        return self._log_weights(sample_shape).log_softmax(-1).to(self.concentration.dtype)
+        return _log_weights(self, sample_shape).log_softmax(-1).to(self.concentration.dtype)
 
-    def _log_weights(self, sample_shape: _Sequence[int]) -> _Tensor:
-        return _sampling.log_standard_gamma(self.concentration, self._extended_shape(_torch.Size(sample_shape)))
+
+def _log_weights(law: _stock.Dirichlet, sample_shape: _Sequence[int]) -> _Tensor:
+    return _sampling.log_standard_gamma(law.concentration, law._extended_shape(_torch.Size(sample_shape)))
 
 
 class Beta(_stock.Beta):
@@ -54,16 +55,17 @@ class Beta(_stock.Beta):
 
     def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
         """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
-        return _sampling.inside_unit(_activations.sigmoid(self._logit(sample_shape)), self.concentration1.dtype)
+        return _sampling.inside_unit(_activations.sigmoid(_logit(self, sample_shape)), self.concentration1.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        return _activations.log_sigmoid(self._logit(sample_shape)).to(self.concentration1.dtype)
+        return _activations.log_sigmoid(_logit(self, sample_shape)).to(self.concentration1.dtype)
 
-    def _logit(self, sample_shape: _Sequence[int]) -> _Tensor:
-        shape = self._extended_shape(_torch.Size(sample_shape))
-        first, second = (_sampling.log_standard_gamma(a, shape) for a in (self.concentration1, self.concentration0))
-        return first - second
+
+def _logit(law: _stock.Beta, sample_shape: _Sequence[int]) -> _Tensor:
+    shape = law._extended_shape(_torch.Size(sample_shape))
+    first, second = (_sampling.log_standard_gamma(a, shape) for a in (law.concentration1, law.concentration0))
+    return first - second
 
 
 class StudentT(_stock.StudentT):

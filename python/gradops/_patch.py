@@ -1,0 +1,111 @@
+"""Routes the calls of an existing model to gradops."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from gradops import _checkpoint, _modes, distributions
+from gradops._composites import COMPOSITES, Composite
+from gradops._overrides import Override
+from gradops._routes import ROUTES, Route, are_covered, name_of
+
+_OPS = frozenset(route.op for route in ROUTES.values())
+# torch's values and gradients are the same, bit for bit, and its calls cost less.
+_ONLY_ON_REQUEST = frozenset({"add", "sub", "neg", "diag", "tril", "triu", "trace"})
+_OP_NAMED = {name_of(function): route.op for function, route in ROUTES.items()} | {op: op for op in _OPS}
+
+
+def _handled_by_name() -> dict[str, list[tuple[object, Route | None, Composite | None]]]:
+    """Dynamo's guards fail on a table whose keys are the functions themselves."""
+    table: dict[str, list[tuple[object, Route | None, Composite | None]]] = {}
+    for function in {*ROUTES, *COMPOSITES}:
+        table.setdefault(function.__name__, []).append((function, ROUTES.get(function), COMPOSITES.get(function)))
+    return table
+
+
+_HANDLED = _handled_by_name()
+
+
+def _rsample_of(ours: Any, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    names = tuple(ours.arg_constraints)
+
+    def rsample(self: Any, sample_shape: Sequence[int] = ()) -> Tensor:
+        if "rsample" in _modes.settings_of(PatchMode) and are_covered([getattr(self, name) for name in names]):
+            draw: Tensor = ours.rsample(self, sample_shape)
+            return draw
+        return stock(self, sample_shape)
+
+    return rsample
+
+
+class PatchMode(_modes.Mode):
+    """Its settings are the names of the ops to route."""
+
+    rank = 0
+    installed: ClassVar[list[_modes.Scope]] = []
+    overrides = tuple(
+        Override(getattr(torch.distributions, name), "rsample", partial(_rsample_of, getattr(distributions, name)))
+        for name in ["Gamma", "Beta", "Dirichlet", "StudentT"]
+    )
+
+    @_modes.never_compiled_alone
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for function, route, composite in _HANDLED.get(getattr(func, "__name__", ""), ()):
+            if function is not func:
+                continue
+            if route is not None and route.op in self.settings:
+                try:
+                    result = route(args, kwargs)
+                except (RuntimeError, TypeError, ValueError, IndexError):
+                    result = None  # torch takes the call, or raises the error that its callers know
+                if result is not None:
+                    return result
+            if composite is not None:
+                return composite(self, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _ops_named(argument: str, names: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(names, (str, Iterable)):
+        raise TypeError(f"gradops.patch: {argument} must be a name or several, but got {names!r}")
+    ops = []
+    for name in [names] if isinstance(names, str) else names:
+        if not isinstance(name, str):
+            raise TypeError(f"gradops.patch: {argument} takes names such as 'sqrt', but got {name!r}")
+        if name not in _OP_NAMED:
+            close = difflib.get_close_matches(name, _OPS, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it routes {', '.join(sorted(_OPS))}"
+            raise ValueError(f"gradops.patch: {argument} names {name!r}, which is no op that it routes; {hint}")
+        ops.append(_OP_NAMED[name])
+    return frozenset(ops)
+
+
+class patch(_modes.Scope):
+    """Routes torch's functions, Tensor methods, operators, `nn` modules and `rsample` to gradops.
+
+    Use it in a `with` block or as a decorator, for this thread; or call `install()` and `undo()`, for the process.
+    `only` and `skip` take the names of ops. Where blocks nest, the innermost decides. A call that gradops does not
+    cover goes to torch, and no result changes its shape, type or device.
+    """
+
+    _kind = PatchMode
+
+    @_modes.never_compiled_alone
+    def __init__(self, *, only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> None:
+        chosen = _OPS - _ONLY_ON_REQUEST if only is None else _ops_named("only", only)
+        self._ops = chosen if skip is None else chosen - _ops_named("skip", skip)
+        if not torch.compiler.is_compiling():
+            _checkpoint.carry(PatchMode)
+
+    @property
+    def _settings(self) -> frozenset[str]:
+        return self._ops
+
+    @_modes.never_compiled_alone
+    def __enter__(self) -> "patch":
+        _modes.enter(PatchMode, self._settings)
+        return self

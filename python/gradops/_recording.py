@@ -1,0 +1,171 @@
+"""The record of one call in an audit: its place, its operands, and the means to differentiate it again."""
+
+import math
+import numbers
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops._routes import ELEMENTWISE, FLOATS, ROUTES, name_of
+
+# These have no slope to lose, or differ from torch's only by convention at their kinks.
+PIECEWISE_LINEAR = frozenset(
+    {"add", "sub", "neg", "mul", "abs", "relu", "leaky_relu", "clip", "copysign", "mod", "rad2deg", "deg2rad"}
+)
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+def is_in_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or os.path.basename(file) == "contextlib.py"
+
+
+def call_site() -> tuple[str, int]:
+    """The innermost line outside torch and gradops."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and is_in_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (tuple, list)):
+            yield from tensors_in(value)
+
+
+def is_readable(x: Tensor | None) -> bool:
+    """Whether it holds real floats that Python can look at."""
+    return (
+        x is not None
+        and x.dtype in FLOATS
+        and x.layout is torch.strided
+        and not (x.is_meta or x.is_nested)
+        and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and not torch._C._functorch.is_legacy_batchedtensor(x)
+    )
+
+
+def is_finite(x: Tensor) -> bool:
+    return math.isfinite(x.sum()) or bool(x.isfinite().all())  # the sum is faster, but may itself overflow
+
+
+def worst_entry(x: Tensor) -> Tensor:
+    """The first that is not finite, or else the first."""
+    entries = x.detach().reshape(-1)
+    return (entries if is_finite(entries) else entries[~entries.isfinite()])[:1].clone()
+
+
+def anywhere(masks: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.logical_or, masks, torch.tensor(False))
+
+
+def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    is_operator = name == "__setitem__" or (name.startswith("__i") and func in ROUTES)
+    is_named_so = is_operator or (name.endswith("_") and not name.endswith("__"))
+    return bool(args) and isinstance(args[0], Tensor) and (is_named_so or bool(kwargs.get("inplace")))
+
+
+class Recording:
+    """It holds no tensor that has a graph, so the graph may hold it."""
+
+    def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
+        self.func, self.route = func, ROUTES.get(func)
+        self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
+        self.op = self.route.op if self.route else name_of(func)
+        # Running any other call again might draw random numbers.
+        is_known = self.op != "rsample" if self.route else self.is_direct and self.op in ELEMENTWISE
+        self.can_replay = in_graph and is_known
+        self.is_elementwise = self.can_replay and self.op in ELEMENTWISE
+        self.may_lose_digits = self.can_replay and (
+            self.op not in PIECEWISE_LINEAR if self.is_elementwise else self.op in ("norm", "logsumexp")
+        )
+        self.wants_gradient: set[int] = set()
+        overwritten = args[0] if overwrites(func, args, kwargs) else None
+        self.args = [self._keep(x, overwritten) for x in args]
+        self.kwargs = {key: self._keep(x, overwritten) for key, x in kwargs.items() if key != "out"}
+
+    def _keep(self, x: Any, overwritten: object) -> Any:
+        if isinstance(x, (tuple, list)) and any(tensor is not None for tensor in tensors_in(x)):
+            return [self._keep(item, overwritten) for item in x]
+        if not isinstance(x, Tensor):
+            return x
+        if x is overwritten and not self.can_replay:
+            kept = worst_entry(x) if is_readable(x) else None
+        else:  # a model may overwrite what torch's op does not save
+            kept = x.detach().clone() if x is overwritten or self.may_lose_digits else x.detach()
+        if x.requires_grad:
+            self.wants_gradient.add(id(kept))
+        return kept
+
+    def forbid_replay(self) -> None:
+        self.can_replay = self.is_elementwise = self.may_lose_digits = False
+
+    def release(self) -> None:
+        self.args, self.kwargs = [], {}
+        self.forbid_replay()
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [x for x in tensors_in(self.arguments) if is_readable(x)]
+
+    def has_finite_inputs(self) -> bool:
+        given = [x for x in self.arguments if isinstance(x, float)]
+        return all(map(math.isfinite, given)) and all(map(is_finite, self.operands))
+
+    def has_nan_input(self) -> bool:
+        return any(x.isnan().any() for x in self.operands)
+
+    def bad_inputs(self) -> Tensor:
+        """Of an elementwise call: where an input is not finite."""
+        given = [torch.tensor(x, dtype=torch.float64) for x in self.arguments if isinstance(x, float)]
+        return anywhere(~x.isfinite() for x in [*self.operands, *given])
+
+    def sample(self, where: Tensor | None = None) -> tuple[float, ...]:
+        """An elementwise call's inputs at the first place in a mask. For other calls, each tensor's worst entry."""
+        if where is None or not self.is_elementwise:
+            return tuple(float(worst_entry(x)) for x in self.operands if x.numel())
+        index = tuple(where.nonzero()[0].tolist())
+        inputs = [x for x in self.arguments if isinstance(x, (Tensor, numbers.Real)) and not isinstance(x, bool)]
+        if getattr(self.func, "__name__", "") in ("__rpow__", "__rdiv__", "__rtruediv__", "__rmod__", "__rsub__"):
+            inputs.reverse()
+        return tuple(float(x.expand(where.shape)[index] if isinstance(x, Tensor) else x) for x in inputs)
+
+    def gradients(self, grad: Tensor, *, by_gradops: bool) -> list[Tensor] | None:
+        """Those of the same call made afresh, or None if gradops would not take it.
+
+        An elementwise call's come in the shape of `grad`, before any sum over a broadcast dimension.
+        """
+        leaves = []
+
+        def fresh(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            copy = x.to(grad.dtype) if x.is_floating_point() else x  # as autocast or promotion did
+            copy = copy.expand(grad.shape) if self.is_elementwise and x.device == grad.device else copy
+            if id(x) in self.wants_gradient:
+                copy = copy.detach().requires_grad_()
+                leaves.append(copy)
+            return copy.clone()
+
+        with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
+            args, kwargs = tuple(map(fresh, self.args)), {key: fresh(x) for key, x in self.kwargs.items()}
+            result = self._function(by_gradops)(args, kwargs)
+            outputs = [y for y in tensors_in([result]) if y.requires_grad and y.shape == grad.shape]
+            return list(torch.autograd.grad(outputs[-1], leaves, grad, materialize_grads=True)) if outputs else None
+
+    def _function(self, by_gradops: bool) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+        return self.route if by_gradops and self.route else lambda args, kwargs: self.func(*args, **kwargs)

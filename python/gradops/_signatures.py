@@ -1,0 +1,237 @@
+"""gradops' ops behind torch's signatures and conventions. Each returns None for a call that torch should take."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gradops import _activations, _arithmetic, _sampling, _special, linalg
+
+Adapter = Callable[..., Any]
+_RESULTS: Any = torch.return_types  # its stubs lack those of torch.linalg
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _is_recorded(*operands: object) -> bool:
+    """Whether autograd may save an operand. Under torch.func, a batched tensor hides that it requires grad."""
+    return torch.is_grad_enabled() and (
+        any(isinstance(x, Tensor) and x.requires_grad for x in operands) or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _private(x: Any, *others: object) -> Any:
+    """A copy for an op to save where torch's op would not save `x`, so that a model may still overwrite `x`."""
+    return x.clone() if isinstance(x, Tensor) and _is_recorded(x, *others) else x
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def _as_in_autocast(x: Tensor, *devices: str) -> Tensor:
+    """For a spelling that autocast runs in float32 on these devices, though not the gradops op behind it."""
+    return _widened(x) if x.device.type in devices and torch.is_autocast_enabled(x.device.type) else x
+
+
+def in_place(adapter: Adapter) -> Adapter:
+    """Where nothing is differentiated, as in an optimizer, torch's in-place op does as well and needs no copy."""
+
+    def overwrite(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        is_differentiated = _is_recorded(input, *args, *kwargs.values()) or forward_ad._current_level >= 0
+        if not is_differentiated or not input.is_floating_point():
+            return None
+        old = input.clone()
+        result = adapter(old, *(old if x is input else x for x in args), **kwargs)
+        return None if result is None or result.shape != input.shape else input.copy_(result)
+
+    overwrite.__wrapped__ = adapter  # type: ignore[attr-defined]
+    return overwrite
+
+
+def unary(op: Adapter) -> Adapter:
+    return lambda input: op(input)
+
+
+def unary_on_copy(op: Adapter) -> Adapter:
+    return lambda input: op(_private(input))
+
+
+def unary_on_copy_of_half(op: Adapter) -> Adapter:
+    """These save their output as torch does, but for a half type, whose output is too coarse."""
+    return lambda input: op(_private(input) if input.dtype in (torch.float16, torch.bfloat16) else input)
+
+
+def binary(op: Adapter) -> Adapter:
+    return lambda input, other: op(input, other)
+
+
+def reflected(op: Adapter) -> Adapter:
+    return lambda input, other: op(other, input)
+
+
+def with_alpha(op: Adapter) -> Adapter:
+    return lambda input, other, *, alpha=1: op(input, other, alpha)
+
+
+def unless_scaling(adapter: Adapter) -> Adapter:
+    """In place, a product or quotient with an ordinary number is not worth two copies: torch gives the same."""
+
+    def scale(input: Tensor, other: Any, **kwargs: Any) -> Any:
+        is_ordinary = isinstance(other, (int, float)) and 0 < abs(other) < math.inf
+        return None if is_ordinary else adapter(input, other, **kwargs)
+
+    scale.__wrapped__ = adapter  # type: ignore[attr-defined]
+    return scale
+
+
+def rsub(input: Tensor, other: Any, *, alpha: float = 1) -> Tensor:
+    return _arithmetic.sub(other, input, alpha)
+
+
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor | None:
+    return _arithmetic.div(input, other) if rounding_mode is None else None
+
+
+def rdiv(input: Tensor, other: Any) -> Tensor:
+    return _arithmetic.div(other, _private(_as_in_autocast(input, "cuda")))
+
+
+def copysign(input: Tensor, other: Any) -> Tensor:
+    return _arithmetic.copysign(input, _private(other, input))
+
+
+def ldexp(input: Tensor, other: Tensor) -> Tensor | None:
+    """With two float types or an integer `input`, the type of torch's result depends on its release."""
+    is_plain = input.is_floating_point() and (other.dtype == input.dtype or not other.is_floating_point())
+    return _arithmetic.ldexp(_private(input, other), _private(other, input)) if is_plain else None
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor | None:
+    return None if inplace else _activations.relu(input)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor | None:
+    return None if inplace else _activations.leaky_relu(input, negative_slope)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor | None:
+    """torch's weight is one number, or one for each entry of dimension 1."""
+    channels = input.shape[1] if input.dim() > 1 else 1
+    if weight.dim() > 1 or not (weight.numel() == 1 or weight.numel() == channels):
+        return None
+    return _activations.prelu(input, weight.reshape([-1] + [1] * (input.dim() - 2) if input.dim() > 1 else []))
+
+
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    return _activations.clip(input, min, max)
+
+
+def clamp_min(input: Tensor, min: Any) -> Tensor:
+    return _activations.clip(input, min)
+
+
+def clamp_max(input: Tensor, max: Any) -> Tensor:
+    return _activations.clip(input, None, max)
+
+
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor | None:
+    """torch warns of the two deprecated options and of unequal shapes, and then calls `smooth_l1_kernel`."""
+    if size_average is not None or reduce is not None or input.shape != target.shape or reduction not in _REDUCTIONS:
+        return None
+    return smooth_l1_kernel(input, target, _REDUCTIONS.index(reduction), beta)
+
+
+def smooth_l1_kernel(input: Tensor, target: Tensor, reduction: int = 1, beta: float = 1.0) -> Tensor | None:
+    if not beta >= 0:
+        return None
+    input, target = _as_in_autocast(input, "cpu", "cuda"), _as_in_autocast(target, "cpu", "cuda")
+    difference = input - target
+    losses = _activations.smooth_l1(difference, beta**-0.5) if beta else _arithmetic.abs(difference)
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor | None:
+    """From the default up, a threshold only guards against overflow. A lower one is a part of the model."""
+    return _activations.softplus(input, beta) if threshold >= 20 else None
+
+
+def gelu(input: Tensor, *, approximate: Any = "none") -> Tensor:
+    return _activations.gelu(input, approximate)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Any:
+    return _mish_in_place(input) if inplace else _activations.mish(input)
+
+
+_mish_in_place = in_place(_activations.mish)
+
+
+def polygamma(n: int, input: Tensor) -> Tensor:
+    return _special.polygamma(n, input)
+
+
+def polygamma_method(input: Tensor, n: int) -> Tensor:
+    return _special.polygamma(n, input)
+
+
+def standard_gamma(input: Tensor) -> Tensor:
+    return _sampling.positive(_sampling.standard_gamma(input, input.shape), input.dtype)
+
+
+def with_diagonal(op: Adapter) -> Adapter:
+    return lambda input, diagonal=0: op(input, diagonal)
+
+
+def trace(input: Tensor) -> Tensor | None:
+    return linalg.trace(_private(input)) if input.dim() == 2 else None
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor | None:
+    """With no `dim`, torch.cross takes the first of size 3, and warns unless that is the last."""
+    if dim is None and any(size == 3 for size in input.shape[:-1]):
+        return None
+    return linalg_cross(input, other, dim=-1 if dim is None else dim)
+
+
+def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor | None:
+    return linalg.cross(input, other, dim) if input.dim() == other.dim() and input.dtype == other.dtype else None
+
+
+def inv_ex(input: Tensor, *, check_errors: bool = False) -> Any:
+    return None if check_errors else _RESULTS.linalg_inv_ex(linalg.inv_ex(input))
+
+
+def solve(input: Tensor, B: Tensor, *, left: bool = True) -> Tensor | None:
+    return linalg.solve(input, B) if left and input.dtype == B.dtype else None
+
+
+def solve_ex(input: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    if check_errors or not left or input.dtype != B.dtype:
+        return None
+    return _RESULTS.linalg_solve_ex(linalg.solve_ex(input, B))
+
+
+def cholesky(input: Tensor, upper: bool = False) -> Tensor:
+    return linalg.cholesky(input, upper)
+
+
+def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    return None if check_errors else _RESULTS.linalg_cholesky_ex(linalg.cholesky_ex(input, upper))
+
+
+def slogdet(input: Tensor) -> Any:
+    return _RESULTS.slogdet(linalg.slogdet(input))
+
+
+def linalg_slogdet(input: Tensor) -> Any:
+    return _RESULTS.linalg_slogdet(linalg.slogdet(input))

@@ -1,0 +1,73 @@
+"""python -m gradops"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gradops import _C, _build_info
+from gradops.__main__ import _main
+
+SCRIPT = """\
+import sys, threading, torch
+from beside import ORIGIN
+
+def step():
+    x = torch.tensor(ORIGIN, requires_grad=True)
+    (torch.hypot(x, x) + torch.tanh(x + 10)).backward()
+    print(__name__, sys.argv[1:], x.grad.item())
+
+threading.Thread(target=step).start() if "--late" in sys.argv else step()
+sys.exit(3)
+"""
+
+
+@pytest.fixture
+def gradops_command(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/train.py").write_text(SCRIPT)
+    (tmp_path / "code/beside.py").write_text("ORIGIN = 0.0")
+
+    def run(*arguments, folder="."):
+        command = [sys.executable, "-m", "gradops", *arguments]
+        return subprocess.run(command, cwd=tmp_path / folder, capture_output=True, text=True, timeout=600)
+
+    return run
+
+
+def test_audit_reports_on_a_script_that_fails_and_on_its_threads(gradops_command):
+    result = gradops_command("audit", "code/train.py", "--late", "--help")
+    assert result.returncode == 3, result.stderr
+    assert "__main__ ['--late', '--help'] nan\n" in result.stdout
+    assert re.search(r"^code/train.py:6 +hypot +NaN gradient", result.stdout, re.MULTILINE)
+
+
+def test_run_takes_a_module_and_options(gradops_command):
+    result = gradops_command("run", "--skip", "tanh,exp", "-m", "train", "--skip", folder="code")
+    assert (result.returncode, result.stdout) == (3, "__main__ ['--skip'] 0.0\n"), result.stderr
+
+
+def test_info(capsys):
+    _main(["info"])
+    facts = dict(re.findall(r"(.*?): +(.*)", capsys.readouterr().out))
+    assert facts["built for torch"] == torch.__version__
+    assert facts["instruction set"].startswith(_C.instruction_set())
+    assert facts["CUDA kernels"] == ("built" if _build_info.CUDA else "not built")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required"),
+        (["audit"], "required: script"),
+        (["run", "missing.py"], "there is no script 'missing.py'"),
+        (["run", "--only", "sqr", __file__], "did you mean 'sqrt'"),
+        (["audit", "--min-share", "2", __file__], "min_share must be"),
+    ],
+)
+def test_bad_usage(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        _main(arguments)
+    assert message in capsys.readouterr().err
