@@ -67,3 +67,18 @@ def test_linalg_benchmark_runs(device):
     assert "Geometric mean" in output_of(
         "benchmarks/linalg_speed.py", "--batch", "3", "--seconds", "0", "--device", device
     )
+
+
+def test_audit_names_the_line_and_patch_makes_the_model_train(tmp_path):
+    pytest.importorskip("sklearn")
+    script = "examples/edge_features.py"
+    output = output_of(script, "--steps", "60", "--plot", tmp_path / "losses.png")
+    line = int(re.search(r"edge_features.py:(\d+) +hypot +NaN gradient", output)[1])
+    assert "torch.hypot" in (ROOT / script).read_text().splitlines()[line - 1]
+    assert "stock: last loss nan" in output
+    assert float(re.search(r"patched: .* ([\d.]+)%", output)[1]) > 90
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_overhead_benchmark_runs():
+    assert "under audit()" in output_of("benchmarks/patch_overhead.py", "--rounds", "1")
