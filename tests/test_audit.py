@@ -103,6 +103,11 @@ def test_one_fault_gives_one_finding(case):
         (lambda x: torch.func.hessian(lambda x: x.exp().sum())(x), [1, 2]),
         (lambda x: torch.autograd.functional.jacobian(torch.exp, x, True, vectorize=True), [1, 2]),
         (lambda x: x.to_sparse().neg().to_dense().cfloat().exp().abs(), [1, 2]),
+        (
+            lambda x: torch.vmap(torch.func.grad(lambda y: y * x[0].exp() * torch.rand(())), randomness="different")(x),
+            [1, 2],
+        ),
+        (lambda x: torch.func.functionalize(lambda y: y.clone().exp_() * x.exp())(x), [1, 2]),
         (lambda x: x[:0].sqrt(), [0]),
     ],
 )
@@ -266,6 +271,21 @@ def test_a_custom_function_is_blamed_at_its_backward():
 
     (finding,) = audited(lambda x: Root.apply(x * 2).sin(), [0]).findings
     assert (finding.op, finding.line) == ("Root", Root.backward.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        torch.func.grad,
+        lambda f: lambda x: torch.func.vjp(f, x)[1](tensor(1.0)),
+        lambda f: torch.func.grad(torch.func.grad(f)),
+    ],
+    ids=["grad", "vjp", "twice"],
+)
+def test_torch_func(differentiate):
+    with gradops.audit() as report:
+        differentiate(lambda x: (x + 10).tanh() + torch.hypot(x, x))(tensor(0.0))
+    assert {("hypot", "NaN gradient"), ("tanh", "gradient saturated to 0")} == set(summary(report))
 
 
 def test_nesting_threads_and_exceptions():

@@ -1,6 +1,7 @@
 """patch(): conventions, scopes, threads, checkpointing and the compilers. test_patch_judges.py sweeps the spellings."""
 
 import contextlib
+import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -156,6 +157,7 @@ class Picky(torch.Tensor):
         "x.__rpow__(1j)",
         "x.to_sparse().sqrt().to_dense()",
         "torch.nested.as_nested_tensor([x, x[1:]]).tanh().unbind()[1]",
+        "x.to_sparse_csr().sqrt().to_dense()",
         "x.as_subclass(Picky).tanh()",
         "F.softplus(x, threshold=0.5)",
         "F.softplus(x, beta=0)",
@@ -202,6 +204,37 @@ def test_bad_calls_raise_as_in_torch(expression):
             function_of(expression)(x)
         errors.append((error.type, str(error.value)))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mul",
+        "div",
+        "remainder",
+        "pow",
+        "hypot",
+        "atan2",
+        "logaddexp",
+        "copysign",
+        "ldexp",
+        "igamma",
+        "clamp_min",
+        "smooth_l1_loss",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_mixed_types_promote_as_in_torch(name):
+    function = getattr(torch, name, None) or getattr(F, name)
+    types = [torch.bool, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    operands = [2, 0.5, *(torch.ones(shape, dtype=dtype) for shape in [(), (2,)] for dtype in types)]
+    for x, y in itertools.product(operands, repeat=2):
+        try:
+            expected = function(x, y)
+        except (RuntimeError, TypeError, AttributeError):
+            continue
+        with gradops.patch():
+            torch.testing.assert_close(function(x, y), expected, msg=lambda text: f"{x!r}, {y!r}: {text}")  # noqa: B023
 
 
 def test_a_plain_subclass_is_routed_and_keeps_its_class():
@@ -456,6 +489,29 @@ def test_a_graph_break_within_a_block():
     torch.compiler.reset()
     slope = value_and_gradients(torch.compile(function, backend="aot_eager"), [leaf(10)])[1]
     assert slope.item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
+
+
+def test_a_custom_function_in_compiled_code():
+    class Shrink(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return F.tanhshrink(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].tanh() ** 2
+
+    with gradops.patch():
+        got = value_and_gradients(compiled(lambda x: Shrink.apply(x)), [leaf(0.5)])
+    torch.testing.assert_close(got, value_and_gradients(F.tanhshrink, [leaf(0.5)]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_is_the_same_with_and_without_gradients():
+    with gradops.patch():
+        traced = torch.jit.trace(lambda x: x.tanh(), leaf(1), check_trace=True)
+    assert value_and_gradients(traced, [leaf(10)])[1].item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
 
 
 @pytest.mark.parametrize("strict", [False, True])

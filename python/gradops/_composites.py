@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 Composite = Callable[[TorchFunctionMode, Any, Any], Any]
 _OFFERS = ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"]
+_UNCHECKED = "_disable_side_effect_safety_checks_for_current_subtracer"
 _WITH_ARITHMETIC = [
     F.gaussian_nll_loss,
     F.gumbel_softmax,
@@ -35,8 +36,8 @@ _BACKWARD_PASSES = [torch.Tensor.backward, torch.autograd.backward, torch.autogr
 
 def _change_stack(change: Callable[..., object], *arguments: object) -> None:
     """Within a checkpoint Dynamo refuses any side effect, even one that is undone."""
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *arguments)
+    if torch.compiler.is_dynamo_compiling() and hasattr(torch._dynamo.utils, _UNCHECKED):
+        getattr(torch._dynamo.utils, _UNCHECKED)(change, *arguments)
     else:
         change(*arguments)
 

@@ -31,11 +31,11 @@ _HANDLED = _handled_by_name()
 
 
 def _rsample_of(ours: Any, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    names = tuple(ours.arg_constraints)
+    names, our_rsample = tuple(ours.arg_constraints), ours.rsample
 
     def rsample(self: Any, sample_shape: Sequence[int] = ()) -> Tensor:
         if "rsample" in _modes.settings_of(PatchMode) and are_covered([getattr(self, name) for name in names]):
-            draw: Tensor = ours.rsample(self, sample_shape)
+            draw: Tensor = our_rsample(self, sample_shape)
             return draw
         return stock(self, sample_shape)
 

@@ -41,17 +41,26 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def is_readable(x: Tensor | None) -> bool:
-    """Whether it holds real floats that Python can look at."""
+def bare(x: Tensor) -> Tensor:
+    """The tensor within the wrappers of torch.func.grad."""
+    while torch._C._functorch.is_gradtrackingtensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether Python can look at its entries."""
     return (
-        x is not None
-        and x.dtype in FLOATS
-        and x.layout is torch.strided
-        and not (x.is_meta or x.is_nested)
+        x.layout is torch.strided
+        and not (x.is_meta or x.is_nested or x.is_complex())
         and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(bare(x))
         and not torch._C._functorch.is_legacy_batchedtensor(x)
     )
+
+
+def is_readable(x: Tensor) -> bool:
+    return x.dtype in FLOATS and is_plain(x)
 
 
 def is_finite(x: Tensor) -> bool:
@@ -100,9 +109,9 @@ class Recording:
         if not isinstance(x, Tensor):
             return x
         if x is overwritten and not self.can_replay:
-            kept = worst_entry(x) if is_readable(x) else None
+            kept = worst_entry(bare(x)) if is_readable(x) else None
         else:  # a model may overwrite what torch's op does not save
-            kept = x.detach().clone() if x is overwritten or self.may_lose_digits else x.detach()
+            kept = bare(x).detach().clone() if x is overwritten or self.may_lose_digits else bare(x).detach()
         if x.requires_grad:
             self.wants_gradient.add(id(kept))
         return kept

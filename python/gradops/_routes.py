@@ -61,7 +61,7 @@ def _is_covered(x: Tensor) -> bool:
     return (
         (type(x) is Tensor or _takes_any_op(type(x)))
         and x.dtype in _REALS
-        and x.layout is torch.strided
+        and (torch.compiler.is_dynamo_compiling() or x.layout is torch.strided)  # it may forbid the question
         and not x.is_nested
         and (x.is_cpu or x.device.type in _DEVICES)
     )

@@ -16,10 +16,14 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 
 def _is_recorded(*operands: object) -> bool:
-    """Whether autograd may save an operand. Under torch.func, a batched tensor hides that it requires grad."""
-    return torch.is_grad_enabled() and (
-        any(isinstance(x, Tensor) and x.requires_grad for x in operands) or torch._C._are_functorch_transforms_active()
-    )
+    """Whether autograd may save an operand, now or when a trace is run."""
+    if torch.is_grad_enabled():
+        for x in operands:
+            if isinstance(x, Tensor) and x.requires_grad:
+                return True
+        if torch._C._are_functorch_transforms_active():  # a batched tensor hides that it requires grad
+            return True
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 
 
 def _private(x: Any, *others: object) -> Any:
@@ -104,7 +108,7 @@ def copysign(input: Tensor, other: Any) -> Tensor:
 
 
 def ldexp(input: Tensor, other: Tensor) -> Tensor | None:
-    """With two float types or an integer `input`, the type of torch's result depends on its release."""
+    """With two float types or an integer `input`, torch promotes in two steps, which may end in another type."""
     is_plain = input.is_floating_point() and (other.dtype == input.dtype or not other.is_floating_point())
     return _arithmetic.ldexp(_private(input, other), _private(other, input)) if is_plain else None
 

@@ -3,18 +3,27 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _get_current_graph_task_keep_graph, _get_sequence_nr
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradops._blame import Suspect
 from gradops._modes import never_compiled_alone
-from gradops._recording import Recording, call_site, is_finite, is_in_library, is_readable, overwrites, tensors_in
+from gradops._recording import (
+    Recording,
+    bare,
+    call_site,
+    is_finite,
+    is_in_library,
+    is_plain,
+    is_readable,
+    overwrites,
+    tensors_in,
+)
 from gradops._report import Report
 
 _SUSPECT, _CULPRITS = "gradops.suspect", "gradops.culprits"  # keys in a node's metadata
@@ -23,8 +32,12 @@ _origins = WeakIdKeyDictionary()  # the suspect that made the NaN or infinity in
 
 @contextmanager
 def _unobserved() -> Iterator[None]:
-    """Hides our own ops from autograd and from all modes, such as that of selective checkpointing."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+    """Hides our own ops from autograd, torch.func and all modes, such as that of selective checkpointing."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    no_transforms = (
+        torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack() if is_transformed else nullcontext()
+    )
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad(), no_transforms:
         yield
 
 
@@ -32,15 +45,14 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
     inputs = list(tensors_in([args, list(kwargs.values())]))
     is_recording = torch.is_grad_enabled()
     with torch._C.DisableTorchFunction():
-        is_plain = all(is_readable(x) or not (x.is_floating_point() or x.is_complex()) for x in inputs)
-        is_watched = is_plain and any(map(is_readable, inputs)) and not torch._C._are_functorch_transforms_active()
+        is_watched = all(map(is_plain, inputs)) and any(map(is_readable, inputs))
         in_graph = is_watched and is_recording and any(x.requires_grad for x in inputs)
     if not is_watched:
         return func(*args, **kwargs)
 
     with _unobserved():
         call = Recording(func, args, kwargs, in_graph)
-    first = _get_sequence_nr()
+    first = torch._C._autograd._get_sequence_nr()
     result = func(*args, **kwargs)
     is_in_place = overwrites(func, args, kwargs)
     with torch._C.DisableTorchFunction():
@@ -63,9 +75,11 @@ def _are_new(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
 def _trace_origins(
     suspect: Suspect, inputs: list[Tensor], outputs: list[Tensor], in_graph: bool, is_in_place: bool
 ) -> None:
-    bad = [y for y in outputs if not is_finite(y)]
-    has_bad_leaf = bool(bad) and any(x.is_leaf and x.requires_grad and not is_finite(x) for x in inputs)
-    origin = suspect.origin_of(bad[0], in_graph, has_bad_leaf) if bad else None
+    bad = [y for y in outputs if not is_finite(bare(y))]
+    has_bad_leaf = bool(bad) and any(
+        x.is_leaf and x.requires_grad and not is_finite(bare(x)) for x in inputs if is_readable(x)
+    )
+    origin = suspect.origin_of(bare(bad[0]), in_graph, has_bad_leaf) if bad else None
     for y in outputs if _origins else []:
         _origins.pop(y, None)
     for y in bad if origin else []:
@@ -76,7 +90,7 @@ def _trace_origins(
 
 def _hook_new_nodes(suspect: Suspect, roots: Iterable[tuple[Any, int]], first: int) -> None:
     """Autograd numbers its nodes, so those of one call are the ones from `first` on."""
-    output_of, last = dict(roots), _get_sequence_nr()
+    output_of, last = dict(roots), torch._C._autograd._get_sequence_nr()
     pending = list(output_of)
     while pending:
         node = pending.pop()
@@ -133,7 +147,7 @@ class _Hooks:
 
     @never_compiled_alone
     def _before(self, incoming: object) -> None:
-        self.first_node, self.known = _get_sequence_nr(), self._nested_findings()
+        self.first_node, self.known = torch._C._autograd._get_sequence_nr(), self._nested_findings()
 
     @never_compiled_alone
     def _after(self, emitted: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
@@ -143,18 +157,19 @@ class _Hooks:
             is_watched = all(x is None or is_readable(x) for x in (*emitted, *incoming))
         if is_watched and self._nested_findings() == self.known:
             with _unobserved():
+                emitted, incoming = ([x if x is None else bare(x).detach() for x in xs] for xs in (emitted, incoming))
                 self._follow(self._judge(emitted, incoming), emitted)
-        if not _get_current_graph_task_keep_graph():
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             self.suspect.nodes_to_run -= 1
             if self.suspect.nodes_to_run == 0:
                 self.suspect.release()
 
     def _judge(self, emitted: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> Suspect | None:
         suspect, grad = self.suspect, None if self.output is None else incoming[self.output]
-        results = [x.detach() for x in emitted if x is not None]
+        results = [x for x in emitted if x is not None]
         if grad is not None:
-            suspect.receive(grad.detach())
-        culprit = suspect.check_finite([x.detach() for x in incoming if x is not None], results)
+            suspect.receive(grad)
+        culprit = suspect.check_finite([x for x in incoming if x is not None], results)
         if grad is not None:
             suspect.check_singularity(results)
             suspect.check_digits()
