@@ -271,6 +271,17 @@ def test_a_custom_function_is_blamed_at_its_backward():
 
     (finding,) = audited(lambda x: Root.apply(x * 2).sin(), [0]).findings
     assert (finding.op, finding.line) == ("Root", Root.backward.__code__.co_firstlineno)
+    with gradops.audit() as report:
+        Root.apply(tensor(0.0, requires_grad=True)).backward()
+    assert summary(report) == [("Root", "infinite gradient")]
+
+
+def test_a_call_that_only_one_library_can_differentiate():
+    a, x = tensor(2.0, requires_grad=True), tensor(3.0, requires_grad=True)
+    with gradops.audit() as report:
+        (slope,) = torch.autograd.grad(torch.igamma(a, x) + F.softplus(x, threshold=1), x)
+    assert slope.item() == pytest.approx(3 * math.exp(-3) + 1)
+    assert report.findings == []
 
 
 @pytest.mark.parametrize(

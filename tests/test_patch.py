@@ -277,6 +277,7 @@ def test_only_and_skip():
         ({}, ALL),
         ({"only": "sqrt"}, ["sqrt"]),
         ({"only": ["tanh", "mod"]}, ["tanh", "remainder"]),
+        ({"only": ["power", "expit", "inverse"]}, []),
         ({"only": ()}, []),
         ({"skip": {"remainder"}}, ["sqrt", "tanh"]),
         ({"only": iter(["sqrt", "tanh"]), "skip": "tanh"}, ["sqrt"]),
@@ -352,6 +353,13 @@ def test_threads_keep_their_own_blocks():
     with ThreadPoolExecutor(4) as pool:
         seen = list(pool.map(work, [shared, shared, gradops.patch(only="sqrt"), STOCK]))
     assert seen == [{(*ALL, True)}, {(*ALL, True)}, {("sqrt", False)}, {(False,)}]
+
+
+def test_a_compilation_in_another_thread_changes_nothing(monkeypatch):
+    with gradops.patch():
+        monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)  # all threads share it
+    assert not ran_on_gradops(distributions.Beta(leaf(1), 1).rsample())
+    assert not hasattr(distributions.Beta.rsample, "__wrapped__")
 
 
 def test_a_block_cannot_end_in_another_thread():

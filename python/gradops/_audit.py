@@ -9,7 +9,7 @@ from gradops import _checkpoint, _modes
 from gradops._composites import COMPOSITES
 from gradops._report import Report
 from gradops._routes import ROUTES
-from gradops._watching import watch
+from gradops._watching import watch, watch_roots
 
 
 class AuditMode(_modes.Mode):
@@ -20,9 +20,10 @@ class AuditMode(_modes.Mode):
 
     @_modes.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or not self.settings or getattr(func, "__name__", "") in _ATTRIBUTES:
+        if torch.compiler.is_dynamo_compiling() or not self.settings or getattr(func, "__name__", "") in _ATTRIBUTES:
             return func(*args, **(kwargs or {}))
         if func in COMPOSITES and func not in ROUTES:
+            watch_roots(args, self.settings)
             return COMPOSITES[func](self, args, kwargs or {})
         return watch(func, args, kwargs or {}, self.settings)
 

@@ -74,7 +74,7 @@ def enter(kind: type[Mode], settings: Any) -> None:
     mode = kind(settings)
     mode.outer = _current(kind)
     _replace(kind, mode)
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         _overrides.acquire(mode.overrides)
 
 
@@ -84,7 +84,7 @@ def leave(kind: type[Mode]) -> None:
         raise RuntimeError("gradops: a patch() or audit() block must end in the thread in which it began")
     is_outermost = mode.outer is None or mode.outer.is_shared
     _replace(kind, _process_mode(kind) if is_outermost else mode.outer)
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         _overrides.release(mode.overrides)
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+import gradops
 from gradops import _checkpoint, _modes, distributions
 from gradops._composites import COMPOSITES, Composite
 from gradops._overrides import Override
@@ -57,13 +58,9 @@ class PatchMode(_modes.Mode):
         for function, route, composite in _HANDLED.get(getattr(func, "__name__", ""), ()):
             if function is not func:
                 continue
-            if route is not None and route.op in self.settings:
-                try:
-                    result = route(args, kwargs)
-                except (RuntimeError, TypeError, ValueError, IndexError):
-                    result = None  # torch takes the call, or raises the error that its callers know
-                if result is not None:
-                    return result
+            result = route(args, kwargs) if route is not None and route.op in self.settings else None
+            if result is not None:
+                return result
             if composite is not None:
                 return composite(self, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
@@ -76,11 +73,12 @@ def _ops_named(argument: str, names: str | Iterable[str]) -> frozenset[str]:
     for name in [names] if isinstance(names, str) else names:
         if not isinstance(name, str):
             raise TypeError(f"gradops.patch: {argument} takes names such as 'sqrt', but got {name!r}")
-        if name not in _OP_NAMED:
+        op = _OP_NAMED.get(name) or _OP_NAMED.get(getattr(getattr(gradops, name, None), "__name__", ""))  # an alias
+        if op is None:
             close = difflib.get_close_matches(name, _OPS, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"it routes {', '.join(sorted(_OPS))}"
             raise ValueError(f"gradops.patch: {argument} names {name!r}, which is no op that it routes; {hint}")
-        ops.append(_OP_NAMED[name])
+        ops.append(op)
     return frozenset(ops)
 
 
@@ -98,7 +96,7 @@ class patch(_modes.Scope):
     def __init__(self, *, only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> None:
         chosen = _OPS - _ONLY_ON_REQUEST if only is None else _ops_named("only", only)
         self._ops = chosen if skip is None else chosen - _ops_named("skip", skip)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             _checkpoint.carry(PatchMode)
 
     @property

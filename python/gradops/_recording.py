@@ -174,7 +174,10 @@ class Recording:
             args, kwargs = tuple(map(fresh, self.args)), {key: fresh(x) for key, x in self.kwargs.items()}
             result = self._function(by_gradops)(args, kwargs)
             outputs = [y for y in tensors_in([result]) if y.requires_grad and y.shape == grad.shape]
-            return list(torch.autograd.grad(outputs[-1], leaves, grad, materialize_grads=True)) if outputs else None
+            try:
+                return list(torch.autograd.grad(outputs[-1], leaves, grad, materialize_grads=True)) if outputs else None
+            except NotImplementedError:  # torch lacks a partial, for which the model did not ask
+                return None
 
     def _function(self, by_gradops: bool) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         return self.route if by_gradops and self.route else lambda args, kwargs: self.func(*args, **kwargs)

@@ -39,12 +39,15 @@ class Route:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         """The result from gradops, or None if the call is one for torch."""
-        if not kwargs:
-            return self.adapter(*args) if are_covered(args) else None
-        kwargs = {_KEYWORDS.get(key, key): x for key, x in kwargs.items() if key != "out" or x is not None}
-        if any(key not in self.keywords for key in kwargs) or not are_covered((*args, *kwargs.values())):
-            return None
-        return self.adapter(*args, **kwargs)
+        kwargs = kwargs or {}
+        if kwargs:
+            kwargs = {_KEYWORDS.get(key, key): x for key, x in kwargs.items() if key != "out" or x is not None}
+            if any(key not in self.keywords for key in kwargs):
+                return None
+        try:
+            return self.adapter(*args, **kwargs) if are_covered((*args, *kwargs.values())) else None
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return None  # torch takes the call, or raises the error that its callers know
 
 
 def are_covered(arguments: Iterable[Any]) -> bool:

@@ -68,6 +68,14 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
     return result
 
 
+def watch_roots(args: tuple[Any, ...], reports: Sequence[Report]) -> None:
+    """Of a backward pass. A custom Function whose result is the loss has had no later call to find it."""
+    with torch._C.DisableTorchFunction():
+        roots = [(y.grad_fn, y.output_nr) for y in tensors_in(args[:1]) if isinstance(y.grad_fn, BackwardCFunction)]
+    caller = Suspect(Recording(None, (), {}, in_graph=False), call_site(), reports)
+    _hook_new_nodes(caller, roots, torch._C._autograd._get_sequence_nr())
+
+
 def _are_new(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
     return any(all(y is not x for x in inputs) for y in outputs)
 
