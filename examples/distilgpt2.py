@@ -47,14 +47,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20, help="training steps")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    parser.add_argument("--text", type=Path, help="the text to learn; by default, Python's language reference")
+    parser.add_argument("--text", type=Path, help="the text to learn; by default, a page of Python's manual")
     parser.add_argument("--plot", type=Path, default=Path("distilgpt2.png"), help="where to save the loss curves")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     if options.text and not options.text.is_file():
         parser.error(f"there is no file {options.text}")
-    text = options.text.read_text(errors="replace") if options.text else "\n".join(topics.values())
+    text = options.text.read_text(errors="replace") if options.text else topics["with"]
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(tokens) < LENGTH:

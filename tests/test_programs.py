@@ -39,7 +39,7 @@ def test_benchmarks_run(device):
 def test_code_in_the_docs(page):
     """Each `print` is followed by a comment with what it prints."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    expected = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
+    expected = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert expected
     assert assert_runs(code).splitlines() == expected
 
