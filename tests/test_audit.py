@@ -59,6 +59,8 @@ FAULTS = [
     (lambda x: (x * GAPS).nansum(), [2], "mul", "NaN from a zero gradient", [2, nan], "gradops.patch()"),
     (lambda x: (2 * x.sqrt()).cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
     (lambda x: gradops.cos(gradops.sqrt(x)), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
+    (lambda x: gradops.cbrt(x) ** 3, [1, 0], "cbrt", "zero times an infinite slope", [0], "true limit"),
+    (lambda x: gradops.inplace.sqrt_(x + 0), [1, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
     (lambda x: x.log(), [2, -1], "log", "NaN value", [-1], "positive"),
     (lambda x: (x.log() * x).tanh() @ x, [2, -1], "log", "NaN value", [-1], "positive"),
     (lambda x: x * tensor([-1.0]).sqrt(), [2], "sqrt", "NaN value", [-1], "negative"),

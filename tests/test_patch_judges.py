@@ -22,7 +22,8 @@ ROUTED = """
     pow exp expm1 log log2 log10 log1p logaddexp sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     sigmoid clamp clamp_min clamp_max erf erfinv lgamma digamma polygamma special.polygamma igamma igammac
     __radd__ __rsub__ __rmul__ __rdiv__ __rmod__ __rpow__
-    relu leaky_relu prelu smooth_l1_loss logsigmoid softplus softsign mish gelu
+    relu leaky_relu prelu smooth_l1_loss logsigmoid softplus softsign mish gelu silu
+    logit sinc erfc special.erfcx special.ndtr special.log_ndtr xlogy
     diag tril triu trace cross linalg.cross linalg.inv linalg.inv_ex linalg.solve linalg.solve_ex cholesky
     linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet
     tanhshrink local_response_norm gaussian_nll_loss multilabel_soft_margin_loss normalize

@@ -78,7 +78,7 @@ def anywhere(masks: Iterable[Tensor]) -> Tensor:
 
 
 def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    name = getattr(func, "__name__", "")
+    name = getattr(func, "__name__", "").split(".")[0]
     is_operator = name == "__setitem__" or (name.startswith("__i") and func in ROUTES)
     is_named_so = is_operator or (name.endswith("_") and not name.endswith("__"))
     return bool(args) and isinstance(args[0], Tensor) and (is_named_so or bool(kwargs.get("inplace")))
@@ -92,10 +92,10 @@ class Recording:
         self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
         self.op = self.route.op if self.route else name_of(func)
         # Running any other call again might draw random numbers.
-        is_known = self.op != "rsample" if self.route else self.is_direct and self.op in ELEMENTWISE
-        self.can_replay = in_graph and is_known
-        self.is_elementwise = self.can_replay and self.op in ELEMENTWISE
-        self.may_lose_digits = self.can_replay and (
+        is_own_elementwise = self.is_direct and torch.Tag.pointwise in getattr(func, "tags", ())
+        self.can_replay = in_graph and (self.op != "rsample" if self.route else is_own_elementwise)
+        self.is_elementwise = self.can_replay and (is_own_elementwise or self.op in ELEMENTWISE)
+        self.may_lose_digits = (self.can_replay and not self.is_direct) and (
             self.op not in PIECEWISE_LINEAR if self.is_elementwise else self.op in ("norm", "logsumexp")
         )
         self.wants_gradient: set[int] = set()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradops import _activations, _arithmetic, _build_info, _powers, _special, _trigonometric, linalg
+from gradops import _activations, _arithmetic, _build_info, _log_space, _powers, _special, _trigonometric, linalg
 from gradops import _signatures as to
 from gradops._signatures import Adapter
 
@@ -111,15 +111,15 @@ def _add_elementwise() -> None:
     }
     ops = {
         name: op
-        for module in (_activations, _arithmetic, _powers, _special, _trigonometric)
+        for module in (_activations, _arithmetic, _log_space, _powers, _special, _trigonometric)
         for name, op in vars(module).items()
     }
     for adapt, names in [
         (to.unary, "neg abs rad2deg deg2rad square log log2 log10 log1p sin cos asin acos atan sinh cosh"),
-        (to.unary, "asinh acosh atanh log_sigmoid softsign erf erfinv lgamma digamma"),
-        (to.unary_on_copy, "reciprocal rsqrt expm1 tan tanh sigmoid"),
+        (to.unary, "asinh acosh atanh log_sigmoid softsign erf erfinv lgamma digamma sinc erfc erfcx log_ndtr"),
+        (to.unary_on_copy, "reciprocal rsqrt expm1 tan tanh sigmoid ndtr"),
         (to.unary_on_copy_of_half, "exp sqrt"),
-        (to.binary, "mod hypot pow logaddexp atan2 gammainc gammaincc"),
+        (to.binary, "mod hypot pow logaddexp atan2 gammainc gammaincc xlogy"),
         (to.with_alpha, "add sub"),
     ]:
         for name in names.split():
@@ -150,7 +150,9 @@ def _add_elementwise() -> None:
     _add("smooth_l1", to.smooth_l1_kernel, torch._C._nn.smooth_l1_loss)
     _add_named("softplus", to.softplus)
     _add_named("gelu", to.gelu)
-    _add_named("mish", to.mish)
+    _add_named("mish", to.with_inplace_flag(_activations.mish))
+    _add_named("silu", to.with_inplace_flag(_activations.silu))
+    _add_named("logit", to.logit)
     _add("polygamma", to.polygamma, torch.polygamma, torch.special.polygamma)
     _add("polygamma", to.polygamma_method, Tensor.polygamma)
     _add("polygamma", to.in_place(to.polygamma_method), Tensor.polygamma_)

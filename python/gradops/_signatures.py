@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradops import _activations, _arithmetic, _sampling, _special, linalg
+from gradops import _activations, _arithmetic, _log_space, _sampling, _special, linalg
 
 Adapter = Callable[..., Any]
 _RESULTS: Any = torch.return_types  # its stubs lack those of torch.linalg
@@ -173,11 +173,16 @@ def gelu(input: Tensor, *, approximate: Any = "none") -> Tensor:
     return _activations.gelu(input, approximate)
 
 
-def mish(input: Tensor, inplace: bool = False) -> Any:
-    return _mish_in_place(input) if inplace else _activations.mish(input)
+def with_inplace_flag(op: Adapter) -> Adapter:
+    overwrite = in_place(op)
+    return lambda input, inplace=False: overwrite(input) if inplace else op(input)
 
 
-_mish_in_place = in_place(_activations.mish)
+def logit(input: Tensor, eps: float | None = None) -> Tensor | None:
+    """A half type would round the bound `1 - eps` to 1."""
+    if eps is None or eps < 0:
+        return _log_space.logit(input)
+    return _log_space.logit(_activations.clip(_widened(input), eps, 1 - eps)).to(input.dtype) if eps < 0.5 else None
 
 
 def polygamma(n: int, input: Tensor) -> Tensor:

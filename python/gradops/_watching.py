@@ -56,7 +56,7 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
     result = func(*args, **kwargs)
     is_in_place = overwrites(func, args, kwargs)
     with torch._C.DisableTorchFunction():
-        outputs = [y for y in tensors_in([args[0] if is_in_place else result]) if is_readable(y)]
+        outputs = [y for y in tensors_in([args[0] if is_in_place and result is None else result]) if is_readable(y)]
         if not outputs or "empty" in call.op or not (is_in_place or "out" in kwargs or _are_new(outputs, inputs)):
             return result
         suspect = Suspect(call, call_site(), reports)
