@@ -106,6 +106,11 @@ def test_a_saturated_slope_in_every_mode(tanh, mode):
         "torch.special.logit(x, eps=0.3)",
         "x.clone().logit_(0.3)",
         "torch.xlogy(self=2, other=x)",
+        "F.normalize(x * 1e-12, dim=0)",
+        "F.normalize(x, dim=(0, 1))",
+        "x.float().norm(dtype=torch.float64)",
+        "torch.linalg.vector_norm(x, axis=[], keepdims=True)",
+        "torch.special.logsumexp(x, (0, 1))",
         "nn.PReLU(3).double()(x)",
         "nn.LPPool1d(2, 2)(x)",
         "nn.Tanhshrink()(x)",
@@ -166,6 +171,9 @@ class Picky(torch.Tensor):
         "F.softplus(x, threshold=0.5)",
         "F.softplus(x, beta=0)",
         "x.logit(0.7)",
+        "x.norm(1)",
+        "torch.linalg.norm(x, 2)",
+        "torch.norm(x, 'nuc')",
         "torch.polygamma(201, x + 80)",
         "F.relu(x - 0.5, inplace=True)",
         "x.clone().div_(3)",
@@ -197,6 +205,9 @@ def test_calls_that_are_left_to_torch(expression):
         "F.gelu(x, approximate='fast')",
         "F.smooth_l1_loss(x, x, beta=-1.0)",
         "x[None].trace()",
+        "x.norm(dtype=torch.float16)",
+        "x.norm(dim=(0, 0))",
+        "torch.linalg.norm(x[0], 'fro')",
         "torch.linalg.inv(x * 0)",
         "torch.linalg.cholesky(-x)",
         "torch.linalg.solve(x, x.double())",
@@ -243,6 +254,16 @@ def test_mixed_types_promote_as_in_torch(name):
             torch.testing.assert_close(function(x, y), expected, msg=lambda text: f"{x!r}, {y!r}: {text}")  # noqa: B023
 
 
+def test_the_reductions_at_their_edges():
+    with gradops.patch():
+        assert_same(value_and_gradients(lambda x: F.normalize(x, dim=0), [leaf(0, 0)]), [torch.zeros(2)] * 2)
+        assert_same(value_and_gradients(lambda x: F.normalize(x, dim=0, eps=0.5), [leaf(0)])[1], torch.tensor([2.0]))
+        assert_same(F.normalize(leaf(0, 6e4, 0, dtype=torch.float16), dim=0).tolist(), [0.0, 1.0, 0.0])
+        assert torch.linalg.norm(leaf(3e30, 4e30)).item() == pytest.approx(5e30)
+        masked = value_and_gradients(lambda x: x.logsumexp(1)[1], [leaf([-math.inf] * 2, [0, 0])])[1]
+    assert masked.tolist() == [[0, 0], [0.5, 0.5]]
+
+
 def test_a_plain_subclass_is_routed_and_keeps_its_class():
     with gradops.patch():
         y = leaf(10).as_subclass(Plain).tanh()
@@ -263,7 +284,23 @@ def test_in_place_ops_write_through_views_and_keep_the_layout():
 
 @pytest.mark.parametrize(
     "expression",
-    ["2 / x", "2**x", "x**2", "x.square()", "x.clone().exp_()", "F.smooth_l1_loss(x, x)", "F.softsign(x)"],
+    [
+        "2 / x",
+        "2**x",
+        "x**2",
+        "x.square()",
+        "x.clone().exp_()",
+        "F.smooth_l1_loss(x, x)",
+        "F.softsign(x)",
+        "x.norm()",
+        "torch.norm(x, dim=1)",
+        "torch.linalg.norm(x)",
+        "torch.linalg.matrix_norm(x)",
+        "x.norm(dtype=x.dtype)",
+        "F.normalize(x)",
+        "x.logsumexp(1)",
+        "x.logit(0.1)",
+    ],
 )
 def test_types_under_cuda_autocast_without_a_gpu(expression, monkeypatch):
     monkeypatch.setattr(gradops._routes, "_DEVICES", ("cuda",))
@@ -468,9 +505,11 @@ def test_compiled_code_follows_the_patch_in_force():
 
 
 def spellings(x):
-    """Each entry is NaN or has a slope of 0 at 10 or -9, unless it is routed."""
+    """A negative entry gets a NaN gradient unless every root is routed."""
     masked = [x**0.5, x.clone().sqrt_(), 2 / x.sqrt(), 2 ** torch.sqrt(input=x), F.mish(x.sqrt().clone(), True)]
-    pooled = F.lp_pool1d(x[None], 1.5, 1)[0] + F.normalize(x, p=1, dim=0)
+    pooled = (
+        F.lp_pool1d(x[None], 1.5, 1)[0] + F.normalize(x, p=1, dim=0) + F.normalize(x, 2, 0) * x.norm() + x.logsumexp(0)
+    )
     recomputed = checkpoint(lambda x: F.tanhshrink(x.sqrt()), x, use_reentrant=False)
     return torch.where(x > 0, 1 - sum(masked) + pooled + recomputed, 0)
 
@@ -480,6 +519,7 @@ def test_compile_gives_the_eager_result(backend):
     with gradops.patch():
         got, expected = (value_and_gradients(f, [leaf(10, -9)]) for f in (compiled(spellings, backend), spellings))
     torch.testing.assert_close(got, expected)
+    assert got[1].isfinite().all()
 
 
 def with_block(x):

@@ -26,10 +26,11 @@ ROUTED = """
     logit sinc erfc special.erfcx special.ndtr special.log_ndtr xlogy
     diag tril triu trace cross linalg.cross linalg.inv linalg.inv_ex linalg.solve linalg.solve_ex cholesky
     linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet
+    logsumexp norm linalg.norm linalg.vector_norm linalg.matrix_norm
     tanhshrink local_response_norm gaussian_nll_loss multilabel_soft_margin_loss normalize
 """
-# gradops has no rounding modes, builds diag of torch's ops, and leaves these samples' low thresholds to torch.
-NO_NODE_OF_OURS = ["div.floor_rounding", "div.trunc_rounding", "diag", "nn.functional.softplus"]
+# gradops has no rounding modes or other norms, builds diag of torch's ops, and leaves low thresholds to torch.
+NO_NODE_OF_OURS = ["div.floor_rounding", "div.trunc_rounding", "norm.nuc", "norm.inf", "diag", "nn.functional.softplus"]
 # torch's trigamma has only nine digits.
 TOLERANCE = {"rtol": 1e-8, "atol": 1e-9, "equal_nan": True}
 INFOS = [info for info in op_db if info.name.removeprefix("nn.functional.") in ROUTED.split()]

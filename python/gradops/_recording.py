@@ -18,6 +18,7 @@ from gradops._routes import ELEMENTWISE, FLOATS, ROUTES, name_of
 PIECEWISE_LINEAR = frozenset(
     {"add", "sub", "neg", "mul", "abs", "relu", "leaky_relu", "clip", "copysign", "mod", "rad2deg", "deg2rad"}
 )
+_MAY_OVERWRITE = "_if_safe"  # the ops behind gradops.inplace
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
@@ -80,7 +81,7 @@ def anywhere(masks: Iterable[Tensor]) -> Tensor:
 def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     name = getattr(func, "__name__", "").split(".")[0]
     is_operator = name == "__setitem__" or (name.startswith("__i") and func in ROUTES)
-    is_named_so = is_operator or (name.endswith("_") and not name.endswith("__"))
+    is_named_so = is_operator or (name.endswith(("_", _MAY_OVERWRITE)) and not name.endswith("__"))
     return bool(args) and isinstance(args[0], Tensor) and (is_named_so or bool(kwargs.get("inplace")))
 
 
@@ -90,9 +91,11 @@ class Recording:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
         self.func, self.route = func, ROUTES.get(func)
         self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
-        self.op = self.route.op if self.route else name_of(func)
+        self.op = self.route.op if self.route else name_of(func).removesuffix(_MAY_OVERWRITE)
         # Running any other call again might draw random numbers.
-        is_own_elementwise = self.is_direct and torch.Tag.pointwise in getattr(func, "tags", ())
+        is_own_elementwise = self.is_direct and (
+            self.op in ELEMENTWISE or torch.Tag.pointwise in getattr(func, "tags", ())
+        )
         self.can_replay = in_graph and (self.op != "rsample" if self.route else is_own_elementwise)
         self.is_elementwise = self.can_replay and (is_own_elementwise or self.op in ELEMENTWISE)
         self.may_lose_digits = (self.can_replay and not self.is_direct) and (

@@ -158,6 +158,16 @@ def _add_elementwise() -> None:
     _add("polygamma", to.in_place(to.polygamma_method), Tensor.polygamma_)
 
 
+def _add_reductions() -> None:
+    _add_named("logsumexp", to.logsumexp)
+    _add("norm", to.norm, torch.norm)
+    _add("norm", to.norm_method, Tensor.norm)
+    _add("norm", to.linalg_norm, torch.linalg.norm)
+    _add("norm", to.vector_norm, torch.linalg.vector_norm)
+    _add("norm", to.matrix_norm, torch.linalg.matrix_norm)
+    _add("normalize", to.normalize, F.normalize)
+
+
 def _add_linear_algebra() -> None:
     for op in (linalg.diag, linalg.tril, linalg.triu):
         _add_named(op.__name__, to.with_diagonal(op))
@@ -177,5 +187,6 @@ def _add_linear_algebra() -> None:
 
 _add_elementwise()
 ELEMENTWISE = frozenset(route.op for route in ROUTES.values()) - {"prelu", "smooth_l1"}  # as torch spells them
+_add_reductions()
 _add_linear_algebra()
 _add("rsample", to.standard_gamma, torch._standard_gamma)

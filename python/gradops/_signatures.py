@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradops import _activations, _arithmetic, _log_space, _sampling, _special, linalg
+from gradops import _activations, _arithmetic, _log_space, _reductions, _sampling, _special, linalg
 
 Adapter = Callable[..., Any]
 _RESULTS: Any = torch.return_types  # its stubs lack those of torch.linalg
+_NORMALIZE_EPS = 1e-12
 _REDUCTIONS = ("none", "mean", "sum")
 
 
@@ -195,6 +196,54 @@ def polygamma_method(input: Tensor, n: int) -> Tensor:
 
 def standard_gamma(input: Tensor) -> Tensor:
     return _sampling.positive(_sampling.standard_gamma(input, input.shape), input.dtype)
+
+
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    return _reductions.logsumexp(input, dim, keepdim)
+
+
+def _rank_of(input: Tensor, dim: Any) -> int:
+    """How many dimensions a norm spans."""
+    return input.dim() if dim is None else len(dim) if isinstance(dim, (tuple, list)) else 1
+
+
+def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if ord != 2 or not (
+        dtype is None or (dtype.is_floating_point and dtype == torch.promote_types(input.dtype, dtype))
+    ):
+        return None
+    return _reductions.norm(input if dtype is None else input.to(dtype), dim if _rank_of(input, dim) else None, keepdim)
+
+
+def matrix_norm(
+    input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    return vector_norm(input, 2, dim, keepdim, dtype=dtype) if ord == "fro" and _rank_of(input, dim) == 2 else None
+
+
+def linalg_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """The 2-norm of a matrix is not the Euclidean one."""
+    rank = _rank_of(input, dim)
+    is_euclidean = (dim is None or rank in (1, 2)) if ord is None else (ord, rank) in ((2, 1), ("fro", 2))
+    return vector_norm(input, 2, dim, keepdim, dtype=dtype) if is_euclidean else None
+
+
+def norm_method(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    is_euclidean = p is None or p == 2 or (p == "fro" and (dim is None or _rank_of(input, dim) <= 2))
+    return vector_norm(input, 2, dim, keepdim, dtype=dtype) if is_euclidean else None
+
+
+def norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return norm_method(input, p, dim, keepdim, dtype)
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = _NORMALIZE_EPS) -> Tensor | None:
+    """torch's `x / max(norm, eps)`, but flat at the zero vector, unless the model chose an `eps` of its own."""
+    if p != 2 or eps != _NORMALIZE_EPS or isinstance(dim, (tuple, list)) or dim is None:
+        return None
+    input = _as_in_autocast(input, "cuda")
+    shrinkage = _activations.clip(_arithmetic.div(_reductions.norm(input, dim, True), eps), None, 1)
+    return _arithmetic.mul(_reductions.normalize(input, dim), shrinkage)
 
 
 def with_diagonal(op: Adapter) -> Adapter:
