@@ -82,3 +82,21 @@ def test_audit_names_the_line_and_patch_makes_the_model_train(tmp_path):
 
 def test_overhead_benchmark_runs():
     assert "under audit()" in output_of("benchmarks/patch_overhead.py", "--rounds", "1")
+
+
+def test_lanczos_matches_the_dense_hessian():
+    pytest.importorskip("sklearn")
+    rows = re.findall(r"^Hessian, \w+(.*)", output_of("examples/hessian_spectrum.py", "--steps", "30"), re.MULTILINE)
+    lanczos, dense = ([float(value) for value in row.split()] for row in rows)
+    assert len(dense) == 5
+    assert lanczos == pytest.approx(dense, rel=1e-8)
+
+
+def test_in_place_benchmark_sees_the_memory():
+    output = output_of("benchmarks/inplace_speed.py", "--sizes", "5000", "--seconds", "0")
+    assert re.findall(r"us, (\d+)", output) == ["0", "0", "2"]
+
+
+def test_reduction_benchmark_runs(device):
+    arguments = ["--shrink", "500", "--seconds", "0", "--device", device]
+    assert "Geometric mean" in output_of("benchmarks/reduction_speed.py", *arguments)

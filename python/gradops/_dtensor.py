@@ -19,6 +19,7 @@ _DTENSOR = "torch.distributed.tensor"
 def _register_rules() -> None:
     from torch.distributed.tensor import DTensor, Replicate, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
     from torch.distributed.tensor.experimental import register_sharding
 
     def layouts(outputs: int, own_dims: int, reduces: bool, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
@@ -42,14 +43,17 @@ def _register_rules() -> None:
             if not (reduces and -from_end in arguments[-1])
         ]
 
+    propagator = DTensor._op_dispatcher.sharding_propagator
     for op in matrix_ops():
         register_sharding(op)(partial(layouts, len(op._schema.returns), 2, False))
     for op in reduction_ops():
         register_sharding(op)(partial(layouts, len(op._schema.returns), 0, True))
+        # DTensor caches its choice, and would leave the list of dimensions out of the key.
+        propagator.op_to_schema_info[op] = RuntimeSchemaInfo(static_argnum=len(op._schema.arguments) - 1)
     for op in pointwise_ops():
         register_sharding(op)(partial(layouts, len(op._schema.returns), 0, False))
         if op._overloadname == "Scalar_Tensor":
-            strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
+            strategies = propagator.op_strategy_funcs
             strategies[op] = partial(_with_mesh_of_any_argument, strategies[op])
 
 
