@@ -1,6 +1,10 @@
 """Values and derivatives against mpmath, on every instruction set."""
 
+import math
+from fractions import Fraction
+
 import mpmath as mp
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
@@ -88,6 +92,30 @@ def test_known_hard_points_in_relative_error(target, name, dtype, point):
         exact = [mp.mpf(mp.re(f(*(mp.mpf(x.item()) for x in operands)))) for f in exact_functions(op, 1)]
     for got, want in zip(computed(op, operands, 1), exact, strict=True):
         assert ulps(got.item(), want, abs(want), dtype) <= op.ulps
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
+def test_angles_next_to_a_quarter_turn_at_each_exponent(target, dtype):
+    """The continued fraction of 2^e / (pi / 2) gives the significand that cancels most."""
+    info, points = torch.finfo(dtype), []
+    bits, top = round(1 - math.log2(info.eps)), math.frexp(info.max)[1]
+    with mp.workprec(top + 300):
+        for exponent in range(10 - bits, top - bits + 1):
+            ratio = Fraction(int(mp.ldexp(2 / mp.pi, exponent + 200)), 2**200)
+            points.append(math.ldexp(ratio.limit_denominator(2**bits - 1).denominator, exponent))
+        x = torch.tensor(points, dtype=dtype, device=target)
+        for name in ["sin", "cos", "tan"]:
+            exact = [getattr(mp, name)(point) for point in points]
+            got = getattr(gradops, name)(x).tolist()
+            assert max(ulps(y, want, abs(want), dtype) for y, want in zip(got, exact, strict=True)) <= 4
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
+def test_mod_is_exact_for_any_bits(target, dtype):
+    x, y = torch.randint(256, (2, 200_000 * dtype.itemsize), dtype=torch.uint8).view(dtype)
+    with np.errstate(all="ignore"):
+        exact = torch.from_numpy(np.remainder(x.numpy(), y.numpy()))
+    torch.testing.assert_close(gradops.mod(x.to(target), y.to(target)).cpu(), exact, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 7, 30, 200])

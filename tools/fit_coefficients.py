@@ -317,24 +317,33 @@ def constants() -> list[str]:
     return lines
 
 
-def table(comment: str, kind: str, name: str, entries: list[str]) -> list[str]:
-    return [
-        "",
-        f"// {comment}",
-        f"GRADOPS_INLINE {kind} {name}(int index) {{",
-        f"static constexpr {kind} entries[] = {{{', '.join(entries)}}};",
-        "return entries[index];",
-        "}",
-    ]
+def array(name: str, entries: list[str]) -> str:
+    return f"static constexpr double {name}[] = {{{', '.join(entries)}}};"
+
+
+def two_over_pi_digits(kind: str, count: int) -> list[str]:
+    """Signed digits, so that a product with a whole significand leaves a bit to spare."""
+    digits, base = [], 2 ** (BITS[kind] - 1)
+    with mp.workprec(1500):
+        rest = 2 / mp.pi
+        for _ in range(count):
+            digits.append(literal(mp.nint(rest) / base))
+            rest = (rest - mp.nint(rest)) * base
+    return digits
 
 
 def tables() -> list[str]:
-    with mp.workprec(1400):
-        words = [f"0x{int(mp.ldexp(2 / mp.pi, 64 * i)) % 2**64:016x}" for i in range(20)]
-    bernoulli = [literal(mp.bernoulli(2 * k) / mp.factorial(2 * k)) for k in range(9)]
+    counts = {"float": 10, "double": 24}  # five from the first that counts at the largest exponent
     return [
-        *table("The bits of 2 / pi, 64 a word, from its whole part on.", "uint64_t", "two_over_pi_word", words),
-        *table("B_2k / (2k)! for k = index.", "double", "bernoulli_over_factorial", bernoulli),
+        "\n// 2 / pi is the sum of these times epsilon^(index - 1). Each is a multiple of epsilon, of at most 1/2.",
+        "template <class V> constexpr int kTwoOverPiDigits = V::is_single ? {} : {};".format(*counts.values()),
+        "template <class V> GRADOPS_INLINE double two_over_pi_digit(int index) {",
+        *(array(f"{kind}s", two_over_pi_digits(kind, count)) for kind, count in counts.items()),
+        "return V::is_single ? floats[index] : doubles[index];\n}",
+        "\n// B_2k / (2k)! for k = index.",
+        "GRADOPS_INLINE double bernoulli_over_factorial(int index) {",
+        array("entries", [literal(mp.bernoulli(2 * k) / mp.factorial(2 * k)) for k in range(9)]),
+        "return entries[index];\n}",
     ]
 
 

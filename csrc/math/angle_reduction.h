@@ -1,8 +1,6 @@
 // Reduces an angle by quarter turns, with full relative accuracy over the whole finite range.
 #pragma once
 
-#include <string.h>
-
 #include "math/fitted.h"
 #include "math/wide.h"
 
@@ -16,38 +14,52 @@ template <class V> struct ReducedAngle {
   GRADOPS_INLINE typename V::Mask is_odd() const { return sign_bit(V::from_bits(quadrant << (V::width - 1))); }
 };
 
-// Payne and Hanek (1983): of the bits of 2 / pi, only a window of 192 reaches the two lowest whole bits and the
-// fraction of the product. No double is nearer than 2^-62 to a quarter turn, which leaves 64 good bits.
-template <class V> GRADOPS_OUTLINE ReducedAngle<V> reduce_large_angle(V angle) {
-  using T = typename V::Element;
-  using Pair = unsigned __int128;
-  T highs[V::lanes], lows[V::lanes], quadrants[V::lanes];
-  angle.store(highs);
-  for (int lane = 0; lane < V::lanes; ++lane) {
-    const double x = highs[lane];
-    highs[lane] = lows[lane] = quadrants[lane] = static_cast<T>(kNan);
-    if (!(x >= 1 && x <= Format<double>::huge)) continue;
-    uint64_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    const uint64_t significand = (bits & ((1ull << 52) - 1)) | (1ull << 52);
-    const int start = static_cast<int>(bits >> 52) - 1075 - 2 + 64;  // the table begins with 64 zeros
-    Pair products[3];
-    for (int i = 0; i < 3; ++i) {
-      const Pair words = Pair{two_over_pi_word(start / 64 + i)} << 64 | two_over_pi_word(start / 64 + i + 1);
-      products[i] = Pair{significand} * static_cast<uint64_t>(words >> (64 - start % 64));
-    }
-    const Pair turns = (products[0] << 64) + products[1] + (products[2] >> 64);  // 2 whole bits, 126 of fraction
-    const Pair fraction = turns << 2;                                            // signed, in [-1/2, 1/2)
-    const double top = static_cast<double>(static_cast<int64_t>(fraction >> 64) >> 11) * 0x1p-53;
-    const double middle = static_cast<double>(static_cast<uint64_t>(fraction >> 22) & ((1ull << 53) - 1)) * 0x1p-106;
-    const double bottom = static_cast<double>(static_cast<uint64_t>(fraction) & ((1ull << 22) - 1)) * 0x1p-128;
-    const double high = top + middle;
-    highs[lane] = static_cast<T>(high);
-    lows[lane] = static_cast<T>((high - highs[lane]) + ((middle - (high - top)) + bottom));
-    quadrants[lane] = static_cast<T>(static_cast<int>((turns + (Pair{1} << 125)) >> 126));
+// Up to here the rounded 2 / pi widens the rest by under 1%, which the fitted polynomials allow for.
+template <class V> constexpr double kLargeAngle = V::is_single ? 0x1p17 : 0x1p44;
+
+// Digit kFirst + index of 2 / pi, where `has` holds the bits of the index. A tree of selects beats a gather.
+template <class V, int kFirst, int kBit> GRADOPS_INLINE V digit_of_two_over_pi(const typename V::Mask* has) {
+  if constexpr (kBit < 0) {
+    return two_over_pi_digit<V>(kFirst);
+  } else if constexpr (kFirst + (1 << kBit) >= kTwoOverPiDigits<V>) {
+    return digit_of_two_over_pi<V, kFirst, kBit - 1>(has);
+  } else {
+    return select(has[kBit], digit_of_two_over_pi<V, kFirst + (1 << kBit), kBit - 1>(has),
+                  digit_of_two_over_pi<V, kFirst, kBit - 1>(has));
   }
-  const Wide<V> rest = Wide<V>{V::load(highs), V::load(lows)} * wide_constant<V>(kPi / 2, kPiRest / 2);
-  return {(V::load(quadrants) + kRoundingShift<V>).bits(), exact_ordered_sum(rest.high, rest.low)};
+}
+
+// Payne and Hanek (1983), as a long multiplication in base 1 / epsilon, where each step is exact. The leading digits
+// of 2 / pi give only whole turns. The next five give the rest to epsilon^3, and no float is nearer than 2^-30 to a
+// quarter turn, nor any double than 2^-62.
+template <class V> GRADOPS_OUTLINE ReducedAngle<V> reduce_large_angle(V angle) {
+  constexpr int kBits = V::is_single ? 3 : 5;  // of the index of the first digit that counts
+  const Scaled<V> parts = split_whole(max(V(kLargeAngle<V>), angle));
+  const V whole = parts.fraction;
+  V shift = parts.exponent + (V::fraction_bits - 2);
+  typename V::Mask has[kBits];
+  GRADOPS_ALWAYS_UNROLL
+  for (int bit = kBits - 1; bit >= 0; --bit) {
+    has[bit] = shift >= V::fraction_bits << bit;
+    shift = shift - select(has[bit], V::fraction_bits << bit, 0);
+  }
+  const V digits[] = {digit_of_two_over_pi<V, 0, kBits - 1>(has), digit_of_two_over_pi<V, 1, kBits - 1>(has),
+                      digit_of_two_over_pi<V, 2, kBits - 1>(has), digit_of_two_over_pi<V, 3, kBits - 1>(has),
+                      digit_of_two_over_pi<V, 4, kBits - 1>(has)};
+  // Each term is the fraction of one product, and the whole part that the next one carries.
+  V terms[4], unit = power_of_two(shift, 2), carry = round(whole * digits[0]);
+  GRADOPS_ALWAYS_UNROLL
+  for (int k = 0; k < 4; ++k) {
+    const V fraction = fma(whole, digits[k], -carry);
+    carry = k < 3 ? round(whole * digits[k + 1]) : whole * digits[k + 1];
+    terms[k] = fma(carry, V::epsilon, fraction) * unit;
+    unit = unit * V::epsilon;
+  }
+  const V first = fma(round(0.25 * terms[0]), -4, terms[0]), quadrant = round(first + terms[1]);
+  const Wide<V> head = exact_ordered_sum(first - quadrant, terms[1]), sum = exact_ordered_sum(head.high, terms[2]);
+  const Wide<V> turns{select(is_finite(angle), sum.high, kNan), sum.low + (head.low + terms[3])};
+  const Wide<V> rest = exact_ordered_sum(turns.high, turns.low) * wide_constant<V>(kPi / 2, kPiRest / 2);
+  return {(quadrant + kRoundingShift<V>).bits(), exact_ordered_sum(rest.high, rest.low)};
 }
 
 // For an angle >= 0. Subtracts pi / 2 in three parts (Cody and Waite 1980); the first step is exact.
@@ -60,8 +72,7 @@ template <bool kWide, class V> GRADOPS_INLINE ReducedAngle<V> reduce_angle(V ang
     const Wide<V> second = exact_product(n, V(-kHalfPi2<V>)), sum = exact_ordered_sum(head, second.high);
     reduced.rest = exact_ordered_sum(sum.high, fma(n, -kHalfPi3<V>, sum.low + second.low));
   }
-  // Up to here the rounded 2 / pi widens the rest by under 1%, which the fitted polynomials allow for.
-  const auto large = angle > by_type<V>(0x1p17, 0x1p44);
+  const auto large = angle > kLargeAngle<V>;
   if (any(large)) [[unlikely]] {
     const ReducedAngle<V> far = reduce_large_angle(angle);
     reduced = {select(large, V::from_bits(far.quadrant), shifted).bits(),

@@ -35,9 +35,9 @@ template <class V> GRADOPS_INLINE V sign(V x) { return select(x > 0, 1, select(x
 // number, and leaves that in the low bits of the sum.
 template <class V> constexpr double kRoundingShift = 1.5 / V::epsilon;
 
-// 2^n for a whole n in the range of normal exponents.
-template <class V> GRADOPS_INLINE V power_of_two(V n) {
-  return V::from_bits((n + (kRoundingShift<V> + V::bias)).bits() << V::fraction_bits);
+// 2^(n + lift) for a whole sum in the range of normal exponents.
+template <class V> GRADOPS_INLINE V power_of_two(V n, int lift = 0) {
+  return V::from_bits((n + (kRoundingShift<V> + V::bias + lift)).bits() << V::fraction_bits);
 }
 
 // x 2^n for a whole n of up to twice the range of normal exponents.
@@ -45,8 +45,8 @@ template <class V> GRADOPS_INLINE V scale(V x, V n) {
   if constexpr (V::R::has_scale) {
     return V::native_scale(x, n);
   } else {
-    const V half = (n * 0.5 + kRoundingShift<V>)-kRoundingShift<V>;
-    return x * power_of_two(half) * power_of_two(n - half);
+    const auto fields = (n + (kRoundingShift<V> + 2 * V::bias)).bits(), half = fields >> 1;  // of two exponents
+    return x * V::from_bits(half << V::fraction_bits) * V::from_bits((fields - half) << V::fraction_bits);
   }
 }
 
@@ -57,7 +57,7 @@ template <class V> GRADOPS_INLINE V scale_far(V x, V n) {
   } else {
     n = clamp(n, -3 * (V::bias - 2), 3 * (V::bias - 2));
     const V third = round(n * (1.0 / 3)), step = power_of_two(third);
-    return x * step * step * power_of_two(n - third - third);
+    return x * step * step * power_of_two(fma(third, -2, n));
   }
 }
 
@@ -67,6 +67,16 @@ template <class V> struct Scaled {
   V fraction, exponent;
   GRADOPS_INLINE V value() const { return scale(fraction, exponent); }
   GRADOPS_INLINE V times(V factor) const { return scale(fraction * factor, exponent); }
+};
+
+// The same for an exponent from -(bias + 79) to 0 and a product under 2^40. One variable factor then suffices.
+template <class V> struct ScaledDown {
+  V fraction, exponent;
+  GRADOPS_INLINE V value() const { return times(1); }
+  GRADOPS_INLINE V times(V factor) const {
+    if constexpr (V::R::has_scale) return scale(fraction * factor, exponent);
+    return fraction * factor * power_of_two(exponent, 80) * 0x1p-80;
+  }
 };
 
 // A positive normal x, with the fraction in [sqrt(1/2), sqrt(2)).
@@ -85,6 +95,13 @@ template <class V> GRADOPS_INLINE Scaled<V> split(V x) {
     return split_normal(x);
   const Scaled<V> parts = split_normal(x * select(subnormal, 1 / V::epsilon, 1));
   return {parts.fraction, parts.exponent - select(subnormal, V::fraction_bits, 0)};
+}
+
+// The same with a whole fraction in [1 / epsilon, 2 / epsilon): the exponent is that of the last place.
+template <class V> GRADOPS_INLINE Scaled<V> split_whole(V x) {
+  const auto [fraction, exponent] = split(x);
+  return {fraction * select(fraction < 1, 2 / V::epsilon, 1 / V::epsilon),
+          exponent - select(fraction < 1, V::fraction_bits + 1, V::fraction_bits)};
 }
 
 }  // namespace gradops::math

@@ -18,6 +18,13 @@
 #define GRADOPS_NO_UNROLL
 #endif
 
+// For a short loop on the CPU too. nvcc's host pass knows no such pragma.
+#ifdef __CUDACC__
+#define GRADOPS_ALWAYS_UNROLL GRADOPS_UNROLL
+#else
+#define GRADOPS_ALWAYS_UNROLL _Pragma("GCC unroll 8")
+#endif
+
 // Each target has its own namespace, so that the linker never swaps an AVX-512 function for its portable twin.
 #if defined(GRADOPS_TARGET_avx512)
 #define GRADOPS_TARGET avx512

@@ -49,12 +49,19 @@ template <class V> GRADOPS_INLINE Scaled<V> exp_scaled_faithfully(Wide<V> x) {
 
 template <class V> GRADOPS_INLINE V exp(V x) { return exp_scaled(clamp(x, -kExpLimit<V>, kExpLimit<V>)).value(); }
 
-// exp(-|x|), which never overflows.
-template <class V> GRADOPS_INLINE Scaled<V> decay(V x) { return exp_scaled(-min(V(kExpLimit<V>), abs(x))); }
+// For a plain or wide x from -kExpLimit to 0.
+template <class Argument> GRADOPS_INLINE auto exp_of_negative(Argument x) {
+  const auto power = exp_scaled(x);
+  return ScaledDown<decltype(power.fraction)>{power.fraction, power.exponent};
+}
 
-template <class V> GRADOPS_INLINE Scaled<V> decay(Wide<V> x) {
+// exp(-|x|), which never overflows.
+template <class V> GRADOPS_INLINE ScaledDown<V> decay(V x) { return exp_of_negative(-min(V(kExpLimit<V>), abs(x))); }
+
+template <class V> GRADOPS_INLINE ScaledDown<V> decay(Wide<V> x) {
   const V size = abs(x.high);
-  return exp_scaled(-Wide<V>{min(V(kExpLimit<V>), size), select(size < kExpLimit<V>, flip_sign(x.low, x.high), 0)});
+  return exp_of_negative(
+      -Wide<V>{min(V(kExpLimit<V>), size), select(size < kExpLimit<V>, flip_sign(x.low, x.high), 0)});
 }
 
 // exp(x) - 1 for |x| <= 80, where 2^n is normal.

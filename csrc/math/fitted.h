@@ -30,14 +30,19 @@ template <class V> constexpr double kHalfPi1 = V::is_single ? 1.5707963705062866
 template <class V> constexpr double kHalfPi2 = V::is_single ? -4.371138828673793e-08 : 6.123233995736766e-17;
 template <class V> constexpr double kHalfPi3 = V::is_single ? -1.7151245100058819e-15 : -1.4973849048591698e-33;
 
-// The bits of 2 / pi, 64 a word, from its whole part on.
-GRADOPS_INLINE uint64_t two_over_pi_word(int index) {
-  static constexpr uint64_t entries[] = {
-      0x0000000000000000, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041, 0xfe5163abdebbc561,
-      0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e, 0xe88235f52ebb4484, 0xe99c7026b45f7e41,
-      0x3991d639835339f4, 0x9c845f8bbdf9283b, 0x1ff897ffde05980f, 0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7,
-      0x4f463f669e5fea2d, 0x7527bac7ebe5f17b, 0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab};
-  return entries[index];
+// 2 / pi is the sum of these times epsilon^(index - 1). Each is a multiple of epsilon, of at most 1/2.
+template <class V> constexpr int kTwoOverPiDigits = V::is_single ? 10 : 24;
+template <class V> GRADOPS_INLINE double two_over_pi_digit(int index) {
+  static constexpr double floats[] = {
+      1.1920928955078125e-07, -0.36338019371032715, -0.28455913066864014, 0.02066802978515625, -0.48078954219818115,
+      0.12236487865447998,    -0.07020783424377441, -0.45961928367614746, 0.4708118438720703,  0.2577868700027466};
+  static constexpr double doubles[] = {
+      2.220446049250313e-16,  -0.36338022763241873, 0.3227502381170073,   0.2065086875541824,   -0.4227871289186671,
+      0.3893412788796755,     0.4463941837064922,   -0.12490408520349017, 0.09817218078996537,  -0.3079581710257948,
+      0.372359019769926,      -0.38891370865213215, 0.07655509644992686,  0.2263887236763784,   -0.12667061714497585,
+      -0.0005184654001511024, -0.0582167132171707,  0.42661278302675165,  -0.39274666366107924, 0.37466701612695896,
+      0.49509233788177354,    0.2264334155651484,   -0.25112944422941363, 0.03256244591374191};
+  return V::is_single ? floats[index] : doubles[index];
 }
 
 // B_2k / (2k)! for k = index.

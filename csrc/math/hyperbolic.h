@@ -25,10 +25,9 @@ template <class V> GRADOPS_INLINE V tanh(V x) {
   return flip_sign(t / (t + 2), x);
 }
 
-// 4 e / (1 + e)^2 with e = exp(-2 |x|). The 4 goes into the exponent, because e is subnormal before the result is.
+// 4 e / (1 + e)^2 with e = exp(-2 |x|). The 4 comes before the scaling, because e is subnormal before the result is.
 template <class V> GRADOPS_INLINE V sech_squared(V x) {
-  const Scaled<V> e = decay(x + x);
-  const V four_e = scale(e.fraction, e.exponent + 2);
+  const V four_e = decay(x + x).times(4);
   return four_e / fma(four_e, fma(four_e, 1.0 / 16, 0.5), 1);
 }
 

@@ -1,5 +1,5 @@
 // Number<T>: the one type that every formula is written in. It holds one float or double on a CUDA thread, and
-// K SIMD registers of them on the CPU, where independent registers hide each other's latency.
+// up to four SIMD registers of them on the CPU, where independent registers hide each other's latency.
 #pragma once
 
 #include "math/config.h"
@@ -8,17 +8,18 @@
 
 namespace gradops::math::inline GRADOPS_TARGET {
 
-// Returns a Result whose register k is `expression`. A loop would do, but triples the build time.
+// Runs a statement for each register k. A loop would do, but triples the build time.
+#define GRADOPS_FOR_REGISTER(index, statement) \
+  if constexpr (K > index) {                   \
+    constexpr int k = index;                   \
+    statement;                                 \
+  }
+#define GRADOPS_FOR_EACH(statement)  \
+  GRADOPS_FOR_REGISTER(0, statement) \
+  GRADOPS_FOR_REGISTER(1, statement) GRADOPS_FOR_REGISTER(2, statement) GRADOPS_FOR_REGISTER(3, statement)
 #define GRADOPS_RETURN_EACH(Result, expression) \
   Result result;                                \
-  {                                             \
-    constexpr int k = 0;                        \
-    result.r[k] = expression;                   \
-  }                                             \
-  if constexpr (K == 2) {                       \
-    constexpr int k = K - 1;                    \
-    result.r[k] = expression;                   \
-  }                                             \
+  GRADOPS_FOR_EACH(result.r[k] = expression);   \
   return result
 
 // One truth value a lane.
@@ -29,8 +30,14 @@ template <class T, int K> struct Mask {
   GRADOPS_INLINE friend Mask operator&(Mask a, Mask b) { GRADOPS_RETURN_EACH(Mask, R::both(a.r[k], b.r[k])); }
   GRADOPS_INLINE friend Mask operator|(Mask a, Mask b) { GRADOPS_RETURN_EACH(Mask, R::either(a.r[k], b.r[k])); }
   GRADOPS_INLINE friend Mask operator~(Mask a) { GRADOPS_RETURN_EACH(Mask, R::invert(a.r[k])); }
-  GRADOPS_INLINE friend bool any(Mask a) { return R::any(R::either(a.r[0], a.r[K - 1])); }
-  GRADOPS_INLINE friend bool all(Mask a) { return R::all(R::both(a.r[0], a.r[K - 1])); }
+  GRADOPS_INLINE friend bool any(Mask a) {
+    GRADOPS_FOR_EACH(if (k > 0) a.r[0] = R::either(a.r[0], a.r[k]));
+    return R::any(a.r[0]);
+  }
+  GRADOPS_INLINE friend bool all(Mask a) {
+    GRADOPS_FOR_EACH(if (k > 0) a.r[0] = R::both(a.r[0], a.r[k]));
+    return R::all(a.r[0]);
+  }
 };
 
 // The bit pattern of each lane, as an unsigned integer.
@@ -39,10 +46,7 @@ template <class T, int K> struct Bits {
   typename Register<T>::Bits r[K];
 
   Bits() = default;
-  GRADOPS_INLINE Bits(Word word) {
-    r[0] = typename Register<T>::Bits{} + word;
-    r[K - 1] = r[0];
-  }
+  GRADOPS_INLINE Bits(Word word) { GRADOPS_FOR_EACH(r[k] = typename Register<T>::Bits{} + word); }
 
   GRADOPS_INLINE friend Bits operator+(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] + b.r[k]); }
   GRADOPS_INLINE friend Bits operator-(Bits a, Bits b) { GRADOPS_RETURN_EACH(Bits, a.r[k] - b.r[k]); }
@@ -67,16 +71,10 @@ template <class T, int K = kRegistersPerNumber> struct Number : Format<T> {
 
   Number() = default;
   // Implicit, so that formulas can hold plain literals. They are rounded to T at compile time.
-  GRADOPS_INLINE Number(double x) {
-    r[0] = R::splat(static_cast<T>(x));
-    r[K - 1] = r[0];
-  }
+  GRADOPS_INLINE Number(double x) { GRADOPS_FOR_EACH(r[k] = R::splat(static_cast<T>(x))); }
 
   GRADOPS_INLINE static Number load(const T* from) { GRADOPS_RETURN_EACH(Number, R::load(from + k * kStep)); }
-  GRADOPS_INLINE void store(T* to) const {
-    R::store(to, r[0]);
-    if constexpr (K == 2) R::store(to + kStep, r[K - 1]);
-  }
+  GRADOPS_INLINE void store(T* to) const { GRADOPS_FOR_EACH(R::store(to + k * kStep, r[k])); }
   // The value of a number that is the same in all lanes, such as an op's parameter.
   GRADOPS_INLINE T uniform() const { return R::first(r[0]); }
   GRADOPS_INLINE Bits bits() const { GRADOPS_RETURN_EACH(Bits, R::to_bits(r[k])); }
@@ -117,6 +115,8 @@ template <class T, int K = kRegistersPerNumber> struct Number : Format<T> {
 };
 
 #undef GRADOPS_RETURN_EACH
+#undef GRADOPS_FOR_EACH
+#undef GRADOPS_FOR_REGISTER
 
 // a where the mask holds, else b. Either may be a literal.
 template <class T, int K, class A, class B> GRADOPS_INLINE Number<T, K> select(Mask<T, K> mask, A a, B b) {

@@ -1,37 +1,58 @@
 // Division rounded towards minus infinity, with an exact remainder.
 #pragma once
 
-#include "math/basic.h"
+#include "math/fitted.h"
+#include "math/wide.h"
 
 namespace gradops::math {
 
-template <class V> struct Division {
-  V quotient, remainder;
+// Whole numbers modulo one in [1 / epsilon, 2 / epsilon). Each residue is within about half of it from 0.
+template <class V> struct Modulus {
+  V value, inverse;
+  GRADOPS_INLINE V residue(V small) const { return fma(-round(small * inverse), value, small); }
+  // The quotient is off by at most 5/8 and the low part is under 1/4 of the modulus, so both sums are exact.
+  GRADOPS_INLINE V times(V a, V b, V power_of_two) const {
+    const Wide<V> product = exact_product(a, b);
+    return residue((fma(-round(product.high / value), value, product.high) + product.low) * power_of_two);
+  }
 };
 
-// A remainder smaller than y, of either sign, by long division. Each step's quotient has so few bits that the fma is
-// exact, and removes all but 3 of a significand's bits from the gap between the exponents.
+// A remainder smaller than y, of either sign, for |x| >= |y|. The power of two between them comes from squaring, which
+// starts from one that is under the modulus: the exponents differ by under 18 * 2^4 in float, and 33 * 2^6 in double.
 template <class V> GRADOPS_OUTLINE V long_remainder(V x, V y) {
-  const V size = abs(y), y_exponent = split(size).exponent;
-  V rest = select(is_finite(x) & (size > 0), x, kNan);
-  for (auto open = abs(rest) >= size; any(open); open = abs(rest) >= size) {
-    const V gap = split(abs(rest)).exponent - y_exponent - (V::fraction_bits - 2);
-    const V divisor = scale_far(size, max(V(0), gap));
-    rest = select(open, fma(-round(rest / divisor), divisor, rest), rest);
+  constexpr int kSquarings = V::is_single ? 4 : 6;
+  const Scaled<V> dividend = split_whole(abs(x)), divisor = split_whole(abs(y));
+  const Modulus<V> modulus{divisor.fraction, 1 / divisor.fraction};
+  V gap = (dividend.exponent - divisor.exponent) * (1.0 / (1 << kSquarings)), power = power_of_two(floor(gap));
+  for (int k = 0; k < kSquarings; ++k) {
+    gap = 2 * (gap - floor(gap));
+    power = modulus.times(power, power, floor(gap) + 1);
   }
-  return rest;
+  const V rest = scale_far(modulus.times(power, modulus.residue(dividend.fraction), 1), divisor.exponent);
+  return select(is_finite(x) & (abs(y) > 0), flip_sign(rest, x), kNan);
 }
 
-// The remainder takes the sign of y.
-template <class V> GRADOPS_INLINE Division<V> floor_divide(V x, V y) {
-  const V quotient = floor(x / y);
-  V rest = fma(-quotient, y, x);
-  const auto short_quotient = (abs(quotient) < 1 / V::epsilon) & is_finite(y);
-  if (!all(short_quotient)) [[unlikely]]
-    rest = select(short_quotient, rest, long_remainder(x, y));
-  const auto overshot = flip_sign(rest, y) < 0;  // x / y was rounded up to a whole number
-  return {select(overshot & (short_quotient | (quotient == 0)), quotient - 1, quotient),
-          copysign(select(overshot, rest + y, rest), y)};
+// floor(x / y) from the rounded quotient, and what that leaves. Both are exact where the quotient is short.
+template <class V> struct Division {
+  V quotient, rest;
+
+  GRADOPS_INLINE Division(V x, V y)
+      : quotient(floor(x / y)), rest(select(abs(y) == kInfinity, x, fma(-quotient, y, x))) {}
+  GRADOPS_INLINE typename V::Mask is_short() const { return abs(quotient) < 1 / V::epsilon; }
+};
+
+// A rest whose sign is not that of y means that x / y was rounded up to a whole number.
+template <class V> GRADOPS_INLINE V floor_quotient(V x, V y) {
+  const Division<V> division(x, y);
+  return select((flip_sign(division.rest, y) < 0) & division.is_short(), division.quotient - 1, division.quotient);
+}
+
+template <class V> GRADOPS_INLINE V floor_remainder(V x, V y) {
+  const Division<V> division(x, y);
+  V rest = division.rest;
+  if (!all(division.is_short())) [[unlikely]]
+    rest = select(division.is_short(), rest, long_remainder(x, y));
+  return copysign(select(flip_sign(rest, y) < 0, rest + y, rest), y);
 }
 
 }  // namespace gradops::math

@@ -59,8 +59,8 @@ struct Mod {
   static constexpr Info info{
       .name = "mod", .operands = {"x", "y"}, .aliases = {"remainder"}, .reads = {kNeither, kBoth}};
   static constexpr bool needs_nonzero_integer_y = true;
-  GRADOPS_FORMULA V value(V x, V y) { return math::floor_divide(x, y).remainder; }
-  GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1, -math::floor_divide(x, y).quotient}; }
+  GRADOPS_FORMULA V value(V x, V y) { return math::floor_remainder(x, y); }
+  GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1, -math::floor_quotient(x, y)}; }
   GRADOPS_INLINE static int64_t integer(int64_t x, int64_t y) {
     if (y == 0 || y == -1) return 0;  // both would trap
     const int64_t rest = x % y;

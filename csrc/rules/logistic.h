@@ -84,12 +84,12 @@ struct Silu {
   static constexpr Info info{.name = "silu", .complex = true};
   GRADOPS_FORMULA V value(V x) {
     const V a = min(V(math::kExpLimit<V>), abs(x));
-    const auto fall = math::exp_scaled(-a);
+    const auto fall = math::exp_of_negative(-a);
     return copysign(max(V(0), x) - fall.times(a / (1 + fall.value())), x);
   }
   GRADOPS_FORMULA V slope(V x) {
     const V a = min(V(math::kExpLimit<V>), abs(x));
-    const auto fall = math::exp_scaled(-a);
+    const auto fall = math::exp_of_negative(-a);
     const V e = fall.value(), mirrored = fall.times((1 - a + e) / fma(e, e + 2, 1));
     return select(x < 0, mirrored, 1 - mirrored);
   }

@@ -7,22 +7,20 @@
 
 namespace gradops::math::inline avx2 {
 
-constexpr int kRegistersPerNumber = 2;
+constexpr int kRegistersPerNumber = 4;  // two leave the multipliers waiting on each polynomial
 
 template <class T> struct Register : VectorRegister<T, 32> {
   using typename VectorRegister<T, 32>::Raw;
   using typename VectorRegister<T, 32>::Mask;
 
-  GRADOPS_INLINE static Raw fma(Raw a, Raw b, Raw c){GRADOPS_RETURN_PS_OR_PD(_mm256_fmadd, , a, b, c)}
-  GRADOPS_INLINE static Raw sqrt(Raw x){GRADOPS_RETURN_PS_OR_PD(_mm256_sqrt, , x)} GRADOPS_INLINE static Raw
-      floor(Raw x){GRADOPS_RETURN_PS_OR_PD(_mm256_round, , x, _MM_FROUND_FLOOR)} GRADOPS_INLINE static Raw
-      round(Raw x){GRADOPS_RETURN_PS_OR_PD(_mm256_round, , x, _MM_FROUND_NINT)} GRADOPS_INLINE static Raw
-      min(Raw a, Raw b){GRADOPS_RETURN_PS_OR_PD(_mm256_min, , a, b)} GRADOPS_INLINE static Raw
-      max(Raw a, Raw b){GRADOPS_RETURN_PS_OR_PD(_mm256_max, , a, b)} GRADOPS_INLINE static Raw
-      select(Mask m, Raw a, Raw b){GRADOPS_RETURN_PS_OR_PD(_mm256_blendv, , b, a, (Raw)m)}
-  GRADOPS_INLINE static bool any(Mask m) {
-    return _mm256_movemask_ps((__m256)m) != 0;
-  }
+  GRADOPS_INLINE static Raw fma(Raw a, Raw b, Raw c) { GRADOPS_RETURN_PS_OR_PD(_mm256_fmadd, , a, b, c); }
+  GRADOPS_INLINE static Raw sqrt(Raw x) { GRADOPS_RETURN_PS_OR_PD(_mm256_sqrt, , x); }
+  GRADOPS_INLINE static Raw floor(Raw x) { GRADOPS_RETURN_PS_OR_PD(_mm256_round, , x, _MM_FROUND_FLOOR); }
+  GRADOPS_INLINE static Raw round(Raw x) { GRADOPS_RETURN_PS_OR_PD(_mm256_round, , x, _MM_FROUND_NINT); }
+  GRADOPS_INLINE static Raw min(Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_min, , a, b); }
+  GRADOPS_INLINE static Raw max(Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_max, , a, b); }
+  GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_blendv, , b, a, (Raw)m); }
+  GRADOPS_INLINE static bool any(Mask m) { return _mm256_movemask_ps((__m256)m) != 0; }
   GRADOPS_INLINE static bool all(Mask m) { return _mm256_movemask_ps((__m256)m) == 0xff; }
 };
 

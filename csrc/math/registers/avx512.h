@@ -16,19 +16,15 @@ template <class T> struct Register : VectorRegister<T, 64> {
   // The unmasked intrinsics pass an undefined operand, of which GCC 12 warns; a full mask gives the same code.
   static constexpr Mask kAll = Mask(-1);
 
-  GRADOPS_INLINE static Raw fma(Raw a, Raw b, Raw c){GRADOPS_RETURN_PS_OR_PD(_mm512_fmadd, , a, b, c)}
-  GRADOPS_INLINE static Raw sqrt(Raw x){GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_sqrt, , kAll, x)} GRADOPS_INLINE static Raw
-      floor(Raw x) {
-    return to_whole<_MM_FROUND_FLOOR>(x);
-  }
+  GRADOPS_INLINE static Raw fma(Raw a, Raw b, Raw c) { GRADOPS_RETURN_PS_OR_PD(_mm512_fmadd, , a, b, c); }
+  GRADOPS_INLINE static Raw sqrt(Raw x) { GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_sqrt, , kAll, x); }
+  GRADOPS_INLINE static Raw floor(Raw x) { return to_whole<_MM_FROUND_FLOOR>(x); }
   GRADOPS_INLINE static Raw round(Raw x) { return to_whole<_MM_FROUND_NINT>(x); }
-  GRADOPS_INLINE static Raw min(Raw a, Raw b){GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_min, , kAll, a, b)}
-  GRADOPS_INLINE static Raw max(Raw a, Raw b){GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_max, , kAll, a, b)}
-  GRADOPS_INLINE static Raw scale(Raw x, Raw n){GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_scalef, , kAll, x, n)}
-  GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b){GRADOPS_RETURN_PS_OR_PD(_mm512_mask_blend, , m, b, a)}
-  GRADOPS_INLINE static Mask less(Raw a, Raw b) {
-    return compare<_CMP_LT_OQ>(a, b);
-  }
+  GRADOPS_INLINE static Raw min(Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_min, , kAll, a, b); }
+  GRADOPS_INLINE static Raw max(Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_max, , kAll, a, b); }
+  GRADOPS_INLINE static Raw scale(Raw x, Raw n) { GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_scalef, , kAll, x, n); }
+  GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm512_mask_blend, , m, b, a); }
+  GRADOPS_INLINE static Mask less(Raw a, Raw b) { return compare<_CMP_LT_OQ>(a, b); }
   GRADOPS_INLINE static Mask less_equal(Raw a, Raw b) { return compare<_CMP_LE_OQ>(a, b); }
   GRADOPS_INLINE static Mask equal(Raw a, Raw b) { return compare<_CMP_EQ_OQ>(a, b); }
   GRADOPS_INLINE static Mask not_equal(Raw a, Raw b) { return compare<_CMP_NEQ_UQ>(a, b); }
@@ -43,10 +39,10 @@ template <class T> struct Register : VectorRegister<T, 64> {
 
  private:
   template <int kPredicate> GRADOPS_INLINE static Mask compare(Raw a, Raw b) {
-    GRADOPS_RETURN_PS_OR_PD(_mm512_cmp, _mask, a, b, kPredicate)
+    GRADOPS_RETURN_PS_OR_PD(_mm512_cmp, _mask, a, b, kPredicate);
   }
   template <int kDirection> GRADOPS_INLINE static Raw to_whole(Raw x) {
-    GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_roundscale, , kAll, x, kDirection)
+    GRADOPS_RETURN_PS_OR_PD(_mm512_maskz_roundscale, , kAll, x, kDirection);
   }
 };
 
