@@ -86,6 +86,15 @@ def pybind11_headers(torch: dict[str, Any]) -> str:
     return str(pybind11.get_include())
 
 
+def copy_headers(build: Path, target: Path) -> None:
+    """Those that need no torch, for gradops.get_include()."""
+    shutil.rmtree(target, ignore_errors=True)
+    for folder in ["math", "rules"]:
+        shutil.copytree(ROOT / "csrc" / folder, target / folder)
+    for header in [ROOT / "csrc" / "formulas.h", build / "generated" / "all_rules.h"]:
+        shutil.copy(header, target)
+
+
 class CMakeBuild(build_ext):  # type: ignore[misc]
     def build_extension(self, extension: Extension) -> None:
         torch = TORCH or find_torch()
@@ -114,6 +123,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
             {module.parent, ROOT / "python" / "gradops"} if self.editable_mode or self.inplace else {module.parent}
         ):
             (package / "_build_info.py").write_text(record)
+            copy_headers(folder, package / "include" / "gradops")
 
 
 TORCH = find_torch()

@@ -41,7 +41,8 @@ def main() -> None:
     dtype = getattr(torch, options.dtype)
 
     print(f"{describe_machine(options.device)}; {options.size} {options.dtype} elements\n")
-    print("| op |" + "".join(f" {kind} |" for kind in KINDS) + "\n| --- |" + " ---: |" * len(KINDS))
+    print("| op |" + "".join(f" {kind} |" for kind in KINDS) + " speed-up at the worst |")
+    print("| --- |" + " ---: |" * (len(KINDS) + 1))
     worst = {}
     for op in chosen_ops(options):
         plain = op.operands((options.size,), dtype, options.device)
@@ -49,7 +50,11 @@ def main() -> None:
         usual, *extreme = best_seconds([training_step(op, xs) for xs in inputs], options.seconds, options.device)
         worst[str(op)] = max(extreme) / usual
         if worst[str(op)] > options.over:
-            print(f"| {op} |" + "".join(f" {seconds / usual:.1f} |" for seconds in extreme), flush=True)
+            cells = [f"{seconds / usual:.1f}" for seconds in extreme] + ["-"]
+            if op.stock:
+                step = training_step(op.in_torch, inputs[1 + extreme.index(max(extreme))])
+                cells[-1] = f"{best_seconds([step], options.seconds, options.device)[0] / max(extreme):.1f}"
+            print(f"| {op} | {' | '.join(cells)} |", flush=True)
     slowest = max(worst, key=worst.__getitem__)
     print(
         f"\nEach op's worst kind, over {len(worst)} ops: median {statistics.median(worst.values()):.1f}x, "

@@ -1,12 +1,11 @@
 """Time a chain of all 14 in-place ops on a tensor that needs no gradient, and measure its peak tensor memory."""
 
 import argparse
-import itertools
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from speed import best_seconds
+from speed import best_seconds, peak_bytes
 from table import describe_machine
 from torch import Tensor
 
@@ -25,14 +24,6 @@ WAYS: dict[str, Callable[[str], Callable[..., Tensor]]] = {
 def run_chain(ops: list[Callable[..., Tensor]], x: Tensor, y: Tensor) -> None:
     for name, op in zip(CHAIN, ops, strict=True):
         x = op(x, y) if name in BINARY else op(x)
-
-
-def peak_bytes(step: Callable[[], object]) -> int:
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(max(itertools.accumulate(changes, initial=0)))
 
 
 def main() -> None:

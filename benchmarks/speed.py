@@ -4,10 +4,12 @@ The limit is torch's relu or multiplication, which move the same bytes and compu
 On a GPU, the table also gives each pass's bandwidth as a share of a device copy's.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,12 +33,12 @@ def training_step(function: Callable[..., Tensor], operands: Sequence[Tensor | f
     return lambda: torch.autograd.grad(function(*inputs), leaves, grad)
 
 
-def best_seconds(steps: Sequence[Step], budget: float, device: str) -> list[float]:
+def best_seconds(steps: Sequence[Step], budget: float, device: str, least_runs: int = 9) -> list[float]:
     """The steps take turns, so that noise hits all alike. On a GPU, a burst hides the cost of waiting."""
     burst = 20 if device == "cuda" else 1
     times: list[list[float]] = [[] for _ in steps]
     deadline = time.perf_counter() + budget
-    while len(times[0]) < 9 or time.perf_counter() < deadline:
+    while len(times[0]) < least_runs or time.perf_counter() < deadline:
         for step, record in zip(steps, times, strict=True):
             for _ in range(3):  # the first refills the caches
                 start = time.perf_counter()
@@ -46,6 +48,14 @@ def best_seconds(steps: Sequence[Step], budget: float, device: str) -> list[floa
                     torch.cuda.synchronize()
                 record.append((time.perf_counter() - start) / burst)
     return [min(record) for record in times]
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(max(itertools.accumulate(changes, initial=0)))
 
 
 def bandwidth_shares(op: Any, operands: list[Tensor], budget: float) -> str:
@@ -60,12 +70,26 @@ def limit(x: Tensor, y: Tensor | float | None = None) -> Tensor:
     return torch.relu(x) if y is None else x * y
 
 
+def plot(ratios: dict[str, float], picture: Path) -> None:
+    import matplotlib.pyplot as plt  # a machine that only measures need not have it
+
+    names = sorted(ratios, key=ratios.__getitem__)
+    figure, axis = plt.subplots(figsize=(12, 4), layout="constrained")
+    axis.bar(names, [ratios[name] - 1 for name in names], bottom=1)
+    axis.set(yscale="log", ylabel="speed-up over eager torch", xmargin=0.01, axisbelow=True)
+    axis.set_yticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
+    axis.tick_params(axis="x", rotation=90)
+    axis.grid(axis="y")
+    figure.savefig(picture, dpi=80)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--side", type=int, default=256, help="operands are squares of this side")
     parser.add_argument("--layout", default="dense", choices=LAYOUTS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.2, help="time spent on each op")
+    parser.add_argument("--plot", type=Path, help="also draw the speed-ups in this file")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     on_gpu = options.device == "cuda"
@@ -97,6 +121,8 @@ def main() -> None:
         f"\nGeometric mean of {len(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}x eager torch, "
         f"{statistics.geometric_mean(shares):.0%} of the limit. Least: {slowest}, {ratios[slowest]:.2f}x."
     )
+    if options.plot:
+        plot(ratios, options.plot)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from gradops import _C
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import gamma_truth as gamma_truth
 import linalg_table as linalg_table
-import op_table
+import op_table as op_table
 import reduction_table as reduction_table
 import truth as truth
 
@@ -34,5 +34,8 @@ def describe_machine(device: str) -> str:
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    name = facts.get("model name", platform.machine())
+    if "cpu family" in facts:  # a virtual machine's name may not tell the generation
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
     return f"{name}, {_C.instruction_set()}, torch {torch.__version__}"

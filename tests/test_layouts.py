@@ -1,9 +1,11 @@
 """Shapes, strides and threads never change a result's bits."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
-from op_table import FLOAT_TYPES
+from op_table import BY_NAME, FLOAT_TYPES
 from truth import hard_points
 
 import gradops
@@ -46,6 +48,23 @@ def test_result_does_not_depend_on_its_neighbours(target, op, dtype):
     alone = value_and_gradients(op, [x.repeat_interleave(32) for x in operands])
     order = torch.randint(0, len(operands[0]), (1000,))
     assert_same(value_and_gradients(op, [x[order] for x in operands]), [y[::32][order] for y in alone])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("shape", [(16, 128), (3, 37, 307), (200, 161)], ids=str)
+def test_operands_that_are_transposed_to_each_other(target, dtype, shape):
+    """They are read in tiles, which end within a row, a matrix and a thread's share."""
+    op, before = BY_NAME["atan2"], torch.get_num_threads()
+    tensors = [*op.operands(shape, dtype, target), torch.randn(shape, dtype=dtype, device=target)]
+    expected, quotient = value_and_gradients(op, tensors[:2], tensors[2]), gradops.div(*tensors[:2])
+    torch.set_num_threads(2)
+    try:
+        for flips in itertools.product([False, True], repeat=3):
+            x, y, grad = (t.mT.contiguous().mT if flip else t.clone() for t, flip in zip(tensors, flips, strict=True))
+            assert_same(value_and_gradients(op, [x, y], grad), expected)
+            assert_same(gradops.inplace.div_(x, y), quotient)
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_thread_count_does_not_matter(op):

@@ -17,7 +17,7 @@ ALIASES = {
     **{"degrees": "rad2deg", "radians": "deg2rad", "power": "pow", "remainder": "mod", "clamp": "clip"},
     **{"softrelu": "softplus", "gammaln": "lgamma", "gelu_erf": "gelu", "xelu": "leaky_relu"},
 }
-HELPERS = {"flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"}
+HELPERS = {"get_include", "flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"}
 
 
 def test_ops_functions_and_rows_match():

@@ -48,6 +48,7 @@ Halves to_bfloat16(Floats x) {
 }
 
 template <class FromVector, auto kConvert, class From, class To> void convert(const From* from, To* to, int64_t count) {
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; i += kLanes) {
     FromVector x;
     std::memcpy(&x, from + i, sizeof x);

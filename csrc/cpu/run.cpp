@@ -65,7 +65,15 @@ template <class T> class Worker {
     }
     direct &= !plan_.scatters || plan_.inputs[0].strides[0] == kSize;
     const int64_t row = strided && plan_.sizes[0] >= kLongRow ? plan_.sizes[0] : 0;
+    const bool tiled =
+        row && plan_.dims > 1 && std::any_of(plan_.inputs, plan_.inputs + plan_.input_count, is_transposed);
     while (position < end) {
+      if (tiled && position % row == 0 && position + kTileRows * row <= end &&
+          position / row % plan_.sizes[1] + kTileRows <= plan_.sizes[1]) {
+        run_tiles(position);
+        position += kTileRows * row;
+        continue;
+      }
       int64_t count = row ? std::min(end - position, row - position % row) : end - position;
       if (!direct || (strided && !row)) count = std::min(count, kBlock);
       if (count > kGroup) count -= count % kGroup;
@@ -76,15 +84,53 @@ template <class T> class Worker {
 
  private:
   static constexpr int64_t kSize = sizeof(T), kBlock = kBlockBytes / kSize;
+  static constexpr int64_t kTileRows = 64 / kSize, kTileColumns = 128;  // a cache line from each column
 
-  // `count` is a multiple of kGroup, or less than one group.
-  void run_block(int64_t position, int64_t count, bool within_row) {
+  static bool is_transposed(const Input& input) {
+    return !input.constant && input.strides[1] == size_of(input.type) &&
+           input.strides[0] >= kTileRows * input.strides[1];
+  }
+
+  // kTileRows whole rows. Row by row, a transposed input would use one element of each cache line that it fetches.
+  void run_tiles(int64_t position) {
+    alignas(64) T tiles[rules::kMostInputs][kTileRows][kTileColumns];
+    const int64_t row = plan_.sizes[0];
+    for (int64_t column = 0, count; column < row; column += count) {
+      count = std::min(row - column, kTileColumns);
+      if (count > kGroup) count -= count % kGroup;
+      bool in_tile[rules::kMostInputs] = {};
+      for (int k = 0; k < plan_.input_count; ++k) {
+        in_tile[k] = count >= kGroup && is_transposed(plan_.inputs[k]);
+        if (in_tile[k]) fill_tile(plan_.inputs[k], position + column, count, tiles[k]);
+      }
+      for (int64_t r = 0; r < kTileRows; ++r) {
+        const T* ready[rules::kMostInputs];
+        for (int k = 0; k < rules::kMostInputs; ++k) ready[k] = in_tile[k] ? tiles[k][r] : nullptr;
+        run_block(position + r * row + column, count, true, ready);
+      }
+    }
+  }
+
+  void fill_tile(const Input& input, int64_t position, int64_t count, T (*tile)[kTileColumns]) const {
+    with_cpu_element(input.type, [&]<class Element>(Element*) {
+      const char* from = Cursor(plan_, input, position).data();
+      for (int64_t column = 0, step = input.strides[0]; column < count; ++column, from += step) {
+#pragma GCC unroll 16
+        for (int64_t r = 0; r < kTileRows; ++r)
+          tile[r][column] = static_cast<T>(reinterpret_cast<const Element*>(from)[r]);
+      }
+    });
+  }
+
+  // `count` is a multiple of kGroup, or less than one group. `ready` may hold inputs that have been read already.
+  void run_block(int64_t position, int64_t count, bool within_row, const T* const* ready = nullptr) {
     Span span{std::max(count, kGroup), {}, {}, {}, plan_.parameters};
     for (int k = 0; k < plan_.input_count; ++k) {
       const Input& input = plan_.inputs[k];
       span.advances[k] = !input.constant && !(within_row && input.strides[0] == 0);
-      span.inputs[k] =
-          span.advances[k] ? read(input, position, count, within_row, inputs_[k]) : repeat(input, position, inputs_[k]);
+      span.inputs[k] = ready && ready[k]  ? ready[k]
+                       : span.advances[k] ? read(input, position, count, within_row, inputs_[k])
+                                          : repeat(input, position, inputs_[k]);
     }
     const Input& first = plan_.inputs[0];
     const bool scatters = plan_.scatters && !(within_row && first.strides[0] == size_of(first.type));

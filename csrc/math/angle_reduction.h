@@ -1,8 +1,8 @@
 // Reduces an angle by quarter turns, with full relative accuracy over the whole finite range.
 #pragma once
 
-#include "math/fitted.h"
-#include "math/wide.h"
+#include "fitted.h"
+#include "wide.h"
 
 namespace gradops::math {
 

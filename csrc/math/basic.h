@@ -1,7 +1,7 @@
 // Small tools on numbers: polynomials, classification, and exact work on exponents.
 #pragma once
 
-#include "math/number.h"
+#include "number.h"
 
 namespace gradops::math {
 

@@ -1,7 +1,7 @@
 // The logarithm of the beta function and its partials. Both cancel large terms by hand before they are rounded.
 #pragma once
 
-#include "math/gamma.h"
+#include "gamma.h"
 
 namespace gradops::math {
 

@@ -28,14 +28,14 @@
 // Each target has its own namespace, so that the linker never swaps an AVX-512 function for its portable twin.
 #if defined(GRADOPS_TARGET_avx512)
 #define GRADOPS_TARGET avx512
-#define GRADOPS_TARGET_HEADER "math/registers/avx512.h"
+#define GRADOPS_TARGET_HEADER "registers/avx512.h"
 #elif defined(GRADOPS_TARGET_avx2)
 #define GRADOPS_TARGET avx2
-#define GRADOPS_TARGET_HEADER "math/registers/avx2.h"
+#define GRADOPS_TARGET_HEADER "registers/avx2.h"
 #elif defined(GRADOPS_TARGET_portable)
 #define GRADOPS_TARGET portable
-#define GRADOPS_TARGET_HEADER "math/registers/portable.h"
+#define GRADOPS_TARGET_HEADER "registers/portable.h"
 #else
 #define GRADOPS_TARGET scalar
-#define GRADOPS_TARGET_HEADER "math/registers/scalar.h"
+#define GRADOPS_TARGET_HEADER "registers/scalar.h"
 #endif

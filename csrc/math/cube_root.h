@@ -1,7 +1,7 @@
 // Powers of |x| in thirds.
 #pragma once
 
-#include "math/fitted.h"
+#include "fitted.h"
 
 namespace gradops::math {
 

@@ -1,7 +1,7 @@
 // A number with its derivatives in two directions, for formulas whose partials have no closed form.
 #pragma once
 
-#include "math/basic.h"
+#include "basic.h"
 
 namespace gradops::math {
 

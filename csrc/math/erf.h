@@ -1,8 +1,8 @@
 // The error function, its inverse, and the normal distribution's tail.
 #pragma once
 
-#include "math/exp.h"
-#include "math/log.h"
+#include "exp.h"
+#include "log.h"
 
 namespace gradops::math {
 

@@ -1,8 +1,8 @@
 // The exponential and the functions built on it alone.
 #pragma once
 
-#include "math/fitted.h"
-#include "math/wide.h"
+#include "fitted.h"
+#include "wide.h"
 
 namespace gradops::math {
 

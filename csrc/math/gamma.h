@@ -2,9 +2,9 @@
 // recurrence below 1, Stirling's series above 3, and the reflection formula below 0.
 #pragma once
 
-#include "math/exp.h"
-#include "math/log.h"
-#include "math/trig.h"
+#include "exp.h"
+#include "log.h"
+#include "trig.h"
 
 namespace gradops::math {
 
@@ -28,10 +28,12 @@ template <class V> GRADOPS_INLINE V lgamma_positive(V x) {
 
 // `mirrored` is log gamma(-x).
 template <class V> GRADOPS_OUTLINE V lgamma_negative(V x, V mirrored) {
-  const V reflected = -log_outlined(abs(sin_pi(x)) * (1 / kPi)) - log_outlined(-x) - mirrored;
+  const auto pole = is_whole(x), between_zeros = (x > -2.9) & (x < -2.2);
+  const V sine = select(pole, 1, abs(sin_pi(x)) * (1 / kPi));
+  const V reflected = select(pole, kInfinity, -log(sine) - log(abs(x)) - mirrored);
+  if (!any(between_zeros)) return reflected;
   // Between the close zeros at -2.457 and -2.748 the reflection cancels, but 1 / |gamma| - 1 is small and smooth.
-  const V between_zeros = -log1p_moderate(fitted::inverse_gamma_excess(x + 2.625));
-  return select((x > -2.9) & (x < -2.2), between_zeros, select(is_whole(x), kInfinity, reflected));
+  return select(between_zeros, -log1p_moderate(fitted::inverse_gamma_excess(x + 2.625)), reflected);
 }
 
 template <class V> GRADOPS_INLINE V lgamma(V x) {

@@ -2,9 +2,9 @@
 // N is a Number for g itself, and a Dual in a and log x for its partials.
 #pragma once
 
-#include "math/dual.h"
-#include "math/incomplete_gamma_fitted.h"
-#include "math/polygamma.h"
+#include "dual.h"
+#include "incomplete_gamma_fitted.h"
+#include "polygamma.h"
 
 namespace gradops::math {
 

@@ -1,8 +1,8 @@
 // Hyperbolic functions and their inverses.
 #pragma once
 
-#include "math/exp.h"
-#include "math/log.h"
+#include "exp.h"
+#include "log.h"
 
 namespace gradops::math {
 

@@ -1,8 +1,8 @@
 // The regularised incomplete gamma functions P and Q = 1 - P. Whichever is smaller is computed directly.
 #pragma once
 
-#include "math/erf.h"
-#include "math/gamma_quantile.h"
+#include "erf.h"
+#include "gamma_quantile.h"
 
 namespace gradops::math {
 

@@ -1,7 +1,7 @@
 // The tails of the normal distribution, and erfc, which is the same on another scale.
 #pragma once
 
-#include "math/erf.h"
+#include "erf.h"
 
 namespace gradops::math {
 

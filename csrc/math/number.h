@@ -2,8 +2,8 @@
 // up to four SIMD registers of them on the CPU, where independent registers hide each other's latency.
 #pragma once
 
-#include "math/config.h"
-#include "math/format.h"
+#include "config.h"
+#include "format.h"
 #include GRADOPS_TARGET_HEADER
 
 namespace gradops::math::inline GRADOPS_TARGET {

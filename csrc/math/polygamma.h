@@ -1,7 +1,7 @@
 // The derivatives of the digamma function.
 #pragma once
 
-#include "math/gamma.h"
+#include "gamma.h"
 
 namespace gradops::math {
 
@@ -57,7 +57,7 @@ template <class V> GRADOPS_OUTLINE V polygamma(V x, int n) {
   // If the two overflow with opposite signs, the nearer pole wins.
   const V nearer = select(to_pole_below == to_pole_above, 0, select(to_pole_below < to_pole_above, upwards, downwards));
   const V poles = select((upwards == -downwards) & (downwards == kInfinity), nearer, upwards + downwards);
-  return select(negative, poles - hurwitz_sum(1 - x, n), upwards);
+  return select(negative, select(is_finite(poles), poles - hurwitz_sum(1 - x, n), poles), upwards);
 }
 
 }  // namespace gradops::math

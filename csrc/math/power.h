@@ -1,8 +1,8 @@
 // x^y and x 2^y, with their partial derivatives.
 #pragma once
 
-#include "math/exp.h"
-#include "math/log.h"
+#include "exp.h"
+#include "log.h"
 
 namespace gradops::math {
 
@@ -53,8 +53,8 @@ template <class V> GRADOPS_INLINE PowerAndPartials<V> power(V x, Wide<V> y) {
   return power_of_positive(split_normal(x), y);
 }
 
-// x 2^y where 2^y alone is out of range, or y is not finite.
-template <class V> GRADOPS_OUTLINE PowerAndPartials<V> ldexp_anywhere(V x, V y) {
+// x 2^y where 2^y alone is out of range, or y is not finite. Inline, so that a pass computes only its own results.
+template <class V> GRADOPS_INLINE PowerAndPartials<V> ldexp_anywhere(V x, V y) {
   const Scaled<V> power = exp2_scaled(clamp(y, -4 * V::bias, 4 * V::bias)), parts = split(abs(x));
   const auto regular = (x != 0) & is_finite(x);
   const V fraction = select(regular, flip_sign(parts.fraction, x), x) * power.fraction;

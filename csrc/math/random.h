@@ -1,9 +1,9 @@
 // Random draws as pure functions of a counter, so that no lane or thread depends on another.
 #pragma once
 
-#include "math/exp.h"
-#include "math/log.h"
-#include "math/trig.h"
+#include "exp.h"
+#include "log.h"
+#include "trig.h"
 
 namespace gradops::math {
 

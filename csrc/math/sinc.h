@@ -1,7 +1,7 @@
 // sin(pi x) / (pi x), and its derivatives without their cancellation near 0.
 #pragma once
 
-#include "math/trig.h"
+#include "trig.h"
 
 namespace gradops::math {
 

@@ -1,7 +1,7 @@
 // Sine, cosine and tangent.
 #pragma once
 
-#include "math/angle_reduction.h"
+#include "angle_reduction.h"
 
 namespace gradops::math {
 

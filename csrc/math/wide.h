@@ -1,7 +1,7 @@
 // Numbers of twice the working precision, as unevaluated sums (Dekker 1971).
 #pragma once
 
-#include "math/basic.h"
+#include "basic.h"
 
 namespace gradops::math {
 

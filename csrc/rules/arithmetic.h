@@ -1,9 +1,9 @@
 // Sums, products, quotients and signs.
 #pragma once
 
-#include "math/fitted.h"
-#include "math/remainder.h"
-#include "rules/rule.h"
+#include "../math/fitted.h"
+#include "../math/remainder.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "rules/rule.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

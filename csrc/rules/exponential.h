@@ -1,9 +1,9 @@
 // Exponentials and logarithms.
 #pragma once
 
-#include "math/exp.h"
-#include "math/log.h"
-#include "rules/rule.h"
+#include "../math/exp.h"
+#include "../math/log.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

@@ -1,8 +1,8 @@
 // The gamma function and its logarithmic derivatives.
 #pragma once
 
-#include "math/polygamma.h"
-#include "rules/rule.h"
+#include "../math/polygamma.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

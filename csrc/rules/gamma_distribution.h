@@ -1,10 +1,10 @@
 // The Gamma distribution: its tails, its draws, and how they move with its shape.
 #pragma once
 
-#include "math/incomplete_gamma.h"
-#include "math/random.h"
-#include "rules/exponential.h"
-#include "rules/gamma.h"
+#include "../math/incomplete_gamma.h"
+#include "../math/random.h"
+#include "exponential.h"
+#include "gamma.h"
 
 namespace gradops::rules {
 

@@ -1,8 +1,8 @@
 // The error function, its inverse, and GELU.
 #pragma once
 
-#include "math/normal.h"
-#include "rules/logistic.h"
+#include "../math/normal.h"
+#include "logistic.h"
 
 namespace gradops::rules {
 

@@ -1,8 +1,8 @@
 // Hyperbolic functions and their inverses.
 #pragma once
 
-#include "math/hyperbolic.h"
-#include "rules/rule.h"
+#include "../math/hyperbolic.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

@@ -1,9 +1,9 @@
 // Logarithms of odds, complements and normalising constants.
 #pragma once
 
-#include "math/beta.h"
-#include "rules/exponential.h"
-#include "rules/gamma.h"
+#include "../math/beta.h"
+#include "exponential.h"
+#include "gamma.h"
 
 namespace gradops::rules {
 

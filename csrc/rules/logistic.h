@@ -1,9 +1,9 @@
 // The logistic function, and the smooth activations that are built on it.
 #pragma once
 
-#include "rules/arithmetic.h"
-#include "rules/exponential.h"
-#include "rules/hyperbolic.h"
+#include "arithmetic.h"
+#include "exponential.h"
+#include "hyperbolic.h"
 
 namespace gradops::rules {
 

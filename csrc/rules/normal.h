@@ -1,8 +1,8 @@
 // The tails of the normal distribution.
 #pragma once
 
-#include "math/normal.h"
-#include "rules/gaussian.h"
+#include "../math/normal.h"
+#include "gaussian.h"
 
 namespace gradops::rules {
 

@@ -1,7 +1,7 @@
 // Functions made of straight and quadratic pieces.
 #pragma once
 
-#include "rules/arithmetic.h"
+#include "arithmetic.h"
 
 namespace gradops::rules {
 

@@ -1,9 +1,9 @@
 // Powers with a variable exponent.
 #pragma once
 
-#include "math/power.h"
-#include "rules/exponential.h"
-#include "rules/roots.h"
+#include "../math/power.h"
+#include "exponential.h"
+#include "roots.h"
 
 namespace gradops::rules {
 
@@ -68,18 +68,18 @@ struct Ldexp : Shift<Ldexp, 1> {
 };
 
 // As in torch, an integer shift by a negative count or by the type's width shifts all bits out.
-struct LeftShift : Shift<LeftShift, 1> {
+struct BitwiseLeftShift : Shift<BitwiseLeftShift, 1> {
   static constexpr Info info{.name = "bitwise_left_shift", .operands = {"x", "y"}, .reads = {kY, kBoth}};
   GRADOPS_INLINE static int64_t integer(int64_t x, int64_t y) {
     return y < 0 || y > 63 ? 0 : static_cast<int64_t>(static_cast<uint64_t>(x) << y);
   }
 };
 
-struct RightShift : Shift<RightShift, -1> {
+struct BitwiseRightShift : Shift<BitwiseRightShift, -1> {
   static constexpr Info info{.name = "bitwise_right_shift", .operands = {"x", "y"}, .reads = {kY, kBoth}};
   GRADOPS_INLINE static int64_t integer(int64_t x, int64_t y) { return x >> (y < 0 || y > 63 ? 63 : y); }
 };
 
-using powers = Family<LoweredPow, Pow, Ldexp, LeftShift, RightShift>;
+using powers = Family<LoweredPow, Pow, Ldexp, BitwiseLeftShift, BitwiseRightShift>;
 
 }  // namespace gradops::rules

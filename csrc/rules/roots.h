@@ -1,9 +1,9 @@
 // Fixed powers and roots, and the length of a vector in the plane.
 #pragma once
 
-#include "math/cube_root.h"
-#include "math/plane.h"
-#include "rules/rule.h"
+#include "../math/cube_root.h"
+#include "../math/plane.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

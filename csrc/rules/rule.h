@@ -7,7 +7,7 @@
 // only ops that are themselves differentiable, every higher order follows from it.
 #pragma once
 
-#include "math/basic.h"
+#include "../math/basic.h"
 
 #define GRADOPS_FORMULA template <class V> GRADOPS_INLINE static
 #define GRADOPS_EXPRESSION template <class E> static

@@ -1,9 +1,9 @@
 // Inverse functions with their true values, whose slopes have `eps` added to a root and so stay finite.
 #pragma once
 
-#include "math/hyperbolic.h"
-#include "math/inverse_trig.h"
-#include "rules/rule.h"
+#include "../math/hyperbolic.h"
+#include "../math/inverse_trig.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

@@ -1,10 +1,10 @@
 // Trigonometric functions and their inverses.
 #pragma once
 
-#include "math/inverse_trig.h"
-#include "math/plane.h"
-#include "math/sinc.h"
-#include "rules/rule.h"
+#include "../math/inverse_trig.h"
+#include "../math/plane.h"
+#include "../math/sinc.h"
+#include "rule.h"
 
 namespace gradops::rules {
 

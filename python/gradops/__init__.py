@@ -36,6 +36,7 @@ from gradops._arithmetic import (
     sub,
 )
 from gradops._audit import audit
+from gradops._extension import get_include
 from gradops._flat import flatten, unflatten_like
 from gradops._jacobian import hvp, jvp, jvp_diff, vjp
 from gradops._log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
@@ -216,7 +217,7 @@ __all__ = [
 __all__ += _backward.add_backwards(globals())
 __all__ += ["distributions", "inplace", "linalg"]
 __all__ += ["flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"]
-__all__ += ["audit", "patch"]
+__all__ += ["audit", "get_include", "patch"]
 
 if _typing.TYPE_CHECKING:
 

@@ -28,6 +28,11 @@ if _forced := os.environ.get("GRADOPS_ISA"):
 ops = torch.ops.gradops
 
 
+def get_include() -> str:
+    """The folder to put on a C++ or CUDA compiler's include path, for `#include <gradops/formulas.h>`."""
+    return os.path.join(os.path.dirname(_C.__file__), "include")
+
+
 def pointwise_ops() -> list["OpOverload"]:
     """Every overload that has kernels. Each broadcasts its tensors and works element by element."""
     return [getattr(getattr(ops, name), overload or "default") for name, overload in _C.pointwise_ops()]

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "math/registers/vector.h"
+#include "vector.h"
 
 namespace gradops::math::inline avx2 {
 

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "math/registers/vector.h"
+#include "vector.h"
 
 namespace gradops::math::inline portable {
 

@@ -4,8 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "math/config.h"
-#include "math/format.h"
+#include "../config.h"
+#include "../format.h"
 
 namespace gradops::math::inline scalar {
 

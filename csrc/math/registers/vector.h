@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "math/config.h"
-#include "math/format.h"
+#include "../config.h"
+#include "../format.h"
 
 namespace gradops::math::inline GRADOPS_TARGET {
 

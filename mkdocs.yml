@@ -1,0 +1,42 @@
+site_name: gradops
+theme: readthedocs
+strict: true
+hooks: [tools/docs_home_page.py]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            allow_inspection: false
+            filters: ["!^_"]
+            heading_level: 3
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+nav:
+  - index.md
+  - Guide:
+      - behaviour.md
+      - recipes.md
+      - patch.md
+      - audit.md
+      - reductions.md
+      - linalg.md
+      - gamma.md
+      - inplace.md
+      - jacobians.md
+      - headers.md
+  - Reference:
+      - api.md
+      - accuracy.md
+      - speed.md
+      - limits.md
+  - Development:
+      - building.md
+      - cuda.md
+      - architecture.md
