@@ -9,15 +9,13 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+import jax
 import torch
 from speed import Step, best_seconds, training_step
 from table import chosen_ops, describe_machine, make_parser
 from torch import Tensor
 
 import gradops
-
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX has no setting for its threads
-import jax
 
 CONTENDERS = ["gradops", "torch.compile", "JAX"]
 
@@ -56,6 +54,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.2, help="time spent on each op")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX has no setting for its threads
     jax.config.update("jax_enable_x64", options.dtype == "float64")
     dtype = getattr(torch, options.dtype)
 
