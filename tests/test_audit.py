@@ -74,6 +74,15 @@ FAULTS = [
     (lambda x: nn.Tanh()(x), [1, 10], "tanh", "gradient saturated to 0", [10], "gradops.tanh"),
     (lambda x: x.clone().sigmoid_(), [20], "sigmoid", "gradient saturated to 0", [20], "gradops.sigmoid"),
     (lambda x: torch.atan2(x, x[0]), [2**-100], "atan2", "gradient saturated to 0", [2**-100] * 2, "gradops.atan2"),
+    (lambda x: x.tanh(), [48], "tanh", "gradient saturated to 0", [48], "gradops.tanh"),
+    (lambda x: x.view(2, 2).det(), [1, 2, 2, 4], "det", "gradient saturated to 0", [1], "gradops.linalg.det"),
+    (lambda x: (1 + x.exp()).log(), [1, 100], "exp", "infinite value", [100], "log space"),
+    (lambda x: x.exp().sum().log(), [1, 100], "exp", "infinite value", [100], "log space"),
+    (lambda x: (x * x).sum().sqrt(), [1, 2**70], "mul", "infinite value", [2**70] * 2, "gradops.norm"),
+    (lambda x: x * x.square().mean().rsqrt(), [1, 2**70], "square", "infinite value", [2**70], "gradops.norm"),
+    (lambda x: x.sqrt()[None].double().cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
+    (lambda x: gradops.sqrt(x).sum().cos(), [0], "sqrt", "zero times an infinite slope", [0], "true limit"),
+    (lambda x: gradops.sqrt(x) * x.sin(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
     (lambda x: x.tanh(), [1, 7], "tanh", "gradient lost its digits", [7], "gradops.tanh"),
 ]
 
@@ -97,6 +106,9 @@ def test_one_fault_gives_one_finding(case):
     [
         (lambda x: where(x > 0, x.log(), 0), [4, -9]),
         (lambda x: where(x > 0, gradops.sqrt(x), 0), [4, 0, -9]),
+        (lambda x: where(x < 9, gradops.log(1 + gradops.exp(x)), x), [1, 100]),
+        (lambda x: gradops.sqrt(x)[1:].cos(), [0, 0.5]),
+        (lambda x: x.view(2, 2).det(), [1, 0, 3, 4]),
         (lambda x: x.relu().sqrt(), [4, -9]),
         (lambda x: F.lp_pool1d(x[None], 2, 2), [0, 0]),
         (lambda x: x.masked_fill(x > 1, -inf).softmax(0) * x, [1, 2]),
@@ -237,7 +249,9 @@ def test_min_share():
         gradops.audit(min_share=5)
 
 
-@pytest.mark.parametrize(("dtype", "x"), [(torch.float64, 20), (torch.bfloat16, 4), (torch.float16, 5)])
+@pytest.mark.parametrize(
+    ("dtype", "x"), [(torch.float64, 20), (torch.bfloat16, 4), (torch.float16, 5), (torch.float16, 6)]
+)
 def test_saturation_depends_on_the_type(dtype, x):
     assert summary(audited(torch.tanh, [x], dtype)) == [("tanh", "gradient saturated to 0")]
     assert summary(audited(torch.tanh, [x / 4], dtype)) == []

@@ -1,5 +1,6 @@
 """The shipped headers compile on their own, and give the kernels' results."""
 
+import inspect
 import shutil
 import subprocess
 
@@ -15,7 +16,9 @@ INCLUDE = ["-std=c++20", "-I", gradops.get_include()]
 def call(function, op):
     """On the op's first everyday input. A choice is passed as its index."""
     choices = {"none": 0, "tanh": 1}
-    arguments = [x[0].item() for x in op.operands()] + [choices.get(p, p) for p in op.parameters]
+    defaults = [p.default for p in inspect.signature(getattr(gradops, op.name)).parameters.values()]
+    given = [*(x[0].item() for x in op.operands()), *op.parameters]
+    arguments = [choices.get(argument, argument) for argument in given + defaults[len(given) :]]
     rule = "".join(word.capitalize() for word in op.name.split("_"))
     return f"gradops::{function}<gradops::rules::{rule}>({', '.join(map(repr, arguments))})"
 

@@ -264,3 +264,13 @@ def test_allocates_nothing(name):
     with torch.profiler.profile(profile_memory=True) as profile:
         gradops.neg(torch.ones(3))
     assert any(event.cpu_memory_usage for event in profile.events())
+
+
+def test_forward_over_forward_on_a_linear_operand():
+    x = torch.tensor([1.0, 2.0])
+    got = torch.func.jacfwd(torch.func.jacfwd(lambda x: inplace.exp_(2 * x).sum()))(x)
+    torch.testing.assert_close(got, torch.diag(4 * torch.exp(2 * x)))
+
+
+def test_a_number_as_the_only_operand():
+    assert_same([inplace.sqrt_(4), inplace.neg_(2.5)], [torch.tensor(2.0), torch.tensor(-2.5)])

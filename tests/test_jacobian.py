@@ -137,3 +137,9 @@ def test_torch_version(monkeypatch, installed):
         for version in versions:
             modes = {mode for mode in " ".join(holds.values()).split() if torch_version(mode, version)}
             assert modes == set(holds[relation].split()), version
+
+
+def test_a_product_keeps_the_type_of_a_narrower_result():
+    x = torch.ones(3, requires_grad=True)
+    (product,) = gradops.jvp_diff(x.sum().half(), x, torch.ones(3))
+    assert (product.dtype, product.item()) == (torch.float16, 3)

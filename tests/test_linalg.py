@@ -284,3 +284,32 @@ def test_samples_of_opinfo(device, name):
             for f in (getattr(linalg, name), info.op)
         )
         torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    "diagonal",
+    [[1e-13] * 3 + [1e13] * 3, [1e5] * 8 + [1e-5] * 8, [16] * 32, [200] * 17, [1e-25] * 2 + [1] * 15],
+    ids=lambda diagonal: f"{len(diagonal)}-{diagonal[0]}",
+)
+def test_cofactors_whose_products_leave_the_range(target, diagonal, mixed):
+    scales, n = torch.tensor(diagonal, dtype=torch.float32), len(diagonal)
+    plain = torch.eye(n) + mixed * torch.randn(n, n) / (4 * n)
+    exact = torch.linalg.inv(plain.double()).mT * plain.double().det() * (scales.double().prod() / scales.double())
+    _, got = value_and_gradients(linalg.det, [(plain * scales).to(target)])
+    allowed = (1e-5 * exact.abs().amax(0)).clamp(min=torch.finfo().tiny)
+    assert ((got.cpu() - exact).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("n", [2, 17])
+def test_a_masked_cholesky_that_failed_with_finite_numbers(target, n, create_graph):
+    a = torch.stack([torch.eye(n), torch.ones(n, n)]).to(target).requires_grad_()
+    factor, info = linalg.cholesky_ex(a)
+    (gradient,) = torch.autograd.grad(factor[info == 0].sum(), a, create_graph=create_graph)
+    assert_same(gradient.cpu(), torch.stack([torch.full((n, n), 0.5), torch.zeros(n, n)]))
+
+
+def test_an_overflow_within_cholesky_is_a_failure(target):
+    a = torch.tensor([[1e-30, 0, 1e30], [0, 1, 0], [1e30, 0, 1]], device=target)
+    assert linalg.cholesky_ex(a).info == 3

@@ -597,3 +597,20 @@ def test_a_small_transformer_converges_as_in_stock_torch():
     patched = losses(gradops.patch())
     assert patched[-1] < 0.05 * patched[0]
     assert patched == pytest.approx(losses(STOCK), rel=1e-3)
+
+
+def test_a_nan_is_still_a_failure_of_cholesky():
+    a = torch.eye(3).repeat(2, 1, 1)
+    a[1, 1, 1] = torch.nan
+    with gradops.patch():
+        assert torch.linalg.cholesky_ex(a).info.tolist() == [0, 2]
+        with pytest.raises(torch.linalg.LinAlgError, match="Batch element 1"):
+            torch.linalg.cholesky(a)
+
+
+def test_a_constant_operand_of_hypot_may_be_overwritten():
+    x, constant = torch.tensor(3.0, requires_grad=True), torch.tensor(4.0)
+    with gradops.patch():
+        y = torch.hypot(x, constant)
+    constant.zero_()
+    assert torch.autograd.grad(y, x)[0].item() == pytest.approx(0.6)

@@ -100,3 +100,13 @@ def test_in_place_benchmark_sees_the_memory():
 def test_reduction_benchmark_runs(device):
     arguments = ["--shrink", "500", "--seconds", "0", "--device", device]
     assert "Geometric mean" in output_of("benchmarks/reduction_speed.py", *arguments)
+
+
+def test_extreme_input_benchmark_runs():
+    arguments = ["--ops", "sin", "cbrt", "--size", "64", "--seconds", "0", "--over", "0"]
+    assert re.search(r"\| sin (\| [\d.]+ ){7}\|", output_of("benchmarks/extreme_inputs.py", *arguments))
+
+
+def test_forward_and_backward_allocate_only_their_results():
+    output = output_of("benchmarks/scaling.py", "--ops", "tanh", "hypot", "--sizes", "5000")
+    assert re.findall(r"^\| (\w+) .* ns, (\d+)", output, re.MULTILINE) == [("tanh", "2"), ("hypot", "3")]

@@ -277,3 +277,13 @@ M = torch.ones(2, 3)
 def test_bad_argument(call, message):
     with pytest.raises((RuntimeError, TypeError, IndexError, ValueError), match=f"gradops.{message}"):
         call()
+
+
+@pytest.mark.parametrize("small", [0.03, 1e-4, 1e-10])
+def test_a_dominant_element_does_not_cancel(target, small):
+    x = torch.tensor([small, -1, 2 * small], device=target)
+    a, b, c = x.double().tolist()
+    exact = torch.tensor([-a * b, a * a + c * c, -c * b], dtype=torch.float64) / (a * a + b * b + c * c) ** 1.5
+    fused = value_and_gradients(lambda x: gradops.normalize(x)[1], [x])[1]
+    for got in [fused, torch.func.jacfwd(gradops.normalize)(x)[1], torch.func.hessian(gradops.norm)(x)[1]]:
+        torch.testing.assert_close(got.cpu().double(), exact, rtol=6e-7, atol=0)

@@ -115,13 +115,19 @@ struct Cholesky {
         return add_products(a(i, j), 0, j, [&](int m) { return -a(i, m); }, [&](int m) { return a(j, m); });
       };
       const V pivot = reduced(j), inverse = 1 / (a(j, j) = sqrt(pivot));
-      info = select((pivot <= 0) & (info == 0), j + 1, info);
+      info = select(~(pivot > 0) & (info == 0), j + 1, info);
       for (int i = j + 1; i < n; ++i) {
         a(i, j) = reduced(i) * inverse;
         a(j, i) = 0;
       }
     }
     io.store(1, a.block(), a.at);
+    if (any(info != 0)) {  // an overflow may end in NaN and is a failure, but a NaN in the input is none
+      io.load(0, a.block(), a.at);
+      for (int i = 0; i < n; ++i) {
+        for (int j = 0; j <= i; ++j) info = select(a(i, j) == a(i, j), info, 0);
+      }
+    }
     store_number(io, 2, info);
   }
 };
@@ -186,12 +192,37 @@ struct LogDeterminant : AnySize {
   }
 };
 
+// Scales the columns and then the rows of an upper triangle by powers of two, to a largest entry near 1. Products of
+// its entries then stay in range.
+template <class V, class S> struct Balance {
+  V of_column[S::kCapacity], of_row[S::kCapacity], total = 0;  // exponents
+
+  GRADOPS_INLINE explicit Balance(Matrix<V, S>& u) {
+    for (int j = 0; j < u.n; ++j) of_column[j] = scale(&u(0, j), u.n, j + 1);
+    for (int i = 0; i < u.n; ++i) of_row[i] = scale(&u(i, i), 1, u.n - i);
+  }
+  GRADOPS_INLINE V cofactor(V scaled, int i, int j) const {
+    return math::scale_far(scaled, total - of_row[i] - of_column[j]);
+  }
+
+ private:
+  GRADOPS_INLINE V scale(V* first, int step, int count) {
+    V largest = 0;
+    for (int k = 0; k < count; ++k) largest = max(abs(first[k * step]), largest);
+    const V exponent = math::moderate_exponent(largest), factor = math::power_of_two(-exponent);
+    for (int k = 0; k < count; ++k) first[k * step] = first[k * step] * factor;
+    total = total + exponent;
+    return exponent;
+  }
+};
+
 // a, lu, pivots -> det(a) a^-T. The adjugate of U is found without dividing, so this holds for a singular a too.
 struct Cofactors {
   GRADOPS_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
     lu.load(io, 1);
     auto& u = lu.factors;
+    const Balance<V, S> balance(u);
     V before[S::kCapacity], after = 1;  // products of U's diagonal, the first with the sign of P
     before[0] = 1;
     for (int k = 0; k < n; ++k) before[0] = select(lu.pivots[k] == k + 1, before[0], -before[0]);
@@ -204,7 +235,7 @@ struct Cofactors {
         for (int k = j; k > i; --k) sum = fma(sum, u(k, k), -u(i, k) * c(j, k));
         c(j, i) = sum;
       }
-      for (int i = 0; i <= j; ++i) c(j, i) = c(j, i) * before[i] * after;
+      for (int i = 0; i <= j; ++i) c(j, i) = balance.cofactor(c(j, i) * before[i] * after, j, i);
       after = after * u(j, j);
     }
     lu.undo_lower_transposed(c);

@@ -88,7 +88,12 @@ template <class V> GRADOPS_INLINE Scaled<V> split_normal(V x) {
   return {V::from_bits((shifted & fraction_mask) + root_half), exponent - (kRoundingShift<V> + V::bias)};
 }
 
-// The same for any positive finite x.
+// That exponent for an x >= 0, kept to where the power of two and its inverse are both normal.
+template <class V> GRADOPS_INLINE V moderate_exponent(V x) {
+  return split_normal(clamp(x, V::tiny, 1 / V::tiny)).exponent;
+}
+
+// split_normal for any positive finite x.
 template <class V> GRADOPS_INLINE Scaled<V> split(V x) {
   const auto subnormal = x < V::tiny;
   if (!any(subnormal)) [[likely]]

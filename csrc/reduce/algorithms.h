@@ -74,14 +74,22 @@ struct Normalize : Norm {
   }
 };
 
-// The rows are x and grad.
+// The rows are x and grad. In a dominant element y of the unit vector, 1 - y^2 is the sum of the other squares.
 struct NormalizeBackward {
-  static constexpr const char* kFolds = "s1s1s1";
+  static constexpr const char* kFolds = "s1s1s3";
   GRADOPS_REDUCTION run(Io& io) {
     const Length<V> length(io);
-    const V along = fold<Sum>(io, [=](V x, V grad) { return values(times(grad, length.unit(x))); }).at[0];
+    const auto sums = fold<Sum>(io, [=](V x, V grad) {
+      const V y = length.unit(x), minor = select(abs(y) > kDominant, 0, y);
+      return values(times(grad, y), times(grad, minor), minor * minor);
+    });
     const V factor = select(length.root == 0, 0, 1 / length.divisor);
-    io.map([=](V x, V grad) { return values(times(grad - times(along, length.unit(x)), factor) * length.scale); });
+    io.map([=](V x, V grad) {
+      const V y = length.unit(x);
+      const auto dominant = abs(y) > kDominant;
+      const V across = select(dominant, grad * sums.at[2], grad) - times(select(dominant, sums.at[1], sums.at[0]), y);
+      return values(times(across, factor) * length.scale);
+    });
   }
 };
 
@@ -148,9 +156,7 @@ template <class V> struct Rejection {
     along = sums.at[2] / squares;
   }
 
-  GRADOPS_INLINE static V scale_for(V largest) {
-    return math::power_of_two(-math::split_normal(math::clamp(largest, V::tiny, 1 / V::tiny)).exponent);
-  }
+  GRADOPS_INLINE static V scale_for(V largest) { return math::power_of_two(-math::moderate_exponent(largest)); }
   GRADOPS_INLINE V eliminated(V u, V v) const {
     const math::Wide<V> taken = math::exact_product(u * u_scale, v_pivot);
     return fma(v * v_scale, u_pivot, -taken.high) - taken.low;

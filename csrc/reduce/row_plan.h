@@ -5,6 +5,9 @@
 
 namespace gradops::reduce {
 
+// Only one element of a unit vector is over this, whatever the rounding. Under it, 1 - y^2 loses at most a bit.
+constexpr double kDominant = 0.75;
+
 // clang-format off
 #define GRADOPS_FOR_EACH_REDUCTION(X) \
   X(Norm) X(NormBackward) X(Normalize) X(NormalizeBackward) X(Logsumexp) X(LogsumexpBackward) X(Softmax) \

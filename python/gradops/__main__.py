@@ -60,7 +60,7 @@ def _run_as_main(command: list[str], is_module: bool) -> None:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
-        runpy.run_path(command[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
 
 
 def _main(arguments: list[str]) -> None:

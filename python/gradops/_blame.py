@@ -10,6 +10,12 @@ from gradops._remedies import remedy
 from gradops._report import Finding, Problem, Report
 
 _OF_GRADIENTS = (Problem.NAN_GRADIENT, Problem.INFINITE_GRADIENT, Problem.ZERO_RULE, Problem.SINGULARITY)
+# Their overflow is so far out that a quotient is right to turn it into 0.
+_EXPONENTIALS = ("exp", "expm1", "sinh", "cosh")
+_QUOTIENTS = ("div", "reciprocal", "rsqrt", "pow")
+# These move or add up all entries of their input, so they mask none. Indexing does if it keeps their number.
+_SUMS = ("sum", "mean", "expand", "expand_as")
+_MOVES = "getitem get view reshape flatten squeeze unsqueeze t transpose permute contiguous clone to float double half"
 
 
 class Suspect:
@@ -24,6 +30,7 @@ class Suspect:
         self.flat: Tensor | None = None  # where the gradient is 0 because a smooth op further on has a slope of 0
         self.bad_value: tuple[Problem, tuple[float, ...]] | None = None
         self.bad_entries: Tensor | None = None
+        self.inherited: Tensor | None = None  # the entries of the result that are not finite because of `upstream`
         self.has_bad_weight = False
         self.nodes_to_run = 0
         self.bad_edges = 0  # of the graph, on which a gradient that this call spoiled is still under way
@@ -32,7 +39,7 @@ class Suspect:
 
     def release(self) -> None:
         self.call.release()
-        self.producers, self.grad, self.flat, self.bad_entries = [], None, None, None
+        self.producers, self.grad, self.flat, self.bad_entries, self.inherited = [], None, None, None, None
 
     def origin_of(self, output: Tensor, in_graph: bool, has_bad_leaf: bool) -> "Suspect | None":
         """Who made the entries of an output that are not finite. An infinity that the model asked for has no one."""
@@ -40,6 +47,7 @@ class Suspect:
         made = bad & ~call.bad_inputs() if call.is_elementwise else bad & call.has_finite_inputs()
         if not made.any():
             if self.upstream or not in_graph:
+                self.inherited = bad if in_graph else None
                 return self.upstream
             if has_bad_leaf or call.has_nan_input():
                 self._note_bad_input()
@@ -64,12 +72,25 @@ class Suspect:
         self.grad = grad if self.call.can_replay else None
         if self.flat is not None and self.flat.shape != grad.shape:
             self.flat = None
+        if self.flat is not None and not self.call.is_elementwise and (~self.flat & (grad == 0)).any():
+            self.flat = None  # beyond this call, its zeros could not be told from those of the mask
+        self._check_overflow(grad)
         if self.bad_value and self.bad_entries is not None and self.bad_entries.shape == grad.shape:
             self.flat = None if self.flat is None else self.flat & ~self.bad_entries  # a pole is not removable
             if grad[self.bad_entries].any():
                 self._convict(*self.bad_value)
             elif self._verdict is None:
                 self._report(None)
+
+    def _check_overflow(self, grad: Tensor) -> None:
+        """An infinity gets a gradient of 0 from a later `log` or division too, but these are no masks."""
+        call, origin, felt = self.call, self.upstream, self.inherited
+        if not origin or not origin.bad_value or origin.bad_value[0] is not Problem.INFINITE_VALUE:
+            return
+        if call.is_elementwise and call.op in _QUOTIENTS and origin.call.op not in _EXPONENTIALS:
+            felt = call.bad_inputs().expand(grad.shape)
+        if felt is not None and felt.shape == grad.shape and (felt & grad.isfinite() & (grad != 0)).any():
+            origin._convict(*origin.bad_value)
 
     def check_finite(self, incoming: Sequence[Tensor], emitted: Sequence[Tensor]) -> "Suspect | None":
         """Takes the gradients into and out of one of the call's nodes. Returns who is to blame, if it spoiled them."""
@@ -123,8 +144,10 @@ class Suspect:
         return origin
 
     def check_singularity(self, emitted: Sequence[Tensor]) -> None:
-        """Follows the zeros that no mask explains back through elementwise calls, to an infinite slope."""
+        """Follows the zeros that no mask explains back through the calls, to an infinite slope."""
         call, grad, flat = self.call, self.grad, self.flat
+        if flat is not None and len(emitted) == len(self.producers) == 1 and _masks_nothing(call, flat, emitted[0]):
+            self.producers[0].flat = emitted[0] == 0
         if grad is None or not call.is_elementwise:
             return
         if flat is not None and self.ran_on_gradops and self._verdict is None:
@@ -132,7 +155,9 @@ class Suspect:
             where = flat & (grad == 0) & anywhere(slope.isinf() for slope in slopes)
             if where.any():
                 self._convict(Problem.SINGULARITY, call.sample(where))
-        is_smooth = call.op not in PIECEWISE_LINEAR or (call.op == "mul" and _is_square(call))
+        is_smooth = call.op not in PIECEWISE_LINEAR or (
+            call.op == "mul" and len(call.wants_gradient) == 2
+        )  # no mask has one
         if not self.producers or not (is_smooth or flat is not None):
             return
         zeros = anywhere(slope == 0 for slope in emitted if slope.shape == grad.shape and not slope.all())
@@ -150,8 +175,11 @@ class Suspect:
         truths = call.gradients(grad, by_gradops=True) or []
         stocks = call.gradients(grad, by_gradops=False) if truths else None
         for truth, stock in zip(truths, stocks or [], strict=False):
-            counts = truth.isfinite() & (truth.abs() >= info.tiny)
-            lost = counts & ((stock - truth).abs() > info.eps**0.5 * truth.abs())
+            noise = 16 * info.tiny * info.eps  # the rounding of a few subnormal steps
+            counts = truth.isfinite() & (truth.abs() > noise)
+            lost = counts & ((stock - truth).abs() > (info.eps**0.5 * truth.abs()).clamp(min=noise))
+            if call.op == "det":  # a small cofactor is noise in both, but torch drops all of a singular matrix
+                lost &= (stock == 0).all(-1, True).all(-2, True)
             share = int(lost.sum()) / max(int(counts.sum()), 1)
             reports = [report for report in self.reports if share > 0 and share >= report._min_share]
             if reports:
@@ -190,6 +218,5 @@ def _problem_of(gradients: Sequence[Tensor]) -> Problem:
     return Problem.NAN_GRADIENT if any(x.isnan().any() for x in gradients) else Problem.INFINITE_GRADIENT
 
 
-def _is_square(call: Recording) -> bool:
-    """Any other product may be a mask."""
-    return len(call.operands) == 2 and call.operands[0].data_ptr() == call.operands[1].data_ptr()
+def _masks_nothing(call: Recording, result: Tensor, input: Tensor) -> bool:
+    return call.op in _SUMS or (call.op in _MOVES.split() and result.numel() == input.numel())

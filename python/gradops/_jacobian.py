@@ -87,7 +87,7 @@ def _attached(product: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     with torch.enable_grad():
         for x in inputs:
             nothing = x.unsqueeze(0)[:0].sum()  # exactly 0, even if x has a NaN
-            product = product + nothing.real.to(product.device)
+            product = product + nothing.real.to(product.device, product.dtype)
     return product
 
 

@@ -99,7 +99,7 @@ class Recording:
         self.can_replay = in_graph and (self.op != "rsample" if self.route else is_own_elementwise)
         self.is_elementwise = self.can_replay and (is_own_elementwise or self.op in ELEMENTWISE)
         self.may_lose_digits = (self.can_replay and not self.is_direct) and (
-            self.op not in PIECEWISE_LINEAR if self.is_elementwise else self.op in ("norm", "logsumexp")
+            self.op not in PIECEWISE_LINEAR if self.is_elementwise else self.op in ("norm", "logsumexp", "det")
         )
         self.wants_gradient: set[int] = set()
         overwritten = args[0] if overwrites(func, args, kwargs) else None

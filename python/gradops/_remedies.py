@@ -16,6 +16,7 @@ _OF_VALUE = _for_each(
         "exp expm1 sinh cosh": "stay in log space with gradops.softplus, logaddexp or logsumexp, or clip the input",
         "div reciprocal rsqrt": "keep the divisor away from 0 with gradops.clip; for x / |x| use gradops.normalize",
         "softmax log_softmax": "leave each row one entry that is not -inf, or mask with a finite number",
+        "square pow mul": "widen the type or clip the input; for a length use gradops.norm, which does not overflow",
         "norm": "use gradops.patch() or gradops.norm, which does not overflow on the way",
     }
 )

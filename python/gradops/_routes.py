@@ -119,7 +119,7 @@ def _add_elementwise() -> None:
         (to.unary, "asinh acosh atanh log_sigmoid softsign erf erfinv lgamma digamma sinc erfc erfcx log_ndtr"),
         (to.unary_on_copy, "reciprocal rsqrt expm1 tan tanh sigmoid ndtr"),
         (to.unary_on_copy_of_half, "exp sqrt"),
-        (to.binary, "mod hypot pow logaddexp atan2 gammainc gammaincc xlogy"),
+        (to.binary, "mod pow logaddexp atan2 gammainc gammaincc xlogy"),
         (to.with_alpha, "add sub"),
     ]:
         for name in names.split():
@@ -136,6 +136,7 @@ def _add_elementwise() -> None:
     _add("div", to.rdiv, Tensor.__rtruediv__)
     _add("mod", to.reflected(_arithmetic.mod), Tensor.__rmod__)
     _add("pow", to.reflected(_powers.pow), Tensor.__rpow__)
+    _add_named("hypot", to.hypot)
     _add_named("copysign", to.copysign)
     _add_named("ldexp", to.ldexp)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradops import _activations, _arithmetic, _log_space, _reductions, _sampling, _special, linalg
+from gradops import _activations, _arithmetic, _log_space, _powers, _reductions, _sampling, _special, linalg
 
 Adapter = Callable[..., Any]
 _RESULTS: Any = torch.return_types  # its stubs lack those of torch.linalg
@@ -101,11 +101,17 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor |
 
 
 def rdiv(input: Tensor, other: Any) -> Tensor:
-    return _arithmetic.div(other, _private(_as_in_autocast(input, "cuda")))
+    return _arithmetic.div(_private(other, input), _private(_as_in_autocast(input, "cuda")))
 
 
 def copysign(input: Tensor, other: Any) -> Tensor:
     return _arithmetic.copysign(input, _private(other, input))
+
+
+def hypot(input: Tensor, other: Tensor) -> Tensor:
+    """torch saves only the operands that require grad."""
+    x, y = (operand if _is_recorded(operand) else _private(operand, input, other) for operand in (input, other))
+    return _powers.hypot(x, y)
 
 
 def ldexp(input: Tensor, other: Tensor) -> Tensor | None:
@@ -280,11 +286,20 @@ def solve_ex(input: Tensor, B: Tensor, *, left: bool = True, check_errors: bool 
 
 
 def cholesky(input: Tensor, upper: bool = False) -> Tensor:
-    return linalg.cholesky(input, upper)
+    factor, info = _factor_or_fail(input, upper)
+    torch._linalg_check_errors(info, "linalg.cholesky", is_matrix=input.dim() == 2)
+    return factor
 
 
 def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
-    return None if check_errors else _RESULTS.linalg_cholesky_ex(linalg.cholesky_ex(input, upper))
+    return None if check_errors else _RESULTS.linalg_cholesky_ex(_factor_or_fail(input, upper))
+
+
+def _factor_or_fail(input: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
+    """In torch a NaN is a failure too, and models that retry count on that. It spreads down the rest of the diagonal."""
+    factor, info = linalg.cholesky_ex(input, upper)
+    spoiled = factor.diagonal(0, -2, -1).isnan().sum(-1, dtype=info.dtype)
+    return factor, torch.where((info == 0) & (spoiled > 0), input.shape[-1] + 1 - spoiled, info)
 
 
 def slogdet(input: Tensor) -> Any:

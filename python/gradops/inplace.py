@@ -6,82 +6,95 @@ shape grows, or the type promotes. Under `torch.no_grad()` no gradient is needed
 If another op had saved `x`, backward raises autograd's version error.
 """
 
+from typing import Any as _Any
+
+import torch as _torch
 from torch import Tensor as _Tensor
+from torch._functorch import eager_transforms as _transforms
 
 from gradops._calls import Operand as _Operand
 from gradops._calls import binary as _binary
-from gradops._calls import unary as _unary
 from gradops._extension import ops as _ops
+
+
+def _op(name: str) -> _Any:
+    """Under nested forward passes a tangent's tangent may be a constant zero, which torch cannot overwrite."""
+    return getattr(_ops, name if _transforms.JVP_NESTING > 1 else f"_{name}_if_safe")
+
+
+def _unary(name: str, x: _Operand) -> _Tensor:
+    result: _Tensor = _op(name).default(_torch.tensor(x) if isinstance(x, (int, float, complex)) else x)
+    return result
 
 
 def add_(x: _Operand, y: _Operand, alpha: float = 1) -> _Tensor:
     """`x + alpha y`, in `x`."""
-    return _binary(_ops._add_if_safe, x, y, alpha)
+    return _binary(_op("add"), x, y, alpha)
 
 
 def sub_(x: _Operand, y: _Operand, alpha: float = 1) -> _Tensor:
     """`x - alpha y`, in `x`."""
-    return _binary(_ops._sub_if_safe, x, y, alpha)
+    return _binary(_op("sub"), x, y, alpha)
 
 
 def mul_(x: _Operand, y: _Operand) -> _Tensor:
     """`x y`, in `x` unless `y` requires grad."""
-    return _binary(_ops._mul_if_safe, x, y)
+    return _binary(_op("mul"), x, y)
 
 
 def div_(x: _Operand, y: _Operand) -> _Tensor:
     """`x / y`, in `x` unless `y` requires grad."""
-    return _binary(_ops._div_if_safe, x, y)
+    return _binary(_op("div"), x, y)
 
 
 def pow_(x: _Operand, y: _Operand) -> _Tensor:
     """`x^y`, in `x` unless either operand requires grad."""
-    return _binary(_ops._pow_if_safe, x, y)
+    return _binary(_op("pow"), x, y)
 
 
 def atan2_(x: _Operand, y: _Operand) -> _Tensor:
     """`atan2(x, y)`, in `x` unless either operand requires grad."""
-    return _binary(_ops._atan2_if_safe, x, y)
+    return _binary(_op("atan2"), x, y)
 
 
-def neg_(x: _Tensor) -> _Tensor:
+def neg_(x: _Operand) -> _Tensor:
     """`-x`, in `x`."""
-    return _unary(_ops._neg_if_safe, x)
+    return _unary("neg", x)
 
 
-def square_(x: _Tensor) -> _Tensor:
+def square_(x: _Operand) -> _Tensor:
     """`x^2`, in `x` unless it requires grad."""
-    return _unary(_ops._square_if_safe, x)
+    return _unary("square", x)
 
 
-def sqrt_(x: _Tensor) -> _Tensor:
+def sqrt_(x: _Operand) -> _Tensor:
     """`sqrt(x)`, in `x` unless it requires grad."""
-    return _unary(_ops._sqrt_if_safe, x)
+    return _unary("sqrt", x)
 
 
-def reciprocal_(x: _Tensor) -> _Tensor:
+def reciprocal_(x: _Operand) -> _Tensor:
     """`1 / x`, in `x` unless it requires grad."""
-    return _unary(_ops._reciprocal_if_safe, x)
+    return _unary("reciprocal", x)
 
 
-def abs_(x: _Tensor) -> _Tensor:
+def abs_(x: _Operand) -> _Tensor:
     """`|x|`, in `x` unless it requires grad or is complex."""
-    return _unary(_ops._abs_if_safe, x)
+    return _unary("abs", x)
 
 
-def exp_(x: _Tensor) -> _Tensor:
+def exp_(x: _Operand) -> _Tensor:
     """`e^x`, in `x` unless it requires grad."""
-    return _unary(_ops._exp_if_safe, x)
+    return _unary("exp", x)
 
 
-def log_(x: _Tensor) -> _Tensor:
+def log_(x: _Operand) -> _Tensor:
     """`ln x`, in `x` unless it requires grad."""
-    return _unary(_ops._log_if_safe, x)
+    return _unary("log", x)
 
 
-def atan_(x: _Tensor) -> _Tensor:
+def atan_(x: _Operand) -> _Tensor:
     """`atan(x)`, in `x` unless it requires grad."""
-    return _unary(_ops._atan_if_safe, x)
+    return _unary("atan", x)
 
 
 __all__ = [

@@ -84,14 +84,19 @@ Tensor lower_half(const Tensor& x) {
   return times(eye.cumsum(0) - eye.mul(0.5), x);
 }
 
+// A factorisation that failed has a pivot that is not positive, though it may be finite.
+Tensor usable_factor(const Tensor& direction, const Tensor& l) {
+  return ZeroRule(direction, l.diagonal(0, -2, -1).unsqueeze(-1).log())(l);
+}
+
 Tensors cholesky_backward(const Tensor& grad, const Tensors&, const Tensors& out, const IValue&) {
   if (can_fuse({grad, out[0]}) && is_small(grad)) return call(Algorithm::kCholeskyBackward, {grad, out[0]});
-  const Tensor l = ZeroRule(grad, out[0])(out[0]), product = l.mT().matmul(grad).tril();
+  const Tensor l = usable_factor(grad, out[0]), product = l.mT().matmul(grad).tril();
   return {solve_both_sides(l.mT(), (product + product.tril(-1).mT()).mul(0.5), /*upper=*/true)};
 }
 
 Tensor cholesky_tangent(const Tensors& tangents, const Tensors&, const Tensors& out, const IValue&) {
-  const Tensor l = ZeroRule(tangents[0], out[0])(out[0]);
+  const Tensor l = usable_factor(tangents[0], out[0]);
   return l.matmul(lower_half(solve_both_sides(l, symmetric_part(tangents[0]), /*upper=*/false)));
 }
 

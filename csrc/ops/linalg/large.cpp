@@ -13,6 +13,7 @@
 #include <ATen/ops/linalg_svd.h>
 #include <ATen/ops/where.h>
 
+#include "ops/expression.h"
 #include "ops/linalg/derivatives.h"
 
 namespace gradops::ops::matrices::large {
@@ -50,11 +51,23 @@ Tensor lu_solve(const Tensor& lu, const Tensor& pivots, const Tensor& b, bool tr
 Tensor cofactors_by_svd(const Tensor& a) {
   const auto [u, s, vt] = at::linalg_svd(a);
   const Tensor is_own = at::eye(s.size(-1), s.options().dtype(at::kBool));
-  const Tensor others = at::where(is_own, 1, s.unsqueeze(-1)).prod(-2, true);
+  const Tensor others = at::where(is_own, 1, s.unsqueeze(-1)).prod(-2, true, at::kDouble).to(s.scalar_type());
   const Tensor signs = as_matrix((at::linalg_det(u) * at::linalg_det(vt)).sign());
   // A row of zeros makes the other rows' cofactors exactly zero, which the zero rule counts on.
   const Tensor is_blank = a.eq(0).all(-1, true);
   return at::where(is_blank.sum(-2, true) > is_blank, 0, (u * others).matmul(vt) * signs);
+}
+
+// For a determinant that may itself be out of range. Each pivot is scaled so that the product up to it is near 1.
+Tensor times_determinant(const Tensor& x, const Tensors& a_lu_pivots) {
+  const auto ldexp = [](const Tensor& y, const Tensor& exponent) {
+    return Expression::value("ldexp", {Expression(y), Expression(exponent)}).tensor();
+  };
+  const Tensor lu = a_lu_pivots[1].clone(), pivots = lu.diagonal(0, -2, -1);
+  const Tensor exponents = pivots.abs().log2().nan_to_num(0, 0, 0).cumsum(-1).round();
+  pivots.copy_(ldexp(pivots, -exponents.diff(1, -1, exponents.narrow(-1, 0, 1) * 0)));
+  const Tensor fraction = call(Algorithm::kDeterminant, {a_lu_pivots[0], lu, a_lu_pivots[2]})[0];
+  return ldexp(x * fraction, as_matrix(exponents.select(-1, -1)));
 }
 
 }  // namespace
@@ -104,10 +117,11 @@ Tensors inverse_transpose(const Tensors& in) {
 Tensors cofactors(const Tensors& in) {
   Tensor inverse = inverse_transpose({in[1], in[2]})[0];
   const Tensor det = call(Algorithm::kDeterminant, in)[0];
-  if (std::isfinite(inverse.sum().item().toDouble())) return {inverse.mul_(det)};
+  // The last term overflows if det is subnormal.
+  if (std::isfinite((inverse.sum() + (det + 4 / det).sum()).item().toDouble())) return {inverse.mul_(det)};
   const Tensor a = in[0].expand_as(inverse);
   const Tensor singular = is_nonzero(~inverse.isfinite()) & ~is_nonzero(~a.isfinite());
-  return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), inverse * det)};
+  return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), times_determinant(inverse, in))};
 }
 
 }  // namespace gradops::ops::matrices::large

@@ -53,9 +53,13 @@ template <E (*kChange)(const Rows&, const E& direction, const E& x)> struct OfGr
   }
 };
 
+// As in the fused kernel, a dominant element takes 1 - y^2 from the other squares.
 E normalize_change(const Rows& rows, const E& direction, const E& x) {
-  const E unit = rows(Algorithm::kNormalize, x);
-  return times(direction - times(rows.dot(direction, unit), unit), rows.inverse_norm(x));
+  const E unit = rows(Algorithm::kNormalize, x), dominant(unit.tensor().abs().gt(reduce::kDominant));
+  const E minor = select(dominant, 0, unit),
+          along = select(dominant, rows.dot(direction, minor), rows.dot(direction, unit));
+  return times(times(direction, select(dominant, rows.dot(minor, minor), 1)) - times(along, unit),
+               rows.inverse_norm(x));
 }
 
 Tensors normalize_backward(const Tensor& grad, const Tensors& in, const Tensors& out, const IValue& dims) {
