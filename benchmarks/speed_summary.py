@@ -25,7 +25,7 @@ SUMMARY = re.compile(r"Geometric mean of (\d+): (\S+)x eager torch, (\S+) of the
 
 
 def print_row(name: str, arguments: str, **environment: str) -> None:
-    command = [sys.executable, Path(__file__).with_name("speed.py"), *arguments.split(), *sys.argv[1:]]
+    command = [sys.executable, str(Path(__file__).with_name("speed.py")), *arguments.split(), *sys.argv[1:]]
     output = subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     print(f"| {name} | {' | '.join(SUMMARY.findall(output)[0])} |", flush=True)
 

@@ -1,4 +1,5 @@
 // The autograd kernel: records a Node for reverse mode, and computes the tangents of forward mode.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "ops/node.h"

@@ -2,6 +2,7 @@
 #include "ops/inplace.h"
 
 #include <ATen/LegacyBatchedTensorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
 

@@ -1,6 +1,7 @@
 #include "ops/primitive.h"
 
 #include <ATen/LegacyBatchedTensorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/saved_variable.h>
 

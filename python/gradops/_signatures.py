@@ -296,7 +296,7 @@ def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = Fals
 
 
 def _factor_or_fail(input: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
-    """In torch a NaN is a failure too, and models that retry count on that. It spreads down the rest of the diagonal."""
+    """In torch a NaN is a failure too, and models that retry count on that. It spreads down the diagonal."""
     factor, info = linalg.cholesky_ex(input, upper)
     spoiled = factor.diagonal(0, -2, -1).isnan().sum(-1, dtype=info.dtype)
     return factor, torch.where((info == 0) & (spoiled > 0), input.shape[-1] + 1 - spoiled, info)
