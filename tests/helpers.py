@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,6 +15,20 @@ def value_and_gradients(function, operands, grad=None):
     operands = [x.detach().requires_grad_() for x in operands]
     value = function(*operands)
     return [value.detach(), *torch.autograd.grad(value, operands, torch.ones_like(value) if grad is None else grad)]
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_same_at_any_thread_count(function, operands):
+    assert_same(*(threads(count)(value_and_gradients)(function, operands) for count in [1, 3]))
 
 
 def run_python(script, *arguments, **environment):

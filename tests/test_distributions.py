@@ -167,6 +167,13 @@ def test_is_its_namesake(device, family, dtype):
             )
 
 
+def test_a_generator_of_its_own(device, family):
+    law, state = family(dist, torch.full((50,), 0.7, device=device)), torch.get_rng_state()
+    first, again, other = (law.rsample((), torch.Generator(device).manual_seed(seed)) for seed in [1, 1, 2])
+    assert_same([first, torch.get_rng_state()], [again, state])
+    assert not torch.equal(first, other)
+
+
 def test_invalid_shapes(device, family):
     for bad in [-3.0, nan]:
         with pytest.raises(ValueError, match="to satisfy the constraint"):

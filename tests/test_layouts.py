@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_same, value_and_gradients
+from helpers import assert_same, assert_same_at_any_thread_count, threads, value_and_gradients
 from op_table import BY_NAME, FLOAT_TYPES
 from truth import hard_points
 
@@ -54,28 +54,19 @@ def test_result_does_not_depend_on_its_neighbours(target, op, dtype):
 @pytest.mark.parametrize("shape", [(16, 128), (3, 37, 307), (200, 161)], ids=str)
 def test_operands_that_are_transposed_to_each_other(target, dtype, shape):
     """They are read in tiles, which end within a row, a matrix and a thread's share."""
-    op, before = BY_NAME["atan2"], torch.get_num_threads()
+    op = BY_NAME["atan2"]
     tensors = [*op.operands(shape, dtype, target), torch.randn(shape, dtype=dtype, device=target)]
     expected, quotient = value_and_gradients(op, tensors[:2], tensors[2]), gradops.div(*tensors[:2])
-    torch.set_num_threads(2)
-    try:
+    with threads(2):
         for flips in itertools.product([False, True], repeat=3):
             x, y, grad = (t.mT.contiguous().mT if flip else t.clone() for t, flip in zip(tensors, flips, strict=True))
             assert_same(value_and_gradients(op, [x, y], grad), expected)
             assert_same(gradops.inplace.div_(x, y), quotient)
-    finally:
-        torch.set_num_threads(before)
 
 
 def test_thread_count_does_not_matter(op):
-    operands, before, results = [x[:, 1:] for x in op.operands((211, 337), torch.float32)], torch.get_num_threads(), []
-    try:
-        for threads in [1, 3]:
-            torch.set_num_threads(threads)
-            results.append(value_and_gradients(op, operands))
-    finally:
-        torch.set_num_threads(before)
-    assert_same(*results)
+    operands = [x[:, 1:] for x in op.operands((211, 337), torch.float32)]
+    assert_same_at_any_thread_count(op, operands)
 
 
 @pytest.mark.parametrize(

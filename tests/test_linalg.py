@@ -6,7 +6,7 @@ from math import inf, nan
 import mpmath as mp
 import pytest
 import torch
-from helpers import assert_same, value_and_gradients
+from helpers import assert_same, assert_same_at_any_thread_count, value_and_gradients
 from linalg_table import CASES, SIZES, first
 from truth import computed
 
@@ -55,14 +55,8 @@ def test_same_bits_in_any_layout_and_position(target, case, n):
 
 @each_case
 def test_same_bits_at_any_thread_count(case):
-    operands, before, results = case.operands(3, (9001,), torch.float32), torch.get_num_threads(), []
-    try:
-        for threads in [1, 3]:
-            torch.set_num_threads(threads)
-            results.append(value_and_gradients(case, operands))
-    finally:
-        torch.set_num_threads(before)
-    assert_same(*results)
+    operands = case.operands(3, (9001,), torch.float32)
+    assert_same_at_any_thread_count(case, operands)
 
 
 @each_size

@@ -400,7 +400,7 @@ def test_threads_keep_their_own_blocks():
 
 def test_a_compilation_in_another_thread_changes_nothing(monkeypatch):
     with gradops.patch():
-        monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)  # all threads share it
+        monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True, raising=False)  # shared, before torch 2.16
     assert not ran_on_gradops(distributions.Beta(leaf(1), 1).rsample())
     assert not hasattr(distributions.Beta.rsample, "__wrapped__")
 
@@ -562,6 +562,7 @@ def test_a_custom_function_in_compiled_code():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_trace_is_the_same_with_and_without_gradients():
     with gradops.patch():
         traced = torch.jit.trace(lambda x: x.tanh(), leaf(1), check_trace=True)

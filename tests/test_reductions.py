@@ -6,7 +6,7 @@ from math import inf, nan, pi
 import mpmath as mp
 import pytest
 import torch
-from helpers import assert_same, value_and_gradients
+from helpers import assert_same, assert_same_at_any_thread_count, value_and_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_table import FLOAT_TYPES
@@ -63,15 +63,9 @@ def test_same_bits_in_any_layout_and_position(target, name, dtype):
 @each_name
 @pytest.mark.parametrize(("shape", "dim"), [((2, 70001), 1), ((70001, 9), 0), ((30001, 3), 1), ((50, 3, 333), 1)])
 def test_same_bits_at_any_thread_count(name, shape, dim):
-    case, before, results = Case(name, {"dim": dim}), torch.get_num_threads(), []
+    case = Case(name, {"dim": dim})
     operands = case.random(shape, torch.float32)
-    try:
-        for threads in [1, 3]:
-            torch.set_num_threads(threads)
-            results.append(value_and_gradients(case, operands))
-    finally:
-        torch.set_num_threads(before)
-    assert_same(*results)
+    assert_same_at_any_thread_count(case, operands)
 
 
 @each_name

@@ -1,7 +1,7 @@
 """Routes the calls of an existing model to gradops."""
 
 import difflib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -34,11 +34,11 @@ _HANDLED = _handled_by_name()
 def _rsample_of(ours: Any, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     names, our_rsample = tuple(ours.arg_constraints), ours.rsample
 
-    def rsample(self: Any, sample_shape: Sequence[int] = ()) -> Tensor:
+    def rsample(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         if "rsample" in _modes.settings_of(PatchMode) and are_covered([getattr(self, name) for name in names]):
-            draw: Tensor = our_rsample(self, sample_shape)
+            draw: Tensor = our_rsample(self, *args, **kwargs)
             return draw
-        return stock(self, sample_shape)
+        return stock(self, *args, **kwargs)
 
     return rsample
 

@@ -200,8 +200,8 @@ def polygamma_method(input: Tensor, n: int) -> Tensor:
     return _special.polygamma(n, input)
 
 
-def standard_gamma(input: Tensor) -> Tensor:
-    return _sampling.positive(_sampling.standard_gamma(input, input.shape), input.dtype)
+def standard_gamma(input: Tensor, generator: _sampling.Source = None) -> Tensor:
+    return _sampling.positive(_sampling.standard_gamma(input, input.shape, generator), input.dtype)
 
 
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
@@ -214,6 +214,8 @@ def _rank_of(input: Tensor, dim: Any) -> int:
 
 
 def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if dtype is not None and input.is_cuda and torch.is_autocast_enabled("cuda"):
+        return None  # torch's type wins over autocast there
     if ord != 2 or not (
         dtype is None or (dtype.is_floating_point and dtype == torch.promote_types(input.dtype, dtype))
     ):

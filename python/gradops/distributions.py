@@ -1,8 +1,8 @@
 """The Gamma distribution and its relatives, with draws whose first and second derivatives are true.
 
 Each class extends its namesake in `torch.distributions`, and changes only how it draws. Draws come from
-torch's generator. `log_rsample` gives the logarithm of a draw without forming the draw, so it never
-underflows: use it for shapes under about 0.1.
+`generator`, or else from torch's own. `log_rsample` gives the logarithm of a draw without forming the draw, so
+it never underflows: use it for shapes under about 0.1.
 """
 
 from collections.abc import Sequence as _Sequence
@@ -12,6 +12,7 @@ from torch import Tensor as _Tensor
 from torch import distributions as _stock
 
 from gradops import _activations, _arithmetic, _powers, _sampling
+from gradops._sampling import Source as _Source
 
 __all__ = ["Beta", "Chi2", "Dirichlet", "Gamma", "StudentT"]
 
@@ -19,14 +20,18 @@ __all__ = ["Beta", "Chi2", "Dirichlet", "Gamma", "StudentT"]
 class Gamma(_stock.Gamma):
     """A draw moves with `concentration` at a fixed quantile: its slope is `gradops.gamma_implicit_grad`."""
 
-    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch it is at least the smallest normal number, and there it has no slope."""
-        standard = _sampling.standard_gamma(self.concentration, self._extended_shape(_torch.Size(sample_shape)))
+        standard = _sampling.standard_gamma(
+            self.concentration, self._extended_shape(_torch.Size(sample_shape)), generator
+        )
         return _sampling.positive(_arithmetic.div(standard, self.rate), self.concentration.dtype)
 
-    def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        standard = _sampling.log_standard_gamma(self.concentration, self._extended_shape(_torch.Size(sample_shape)))
+        standard = _sampling.log_standard_gamma(
+            self.concentration, self._extended_shape(_torch.Size(sample_shape)), generator
+        )
         return (standard - _powers.log(self.rate.to(standard.dtype))).to(self.concentration.dtype)
 
 
@@ -37,45 +42,49 @@ class Chi2(_stock.Chi2, Gamma):
 class Dirichlet(_stock.Dirichlet):
     """Gamma draws that are normalised in log space, so that sparse shapes give sparse draws."""
 
-    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, its entries lie strictly between 0 and 1."""
-        return _sampling.inside_unit(_log_weights(self, sample_shape).softmax(-1), self.concentration.dtype)
+        return _sampling.inside_unit(_log_weights(self, sample_shape, generator).softmax(-1), self.concentration.dtype)
 
-    def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        return _log_weights(self, sample_shape).log_softmax(-1).to(self.concentration.dtype)
+        return _log_weights(self, sample_shape, generator).log_softmax(-1).to(self.concentration.dtype)
 
 
-def _log_weights(law: _stock.Dirichlet, sample_shape: _Sequence[int]) -> _Tensor:
-    return _sampling.log_standard_gamma(law.concentration, law._extended_shape(_torch.Size(sample_shape)))
+def _log_weights(law: _stock.Dirichlet, sample_shape: _Sequence[int], generator: _Source) -> _Tensor:
+    return _sampling.log_standard_gamma(law.concentration, law._extended_shape(_torch.Size(sample_shape)), generator)
 
 
 class Beta(_stock.Beta):
     """The sigmoid of the difference of two log-Gamma draws."""
 
-    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
-        return _sampling.inside_unit(_activations.sigmoid(_logit(self, sample_shape)), self.concentration1.dtype)
+        return _sampling.inside_unit(
+            _activations.sigmoid(_logit(self, sample_shape, generator)), self.concentration1.dtype
+        )
 
-    def log_rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        return _activations.log_sigmoid(_logit(self, sample_shape)).to(self.concentration1.dtype)
+        return _activations.log_sigmoid(_logit(self, sample_shape, generator)).to(self.concentration1.dtype)
 
 
-def _logit(law: _stock.Beta, sample_shape: _Sequence[int]) -> _Tensor:
+def _logit(law: _stock.Beta, sample_shape: _Sequence[int], generator: _Source) -> _Tensor:
     shape = law._extended_shape(_torch.Size(sample_shape))
-    first, second = (_sampling.log_standard_gamma(a, shape) for a in (law.concentration1, law.concentration0))
+    first, second = (
+        _sampling.log_standard_gamma(a, shape, generator) for a in (law.concentration1, law.concentration0)
+    )
     return first - second
 
 
 class StudentT(_stock.StudentT):
     """A normal draw over the root of a Gamma draw, which is taken in log space."""
 
-    def rsample(self, sample_shape: _Sequence[int] = ()) -> _Tensor:
+    def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. Far tails, which only a `df` under about 0.3 reaches, end at the largest number."""
         shape, half_df = self._extended_shape(_torch.Size(sample_shape)), self.df / 2
-        log_gamma = _sampling.log_standard_gamma(half_df, shape)
-        normal = _torch.randn(shape, dtype=log_gamma.dtype, device=log_gamma.device)
+        log_gamma = _sampling.log_standard_gamma(half_df, shape, generator)
+        normal = _sampling.standard_normal(log_gamma, generator)
         spread = _powers.exp((_powers.log(half_df.to(log_gamma.dtype)) - log_gamma) / 2)
         draw = self.loc + _arithmetic.mul(self.scale, _arithmetic.mul(normal, spread))
         largest = _torch.finfo(self.df.dtype).max
