@@ -14,7 +14,9 @@ def assert_same(got, expected):
 def value_and_gradients(function, operands, grad=None):
     operands = [x.detach().requires_grad_() for x in operands]
     value = function(*operands)
-    return [value.detach(), *torch.autograd.grad(value, operands, torch.ones_like(value) if grad is None else grad)]
+    grad = torch.ones_like(value) if grad is None else grad
+    is_empty = operands[0].dim() > 1 and operands[0].numel() == 0  # torch 2.11's det then gives no gradient at all
+    return [value.detach(), *torch.autograd.grad(value, operands, grad, materialize_grads=is_empty)]
 
 
 @contextlib.contextmanager

@@ -83,8 +83,10 @@ Stack forward(const Function& function, Stack arguments) {
                                  arguments[2].toBool())};
   }
   const Call c(function, "", arguments);
-  const Tensor result = call(function.algorithm, c.inputs, c.option())[0];
-  return {c.keeps_dims ? result : result.squeeze(c.dims)};
+  Tensor result = call(function.algorithm, c.inputs, c.option())[0];
+  // One at a time, since the DTensor of torch 2.11 cannot squeeze several.
+  for (size_t k = 0; !c.keeps_dims && k < c.dims.size(); ++k) result = result.squeeze(c.dims[k]);
+  return {result};
 }
 
 Stack backward(const Function& function, Stack arguments) {
