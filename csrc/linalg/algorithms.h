@@ -18,9 +18,13 @@ template <class V, class Io> GRADOPS_INLINE void store_number(Io& io, int operan
   io.store(operand, {0, 0, 1, 1}, &number);
 }
 
-// The columns from `first` on that fit in a Matrix.
-template <class S> GRADOPS_INLINE int columns_from(int64_t first, int64_t columns) {
-  return columns - first < S::kCapacity ? static_cast<int>(columns - first) : S::kCapacity;
+// Calls visit(first, count) for each run of columns that fits in a Matrix. One column, the usual case, gets code of
+// its own, in which the count is a constant.
+template <class S, class Visit> GRADOPS_INLINE void for_each_run(int64_t columns, Visit visit) {
+  if (columns == 1) return visit(0, Size<1>{1});
+  for (int64_t first = 0; first < columns; first += S::kCapacity) {
+    visit(first, columns - first < S::kCapacity ? static_cast<int>(columns - first) : S::kCapacity);
+  }
 }
 
 // For the algorithms that hold no matrix, and so take any size.
@@ -70,12 +74,12 @@ struct Solve {
     io.load(0, lu.factors.block(), lu.factors.at);
     store_number(io, 5, lu.factor());
     lu.store(io, 3);
-    for (int64_t first = 0; first < io.columns(1); first += S::kCapacity) {
-      Matrix<V, S> x(n, columns_from<S>(first, io.columns(1)));
+    for_each_run<S>(io.columns(1), [&](int64_t first, auto columns) {
+      Matrix<V, S> x(n, columns);
       io.load(1, x.block(first), x.at);
       lu.solve(x);
       io.store(2, x.block(first), x.at);
-    }
+    });
   }
 };
 
@@ -86,8 +90,7 @@ struct SolveBackward {
     lu.load(io, 0);
     Matrix<V, S> by_a(n);
     by_a.fill([](int, int) { return V(0); });
-    for (int64_t first = 0; first < io.columns(2); first += S::kCapacity) {
-      const int columns = columns_from<S>(first, io.columns(2));
+    for_each_run<S>(io.columns(2), [&](int64_t first, auto columns) {
       Matrix<V, S> g(n, columns), x(n, columns);
       io.load(2, g.block(first), g.at);
       io.load(3, x.block(first), x.at);
@@ -99,7 +102,7 @@ struct SolveBackward {
       by_a.fill([&](int i, int j) {
         return add_products(by_a(i, j), 0, columns, [&](int m) { return -g(i, m); }, [&](int m) { return x(j, m); });
       });
-    }
+    });
     io.store(4, by_a.block(), by_a.at);
   }
 };

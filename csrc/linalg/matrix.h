@@ -78,6 +78,7 @@ template <class V, class S> struct Matrix {
 
   // Swaps row k with the row, at or below it, whose number counted from 1 is `pivot`.
   GRADOPS_INLINE void swap_rows(int k, V pivot) {
+    if (all(pivot == k + 1)) return;
     for (int i = k + 1; i < n; ++i) {
       const auto chosen = pivot == i + 1;
       if (!any(chosen)) continue;
