@@ -51,7 +51,10 @@ def main() -> None:
         worst[str(op)] = max(extreme) / usual
         if worst[str(op)] > options.over:
             cells = [f"{seconds / usual:.1f}" for seconds in extreme] + ["-"]
-            if op.stock and op.name != "polygamma":  # torch's takes a step for each whole number up to -x
+            if op.stock and op.name not in (
+                "trigamma",
+                "polygamma",
+            ):  # torch takes a step for each whole number up to -x
                 step = training_step(op.in_torch, inputs[1 + extreme.index(max(extreme))])
                 cells[-1] = f"{best_seconds([step], options.seconds, options.device)[0] / max(extreme):.1f}"
             print(f"| {op} | {' | '.join(cells)} |", flush=True)

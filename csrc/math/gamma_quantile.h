@@ -28,30 +28,28 @@ template <class N> struct GammaExpansions {
   WithShapeSlope<N> fraction;  // Legendre's continued fraction, less x
 };
 
-// Both run backwards from a fixed depth, in one loop: the series fills the wait for the fraction's divisions.
+// Both run backwards from a fixed depth.
 // The fraction's error falls like exp(-4 sqrt(depth x)). The series is slowest just under kLargeShape, where its terms
 // are under an ulp after 22 or 44; for larger shapes each is under a third of the one before.
 template <class N, class V>
 GRADOPS_INLINE GammaExpansions<N> gamma_expansions(const GammaRegions<V>& regions, N a, N x, int depth) {
   constexpr int terms = V::is_single ? 22 : 44;
   constexpr double kRoom = 128;  // over any depth, so that the numerator n (a - n) / kRoom cannot overflow
-  const bool has_series = any(regions.series), has_fraction = any(regions.fraction);
-  const N gap = x - a;
+  const N gap = x - a, lifted = x + by_type<V>(0x1p-60, 0x1p-200);  // lost beside 1, and keeps the terms normal
   N sum = 1, sum_slope = 0;
   N numerator = 0, reciprocal = 0, rest_slope = 0;  // the product of the first two follows x - a + 2 n + 1
   GRADOPS_NO_UNROLL
-  for (int n = has_fraction ? depth : terms; n > 0; --n) {
-    const N index = n, one = 1;
-    if (has_fraction) {
-      reciprocal = kRoom / fma(numerator, reciprocal, gap + fma(index, N(2), one));
-      numerator = (a - index) * (index * (1 / kRoom));
-      rest_slope = fma(numerator * reciprocal, 1 - rest_slope, index) * (reciprocal * (1 / kRoom));
-    }
-    if (has_series && n <= terms) {
-      const N inverse = 1 / (a + index), ratio = x * inverse;
-      sum_slope = ratio * fma(-sum, inverse, sum_slope);
-      sum = fma(ratio, sum, one);
-    }
+  for (int n = any(regions.fraction) ? depth : 0; n > 0; --n) {
+    const N index = n;
+    reciprocal = kRoom / fma(numerator, reciprocal, gap + (2 * n + 1));
+    numerator = (a - index) * (n / kRoom);
+    rest_slope = fma(numerator * reciprocal, 1 - rest_slope, index) * (reciprocal * (1 / kRoom));
+  }
+  GRADOPS_NO_UNROLL
+  for (int n = any(regions.series) ? terms : 0; n > 0; --n) {
+    const N inverse = 1 / (a + n), ratio = lifted * inverse;
+    sum_slope = ratio * fma(-sum, inverse, sum_slope);
+    sum = fma(ratio, sum, N(1));
   }
   return {{sum, sum_slope}, {fma(numerator, reciprocal, 1 - a), rest_slope - 1}};
 }

@@ -33,16 +33,26 @@ def get_include() -> str:
     return os.path.join(os.path.dirname(_C.__file__), "include")
 
 
+def kernel_names() -> list[tuple[str, str]]:
+    """The name and the overload of all the ops below, which take some time to look up."""
+    return [*_C.pointwise_ops(), *((name, "") for name in _C.matrix_ops() + _C.reduction_ops())]
+
+
+def find_op(name: str, overload: str = "") -> "OpOverload":
+    op: OpOverload = getattr(getattr(ops, name), overload or "default")
+    return op
+
+
 def pointwise_ops() -> list["OpOverload"]:
     """Every overload that has kernels. Each broadcasts its tensors and works element by element."""
-    return [getattr(getattr(ops, name), overload or "default") for name, overload in _C.pointwise_ops()]
+    return [find_op(name, overload) for name, overload in _C.pointwise_ops()]
 
 
 def matrix_ops() -> list["OpOverload"]:
     """The same for the ops whose tensors are batches of matrices."""
-    return [getattr(ops, name).default for name in _C.matrix_ops()]
+    return [find_op(name) for name in _C.matrix_ops()]
 
 
 def reduction_ops() -> list["OpOverload"]:
     """The same for the reductions. They keep the dimensions that their last argument lists, counted from the end."""
-    return [getattr(ops, name).default for name in _C.reduction_ops()]
+    return [find_op(name) for name in _C.reduction_ops()]

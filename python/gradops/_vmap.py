@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from gradops._extension import matrix_ops, pointwise_ops, reduction_ops
+from gradops._extension import find_op, kernel_names
 
 _BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 _library = torch.library.Library("gradops", "FRAGMENT")
 
 
-def _batched(op: Any, *arguments: Any) -> Any:
+def _batched(name: str, overload: str, *arguments: Any) -> Any:
     """Calls the op once, with the batch dimension in front of the dimensions that broadcast."""
     level = _functorch.current_level()
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
@@ -30,7 +30,7 @@ def _batched(op: Any, *arguments: Any) -> Any:
             for _ in range(rank - argument.dim()):
                 value = value.unsqueeze(1)
             unwrapped[k], is_batched = value, True
-        result = op(*unwrapped)
+        result = find_op(name, overload)(*unwrapped)
     if not is_batched:
         return result
     if isinstance(result, Tensor):
@@ -47,5 +47,5 @@ def _promoted_type(tensors: list[Tensor]) -> torch.dtype:
 
 def register() -> None:
     # torch.library.register_vmap would do, at several times the cost for each call and at import.
-    for op in pointwise_ops() + matrix_ops() + reduction_ops():
-        _library.impl(op, partial(_batched, op), "FuncTorchBatched")
+    for name, overload in kernel_names():
+        _library.impl(f"{name}.{overload}" if overload else name, partial(_batched, name, overload), "FuncTorchBatched")

@@ -17,6 +17,12 @@ bool is_plain(const Tensor& tensor) {
          !c10::impl::dispatch_mode_enabled() && can_fuse({tensor}) && tensor.has_storage() && !tensor._is_zerotensor();
 }
 
+// One matrix, whose first entry is not zero.
+bool is_plainly_nonzero(const Tensor& x) {
+  if (!is_plain(x) || x.numel() == 0 || x.numel() != x.size(-2) * x.size(-1)) return false;
+  return x.scalar_type() == at::kDouble ? *x.const_data_ptr<double>() != 0 : *x.const_data_ptr<float>() != 0;
+}
+
 bool is_small(const Tensor& matrices) { return matrices.sym_size(-1) <= linalg::kLargestSize; }
 
 Tensor identity(const Tensor& like) { return ones_like_one(like).tril().triu(); }
@@ -86,6 +92,7 @@ Tensor lower_half(const Tensor& x) {
 
 // A factorisation that failed has a pivot that is not positive, though it may be finite.
 Tensor usable_factor(const Tensor& direction, const Tensor& l) {
+  if (is_plainly_nonzero(direction)) return l;
   return ZeroRule(direction, l.diagonal(0, -2, -1).unsqueeze(-1).log())(l);
 }
 
@@ -167,14 +174,7 @@ Tensor cross_tangent(const Tensors& tangents, const Tensors& in, const Tensors&,
 }  // namespace
 
 bool zero_rule_is_idle(const Tensor& direction, const Tensor& factor) {
-  if (is_plain(direction) && direction.numel() > 0 && direction.numel() == direction.size(-2) * direction.size(-1)) {
-    const void* first = direction.const_data_ptr();
-    if (direction.scalar_type() == at::kDouble ? *static_cast<const double*>(first) != 0
-                                               : *static_cast<const float*>(first) != 0) {
-      return true;
-    }
-  }
-  return is_plain(factor) && std::isfinite(factor.sum().item().toDouble());
+  return is_plainly_nonzero(direction) || (is_plain(factor) && std::isfinite(factor.sum().item().toDouble()));
 }
 
 Tensor ones_like_one(const Tensor& matrices) {
