@@ -24,8 +24,9 @@ endif()
 
 # The formulas count on each rounding that they spell out, so the compiler must not fuse products of its own accord.
 set(cxx_flags -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
-if(GRADOPS_SANITIZE)
-  list(APPEND cxx_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+if(GRADOPS_SANITIZE)  # unoptimised, it compiles in a third of the time
+  list(APPEND cxx_flags -O0 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 add_compile_definitions(NDEBUG)
@@ -78,8 +79,15 @@ if(NOT GRADOPS_TORCH_DIR)
   return()  # the kernels need no torch, so they alone can be compiled for another machine
 endif()
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/ops/*/*.cpp)
-add_library(ops OBJECT ${op_sources} csrc/cpu/run.cpp csrc/cpu/targets.cpp)
+add_library(ops OBJECT csrc/cpu/run.cpp csrc/cpu/targets.cpp)
+# torch's headers take most of these files' time, so each folder is compiled as one. Its private names must not clash.
+set_target_properties(ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder ops ops/linalg ops/reduce)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+  target_sources(ops PRIVATE ${sources})
+  string(MAKE_C_IDENTIFIER ${folder} group)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)

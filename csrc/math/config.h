@@ -5,7 +5,11 @@
 #define GRADOPS_INLINE __host__ __device__ __forceinline__
 #define GRADOPS_OUTLINE __host__ __device__ __noinline__
 #else
+#ifdef __SANITIZE_ADDRESS__
+#define GRADOPS_INLINE inline  // instrumenting each inlined copy takes five times as long to compile
+#else
 #define GRADOPS_INLINE inline __attribute__((always_inline))
+#endif
 // For rarely taken paths: one copy serves all kernels, and stays out of their loops.
 #define GRADOPS_OUTLINE __attribute__((noinline))
 #endif
