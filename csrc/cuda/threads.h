@@ -44,25 +44,39 @@ template <class Rule, rules::Pass kPass, class T, class Element> struct DenseThr
   GRADOPS_INLINE static void run(const DenseWork& work, unsigned block, unsigned thread) {
     const int64_t first = (int64_t{block} * kBlockThreads + thread) * kElements, left = work.count - first;
     if (left <= 0) return;
-    Packet in[kInputs], out[kOutputs];
-    GRADOPS_UNROLL
-    for (int k = 0; k < kInputs; ++k) {
-      const auto* from = reinterpret_cast<const Element*>(work.inputs[k]);
-      in[k] = !from ? Packet{} : work.constant[k] ? load(from, 1) : load(from + first, left);
+    T inputs[kElements][kInputs];
+    if (left >= kElements && !work.has_constant) {  // the usual case, in which nothing stands between the loads
+      read</*kUsual=*/true>(work, first, kElements, inputs);
+    } else {
+      read</*kUsual=*/false>(work, first, left, inputs);
     }
+    Packet out[kOutputs];
     GRADOPS_UNROLL
     for (int i = 0; i < kElements; ++i) {
-      T inputs[kInputs], outputs[kOutputs];
-      GRADOPS_UNROLL
-      for (int k = 0; k < kInputs; ++k) {
-        inputs[k] = work.inputs[k] ? convert<T>(in[k].at[i]) : static_cast<T>(work.numbers[k]);
-      }
-      evaluate<Rule, kPass>(inputs, work.parameters, outputs);
+      T outputs[kOutputs];
+      evaluate<Rule, kPass>(inputs[i], work.parameters, outputs);
       GRADOPS_UNROLL
       for (int k = 0; k < kOutputs; ++k) out[k].at[i] = convert<Element>(outputs[k]);
     }
     GRADOPS_UNROLL
     for (int k = 0; k < kOutputs; ++k) store(out[k], reinterpret_cast<Element*>(work.outputs[k]) + first, left);
+  }
+
+  template <bool kUsual>
+  GRADOPS_INLINE static void read(const DenseWork& work, int64_t first, int64_t left, T (*inputs)[kInputs]) {
+    Packet in[kInputs];
+    GRADOPS_UNROLL
+    for (int k = 0; k < kInputs; ++k) {
+      const auto* from = reinterpret_cast<const Element*>(work.inputs[k]);
+      in[k] = kUsual || !work.constant[k] ? load(from + first, left) : from ? load(from, 1) : Packet{};
+    }
+    GRADOPS_UNROLL
+    for (int i = 0; i < kElements; ++i) {
+      GRADOPS_UNROLL
+      for (int k = 0; k < kInputs; ++k) {
+        inputs[i][k] = kUsual || work.inputs[k] ? convert<T>(in[k].at[i]) : static_cast<T>(work.numbers[k]);
+      }
+    }
   }
 
   // A short packet is filled up with its first element.

@@ -19,6 +19,7 @@ std::optional<DenseWork> dense_work(const Plan& plan) {
     work.inputs[k] = input.data;
     work.numbers[k] = input.real;
     work.constant[k] = input.constant;
+    work.has_constant |= input.constant;
   }
   if (!std::all_of(plan.outputs, plan.outputs + plan.output_count, is_aligned)) return std::nullopt;
   std::copy_n(plan.outputs, plan.output_count, work.outputs);

@@ -18,7 +18,7 @@ struct DenseWork {
   int64_t count;
   const char* inputs[rules::kMostInputs];  // null for a number
   double numbers[rules::kMostInputs];
-  bool constant[rules::kMostInputs];
+  bool constant[rules::kMostInputs], has_constant;
   char* outputs[rules::kMostOutputs];
   double parameters[rules::kMostParameters];
 };
