@@ -29,6 +29,17 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def fake_cuda_autocast():
+    """Autocast sits above the device, so fake CUDA tensors show its choice."""
+    with torch._subclasses.FakeTensorMode():
+        torch.set_autocast_enabled("cuda", True)  # torch.autocast turns itself off where there is no GPU
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+
+
 def assert_same_at_any_thread_count(function, operands):
     assert_same(*(threads(count)(value_and_gradients)(function, operands) for count in [1, 3]))
 
@@ -43,6 +54,11 @@ def assert_runs(script, *arguments, **environment):
     result = run_python(script, *arguments, **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def samples_of(info, device, dtype, requires_grad=False):
+    """Those of an OpInfo. Its own `sample_inputs` inspects the stack, which takes longer than most tests."""
+    return info.sample_inputs_func(info, device, dtype, requires_grad)
 
 
 def ran_on_gradops(result):

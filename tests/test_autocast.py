@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, fake_cuda_autocast
 from op_table import FLOAT_TYPES
 
 import gradops
@@ -12,6 +12,8 @@ def test_policy_is_that_of_torch(device, stock_op, dtype, lower):
     operands = stock_op.operands(dtype=dtype, device=device, grad=True)
     if stock_op.name == "atan2" and dtype.itemsize == 2 and dtype != lower:
         pytest.skip("torch refuses the other half type")
+    if stock_op.name == "ldexp" and device == "cuda":
+        pytest.skip("torch's has no policy, but inherits that of the pow within it")
     with torch.autocast(device, lower):
         got, dtype_in_torch = stock_op(*operands), stock_op.in_torch(*operands).dtype
     assert_same(got, stock_op(*(x.to(dtype_in_torch) for x in operands)))
@@ -20,20 +22,22 @@ def test_policy_is_that_of_torch(device, stock_op, dtype, lower):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_cuda_policy_without_a_gpu(stock_op, dtype):
-    """Autocast sits above the device, so fake CUDA tensors show its choice."""
-    with torch._subclasses.FakeTensorMode():
+    with fake_cuda_autocast():
         operands = [torch.empty(4, dtype=dtype, device="cuda") for _ in stock_op.domains]
-        torch.set_autocast_enabled("cuda", True)  # torch.autocast turns itself off where there is no GPU
-        try:
-            in_torch = torch.prelu if stock_op.name == "prelu" else stock_op.in_torch
-            expected = (
-                in_torch(torch.empty(1, 4, dtype=dtype, device="cuda"), operands[1])
-                if stock_op.name == "prelu"
-                else in_torch(*operands)
-            )
-            assert stock_op(*operands).dtype == expected.dtype
-        finally:
-            torch.set_autocast_enabled("cuda", False)
+        in_torch = torch.prelu if stock_op.name == "prelu" else stock_op.in_torch
+        expected = (
+            in_torch(torch.empty(1, 4, dtype=dtype, device="cuda"), operands[1])
+            if stock_op.name == "prelu"
+            else in_torch(*operands)
+        )
+        assert stock_op(*operands).dtype == expected.dtype
+
+
+def test_cuda_atan2_takes_the_widest_type():
+    """Even that of a 0-d tensor, which plain promotion would pass over."""
+    with fake_cuda_autocast():
+        y, x = torch.empty(4, dtype=torch.float16, device="cuda"), torch.empty((), device="cuda")
+        assert gradops.atan2(y, x).dtype == torch.atan2(y, x).dtype == torch.float32
 
 
 def test_grad_scaler_skips_a_step_that_overflowed(device, op):

@@ -1,9 +1,12 @@
 """PyTorch's CUDA conventions. The other files cover the kernels' results, on a GPU and in the simulator."""
 
+import linalg_table
 import pytest
+import reduction_table
 import torch
 from helpers import assert_same, value_and_gradients
 from op_table import FLOAT_TYPES
+from torch.utils._python_dispatch import TorchDispatchMode
 from truth import hard_points
 
 import gradops
@@ -73,6 +76,62 @@ def test_graph_capture(gpu, op):
         x.copy_(fresh)
     graph.replay()
     assert_same(results, value_and_gradients(op, operands))
+
+
+PRIMITIVE_CASES = pytest.mark.parametrize("case", linalg_table.CASES + reduction_table.CASES, ids=str)
+CHECKS_INFO = ("inv", "inverse", "solve", "gesv", "cholesky", "potrf")
+
+
+class _TagsSeen(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.tags = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "gradops":
+            self.tags.update(function.tags)
+        return function(*args, **(kwargs or {}))
+
+
+@PRIMITIVE_CASES
+@pytest.mark.parametrize("n", [3, 17])
+def test_inductor_is_told_exactly_which_ops_wait(case, n):
+    operands = case.operands(n, (2,))
+    with _TagsSeen() as seen:
+        value_and_gradients(case, operands)
+    assert (torch.Tag.cudagraph_unsafe in seen.tags) == (case.name in CHECKS_INFO or (case.name, n) == ("det", 17))
+
+
+@PRIMITIVE_CASES
+def test_graph_capture_of_matrices_and_reductions(gpu, case):
+    if case.name in CHECKS_INFO:
+        pytest.skip("it waits for the GPU, to raise on failure")
+    operands, graph = case.operands(9, (5,), device=gpu), torch.cuda.CUDAGraph()
+    grad, backward = torch.rand_like(case(*operands)), getattr(case.home, f"{case.name}_backward")
+    step = lambda: [case(*operands), backward(grad, *operands, **case.options)]  # noqa: E731
+    step()  # loads the kernels
+    with torch.cuda.graph(graph):
+        results = step()
+    for x, fresh in zip(operands, case.operands(9, (5,), device=gpu), strict=True):
+        x.copy_(fresh)
+    graph.replay()
+    assert_same(results, step())
+
+
+@pytest.mark.parametrize("case", linalg_table.CASES, ids=str)
+def test_tf32_is_not_used(gpu, case):
+    operands = case.operands(64, (2,), torch.float32, gpu)
+    expected = value_and_gradients(case, operands)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_same(value_and_gradients(case, operands), expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_the_gradient_of_a_cpu_scalar_is_on_the_cpu(gpu):
+    x = torch.ones(3, device=gpu)
+    assert_same(gradops.mul_backward(x, x, torch.tensor(2.0)), (2 * x, torch.tensor(3.0)))
 
 
 def test_a_device_that_is_not_the_current_one(gpu):

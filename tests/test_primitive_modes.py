@@ -55,6 +55,17 @@ def test_public_backward_is_differentiable(device, case):
     assert gradcheck(backward, [grad, *operands], check_forward_ad=True)
 
 
+def test_public_backward_checks_the_device_of_grad(case):
+    """A 0-d CPU tensor may join those of any device."""
+    operands, backward = case.operands(3, device="meta"), getattr(case.home, f"{case.name}_backward")
+    grad = torch.ones(case(*operands).shape, dtype=torch.float64)
+    if grad.dim() == 0:
+        assert backward(grad, *operands, **case.options).is_meta
+    else:
+        with pytest.raises(RuntimeError, match=r"gradops.*_backward: .* on the device meta, but .* on cpu"):
+            backward(grad, *operands, **case.options)
+
+
 def test_vmap(device, case):
     samples = [case.operands(3, device=device) for _ in range(4)]
     stacked = [torch.stack(column, 1) for column in zip(*samples, strict=True)]

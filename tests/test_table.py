@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from pathlib import Path
 
 import pytest
 import reduction_table
@@ -34,6 +35,13 @@ def test_ops_functions_and_rows_match():
     assert set(gradops.linalg.__all__) == {case.name + suffix for case in CASES for suffix in ("", "_backward")}
     assert set(gradops.__all__) == expected | {"distributions", "inplace", "linalg"} | HELPERS | {"audit", "patch"}
     assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
+
+
+def test_released_schemas_are_kept():
+    """Exported programs hold private ops too. Add new schemas to the file at a release, and never change a line."""
+    released = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
+    present = {str(schema) for schema in torch._C._jit_get_all_schemas()}
+    assert [line for line in released if f"gradops::{line}" not in present] == []
 
 
 def test_front_door_matches_the_schema(op):

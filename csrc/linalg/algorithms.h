@@ -268,19 +268,42 @@ struct Trace : AnySize {
   }
 };
 
-// x, y -> their cross product, all as columns. Exact products keep it accurate for nearly parallel vectors.
+// Exact products keep it accurate for nearly parallel vectors.
+template <class V> GRADOPS_INLINE void cross(const V* x, const V* y, V* z) {
+  GRADOPS_UNROLL
+  for (int k = 0; k < 3; ++k) {
+    const int i = (k + 1) % 3, j = (k + 2) % 3;
+    const math::Wide<V> second = math::exact_product(x[j], y[i]);
+    z[k] = fma(x[i], y[j], -second.high) - select(math::is_finite(second.high), second.low, 0);
+  }
+}
+
+// x, y -> their cross product, all as columns
 struct Cross : AnySize {
   GRADOPS_ALGORITHM run(S, Io& io) {
+    const Block column{0, 0, 3, 1};
     V x[3], y[3], z[3];
-    io.load(0, {0, 0, 3, 1}, x);
-    io.load(1, {0, 0, 3, 1}, y);
+    io.load(0, column, x);
+    io.load(1, column, y);
+    cross(x, y, z);
+    io.store(2, column, z);
+  }
+};
+
+// grad, x, y -> the gradients of x and y
+struct CrossBackward : AnySize {
+  GRADOPS_ALGORITHM run(S, Io& io) {
+    const Block column{0, 0, 3, 1};
+    V grad[3], other[3], result[3];
+    io.load(0, column, grad);
+    const auto live = (grad[0] != 0) | (grad[1] != 0) | (grad[2] != 0);
     GRADOPS_UNROLL
-    for (int k = 0; k < 3; ++k) {
-      const int i = (k + 1) % 3, j = (k + 2) % 3;
-      const math::Wide<V> second = math::exact_product(x[j], y[i]);
-      z[k] = fma(x[i], y[j], -second.high) - select(math::is_finite(second.high), second.low, 0);
+    for (int operand = 0; operand < 2; ++operand) {
+      io.load(2 - operand, column, other);
+      operand == 0 ? cross(other, grad, result) : cross(grad, other, result);
+      for (V& entry : result) entry = select(live, entry, 0);
+      io.store(3 + operand, column, result);
     }
-    io.store(2, {0, 0, 3, 1}, z);
   }
 };
 

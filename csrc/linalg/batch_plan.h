@@ -15,7 +15,9 @@ constexpr int kLargestSize = 16;
   X(InvertBackward)                   \
   X(Solve)                            \
   X(SolveBackward)                    \
-  X(Cholesky) X(CholeskyBackward) X(Determinant) X(LogDeterminant) X(Cofactors) X(InverseTranspose) X(Trace) X(Cross)
+  X(Cholesky)                         \
+  X(CholeskyBackward)                 \
+  X(Determinant) X(LogDeterminant) X(Cofactors) X(InverseTranspose) X(Trace) X(Cross) X(CrossBackward)
 
 #define GRADOPS_ENUMERATOR(name) k##name,
 enum class Algorithm { GRADOPS_FOR_EACH_ALGORITHM(GRADOPS_ENUMERATOR) };

@@ -4,13 +4,10 @@
 
 #include "ops/node.h"
 #include "ops/second_order.h"
-#include "ops/torch_compat.h"
 #include "ops/types.h"
 
 namespace gradops::ops {
 namespace {
-
-constexpr uint64_t kLevel = 0;  // the only one: torch.func nests forward mode by wrapping tensors instead
 
 void set_tangents(const Op& op, Arguments arguments, Arguments outputs) {
   Stack primals = arguments.vec();
@@ -60,8 +57,7 @@ void differentiate(const Op& op, c10::DispatchKeySet keys, Stack& stack) {
   if (!needs_grad && !has_tangent) return run_below_autograd();
 
   const c10::SmallVector<IValue, rules::kMostInputs + rules::kMostParameters> arguments(given.begin(), given.end());
-  decltype(make_node<Node>(op, given, torch::autograd::edge_list())) node;
-  if (needs_grad) node = make_node<Node>(op, given, edges_of(op, given));
+  const NodePointer<Node> node = needs_grad ? node_for(op, given) : NodePointer<Node>();
   run_below_autograd();
   const Arguments outputs = torch::jit::last(stack, op.output_count());
   for (size_t k = 0; node && k < outputs.size(); ++k) {
@@ -69,7 +65,7 @@ void differentiate(const Op& op, c10::DispatchKeySet keys, Stack& stack) {
     torch::autograd::impl::set_gradient_edge(output, {node, node->add_input_metadata(output)});
   }
   if (has_tangent) set_tangents(op, arguments, outputs);
-  if (node) node->save(arguments, outputs[0].toTensor());
+  if (node) save(*node, arguments, outputs[0].toTensor());
 }
 
 }  // namespace gradops::ops

@@ -1,5 +1,7 @@
 #include "ops/composites.h"
 
+#include "ops/checks.h"
+
 namespace gradops::ops {
 namespace {
 
@@ -39,7 +41,8 @@ Stack clip_between_tensors_backward(Stack arguments) {
 }  // namespace
 
 Tensor like_operand(const Tensor& gradient, const Tensor& operand) {
-  const Tensor summed = gradient.sum_to_size_symint(operand.sym_sizes());
+  Tensor summed = gradient.sum_to_size_symint(operand.sym_sizes());
+  if (summed.device() != operand.device() && !summed.is_meta()) summed = summed.to(operand.device());  // a CPU scalar
   return operand.is_floating_point() ? summed.to(operand.scalar_type()) : summed;
 }
 
@@ -51,7 +54,7 @@ Stack operand_gradients(const Op& backward, Stack arguments) {
   return gradients;
 }
 
-void add_with_backward(std::vector<Composite>& composites, const std::string& name,
+void add_with_backward(std::vector<Composite>& composites, const char* home, const std::string& name,
                        const std::vector<const char*>& tensors, const char* options, size_t outputs,
                        std::function<Stack(Stack)> forward, std::function<Stack(Stack)> backward) {
   std::string arguments;
@@ -59,8 +62,15 @@ void add_with_backward(std::vector<Composite>& composites, const std::string& na
   arguments += options;
   const auto returns = [](size_t count) { return count == 1 ? ") -> Tensor" : ") -> (Tensor, Tensor)"; };
   composites.push_back({name, "(" + arguments + returns(outputs), std::move(forward)});
-  composites.push_back(
-      {name + "_backward", "(Tensor grad, " + arguments + returns(tensors.size()), std::move(backward)});
+  const auto on_one_device = [=](Stack given) {
+    if (!given[0].toTensor().defined()) return backward(std::move(given));  // which raises
+    const auto title = [&] { return home + name + "_backward"; };
+    const auto name_of = [&](int k) { return k == 0 ? "grad" : tensors[k - 1]; };
+    const c10::Device device = common_device({title, name_of}, Arguments(given).slice(0, 1 + tensors.size()));
+    if (given[0].toTensor().device() != device) given[0] = given[0].toTensor().to(device);  // a CPU scalar
+    return backward(std::move(given));
+  };
+  composites.push_back({name + "_backward", "(Tensor grad, " + arguments + returns(tensors.size()), on_one_device});
 }
 
 std::vector<Composite> special_composites() {

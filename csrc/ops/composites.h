@@ -7,7 +7,7 @@
 
 namespace gradops::ops {
 
-// A gradient in its operand's shape and float type.
+// A gradient in its operand's shape, device and float type.
 Tensor like_operand(const Tensor& gradient, const Tensor& operand);
 
 // Runs a backward op, and makes each gradient like its operand.
@@ -18,8 +18,9 @@ struct Composite {
   std::function<Stack(Stack arguments)> function;
 };
 
-// Adds an op that takes `tensors` and then `options`, and its `<name>_backward`, which takes `grad` first.
-void add_with_backward(std::vector<Composite>& composites, const std::string& name,
+// Adds an op that takes `tensors` and then `options`, and its `<name>_backward`, which takes `grad` first. Errors put
+// `home` before the name.
+void add_with_backward(std::vector<Composite>& composites, const char* home, const std::string& name,
                        const std::vector<const char*>& tensors, const char* options, size_t outputs,
                        std::function<Stack(Stack)> forward, std::function<Stack(Stack)> backward);
 

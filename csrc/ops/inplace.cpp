@@ -10,7 +10,6 @@
 #include "ops/node.h"
 #include "ops/overlap.h"
 #include "ops/registration.h"
-#include "ops/torch_compat.h"
 #include "ops/types.h"
 
 namespace gradops::ops {
@@ -100,7 +99,7 @@ void through_copy(const Op& op, Stack& stack) {
 }
 
 bool needs_copy(const Tensor& x) {
-  return x.unsafeGetTensorImpl()->is_python_dispatch() || x._fw_grad(0).defined() || x.is_complex();
+  return x.unsafeGetTensorImpl()->is_python_dispatch() || x._fw_grad(kLevel).defined() || x.is_complex();
 }
 
 void with_autograd(const Op& op, const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) {
@@ -113,7 +112,7 @@ void with_autograd(const Op& op, const c10::OperatorHandle& handle, c10::Dispatc
   if (!is_dense(x) || (y && !is_dense(*y))) return run_below_autograd();  // which raises
   const bool needs_grad = operands_with_grad(op, given) != 0;
   if (needs_grad) require_no(op, fixed_history(x));
-  if (x.is_complex() && !needs_grad && !x._fw_grad(0).defined() && !(y && y->_fw_grad(0).defined()))
+  if (x.is_complex() && !needs_grad && !x._fw_grad(kLevel).defined() && !(y && y->_fw_grad(kLevel).defined()))
     return run_below_autograd();
   if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode) || needs_copy(x) ||
       (y && needs_copy(*y))) {
@@ -122,12 +121,12 @@ void with_autograd(const Op& op, const c10::OperatorHandle& handle, c10::Dispatc
   if (!needs_grad) return run_below_autograd();
 
   Stack arguments = given.vec();
-  const auto node = make_node<Node>(op, given, edges_of(op, given));
-  if (node->operands_read() & rules::kX) arguments[0] = x.clone();
-  if (node->operands_read() & rules::kY && y && y->is_alias_of(x)) arguments[1] = y->clone();
+  const auto node = node_for(op, given);
+  if (operands_read(*node) & rules::kX) arguments[0] = x.clone();
+  if (operands_read(*node) & rules::kY && y && y->is_alias_of(x)) arguments[1] = y->clone();
   run_below_autograd();
   torch::autograd::impl::rebase_history(x, {node, node->add_input_metadata(x)});
-  node->save(arguments, x, /*may_save_output=*/false);  // the next in-place op would spoil it
+  save(*node, arguments, x, /*may_save_output=*/false);  // the next in-place op would spoil it
 }
 
 bool is_safe(const Op& op, Arguments arguments) {

@@ -35,7 +35,8 @@ void define_pointwise(torch::Library& library, Op& op) {
   });
   const rules::Autocast policy = op.pass == rules::kForward ? op.rule.info.autocast : rules::Autocast::kNone;
   if (policy != rules::Autocast::kNone) add(DispatchKey::AutocastCUDA, autocast);
-  if (policy > rules::Autocast::kFloat32OnCuda) add(DispatchKey::AutocastCPU, autocast);
+  if (policy == rules::Autocast::kFloat32 || policy == rules::Autocast::kLowerPrecision)
+    add(DispatchKey::AutocastCPU, autocast);
 }
 
 // A binary op's public backward sums over broadcast dimensions, so its pointwise passes are private ops. They cannot

@@ -1,42 +1,45 @@
-// The one autograd node, for the forward and the backward ops of every rule.
+// The one autograd node for the forward and the backward ops of every rule.
 #pragma once
 
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/saved_variable.h>
-
-#include "ops/op.h"
+#include "ops/saving_node.h"
+#include "ops/torch_compat.h"
 
 namespace gradops::ops {
 
-// An edge for each of the op's inputs.
-torch::autograd::edge_list edges_of(const Op& op, Arguments arguments);
-
-// Has one edge for each of the op's inputs, and an empty one for a number.
-class Node final : public torch::autograd::Node {
+// Each input's slot and edge has its number. The edge of a Python number is empty.
+class RuleBackward {
  public:
-  Node(const Op& op, Arguments arguments, torch::autograd::edge_list&& edges);
+  RuleBackward(const Op& op, Arguments arguments);
 
-  // The operands that the gradients will read, as rules::Reads.
-  int operands_read() const;
+  // Makes slot 0 the output, from which this rule gives the slope.
+  void use_output(const Rule& rule) { rule_of_output_ = &rule; }
 
-  // Saves what the gradients will read. The output must already have its history and its tangent.
-  void save(Arguments arguments, const Tensor& output, bool may_save_output = true);
-
-  std::string name() const override;
-  void release_variables() override;
+  const Op& op() const { return op_; }
+  std::string title() const { return op_.title(); }
+  Stack constants() const;
+  variable_list operator()(const variable_list& grads, const Context& context) const;
 
  private:
-  torch::autograd::variable_list apply(torch::autograd::variable_list&& grads) override;
-  void first_order(const Tensor& grad, torch::autograd::variable_list& results);
-  void higher_order(const torch::autograd::variable_list& grads, torch::autograd::variable_list& results);
+  void first_order(const Tensor& grad, const Context& context, variable_list& results) const;
+  void higher_order(const variable_list& grads, const Context& context, variable_list& results) const;
   // The op's arguments again. `stand_in` takes the place of each tensor that was not saved, and is not read.
-  Stack unpack(const Tensor& stand_in);
+  Stack arguments_from(const Context& context, const Tensor& stand_in) const;
   bool passes_unchanged(int operand) const;
 
   const Op& op_;
-  const Rule* rule_of_output_ = nullptr;  // set if the output is saved in place of the input
+  const Rule* rule_of_output_ = nullptr;
   c10::SmallVector<IValue, rules::kMostInputs + rules::kMostParameters> others_;  // None in each tensor's place
-  std::optional<torch::autograd::SavedVariable> saved_[rules::kMostInputs];
 };
+
+using Node = NodeOf<RuleBackward>;
+
+// Its edges lead to the inputs' present histories.
+NodePointer<Node> node_for(const Op& op, Arguments arguments);
+
+// The operands that the gradients will read, as rules::Reads.
+int operands_read(const Node& node);
+
+// Saves what the gradients will read.
+void save(Node& node, Arguments arguments, const Tensor& output, bool may_save_output = true);
 
 }  // namespace gradops::ops

@@ -24,6 +24,9 @@ using rules::Pass;
 using Arguments = c10::ArrayRef<IValue>;
 using torch::jit::Stack;
 
+// The only level of forward mode: torch.func nests it by wrapping tensors instead.
+constexpr uint64_t kLevel = 0;
+
 class Expression;
 struct Op;
 

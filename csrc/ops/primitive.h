@@ -2,6 +2,8 @@
 // the right, and then one option. Public ops are composites of these.
 #pragma once
 
+#include <ATen/Context.h>
+
 #include <functional>
 
 #include "ops/op.h"
@@ -14,6 +16,12 @@ namespace gradops::ops {
 
 using Tensors = c10::SmallVector<Tensor, 4>;
 
+// While it lives, ATen's matrix products keep all digits of their type, whatever the model has asked for.
+struct FullPrecision {
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+  at::NoTF32Guard no_tf32;
+};
+
 // Only the first output of a primitive is differentiable.
 struct Derivatives {
   int differentiable_inputs;        // the leading ones
@@ -24,11 +32,12 @@ struct Derivatives {
 };
 
 struct Primitive {
-  const char* name;
+  std::string name;
   std::vector<const char*> inputs;
   const char* option;  // as a schema declares it
   size_t output_count;
   const Derivatives* derivatives;  // null for the fused backward kernels, which only run where none is needed
+  bool may_wait;                   // for a GPU, so that a compiler must leave it out of its CUDA graphs
   std::shared_ptr<c10::OperatorHandle> handle;
 
   Tensors call(const Tensors& inputs, IValue option) const;

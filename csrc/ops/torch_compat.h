@@ -15,4 +15,8 @@ template <class Node, class... Args> auto make_node(Args&&... args) {
   }
 }
 
+template <class Node>
+using NodePointer = std::conditional_t<std::is_base_of_v<c10::intrusive_ptr_target, Node>, c10::intrusive_ptr<Node>,
+                                       std::shared_ptr<Node>>;
+
 }  // namespace gradops::ops

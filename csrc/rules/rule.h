@@ -37,7 +37,7 @@ constexpr int kHighestOrder = 200;
 constexpr int kMostParameters = 2;
 
 // What autocast does to the operands: the policy of the op's namesake in torch.
-enum class Autocast { kNone, kFloat32OnCuda, kFloat32, kLowerPrecision };
+enum class Autocast { kNone, kFloat32OnCuda, kFloat32, kLowerPrecision, kWidestOnCuda };
 
 // The operands that a partial derivative depends on. Only those are saved for backward.
 enum Reads { kNeither = 0, kX = 1, kY = 2, kBoth = 3 };

@@ -59,7 +59,8 @@ struct Atan {
 };
 
 struct Atan2 {
-  static constexpr Info info{.name = "atan2", .operands = {"y", "x"}, .aliases = {"arctan2"}};
+  static constexpr Info info{
+      .name = "atan2", .operands = {"y", "x"}, .aliases = {"arctan2"}, .autocast = Autocast::kWidestOnCuda};
   GRADOPS_FORMULA V value(V y, V x) { return math::atan2(y, x); }
   GRADOPS_FORMULA Partials<V> slope(V y, V x) {
     const auto inverted = math::over_length<2, V>({x, y});

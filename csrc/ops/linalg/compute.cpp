@@ -111,7 +111,7 @@ void compute(const Routine& routine, Stack& stack) {
 
   Tensors outputs;
   if (!device.is_meta() && routine.large && inputs[0].size(-1) > linalg::kLargestSize) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const FullPrecision guard;
     for (const Tensor& result : routine.large(inputs)) {
       const c10::SymDimVector sizes = shape_of(routine.outputs[outputs.size()]);
       const bool fits =

@@ -23,8 +23,6 @@ bool is_plainly_nonzero(const Tensor& x) {
   return x.scalar_type() == at::kDouble ? *x.const_data_ptr<double>() != 0 : *x.const_data_ptr<float>() != 0;
 }
 
-bool is_small(const Tensor& matrices) { return matrices.sym_size(-1) <= linalg::kLargestSize; }
-
 Tensor identity(const Tensor& like) { return ones_like_one(like).tril().triu(); }
 
 // The zero rule for a whole matrix, without masking the result: where the direction is zero, a factor that is not
@@ -33,7 +31,7 @@ class ZeroRule {
  public:
   ZeroRule(const Tensor& direction, const Tensor& result) {
     if (zero_rule_is_idle(direction, result)) return;
-    dropped_ = is_nonzero(result.isfinite().logical_not()) & is_nonzero(direction).logical_not();
+    dropped_ = has_nonzero(result.isfinite().logical_not()) & has_nonzero(direction).logical_not();
   }
   Tensor operator()(const Tensor& factor) const {
     return dropped_.defined() ? at::where(dropped_, identity(factor), factor) : factor;
@@ -162,6 +160,7 @@ Tensor cross_change(const Tensor& direction, const Tensor& v) {
 }
 
 Tensors cross_backward(const Tensor& grad, const Tensors& in, const Tensors&, const IValue&) {
+  if (can_fuse({grad, in[0], in[1]})) return call(Algorithm::kCrossBackward, {grad, in[0], in[1]});
   return {call(Algorithm::kCross, {ZeroRule(grad, in[1])(in[1]), grad})[0], cross_change(grad, in[0])};
 }
 
@@ -181,7 +180,7 @@ Tensor ones_like_one(const Tensor& matrices) {
   return matrices.new_ones_symint(matrices.sym_sizes().slice(matrices.dim() - 2));
 }
 
-Tensor is_nonzero(const Tensor& matrices) { return matrices.ne(0).any(-1, true).any(-2, true); }
+Tensor has_nonzero(const Tensor& matrices) { return matrices.ne(0).any(-1, true).any(-2, true); }
 
 const Derivatives kOfInvert{1, 0, 0b1, invert_backward, invert_tangent};
 const Derivatives kOfSolve{2, 0b1, 0b111, solve_backward, solve_tangent};

@@ -15,6 +15,6 @@ bool zero_rule_is_idle(const Tensor& direction, const Tensor& factor);
 Tensor ones_like_one(const Tensor& matrices);
 
 // For each matrix, as a 1 x 1 one: whether any entry is not zero.
-Tensor is_nonzero(const Tensor& matrices);
+Tensor has_nonzero(const Tensor& matrices);
 
 }  // namespace gradops::ops::matrices

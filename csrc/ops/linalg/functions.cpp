@@ -248,7 +248,7 @@ Stack forward(const Function& function, Stack arguments) {
 Stack backward(const Function& function, Stack arguments) {
   const Call c(std::string("gradops.linalg.") + function.name + "_backward", function.tensors,
                Arguments(arguments).slice(1), false);
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const FullPrecision guard;
   const Result result = function.run(c);
   const Tensor &grad = arguments[0].toTensor(), &output = result.outputs[result.differentiable];
   TORCH_CHECK(grad.defined() && grad.sym_sizes() == output.sym_sizes(), c.title, ": grad must have the output's shape ",
@@ -282,8 +282,8 @@ std::vector<Composite> public_functions() {
   };
   std::vector<Composite> composites;
   for (const Function& function : functions) {
-    add_with_backward(composites, function.name, function.tensors, function.options, function.outputs,
-                      std::bind_front(forward, function), std::bind_front(backward, function));
+    add_with_backward(composites, "gradops.linalg.", function.name, function.tensors, function.options,
+                      function.outputs, std::bind_front(forward, function), std::bind_front(backward, function));
   }
   return composites;
 }

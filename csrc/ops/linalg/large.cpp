@@ -92,7 +92,7 @@ Tensors solve_backward(const Tensors& in) {
   const Tensor& grad = in[2];
   Tensor x = in[3], by_b = lu_solve(in[0], in[1], grad, true);
   if (!zero_rule_is_idle(grad, by_b) || !zero_rule_is_idle(grad, x)) {
-    const Tensor live = is_nonzero(grad);
+    const Tensor live = has_nonzero(grad);
     by_b = at::where(live, by_b, 0);
     x = at::where(live, x, 0);
   }
@@ -106,7 +106,7 @@ Tensors cholesky(const Tensors& in) {
     return {upper.mT(), as_column(info, upper, 1)};
   }
   // LAPACK stops at a NaN, where our kernels carry it through.
-  const Tensor has_nan = is_nonzero(in[0].isnan().tril());
+  const Tensor has_nan = has_nonzero(in[0].isnan().tril());
   return {at::where(has_nan, math::kNan, upper.mT()), at::where(has_nan, 0, as_matrix(info))};
 }
 
@@ -120,7 +120,7 @@ Tensors cofactors(const Tensors& in) {
   // The last term overflows if det is subnormal.
   if (std::isfinite((inverse.sum() + (det + 4 / det).sum()).item().toDouble())) return {inverse.mul_(det)};
   const Tensor a = in[0].expand_as(inverse);
-  const Tensor singular = is_nonzero(~inverse.isfinite()) & ~is_nonzero(~a.isfinite());
+  const Tensor singular = has_nonzero(~inverse.isfinite()) & ~has_nonzero(~a.isfinite());
   return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), times_determinant(inverse, in))};
 }
 

@@ -34,6 +34,7 @@ std::vector<Routine>& routines() {
       {kInverseTranspose, "_inverse_transpose", {lu, pivots}, {"nn"}, large::inverse_transpose},
       {kTrace, "_trace", {{"x", "nk"}}, {"11"}, nullptr, &kOfTrace},
       {kCross, "_cross", {{"x", "31"}, {"y", "31"}}, {"31"}, nullptr, &kOfCross},
+      {kCrossBackward, "_cross_backward", {{"grad", "31"}, {"x", "31"}, {"y", "31"}}, {"31", "31"}},
   };
   return *table;
 }
@@ -41,15 +42,23 @@ std::vector<Routine>& routines() {
 void define(torch::Library& library, Routine& routine) {
   std::vector<const char*> inputs;
   for (const Routine::Input& input : routine.inputs) inputs.push_back(input.name);
-  routine.primitive =
-      &define_primitive(library, {routine.name, inputs, "str title", routine.outputs.size(), routine.derivatives},
-                        [&](Stack& stack) { compute(routine, stack); });
+  const auto add = [&](const std::string& name, bool may_wait) {
+    return &define_primitive(library,
+                             {name, inputs, "str title", routine.outputs.size(), routine.derivatives, may_wait},
+                             [&](Stack& stack) { compute(routine, stack); });
+  };
+  const bool may_wait = routine.failure || routine.algorithm == Algorithm::kCofactors;
+  routine.primitive = add(routine.name, may_wait);
+  if (may_wait) routine.without_waiting = add(std::string(routine.name) + "_ex", false);
 }
 
 }  // namespace
 
+// The host reads `info` to check it, and asks whether a large matrix is singular to find its cofactors.
 Tensors call(Algorithm algorithm, const Tensors& inputs, const std::string& title) {
-  return routines()[static_cast<int>(algorithm)].primitive->call(inputs, title);
+  const Routine& routine = routines()[static_cast<int>(algorithm)];
+  const bool waits = algorithm == Algorithm::kCofactors ? !is_small(inputs[0]) : !title.empty();
+  return (routine.without_waiting && !waits ? routine.without_waiting : routine.primitive)->call(inputs, title);
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
@@ -62,7 +71,10 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
 
 std::vector<std::string> matrix_op_names() {
   std::vector<std::string> names;
-  for (const matrices::Routine& routine : matrices::routines()) names.emplace_back(routine.name);
+  for (const matrices::Routine& routine : matrices::routines()) {
+    names.push_back(routine.primitive->name);
+    if (routine.without_waiting) names.push_back(routine.without_waiting->name);
+  }
   return names;
 }
 

@@ -24,7 +24,11 @@ struct Routine {
   const Derivatives* derivatives;  // null for the fused backward kernels, which only run where none is needed
   const char* failure;             // if the last output is `info`: what it reports, before the number
   const Primitive* primitive;
+  // If `primitive` may wait for a GPU: its twin `<name>_ex`, for the calls that will not.
+  const Primitive* without_waiting;
 };
+
+inline bool is_small(const Tensor& matrices) { return matrices.sym_size(-1) <= linalg::kLargestSize; }
 
 Tensors call(Algorithm algorithm, const Tensors& inputs, const std::string& title = "");
 

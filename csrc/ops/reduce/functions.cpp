@@ -25,13 +25,13 @@ struct Function {
 };
 
 // The arguments of a public op, as its primitive takes them.
-struct Call {
+struct PublicCall {
   Tensors inputs;
   c10::DimVector dims;
   c10::SymDimVector shape;  // of the inputs, broadcast
   bool keeps_dims;
 
-  Call(const Function& function, const char* suffix, Arguments arguments) {
+  PublicCall(const Function& function, const char* suffix, Arguments arguments) {
     const size_t count = function.tensors.size();
     const auto title = [&] { return c10::str("gradops.", function.name, suffix); };
     const auto name_of = [&](int k) { return function.tensors[k]; };
@@ -82,7 +82,7 @@ Stack forward(const Function& function, Stack arguments) {
     return {function.for_complex(x, arguments[1].isNone() ? c10::DimVector{} : arguments[1].toDimVector(),
                                  arguments[2].toBool())};
   }
-  const Call c(function, "", arguments);
+  const PublicCall c(function, "", arguments);
   Tensor result = call(function.algorithm, c.inputs, c.option())[0];
   // One at a time, since the DTensor of torch 2.11 cannot squeeze several.
   for (size_t k = 0; !c.keeps_dims && k < c.dims.size(); ++k) result = result.squeeze(c.dims[k]);
@@ -90,7 +90,7 @@ Stack forward(const Function& function, Stack arguments) {
 }
 
 Stack backward(const Function& function, Stack arguments) {
-  Call c(function, "_backward", Arguments(arguments).slice(1));
+  PublicCall c(function, "_backward", Arguments(arguments).slice(1));
   c10::SymDimVector expected = c.shape;
   for (size_t k = 0; !c.shape.empty() && function.algorithm != Algorithm::kNormalize && k < c.dims.size(); ++k) {
     expected.end()[c.dims[k]] = 1;
@@ -128,7 +128,7 @@ std::vector<Composite> public_functions() {
   };
   std::vector<Composite> composites;
   for (const Function& function : functions) {
-    add_with_backward(composites, function.name, function.tensors, function.options, 1,
+    add_with_backward(composites, "gradops.", function.name, function.tensors, function.options, 1,
                       std::bind_front(forward, function), std::bind_front(backward, function));
   }
   return composites;
