@@ -21,9 +21,9 @@ inf, nan = math.inf, math.nan
 GAPS = tensor([1, nan])
 
 
-def audited(function, at, dtype=torch.float32, **options):
+def audited(function, at, dtype=torch.float32, device="cpu", **options):
     with gradops.audit(**options) as report:
-        function(tensor(at, dtype=dtype, requires_grad=True)).sum().backward()
+        function(tensor(at, dtype=dtype, device=device, requires_grad=True)).sum().backward()
     return report
 
 
@@ -99,6 +99,17 @@ def test_one_fault_gives_one_finding(case):
     if advice == "gradops.patch()" or problem.startswith("gradient"):
         with gradops.patch():
             assert summary(audited(function, at)) == []
+
+
+def test_on_each_device(device):
+    def masked_root(x):
+        return where(x > 0, x.sqrt(), 0)
+
+    assert summary(audited(lambda x: (x * 2).tanh(), [0.1, 0.2], device=device)) == []
+    assert summary(audited(masked_root, [4, -9], device=device)) == [("sqrt", "NaN from a zero gradient")]
+    assert summary(audited(torch.tanh, [1, 10], device=device)) == [("tanh", "gradient saturated to 0")]
+    on_host = tensor(0.0, requires_grad=True)
+    assert summary(audited(lambda x: x / on_host, [1, 2], device=device)) == [("div", "infinite value")]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,6 +50,7 @@ def _leaves_no_trace():
 
 
 def function_of(expression):
+    np = pytest.importorskip("numpy") if "np." in expression else None
     return eval(f"lambda x: {expression}", {"torch": torch, "nn": nn, "F": F, "np": np, "Picky": Picky, "sqrt": SQRT})
 
 
@@ -615,3 +615,16 @@ def test_a_constant_operand_of_hypot_may_be_overwritten():
         y = torch.hypot(x, constant)
     constant.zero_()
     assert torch.autograd.grad(y, x)[0].item() == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("error", [torch.AcceleratorError, torch.OutOfMemoryError])
+def test_a_failure_of_the_device_is_not_hidden(error):
+    class Failing(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace == "gradops":
+                raise error("the device failed")
+            return function(*args, **(kwargs or {}))
+
+    x = leaf(1.0)
+    with gradops.patch(), Failing(), pytest.raises(error, match="the device failed"):
+        torch.tanh(x)

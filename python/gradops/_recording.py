@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -75,7 +76,7 @@ def worst_entry(x: Tensor) -> Tensor:
 
 
 def anywhere(masks: Iterable[Tensor]) -> Tensor:
-    return reduce(torch.logical_or, masks, torch.tensor(False))
+    return reduce(operator.or_, masks, torch.tensor(False))  # unlike logical_or, it lets a CPU scalar come first
 
 
 def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -167,7 +168,7 @@ class Recording:
             if not isinstance(x, Tensor):
                 return x
             copy = x.to(grad.dtype) if x.is_floating_point() else x  # as autocast or promotion did
-            copy = copy.expand(grad.shape) if self.is_elementwise and x.device == grad.device else copy
+            copy = copy.to(grad.device).expand(grad.shape) if self.is_elementwise else copy
             if id(x) in self.wants_gradient:
                 copy = copy.detach().requires_grad_()
                 leaves.append(copy)

@@ -46,6 +46,8 @@ class Route:
                 return None
         try:
             return self.adapter(*args, **kwargs) if are_covered((*args, *kwargs.values())) else None
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise  # no fault of the arguments
         except (RuntimeError, TypeError, ValueError, IndexError):
             return None  # torch takes the call, or raises the error that its callers know
 
