@@ -4,7 +4,6 @@ import math
 from fractions import Fraction
 
 import mpmath as mp
-import numpy as np
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
@@ -113,8 +112,7 @@ def test_angles_next_to_a_quarter_turn_at_each_exponent(target, dtype):
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
 def test_mod_is_exact_for_any_bits(target, dtype):
     x, y = torch.randint(256, (2, 200_000 * dtype.itemsize), dtype=torch.uint8).view(dtype)
-    with np.errstate(all="ignore"):
-        exact = torch.from_numpy(np.remainder(x.numpy(), y.numpy()))
+    exact = torch.tensor([a % b if b else math.nan for a, b in zip(x.tolist(), y.tolist(), strict=True)], dtype=dtype)
     torch.testing.assert_close(gradops.mod(x.to(target), y.to(target)).cpu(), exact, rtol=0, atol=0, equal_nan=True)
 
 

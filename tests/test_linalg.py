@@ -6,7 +6,7 @@ from math import inf, nan
 import mpmath as mp
 import pytest
 import torch
-from helpers import assert_same, assert_same_at_any_thread_count, value_and_gradients
+from helpers import assert_same, assert_same_at_any_thread_count, samples_of, value_and_gradients
 from linalg_table import CASES, SIZES, first
 from truth import computed
 
@@ -262,7 +262,7 @@ def test_samples_of_opinfo(device, name):
     from torch.testing._internal.common_methods_invocations import op_db
 
     info = next(info for wanted in (f"linalg.{name}", name) for info in op_db if info.name == wanted)
-    samples = [s for s in info.sample_inputs(device, torch.float64) if s.kwargs.get("left", True)]
+    samples = [s for s in samples_of(info, device, torch.float64) if s.kwargs.get("left", True)]
     assert samples
     for sample in samples:
         arguments = [sample.input, *sample.args]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import samples_of
 from op_table import STOCK_OPS
 
 import gradops
@@ -49,7 +50,7 @@ def judge_of(name):
 def test_samples(device, name, dtype):
     """The exceptions are rows of "Where gradops differs from torch" in docs/behaviour.md."""
     info, ours = judge_of(name), ADAPTERS.get(name) or getattr(gradops, name)
-    samples = list(info.sample_inputs(device, dtype, requires_grad=True))
+    samples = list(samples_of(info, device, dtype, requires_grad=True))
     assert samples
     for sample in samples:
         if name == "logit" and sample.args and sample.args[0] > 0.5:

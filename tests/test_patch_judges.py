@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_same, ran_on_gradops
+from helpers import assert_same, ran_on_gradops, samples_of
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradops
@@ -84,7 +84,7 @@ def stock_outcome(function, sample, in_place=False):
 
 @each_op
 def test_every_spelling_agrees_with_torch(device, info):
-    samples = list(info.sample_inputs(device, torch.float64, requires_grad=info.supports_autograd))
+    samples = list(samples_of(info, device, torch.float64, requires_grad=info.supports_autograd))
     for function, in_place in spellings_of(info):
         was_routed = []
         for sample in samples:
@@ -102,7 +102,7 @@ def test_every_spelling_agrees_with_torch(device, info):
 @each_op
 def test_every_type_is_kept(info):
     for dtype in info.supported_dtypes("cpu") & {torch.bool, torch.int32, torch.bfloat16, torch.float32, torch.cfloat}:
-        for sample in itertools.islice(info.sample_inputs("cpu", dtype), 4):
+        for sample in itertools.islice(samples_of(info, "cpu", dtype), 4):
             for autocast in [False, True]:
                 with torch.autocast("cpu", enabled=autocast):
                     expected = info.op(sample.input, *sample.args, **sample.kwargs)
@@ -125,7 +125,7 @@ def test_what_torch_lets_a_model_overwrite_may_still_be_overwritten(info, dtype)
 
     if dtype not in info.supported_dtypes("cpu"):
         pytest.skip("torch lacks this type")
-    for sample in list(info.sample_inputs("cpu", dtype))[:3]:
+    for sample in list(samples_of(info, "cpu", dtype))[:3]:
         result, leaves, inputs = call(info.op, sample, everything())
         expected = gradients(result, leaves) if (stock_outcome(info.op, sample) or [0, None])[1] is not None else None
         for position in range(len(tree_leaves(result)) + len(inputs)):
@@ -153,7 +153,7 @@ def test_errors_are_those_of_torch(info):
 @each_op
 def test_audit_changes_no_bit(info):
     for function, in_place in spellings_of(info)[:: len(spellings_of(info)) - 1 or 1]:
-        for sample in itertools.islice(info.sample_inputs("cpu", torch.float64), 5):
+        for sample in itertools.islice(samples_of(info, "cpu", torch.float64), 5):
             stock = stock_outcome(function, sample, in_place)
             if stock and stock[1] is not None:
                 result, leaves, _ = call(function, sample, gradops.audit(), in_place)

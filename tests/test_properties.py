@@ -1,9 +1,12 @@
 """Property-based tests over shapes, strides and types."""
 
+import math
+
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
 from op_table import FLOAT_TYPES
+from reduction_table import NAMES, Case
 
 import gradops
 
@@ -69,6 +72,35 @@ def test_mod_is_pythons(target, x, y):
 def test_identities_of_partials(target, x, y):
     point = torch.tensor([x, y], dtype=torch.float64, device=target)
     _, cos, sin = value_and_gradients(gradops.hypot, point)
-    assert (cos**2 + sin**2).item() == pytest.approx(1 if x or y else 0, rel=2e-15)
-    assert sum(value_and_gradients(gradops.logaddexp, point)[1:]).item() == pytest.approx(1, rel=1e-15)
-    assert sum(y.item() ** 2 for y in value_and_gradients(gradops.sin, point[:1])) == pytest.approx(1, rel=2e-15)
+    assert (cos**2 + sin**2).item() == pytest.approx(1 if x or y else 0, rel=2e-15, abs=0)
+    assert sum(value_and_gradients(gradops.logaddexp, point)[1:]).item() == pytest.approx(1, rel=1e-15, abs=0)
+    assert sum(y.item() ** 2 for y in value_and_gradients(gradops.sin, point[:1])) == pytest.approx(1, rel=2e-15, abs=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@hypothesis.settings(seeded, max_examples=60)
+@hypothesis.given(data=st.data())
+def test_reductions_over_any_dimensions_and_strides(target, name, data):
+    """The same bits as on the rows of a matrix, whose accuracy test_reductions.py checks."""
+
+    def as_rows(x):
+        kept = [d for d in range(len(shape)) if d not in dims]
+        return x.permute([*kept, *sorted(dims)]).reshape(-1, math.prod(shape[d] for d in dims)).contiguous()
+
+    shape = data.draw(st.lists(st.sampled_from([2, 3, 4, 19]), min_size=1, max_size=4))
+    several = name in ("norm", "logsumexp")
+    dims = data.draw(st.lists(st.sampled_from(range(len(shape))), min_size=1, unique=True))[: None if several else 1]
+    case = Case(name, {"dim": dims, "keepdim": data.draw(st.booleans())} if several else {"dim": dims[0] - len(shape)})
+    operands = []
+    for x in case.random(shape, torch.float32, target):
+        order = data.draw(st.permutations(range(len(shape))))
+        operands.append(x.permute(order).contiguous().permute([order.index(d) for d in range(len(shape))]))
+    grad = torch.randn_like(case.in_torch(*operands))
+    value, *gradients = value_and_gradients(case, operands, grad)
+    for_results = as_rows if name == "normalize" else torch.flatten
+    assert_same(
+        [for_results(value), *map(as_rows, gradients)],
+        value_and_gradients(Case(name, {"dim": 1}), map(as_rows, operands), for_results(grad)),
+    )
+    direct = getattr(gradops, f"{name}_backward")(grad, *operands, **case.options)
+    assert_same(list(direct) if len(operands) > 1 else [direct], gradients)

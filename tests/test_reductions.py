@@ -6,11 +6,9 @@ from math import inf, nan, pi
 import mpmath as mp
 import pytest
 import torch
-from helpers import assert_same, assert_same_at_any_thread_count, value_and_gradients
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import assert_same, assert_same_at_any_thread_count, fake_cuda_autocast, samples_of, value_and_gradients
 from op_table import FLOAT_TYPES
-from reduction_table import CASES, NAMES, Case
+from reduction_table import CASES, NAMES, Case, assert_near, check_against_torch
 from torch import func
 
 import gradops
@@ -21,27 +19,22 @@ each_type = pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
 LENGTHS = [2, 3, 5, 16, 17, 128, 129, 300, 4100, 17000]  # around each change of the loop's order
 
 
-def assert_near(got, expected, dtype, ulps):
-    """In ulps of each tensor's largest element."""
-    for ours, exact in zip(got, expected, strict=True):
-        assert ours.dtype == dtype
-        size = exact.abs().max().item() if exact.numel() else 0
-        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=ulps * torch.finfo(dtype).eps * size)
-
-
-def check_against_torch(case, operands, ulps=4):
-    grad = torch.randn_like(case(*operands))
-    expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())
-    assert_near(value_and_gradients(case, operands, grad), expected, grad.dtype, ulps)
-    direct = getattr(gradops, f"{case.name}_backward")(grad, *operands, **case.options)
-    assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], grad.dtype, ulps)
-
-
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_against_torch_in_float64(target, case, dtype):
     for shape in [(5, 7, 3), (40, 4, 21), (2, 200, 35), (3, 3, 1000), (0, 3, 4)]:
         check_against_torch(case, case.random(shape, dtype, target), 4 if dtype == torch.float32 else 0.51)
+
+
+def test_at_a_root_the_error_is_that_of_the_terms(target):
+    """Short random rows come close to the roots of logsumexp and of normalize's gradient."""
+    x, grad = torch.randn(2, 100_000, 2, device=target)
+    exact, eps = x.double(), torch.finfo(x.dtype).eps
+    error = logsumexp(x, 1) - exact.logsumexp(1)
+    assert (error.abs() <= 2 * eps * (exact.amax(1).abs() + (exact.logsumexp(1) - exact.amax(1)))).all()
+    case = Case("normalize")
+    error = value_and_gradients(case, [x], grad)[1] - value_and_gradients(case.in_torch, [exact], grad.double())[1]
+    assert (error.abs().amax(1) <= 4 * eps * grad.norm(dim=1) / exact.norm(dim=1)).all()
 
 
 @each_name
@@ -66,21 +59,6 @@ def test_same_bits_at_any_thread_count(name, shape, dim):
     case = Case(name, {"dim": dim})
     operands = case.random(shape, torch.float32)
     assert_same_at_any_thread_count(case, operands)
-
-
-@each_name
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(data=st.data())
-def test_any_dimensions_and_strides(name, data):
-    shape = data.draw(st.lists(st.sampled_from([2, 3, 4, 19]), min_size=1, max_size=4))
-    dims = data.draw(st.lists(st.sampled_from(range(len(shape))), min_size=1, unique=True))
-    several = {"dim": dims, "keepdim": data.draw(st.booleans())}
-    case = Case(name, several if name in ("norm", "logsumexp") else {"dim": dims[0] - len(shape)})
-    operands = []
-    for x in case.random(shape, torch.float32):
-        order = data.draw(st.permutations(range(len(shape))))
-        operands.append(x.permute(order).contiguous().permute([order.index(d) for d in range(len(shape))]))
-    check_against_torch(case, operands, 8)
 
 
 @each_name
@@ -219,13 +197,9 @@ def test_types_layouts_and_broadcasting(target):
 @each_name
 @pytest.mark.skipif(not _build_info.CUDA, reason="gradops was built without CUDA")
 def test_cuda_autocast_gives_float32(name):
-    with torch._subclasses.FakeTensorMode():
+    with fake_cuda_autocast():
         operands = [torch.empty(4, dtype=torch.float16, device="cuda")] * (1 + (name == "angle_between"))
-        torch.set_autocast_enabled("cuda", True)
-        try:
-            assert Case(name, {"dim": 0})(*operands).dtype == torch.float32
-        finally:
-            torch.set_autocast_enabled("cuda", False)
+        assert Case(name, {"dim": 0})(*operands).dtype == torch.float32
 
 
 @pytest.mark.parametrize("name", ["norm", "normalize", "logsumexp"])
@@ -235,7 +209,7 @@ def test_samples_of_opinfo(device, name):
 
     wanted = {"norm": "linalg.vector_norm", "normalize": "nn.functional.normalize"}.get(name, name)
     info, count = next(info for info in op_db if info.name == wanted), 0
-    for sample in info.sample_inputs(device, torch.float64):
+    for sample in samples_of(info, device, torch.float64):
         options = (
             dict(zip(["ord"] if name == "norm" else ["dim", "keepdim"], sample.args, strict=False)) | sample.kwargs
         )
