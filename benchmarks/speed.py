@@ -35,7 +35,7 @@ def training_step(function: Callable[..., Tensor], operands: Sequence[Tensor | f
 
 def best_seconds(steps: Sequence[Step], budget: float, device: str, least_runs: int = 9) -> list[float]:
     """The steps take turns, so that noise hits all alike. On a GPU, a burst hides the cost of waiting."""
-    burst = 20 if device == "cuda" else 1
+    burst, least_runs = (20, 3) if device == "cuda" else (1, least_runs)
     times: list[list[float]] = [[] for _ in steps]
     deadline = time.perf_counter() + budget
     while len(times[0]) < least_runs or time.perf_counter() < deadline:

@@ -19,6 +19,7 @@ def summarise(log: str) -> str:
     names = subprocess.run(["c++filt"], input="\n".join(name for _, name in spills), capture_output=True, text=True)
     headline = (
         f"{len(registers)} CUDA kernels. Registers: median {statistics.median(registers):.0f}, most {max(registers)}. "
+        f"Largest stack: {max(map(int, re.findall(r'([0-9]+) bytes stack frame', log)))} bytes a thread. "
         f"Functions that spill: {len(spills)}."
     )
     rows = zip(spills, names.stdout.splitlines(), strict=True)
