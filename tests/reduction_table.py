@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from helpers import value_and_gradients
 
 import gradops
 
@@ -65,19 +64,3 @@ CASES = [
     Case("angle_between", {"dim": -2}),
 ]
 NAMES = list(STOCK)
-
-
-def assert_near(got, expected, dtype, ulps):
-    """In ulps of each tensor's largest element."""
-    for ours, exact in zip(got, expected, strict=True):
-        assert ours.dtype == dtype
-        size = exact.abs().max().item() if exact.numel() else 0
-        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=ulps * torch.finfo(dtype).eps * size)
-
-
-def check_against_torch(case, operands, ulps=4):
-    grad = torch.randn_like(case(*operands))
-    expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())
-    assert_near(value_and_gradients(case, operands, grad), expected, grad.dtype, ulps)
-    direct = getattr(gradops, f"{case.name}_backward")(grad, *operands, **case.options)
-    assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], grad.dtype, ulps)

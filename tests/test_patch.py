@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, ran_on_gradops, value_and_gradients
+from helpers import assert_same, fake_cuda_autocast, ran_on_gradops, value_and_gradients
 from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -304,15 +304,11 @@ def test_in_place_ops_write_through_views_and_keep_the_layout():
 )
 def test_types_under_cuda_autocast_without_a_gpu(expression, monkeypatch):
     monkeypatch.setattr(gradops._routes, "_DEVICES", ("cuda",))
-    with torch._subclasses.FakeTensorMode():
+    with fake_cuda_autocast():
         function, x = function_of(expression), torch.empty(2, 4, dtype=torch.float16, device="cuda")
-        torch.set_autocast_enabled("cuda", True)  # torch.autocast turns itself off where there is no GPU
-        try:
-            with gradops.patch():
-                got = function(x)
-            assert got.dtype == function(x).dtype
-        finally:
-            torch.set_autocast_enabled("cuda", False)
+        with gradops.patch():
+            got = function(x)
+        assert got.dtype == function(x).dtype
 
 
 def test_only_and_skip():

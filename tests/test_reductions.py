@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import assert_same, assert_same_at_any_thread_count, fake_cuda_autocast, samples_of, value_and_gradients
 from op_table import FLOAT_TYPES
-from reduction_table import CASES, NAMES, Case, assert_near, check_against_torch
+from reduction_table import CASES, NAMES, Case
 from torch import func
 
 import gradops
@@ -17,6 +17,22 @@ from gradops import _build_info, angle_between, logsumexp, norm, normalize
 each_name = pytest.mark.parametrize("name", NAMES)
 each_type = pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
 LENGTHS = [2, 3, 5, 16, 17, 128, 129, 300, 4100, 17000]  # around each change of the loop's order
+
+
+def assert_near(got, expected, dtype, ulps):
+    """In ulps of each tensor's largest element."""
+    for ours, exact in zip(got, expected, strict=True):
+        assert ours.dtype == dtype
+        size = exact.abs().max().item() if exact.numel() else 0
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=ulps * torch.finfo(dtype).eps * size)
+
+
+def check_against_torch(case, operands, ulps=4):
+    grad = torch.randn_like(case(*operands))
+    expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())
+    assert_near(value_and_gradients(case, operands, grad), expected, grad.dtype, ulps)
+    direct = getattr(gradops, f"{case.name}_backward")(grad, *operands, **case.options)
+    assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], grad.dtype, ulps)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -293,16 +293,15 @@ struct Cross : AnySize {
 // grad, x, y -> the gradients of x and y
 struct CrossBackward : AnySize {
   GRADOPS_ALGORITHM run(S, Io& io) {
-    const Block column{0, 0, 3, 1};
-    V grad[3], other[3], result[3];
-    io.load(0, column, grad);
-    const auto live = (grad[0] != 0) | (grad[1] != 0) | (grad[2] != 0);
+    Matrix<V, Size<3>> g({3}, 1), other({3}, 1), result({3}, 1);
+    io.load(0, g.block(), g.at);
+    const auto live = g.is_nonzero();
     GRADOPS_UNROLL
     for (int operand = 0; operand < 2; ++operand) {
-      io.load(2 - operand, column, other);
-      operand == 0 ? cross(other, grad, result) : cross(grad, other, result);
-      for (V& entry : result) entry = select(live, entry, 0);
-      io.store(3 + operand, column, result);
+      io.load(2 - operand, other.block(), other.at);
+      operand == 0 ? cross(other.at, g.at, result.at) : cross(g.at, other.at, result.at);
+      result.keep(live);
+      io.store(3 + operand, result.block(), result.at);
     }
   }
 };

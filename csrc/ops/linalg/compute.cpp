@@ -34,7 +34,7 @@ void check_operands(const Routine& routine, const Tensors& inputs) {
   }
   const bool is_backward =
       routine.algorithm == Algorithm::kInvertBackward || routine.algorithm == Algorithm::kCholeskyBackward;
-  TORCH_CHECK(!is_backward || inputs[0].sym_size(-1) <= linalg::kLargestSize, "gradops.", routine.name, ": too large");
+  TORCH_CHECK(!is_backward || is_small(inputs[0]), "gradops.", routine.name, ": too large");
 }
 
 // The one stride that walks a tensor through a batch of this shape, if there is one.
@@ -110,7 +110,7 @@ void compute(const Routine& routine, Stack& stack) {
   };
 
   Tensors outputs;
-  if (!device.is_meta() && routine.large && inputs[0].size(-1) > linalg::kLargestSize) {
+  if (!device.is_meta() && routine.large && !is_small(inputs[0])) {
     const FullPrecision guard;
     for (const Tensor& result : routine.large(inputs)) {
       const c10::SymDimVector sizes = shape_of(routine.outputs[outputs.size()]);
