@@ -85,7 +85,7 @@ def test_an_unselected_root_has_a_clean_gradient(root):
 def test_a_saturated_slope_in_every_mode(tanh, mode):
     function, x, one = function_of(tanh), torch.tensor(10.0), torch.tensor(1.0)
     forward_ad = torch.autograd.forward_ad
-    with gradops.patch():
+    with gradops.patch(exact_tails=True):
         if mode == "forward":
             with forward_ad.dual_level():
                 slope = forward_ad.unpack_dual(function(forward_ad.make_dual(x, one))).tangent
@@ -256,7 +256,9 @@ def test_mixed_types_promote_as_in_torch(name):
 
 def test_the_reductions_at_their_edges():
     with gradops.patch():
-        assert_same(value_and_gradients(lambda x: F.normalize(x, dim=0), [leaf(0, 0)]), [torch.zeros(2)] * 2)
+        assert value_and_gradients(lambda x: F.normalize(x, dim=0), [leaf(0)])[1].item() == pytest.approx(1e12)
+        in_half = value_and_gradients(lambda x: F.normalize(x, dim=0), [leaf(0, 0, dtype=torch.float16)])
+        assert_same(in_half, [torch.zeros(2, dtype=torch.float16)] * 2)
         assert_same(value_and_gradients(lambda x: F.normalize(x, dim=0, eps=0.5), [leaf(0)])[1], torch.tensor([2.0]))
         assert_same(F.normalize(leaf(0, 6e4, 0, dtype=torch.float16), dim=0).tolist(), [0.0, 1.0, 0.0])
         assert torch.linalg.norm(leaf(3e30, 4e30)).item() == pytest.approx(5e30)
@@ -273,7 +275,7 @@ def test_a_plain_subclass_is_routed_and_keeps_its_class():
 def test_in_place_ops_write_through_views_and_keep_the_layout():
     x = torch.full((2, 3, 4, 5), 10.0, requires_grad=True)
     base = x.clone(memory_format=torch.channels_last)
-    with gradops.patch():
+    with gradops.patch(exact_tails=True):
         view = base[0]
         assert view.tanh_() is view
         assert base.sigmoid().stride() == base.stride() != x.stride()
@@ -452,9 +454,9 @@ def block(x):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_a_checkpoint_recomputes_as_it_computed(reentrant, forward_is_patched, backward_is_patched):
     x = leaf(10)
-    with gradops.patch() if forward_is_patched else STOCK:
+    with gradops.patch(exact_tails=True) if forward_is_patched else STOCK:
         y = checkpoint(lambda x: checkpoint(block, x * 1, use_reentrant=reentrant), x, use_reentrant=reentrant)
-    with gradops.patch() if backward_is_patched else STOCK:
+    with gradops.patch(exact_tails=True) if backward_is_patched else STOCK:
         y.backward()
     assert x.grad.item() == pytest.approx(SLOPE_OF_TANH_AT_10 * forward_is_patched, rel=1e-5, abs=0)
 
@@ -481,7 +483,7 @@ def test_checkpointing_that_a_model_implements_itself():
                 return value_and_gradients(block, ctx.saved_tensors, grad)[1]
 
     x = leaf(10)
-    with gradops.patch():
+    with gradops.patch(exact_tails=True):
         Recompute.apply(x).backward()
     assert x.grad.item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-5)
 
@@ -494,7 +496,13 @@ def compiled(function, backend="aot_eager"):
 def test_compiled_code_follows_the_patch_in_force():
     function = compiled(lambda x: x.tanh())
     slopes = []
-    for scope in [STOCK, gradops.patch(), gradops.patch(skip="tanh"), gradops.patch(only="tanh"), STOCK]:
+    for scope in [
+        STOCK,
+        gradops.patch(exact_tails=True),
+        gradops.patch(skip="tanh"),
+        gradops.patch(only="tanh"),
+        STOCK,
+    ]:
         with scope:
             slopes.append(value_and_gradients(function, [leaf(10)])[1].item())
     assert slopes == pytest.approx([0, SLOPE_OF_TANH_AT_10, 0, SLOPE_OF_TANH_AT_10, 0], rel=1e-6, abs=0)
@@ -523,7 +531,7 @@ def with_block(x):
         return x.tanh()
 
 
-@pytest.mark.parametrize("function", [with_block, gradops.patch()(block)], ids=["block", "decorator"])
+@pytest.mark.parametrize("function", [with_block, gradops.patch(exact_tails=True)(block)], ids=["block", "decorator"])
 def test_a_patch_within_compiled_code(function):
     slope = value_and_gradients(compiled(function), [leaf(10)])[1]
     assert slope.item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-5)
@@ -531,7 +539,7 @@ def test_a_patch_within_compiled_code(function):
 
 def test_a_graph_break_within_a_block():
     def function(x):
-        with gradops.patch():
+        with gradops.patch(exact_tails=True):
             y = x * 1
             torch._dynamo.graph_break()
             return y.tanh()
@@ -560,14 +568,14 @@ def test_a_custom_function_in_compiled_code():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_trace_is_the_same_with_and_without_gradients():
-    with gradops.patch():
+    with gradops.patch(exact_tails=True):
         traced = torch.jit.trace(lambda x: x.tanh(), leaf(1), check_trace=True)
     assert value_and_gradients(traced, [leaf(10)])[1].item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
-    with gradops.patch():
+    with gradops.patch(exact_tails=True):
         program = torch.export.export(nn.Sequential(nn.Tanh()), (torch.ones(1),), strict=strict)
     assert value_and_gradients(program.module(), [leaf(10)])[1].item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
 

@@ -16,6 +16,7 @@ void set_tangents(const Op& op, Arguments arguments, Arguments outputs) {
     if (arguments[k].isTensor()) tangents[k] = arguments[k].toTensor()._fw_grad(kLevel);
     if (tangents[k].defined()) primals[k] = arguments[k].toTensor()._fw_primal(kLevel);
   }
+  if (op.pass == rules::kForward && op.rule.info.output_of) primals[0] = outputs[0];
   const auto times_slope = [&](int operand, const Tensor& tangent) {
     const Arguments rest = Arguments(primals).slice(op.first_operand());
     return Expression(op.call_backward(pass_for(operand), tangent, rest)[0].toTensor());

@@ -48,7 +48,8 @@ struct Call {
     plan.scatters = overwrites && !plan.inputs[0].dense;
     for (int k = 0; k < op.output_count(); ++k) plan.outputs[k] = static_cast<char*>(outputs[k].mutable_data_ptr());
     std::copy(parameters.begin(), parameters.end(), plan.parameters);
-    const Rule& rule = shortcut ? *shortcut : op.rule;
+    const char* value_of = op.pass == rules::kForward ? op.rule.info.output_of : nullptr;
+    const Rule& rule = shortcut ? *shortcut : value_of ? find_rule(value_of) : op.rule;
     const KernelId id{rule.family, rule.index, op.pass};
     if (device.is_cpu()) {
       cpu::run(plan, id);

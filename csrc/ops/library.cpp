@@ -60,7 +60,8 @@ Pass full_backward(const Rule& rule, Form form) {
 
 void define_form(torch::Library& library, Rule& rule, Form form) {
   const Pass full = full_backward(rule, form);
-  for (int pass = rule.has_forward ? rules::kForward : rules::kBackwardX; pass < rules::kPasses; ++pass) {
+  for (int pass = rule.has_forward || rule.info.output_of ? rules::kForward : rules::kBackwardX; pass < rules::kPasses;
+       ++pass) {
     if ((pass & ~full) == 0) define_pointwise(library, add_op(rule, static_cast<Pass>(pass), form));
   }
   if (rule.info.name[0] == '_') return;

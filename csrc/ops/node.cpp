@@ -24,6 +24,7 @@ void save(Node& node, Arguments arguments, const Tensor& output, bool may_save_o
   const Op& op = node.backward.op();
   const rules::Info& info = op.rule.info;
   const bool forward = op.pass == rules::kForward;
+  if (forward && info.output_of) return node.keep(0, output, /*is_output=*/true);
   // A half type's output is rounded too coarsely to give the slope, unless the op only selects.
   if (forward && may_save_output && info.slope_from_output && (info.selects || output.element_size() > 2)) {
     node.backward.use_output(find_rule(info.slope_from_output));

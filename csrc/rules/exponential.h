@@ -8,7 +8,7 @@
 namespace gradops::rules {
 
 struct ExpFromOutput {
-  static constexpr Info info{.name = "_exp_from_output"};
+  static constexpr Info info{.name = "_exp_from_output", .output_of = "exp"};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA V slope(V y) { return y; }
   GRADOPS_EXPRESSION E curvature(E) { return 1; }

@@ -90,7 +90,8 @@ struct GammaDraw {
       return math::kNan;  // only a double holds a counter, and that promotes the shape
     } else {
       const auto [base, log_factor] = math::draw_gamma(a, counter);
-      return space.uniform() == 0 ? base * math::exp(log_factor) : math::log(base) + log_factor;
+      return space.uniform() == 0 ? base * math::exp(log_factor)
+                                  : select(a == 0, -math::kInfinity, math::log(base) + log_factor);
     }
   }
   GRADOPS_FORMULA Partials<V> slope(V, V, V) { return {0, 0}; }

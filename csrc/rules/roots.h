@@ -36,7 +36,7 @@ struct InverseSquare {
 };
 
 struct SqrtFromOutput {
-  static constexpr Info info{.name = "_sqrt_from_output"};
+  static constexpr Info info{.name = "_sqrt_from_output", .output_of = "sqrt"};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA V slope(V root) { return 0.5 / root; }
   GRADOPS_EXPRESSION E curvature(E root) { return -slope_of<SqrtFromOutput>(root) / root; }

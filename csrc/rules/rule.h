@@ -55,6 +55,8 @@ struct Info {
   // Complex operands go to the ATen op of the same name.
   bool complex = false;
   Autocast autocast = Autocast::kNone;
+  // This rule's slope is that of the named rule, as a function of its output. As an op it has that rule's value.
+  const char* output_of = nullptr;
 
   constexpr int operand_count() const { return operands[1] ? 2 : 1; }
   constexpr int parameter_count() const { return (parameters[0].name != nullptr) + (parameters[1].name != nullptr); }

@@ -43,6 +43,7 @@ def _make_parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run a script with its ops routed to gradops")
     run.add_argument("--only", type=_names, action="extend", metavar="OP,OP", help="route only these ops")
     run.add_argument("--skip", type=_names, action="extend", metavar="OP,OP", help="leave these ops to torch")
+    run.add_argument("--exact-tails", action="store_true", help="give sigmoid, tanh and the like their exact slopes")
     audit = commands.add_parser("audit", help="run a script unchanged, then print where its gradients went wrong")
     audit.add_argument(
         "--min-share", type=float, default=0.1, help="the least share of a call's gradients whose lost digits count"
@@ -73,7 +74,9 @@ def _main(arguments: list[str]) -> None:
         parser.error(f"there is no script {options.script[0]!r}")
     try:
         if options.command == "run":
-            scope: gradops.patch | gradops.audit = gradops.patch(only=options.only, skip=options.skip)
+            scope: gradops.patch | gradops.audit = gradops.patch(
+                only=options.only, skip=options.skip, exact_tails=options.exact_tails
+            )
         else:
             scope = gradops.audit(min_share=options.min_share)
     except ValueError as error:

@@ -12,7 +12,7 @@ import gradops
 from gradops import _checkpoint, _modes, distributions
 from gradops._composites import COMPOSITES, Composite
 from gradops._overrides import Override
-from gradops._routes import ROUTES, Route, are_covered, name_of
+from gradops._routes import ROUNDED_ROUTES, ROUTES, Route, are_covered, name_of
 
 _OPS = frozenset(route.op for route in ROUTES.values())
 # torch's values and gradients are the same, bit for bit, and its calls cost less.
@@ -20,11 +20,12 @@ _ONLY_ON_REQUEST = frozenset({"add", "sub", "neg", "diag", "tril", "triu", "trac
 _OP_NAMED = {name_of(function): route.op for function, route in ROUTES.items()} | {op: op for op in _OPS}
 
 
-def _handled_by_name() -> dict[str, list[tuple[object, Route | None, Composite | None]]]:
+def _handled_by_name() -> dict[str, list[tuple[object, Route | None, Route | None, Composite | None]]]:
     """Dynamo's guards fail on a table whose keys are the functions themselves."""
-    table: dict[str, list[tuple[object, Route | None, Composite | None]]] = {}
+    table: dict[str, list[tuple[object, Route | None, Route | None, Composite | None]]] = {}
     for function in {*ROUTES, *COMPOSITES}:
-        table.setdefault(function.__name__, []).append((function, ROUTES.get(function), COMPOSITES.get(function)))
+        handlers = ROUTES.get(function), ROUNDED_ROUTES.get(function), COMPOSITES.get(function)
+        table.setdefault(function.__name__, []).append((function, *handlers))
     return table
 
 
@@ -44,7 +45,7 @@ def _rsample_of(ours: Any, stock: Callable[..., Tensor]) -> Callable[..., Tensor
 
 
 class PatchMode(_modes.Mode):
-    """Its settings are the names of the ops to route."""
+    """Its settings are the names of the ops to route, and "exact NAME" for those that take their exact slopes."""
 
     rank = 0
     installed: ClassVar[list[_modes.Scope]] = []
@@ -55,9 +56,11 @@ class PatchMode(_modes.Mode):
 
     @_modes.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for function, route, composite in _HANDLED.get(getattr(func, "__name__", ""), ()):
+        for function, route, rounded, composite in _HANDLED.get(getattr(func, "__name__", ""), ()):
             if function is not func:
                 continue
+            if rounded is not None and f"exact {rounded.op}" not in self.settings:
+                route = rounded
             result = route(args, kwargs) if route is not None and route.op in self.settings else None
             if result is not None:
                 return result
@@ -93,15 +96,26 @@ class patch(_modes.Scope):
     _kind = PatchMode
 
     @_modes.never_compiled_alone
-    def __init__(self, *, only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        only: str | Iterable[str] | None = None,
+        skip: str | Iterable[str] | None = None,
+        exact_tails: bool = False,
+    ) -> None:
         chosen = _OPS - _ONLY_ON_REQUEST if only is None else _ops_named("only", only)
         self._ops = chosen if skip is None else chosen - _ops_named("skip", skip)
+        self._exact = exact_tails or only is not None
         if not torch.compiler.is_dynamo_compiling():
             _checkpoint.carry(PatchMode)
 
     @property
     def _settings(self) -> frozenset[str]:
-        return self._ops
+        return self._ops | {f"exact {op}" for op in self._ops} if self._exact else self._ops - {"softsign"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 has only the ops. Few of them mean that `only` named them."""
+        vars(self).update({"_exact": len(state["_ops"]) < len(_OPS) / 2} | state)
 
     @_modes.never_compiled_alone
     def __enter__(self) -> "patch":

@@ -83,6 +83,7 @@ def _takes_any_op(subclass: type[Tensor]) -> bool:
 
 
 ROUTES: dict[Any, Route] = {}
+ROUNDED_ROUTES: dict[Any, Route] = {}  # in their place, unless a patch asks for the exact slope
 
 
 def _functions_named(names: Iterable[str]) -> Iterator[Any]:
@@ -119,13 +120,17 @@ def _add_elementwise() -> None:
     for adapt, names in [
         (to.unary, "neg abs rad2deg deg2rad square log log2 log10 log1p sin cos asin acos atan sinh cosh"),
         (to.unary, "asinh acosh atanh log_sigmoid softsign erf erfinv lgamma digamma sinc erfc erfcx log_ndtr"),
-        (to.unary_on_copy, "reciprocal rsqrt expm1 tan tanh sigmoid ndtr"),
-        (to.unary_on_copy_of_half, "exp sqrt"),
+        (to.unary_on_copy, "reciprocal rsqrt expm1 tan tanh sigmoid ndtr exp sqrt"),
         (to.binary, "mod pow logaddexp atan2 gammainc gammaincc xlogy"),
         (to.with_alpha, "add sub"),
     ]:
         for name in names.split():
             _add_named(name, adapt(ops[name]), f"{name} {other_names.get(name, '')}")
+
+    for name in ["reciprocal", "rsqrt", "expm1", "tan", "tanh", "sigmoid", "exp", "sqrt"]:
+        spellings, adapter = f"{name} {other_names.get(name, '')}".split(), to.from_output(ops[name])
+        ROUNDED_ROUTES.update(dict.fromkeys(_functions_named(spellings), Route(name, adapter)))
+        ROUNDED_ROUTES.update(dict.fromkeys(_functions_named([f"{name}_"]), Route(name, to.in_place(adapter))))
 
     for op, adapter, names in [
         ("mul", to.binary(_arithmetic.mul), "mul multiply __mul__"),

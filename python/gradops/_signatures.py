@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradops import _activations, _arithmetic, _log_space, _powers, _reductions, _sampling, _special, linalg
+from gradops._extension import ops
 
 Adapter = Callable[..., Any]
 _RESULTS: Any = torch.return_types  # its stubs lack those of torch.linalg
@@ -64,9 +65,10 @@ def unary_on_copy(op: Adapter) -> Adapter:
     return lambda input: op(_private(input))
 
 
-def unary_on_copy_of_half(op: Adapter) -> Adapter:
-    """These save their output as torch does, but for a half type, whose output is too coarse."""
-    return lambda input: op(_private(input) if input.dtype in (torch.float16, torch.bfloat16) else input)
+def from_output(op: Adapter) -> Adapter:
+    """The op with its slope taken from its rounded output, as in torch."""
+    variant = getattr(ops, f"_{op.__name__}_from_output").default
+    return lambda input: variant(input)
 
 
 def binary(op: Adapter) -> Adapter:
@@ -246,12 +248,10 @@ def norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, 
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = _NORMALIZE_EPS) -> Tensor | None:
-    """torch's `x / max(norm, eps)`, but flat at the zero vector, unless the model chose an `eps` of its own."""
-    if p != 2 or eps != _NORMALIZE_EPS or isinstance(dim, (tuple, list)) or dim is None:
+    """torch's `x / max(norm, eps)`, in the half type in which `eps` rounds to 0 and torch gives NaN."""
+    if input.dtype != torch.float16 or p != 2 or eps != _NORMALIZE_EPS or isinstance(dim, (tuple, list)) or dim is None:
         return None
-    input = _as_in_autocast(input, "cuda")
-    shrinkage = _activations.clip(_arithmetic.div(_reductions.norm(input, dim, True), eps), None, 1)
-    return _arithmetic.mul(_reductions.normalize(input, dim), shrinkage)
+    return _reductions.normalize(_as_in_autocast(input, "cuda"), dim)
 
 
 def with_diagonal(op: Adapter) -> Adapter:

@@ -21,7 +21,7 @@ class Gamma(_stock.Gamma):
     """A draw moves with `concentration` at a fixed quantile: its slope is `gradops.gamma_implicit_grad`."""
 
     def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
-        """A differentiable draw. As in torch it is at least the smallest normal number, and there it has no slope."""
+        """A differentiable draw. As in torch it is at least the smallest normal number, with that number's slope."""
         standard = _sampling.standard_gamma(
             self.concentration, self._extended_shape(_torch.Size(sample_shape)), generator
         )
@@ -44,15 +44,15 @@ class Dirichlet(_stock.Dirichlet):
 
     def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, its entries lie strictly between 0 and 1."""
-        return _sampling.inside_unit(_log_weights(self, sample_shape, generator).softmax(-1), self.concentration.dtype)
+        shape = self._extended_shape(_torch.Size(sample_shape))
+        weights = _sampling.log_weights_of_shares(self.concentration, shape, generator)
+        return _sampling.inside_unit(weights.softmax(-1), self.concentration.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        return _log_weights(self, sample_shape, generator).log_softmax(-1).to(self.concentration.dtype)
-
-
-def _log_weights(law: _stock.Dirichlet, sample_shape: _Sequence[int], generator: _Source) -> _Tensor:
-    return _sampling.log_standard_gamma(law.concentration, law._extended_shape(_torch.Size(sample_shape)), generator)
+        shape = self._extended_shape(_torch.Size(sample_shape))
+        weights = _sampling.log_standard_gamma(self.concentration, shape, generator)
+        return weights.log_softmax(-1).to(self.concentration.dtype)
 
 
 class Beta(_stock.Beta):
@@ -60,21 +60,15 @@ class Beta(_stock.Beta):
 
     def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
-        return _sampling.inside_unit(
-            _activations.sigmoid(_logit(self, sample_shape, generator)), self.concentration1.dtype
-        )
+        pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
+        first, second = _sampling.log_weights_of_shares(pair, shape, generator, is_pair=True).unbind(-1)
+        return _sampling.inside_unit(_activations.sigmoid(first - second), pair.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
-        return _activations.log_sigmoid(_logit(self, sample_shape, generator)).to(self.concentration1.dtype)
-
-
-def _logit(law: _stock.Beta, sample_shape: _Sequence[int], generator: _Source) -> _Tensor:
-    shape = law._extended_shape(_torch.Size(sample_shape))
-    first, second = (
-        _sampling.log_standard_gamma(a, shape, generator) for a in (law.concentration1, law.concentration0)
-    )
-    return first - second
+        pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
+        first, second = _sampling.log_standard_gamma(pair, shape, generator).unbind(-1)
+        return _activations.log_sigmoid(first - second).to(pair.dtype)
 
 
 class StudentT(_stock.StudentT):
