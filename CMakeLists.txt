@@ -41,6 +41,17 @@ file(CONFIGURE OUTPUT generated/families.h CONTENT "#pragma once\n#define GRADOP
 list(JOIN families ".h\"\n#include \"rules/" listed)
 file(CONFIGURE OUTPUT generated/all_rules.h CONTENT "#pragma once\n#include \"rules/${listed}.h\"\n")
 
+# Every header in csrc/kernels/rows/algorithms and csrc/kernels/matrices/algorithms ends in a list of algorithms.
+foreach(kind rows matrices)
+  set(folder kernels/${kind}/algorithms)
+  file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/csrc/${folder} csrc/${folder}/*.h)
+  list(JOIN headers "\"\n#include \"${folder}/" included)
+  list(TRANSFORM headers REPLACE "\\.h$" "_algorithms{}")
+  list(JOIN headers " + " joined)
+  file(CONFIGURE OUTPUT generated/all_${kind}.h CONTENT "#pragma once\n#include \"${folder}/${included}\"
+namespace gradops::kernels::${kind} { using AllAlgorithms = decltype(${joined}); }\n")
+endforeach()
+
 # Writes one source file for each family, which instantiates the kernels of `header`.
 function(family_sources result header suffix)
   set(sources)
@@ -64,12 +75,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND flags_avx512 -mmove-max=512 -mstore-max=512)
   endif()
 endif()
-family_sources(cpu_sources cpu/family.h cpu.cpp)
+family_sources(cpu_sources backends/cpu/family.h cpu.cpp)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT GRADOPS_SANITIZE)
-  set_source_files_properties(csrc/cpu/matrices.cpp PROPERTIES COMPILE_OPTIONS -fpeel-loops)  # unrolls constant sizes
+  # Peeling unrolls the loops over constant sizes.
+  set_source_files_properties(csrc/backends/cpu/matrices.cpp PROPERTIES COMPILE_OPTIONS -fpeel-loops)
 endif()
 foreach(target IN LISTS targets)
-  add_library(kernels_${target} OBJECT ${cpu_sources} csrc/cpu/halves.cpp csrc/cpu/matrices.cpp csrc/cpu/rows.cpp)
+  add_library(kernels_${target} OBJECT ${cpu_sources} csrc/backends/cpu/halves.cpp
+                                       csrc/backends/cpu/matrices.cpp csrc/backends/cpu/rows.cpp)
   target_compile_definitions(kernels_${target} PRIVATE GRADOPS_TARGET_${target})
   target_compile_options(kernels_${target} PRIVATE ${flags_${target}})
   list(APPEND kernel_libraries kernels_${target})
@@ -79,15 +92,18 @@ if(NOT GRADOPS_TORCH_DIR)
   return()  # the kernels need no torch, so they alone can be compiled for another machine
 endif()
 
-add_library(ops OBJECT csrc/cpu/run.cpp csrc/cpu/targets.cpp)
-# torch's headers take most of these files' time, so each folder is compiled as one. Its private names must not clash.
+add_library(ops OBJECT csrc/backends/cpu/run.cpp csrc/backends/cpu/targets.cpp)
+# torch's headers take most of these files' time, so they are compiled in three groups.
 set_target_properties(ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder ops ops/linalg ops/reduce)
-  file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+function(compile_together group)
+  list(TRANSFORM ARGN REPLACE ".+" "csrc/ops/\\0/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   target_sources(ops PRIVATE ${sources})
-  string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-endforeach()
+endfunction()
+compile_together(framework core autograd pointwise)
+compile_together(linear_algebra rows matrices released)
+compile_together(patch patch)
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
@@ -96,7 +112,7 @@ target_link_libraries(ops PUBLIC c10 torch_cpu)
 # at::parallel_for is inline, and runs on one thread without OpenMP. Link the runtime that torch has loaded.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
-set_source_files_properties(csrc/cpu/run.cpp PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
+set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
 file(GLOB torch_openmp ${GRADOPS_TORCH_DIR}/lib/libgomp*.so* ${GRADOPS_TORCH_DIR}.libs/libgomp*.so*)
 if(torch_openmp AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_libraries(ops PUBLIC ${torch_openmp})

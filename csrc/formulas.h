@@ -12,20 +12,22 @@
 
 namespace gradops {
 
-// `rest` is the second operand, if there is one, and then all of the op's parameters.
+// `rest` is the other operands, if there are any, and then all of the op's parameters.
 template <class Rule, class T, class... Rest> GRADOPS_INLINE T value(T x, Rest... rest) {
   static_assert(std::is_same_v<T, float> || std::is_same_v<T, double>, "gradops: x must be a float or a double");
   using V = math::Number<T, 1>;
   return Rule::value(V(x), V(rest)...).uniform();
 }
 
-// The derivative, or for two operands both partials, as the members x and y.
+// The derivative, or for several operands their partials, as the members x, y and z.
 template <class Rule, class T, class... Rest> GRADOPS_INLINE auto slope(T x, Rest... rest) {
   static_assert(std::is_same_v<T, float> || std::is_same_v<T, double>, "gradops: x must be a float or a double");
   using V = math::Number<T, 1>;
   const auto result = Rule::slope(V(x), V(rest)...);
   if constexpr (std::is_same_v<decltype(result), const V>) {
     return result.uniform();
+  } else if constexpr (std::is_same_v<decltype(result), const rules::ThreePartials<V>>) {
+    return rules::ThreePartials<T>{result.x.uniform(), result.y.uniform(), result.z.uniform()};
   } else {
     return rules::Partials<T>{result.x.uniform(), result.y.uniform()};
   }

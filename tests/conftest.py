@@ -1,17 +1,27 @@
+import inspect
+
 import pytest
 import torch
 from op_table import BINARY_OPS, OPS, STOCK_OPS
 
 from gradops import _C, _build_info
 
-_NO_CUDA = "no GPU is available" if _build_info.CUDA else "gradops was built without CUDA"
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not (_build_info.CUDA and torch.cuda.is_available()), reason=_NO_CUDA)
-)
+GPUS = ["cuda"] if _build_info.CUDA and torch.cuda.is_available() else []
 
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test over 2^31 elements, which takes 14 GB")
+
+
+def pytest_pycollect_makeitem(obj):
+    """Without a GPU, a test that takes `gpu` has no cases."""
+    return [] if not GPUS and inspect.isfunction(obj) and "gpu" in inspect.signature(obj).parameters else None
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not GPUS:
+        reason = "torch sees no GPU" if _build_info.CUDA else "gradops was built without CUDA"
+        terminalreporter.write_line(f"The cases that need a GPU were left out, because {reason}.")
 
 
 def pytest_generate_tests(metafunc):
@@ -26,17 +36,17 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", CUDA])
+@pytest.fixture(params=["cpu", *GPUS])
 def device(request):
     return request.param
 
 
-@pytest.fixture(params=[CUDA])
+@pytest.fixture(params=GPUS)
 def gpu(request):
     return request.param
 
 
-@pytest.fixture(params=[*_C.instruction_sets(), CUDA])
+@pytest.fixture(params=[*_C.instruction_sets(), *GPUS])
 def target(request):
     """A device, once for each instruction set of this CPU. A build with the CUDA simulator lists that as one."""
     before = _C.instruction_set()

@@ -20,10 +20,10 @@ Command = list[str]
 
 def checks(rehearses: bool) -> list[Command]:
     pytest = ["-m", "pytest", "-q", "--tb=short", "--maxfail=20", "-p", "no:cacheprovider", "-k", "cuda"]
-    if rehearses:  # the GPU's tests are skipped, but each file is imported
+    if rehearses:  # the GPU's tests are left out, but each file is imported
         return [pytest, ["benchmarks/accuracy.py", "--device", "cpu", "--points", "5"]]
     return [
-        *([*pytest, f"tests/{path.name}"] for path in sorted((ROOT / "tests").glob("test_*.py"))),
+        *([*pytest, str(path.relative_to(ROOT))] for path in sorted((ROOT / "tests").rglob("test_*.py"))),
         *(
             ["benchmarks/accuracy.py", "--device", "cuda", "--points", "200", "--dtype", dtype]
             for dtype in ["float32", "float64", "float16", "bfloat16"]

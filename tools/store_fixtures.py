@@ -1,4 +1,4 @@
-"""Store exported programs and pickles, with their results, for tests/test_stored.py.
+"""Store exported programs and pickles, with their results, for tests/released/test_stored.py.
 
 Run it once for each release, with that release installed and the oldest supported torch, whose files every later torch
 reads. Never run it again for a folder that exists: those files stand for what users have on their disks.
@@ -133,7 +133,7 @@ def store_pickles(folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new one in tests/stored/, named after the format's version")
+    parser.add_argument("folder", type=Path, help="a new one in tests/released/stored/, named after the format")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True)
     torch.manual_seed(0)

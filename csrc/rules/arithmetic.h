@@ -8,13 +8,13 @@
 namespace gradops::rules {
 
 struct Neg {
-  static constexpr Info info{.name = "neg", .reads = {kNeither}, .complex = true};
+  static constexpr Info info{.name = "neg", .reads = {kNeither}, .complex = true, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return -x; }
   GRADOPS_FORMULA V slope(V) { return -1; }
 };
 
 struct Abs {
-  static constexpr Info info{.name = "abs", .complex = true};
+  static constexpr Info info{.name = "abs", .complex = true, .in_place = true, .real_result = true};
   GRADOPS_FORMULA V value(V x) { return abs(x); }
   GRADOPS_FORMULA V slope(V x) { return math::sign(x); }
 };
@@ -24,7 +24,8 @@ struct Add {
                              .operands = {"x", "y"},
                              .parameters = {{"alpha", Parameter::kFactor, "1"}},
                              .reads = {kNeither, kNeither},
-                             .complex = true};
+                             .complex = true,
+                             .in_place = true};
   GRADOPS_FORMULA V value(V x, V y, V alpha) { return fma(alpha, y, x); }
   GRADOPS_FORMULA Partials<V> slope(V, V, V alpha) { return {1, alpha}; }
 };
@@ -34,20 +35,23 @@ struct Sub {
                              .operands = {"x", "y"},
                              .parameters = {{"alpha", Parameter::kFactor, "1"}},
                              .reads = {kNeither, kNeither},
-                             .complex = true};
+                             .complex = true,
+                             .in_place = true};
   GRADOPS_FORMULA V value(V x, V y, V alpha) { return fma(-alpha, y, x); }
   GRADOPS_FORMULA Partials<V> slope(V, V, V alpha) { return {1, -alpha}; }
 };
 
 struct Mul {
-  static constexpr Info info{.name = "mul", .operands = {"x", "y"}, .reads = {kY, kX}, .complex = true};
+  static constexpr Info info{
+      .name = "mul", .operands = {"x", "y"}, .reads = {kY, kX}, .complex = true, .in_place = true};
   GRADOPS_FORMULA V value(V x, V y) { return x * y; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {y, x}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E, E) { return {0, 1, 0}; }
 };
 
 struct Div {
-  static constexpr Info info{.name = "div", .operands = {"x", "y"}, .reads = {kY, kBoth}, .complex = true};
+  static constexpr Info info{
+      .name = "div", .operands = {"x", "y"}, .reads = {kY, kBoth}, .complex = true, .in_place = true};
   GRADOPS_FORMULA V value(V x, V y) { return x / y; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1 / y, -(x / y) / y}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
@@ -86,7 +90,7 @@ struct Deg2rad {
   GRADOPS_FORMULA V slope(V) { return math::kPi / 180; }
 };
 
-// The zero rule as an op: `times` in an expression.
+// The zero rule as an op: `chain` in an expression.
 struct Times {
   static constexpr Info info{.name = "_times", .operands = {"x", "y"}, .reads = {kY, kX}, .selects = true};
   GRADOPS_FORMULA V value(V x, V y) { return select(x != 0, x * y, 0); }

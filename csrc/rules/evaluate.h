@@ -8,8 +8,8 @@
 namespace gradops::rules {
 
 // A backward pass is the set of operands whose gradients it computes.
-enum Pass { kForward = 0, kBackwardX = 1, kBackwardY = 2, kBackwardXY = 3 };
-constexpr int kPasses = 4, kMostInputs = 3, kMostOutputs = 2;
+enum Pass : int { kForward = 0, kBackwardX = 1, kBackwardY = 2, kBackwardXY = 3, kBackwardZ = 4 };
+constexpr int kPasses = 1 << kMostOperands, kMostInputs = 1 + kMostOperands, kMostOutputs = kMostOperands;
 
 template <class Rule> constexpr int kOperands = Rule::info.operand_count();
 template <class Rule> constexpr int kParameters = Rule::info.parameter_count();
@@ -17,7 +17,7 @@ template <class Rule> constexpr bool kSelects = Rule::info.selects;
 template <class Rule> constexpr bool kHasInteger = requires { Rule::integer(0, 0); };
 // The inputs are the incoming gradient, in a backward pass, and then the operands.
 template <class Rule, Pass kPass> constexpr int kInputs = kOperands<Rule> + (kPass != kForward);
-template <Pass kPass> constexpr int kOutputs = kPass == kBackwardXY ? 2 : 1;
+template <Pass kPass> constexpr int kOutputs = kPass == kForward ? 1 : (kPass & 1) + (kPass >> 1 & 1) + (kPass >> 2);
 // A private rule of which only the slope is used has no value.
 template <class Rule, Pass kPass>
 constexpr bool kHasPass = kPass == kForward ? !requires { Rule::slope_only; } : kPass < (1 << kOperands<Rule>);
@@ -43,9 +43,10 @@ GRADOPS_INLINE void evaluate_on(const V* in, const V* parameters, V* out, Argume
   } else if constexpr (kOperands<Rule> == 1) {
     out[0] = chain<Rule>(in[0], Rule::slope(arguments...));
   } else {
-    const Partials<V> partials = Rule::slope(arguments...);  // the compiler drops the one that is not stored
+    const auto partials = Rule::slope(arguments...);  // the compiler drops those that are not stored
     if constexpr (kPass & kBackwardX) out[0] = chain<Rule>(in[0], partials.x);
-    if constexpr (kPass & kBackwardY) out[kOutputs<kPass> - 1] = chain<Rule>(in[0], partials.y);
+    if constexpr (kPass & kBackwardY) out[kPass & kBackwardX] = chain<Rule>(in[0], partials.y);
+    if constexpr (kPass & kBackwardZ) out[kOutputs<kPass> - 1] = chain<Rule>(in[0], partials.z);
   }
 }
 

@@ -18,7 +18,8 @@ struct Exp {
   static constexpr Info info{.name = "exp",
                              .slope_from_output = ExpFromOutput::info.name,
                              .complex = true,
-                             .autocast = Autocast::kFloat32OnCuda};
+                             .autocast = Autocast::kFloat32OnCuda,
+                             .in_place = true};
   GRADOPS_FORMULA V value(V x) { return math::exp(x); }
   GRADOPS_FORMULA V slope(V x) { return math::exp(x); }
   GRADOPS_EXPRESSION E curvature(E x) { return value_of<Exp>(x); }
@@ -32,7 +33,7 @@ struct Expm1 {
 };
 
 struct Log {
-  static constexpr Info info{.name = "log", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{.name = "log", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return math::log(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / x; }
   GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log>(x) / x; }

@@ -66,8 +66,8 @@ template <class Rule, int kSign> struct GammaTail {
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E x) {
     const E density = slope_of<Rule, 1>(a, x), log_slope = value_of<Log>(x) - value_of<Digamma>(a);
-    return {times(slope_of<Rule, 0>(a, x), slope_of<LogShapeSlope, 0>(a, x)), times(density, log_slope),
-            times(density, times(a - 1, 1 / x) - 1)};
+    return {chain(slope_of<Rule, 0>(a, x), slope_of<LogShapeSlope, 0>(a, x)), chain(density, log_slope),
+            chain(density, chain(a - 1, 1 / x) - 1)};
   }
 };
 
@@ -102,7 +102,7 @@ template <class Slope> struct Path {
   GRADOPS_FORMULA V value(V, V draw) { return draw; }
   GRADOPS_FORMULA Partials<V> slope(V a, V draw) { return {Slope::value(a, draw), 0}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E draw) {
-    return {slope_of<Slope, 0>(a, draw) + times(value_of<Slope>(a, draw), slope_of<Slope, 1>(a, draw)), 0, 0};
+    return {slope_of<Slope, 0>(a, draw) + chain(value_of<Slope>(a, draw), slope_of<Slope, 1>(a, draw)), 0, 0};
   }
 };
 

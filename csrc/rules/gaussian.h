@@ -13,7 +13,7 @@ struct Erf {
     const V a = min(V(math::kErfcLimit<V>), abs(x));
     return math::gaussian(a, 1).times(math::kTwoOverRootPi);
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return -2 * times(slope_of<Erf>(x), x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -2 * chain(slope_of<Erf>(x), x); }
 };
 
 struct Erfinv {
@@ -63,13 +63,13 @@ struct Gelu {
     using namespace math;
     if (form.constant() == 0) {  // pdf(x) (2 - x^2). The density comes in as its root: halving x is exact.
       const E root = slope_of<Erf>(0.5 * x);
-      return kInverseRootTwoPi * kPi / 4 * times(root, 2 - x * x) * root;
+      return kInverseRootTwoPi * kPi / 4 * chain(root, 2 - x * x) * root;
     }
     const E a = select(x < 0, -x, x), cubic = kGeluCubic * a * a;  // the curvature is even
     const E v = a * (kGeluLinear + cubic), v_slope = kGeluLinear + 3 * cubic, upper = value_of<Sigmoid>(v);
     const E factor = upper * (2 * v_slope + 6 * cubic - a * v_slope * v_slope * value_of<Tanh>(0.5 * v));
     // sigmoid(-v) magnifies the rounding of a large v, so there it is taken from the slope, which has v exact.
-    return select(a > 2, times(slope_of<Gelu>(-a, form), factor / (1 - a * v_slope * upper)),
+    return select(a > 2, chain(slope_of<Gelu>(-a, form), factor / (1 - a * v_slope * upper)),
                   value_of<Sigmoid>(-v) * factor);
   }
 };

@@ -31,7 +31,7 @@ struct Tanh {
 template <class Rule> struct InverseHyperbolic {
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<Rule>(x);
-    return -times(s, x) * s * s;
+    return -chain(s, x) * s * s;
   }
 };
 

@@ -75,7 +75,7 @@ struct Mish {
     const E softplus = value_of<Softplus>(x, 1.0), sigmoid = value_of<Sigmoid>(x);
     const E fall = value_of<Sigmoid>(-x);  // exp(-softplus)
     const E root = value_of<Exp>(0.5 * value_of<LogSigmoid>(x)) * (2 * fall / (1 + fall * fall));
-    return times(root, 2 + x * (fall - 2 * sigmoid * value_of<Tanh>(softplus))) * root;
+    return chain(root, 2 + x * (fall - 2 * sigmoid * value_of<Tanh>(softplus))) * root;
   }
 };
 
@@ -96,7 +96,7 @@ struct Silu {
   // sigmoid'(x) (2 - x tanh(x / 2)), with the small factor as its root, as in Mish.
   GRADOPS_EXPRESSION E curvature(E x) {
     const E root = 0.5 / value_of<Cosh>(0.5 * x);
-    return times(root, 2 - x * value_of<Tanh>(0.5 * x)) * root;
+    return chain(root, 2 - x * value_of<Tanh>(0.5 * x)) * root;
   }
 };
 

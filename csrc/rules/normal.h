@@ -33,7 +33,7 @@ struct Ndtr {
   GRADOPS_FORMULA V slope(V x) {
     return math::gaussian(min(V(math::kNormalLimit<V>), abs(x)), 0.5).times(math::kInverseRootTwoPi);
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return -times(slope_of<Ndtr>(x), x); }
+  GRADOPS_EXPRESSION E curvature(E x) { return -chain(slope_of<Ndtr>(x), x); }
 };
 
 struct LogNdtr {
@@ -45,7 +45,7 @@ struct LogNdtr {
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<LogNdtr>(x), z = select(x < 0, x, 0) * (-1 / math::kRoot2);
     const E sum = select(x < 0, slope_of<Erfcx>(z) / (-math::kRoot2 * value_of<Erfcx>(z)), x + s);
-    return select(x < -1e5, 1 / x / x - 1, -times(s, sum));
+    return select(x < -1e5, 1 / x / x - 1, -chain(s, sum));
   }
 };
 

@@ -44,13 +44,22 @@ struct AtMost : Bound<-1> {
   static constexpr Info info{.name = "_clip_max", .operands = {"x", "max"}, .selects = true};
 };
 
+struct Between {
+  static constexpr Info info{.name = "_clip_between", .operands = {"x", "min", "max"}, .selects = true};
+  GRADOPS_FORMULA V value(V x, V low, V high) { return AtMost::value(AtLeast::value(x, low), high); }
+  GRADOPS_FORMULA ThreePartials<V> slope(V x, V low, V high) {
+    const Partials<V> first = AtLeast::slope(x, low), second = AtMost::slope(AtLeast::value(x, low), high);
+    return {first.x * second.x, first.y * second.x, second.y};
+  }
+};
+
 struct Clip {
   static constexpr Info info{
       .name = "clip",
       .parameters = {{"min", Parameter::kLowerBound, "None"}, {"max", Parameter::kUpperBound, "None"}},
       .aliases = {"clamp"},
       .selects = true};
-  GRADOPS_FORMULA V value(V x, V low, V high) { return AtMost::value(AtLeast::value(x, low), high); }
+  GRADOPS_FORMULA V value(V x, V low, V high) { return Between::value(x, low, high); }
   GRADOPS_FORMULA V slope(V x, V low, V high) { return select((x >= low) & (x <= high), 1, 0); }
 };
 
@@ -67,6 +76,28 @@ struct SmoothL1 {
   }
 };
 
-using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Clip, SmoothL1>;
+// For patch(): torch's loss saves its two operands, and not their difference.
+struct SmoothL1Loss {
+  static constexpr Info info{
+      .name = "_smooth_l1_loss", .operands = {"x", "y"}, .parameters = {{"sigma", Parameter::kPositive}}};
+  GRADOPS_FORMULA V value(V x, V y, V sigma) { return SmoothL1::value(x - y, sigma); }
+  GRADOPS_FORMULA Partials<V> slope(V x, V y, V sigma) {
+    const V by_x = SmoothL1::slope(x - y, sigma);
+    return {by_x, -by_x};
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y, E sigma) {
+    const E by_x = SmoothL1::curvature(x - y, sigma);
+    return {by_x, -by_x, by_x};
+  }
+};
+
+// For patch(): torch's slope is 0 at NaN, so an L1 loss trains on through targets that are missing.
+struct AbsFlatAtNan {
+  static constexpr Info info{.name = "_abs_flat_at_nan"};
+  GRADOPS_FORMULA V value(V x) { return Abs::value(x); }
+  GRADOPS_FORMULA V slope(V x) { return select(x == x, Abs::slope(x), 0); }
+};
+
+using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Between, Clip, SmoothL1, SmoothL1Loss, AbsFlatAtNan>;
 
 }  // namespace gradops::rules

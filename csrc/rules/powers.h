@@ -21,9 +21,9 @@ struct LoweredPow {
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y, E k) {
     const E log = value_of<Log>(x);
-    return {times(y - k, slope_of<LoweredPow, 0>(x, y, k + 1)),
-            value_of<LoweredPow>(x, y, k + 1) + times(slope_of<LoweredPow, 0>(x, y, k), log),
-            times(slope_of<LoweredPow, 1>(x, y, k), log)};
+    return {chain(y - k, slope_of<LoweredPow, 0>(x, y, k + 1)),
+            value_of<LoweredPow>(x, y, k + 1) + chain(slope_of<LoweredPow, 0>(x, y, k), log),
+            chain(slope_of<LoweredPow, 1>(x, y, k), log)};
   }
 };
 
@@ -32,7 +32,8 @@ struct Pow {
                              .operands = {"x", "y"},
                              .aliases = {"power"},
                              .complex = true,
-                             .autocast = Autocast::kFloat32OnCuda};
+                             .autocast = Autocast::kFloat32OnCuda,
+                             .in_place = true};
   GRADOPS_FORMULA V value(V x, V y) { return math::power<V>(x, {y, 0}).value; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto power = math::power<V>(x, {y, 0});

@@ -8,7 +8,7 @@
 namespace gradops::rules {
 
 struct Square {
-  static constexpr Info info{.name = "square", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{.name = "square", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return x * x; }
   GRADOPS_FORMULA V slope(V x) { return x + x; }
   GRADOPS_EXPRESSION E curvature(E x) { return flat(x) + 2; }
@@ -22,7 +22,8 @@ struct Cube {
 };
 
 struct Reciprocal {
-  static constexpr Info info{.name = "reciprocal", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{
+      .name = "reciprocal", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return 1 / x; }
   GRADOPS_FORMULA V slope(V x) { return -value(x) * value(x); }
   GRADOPS_EXPRESSION E curvature(E x) { return -2 * (slope_of<Reciprocal>(x) / x); }
@@ -43,7 +44,8 @@ struct SqrtFromOutput {
 };
 
 struct Sqrt {
-  static constexpr Info info{.name = "sqrt", .slope_from_output = SqrtFromOutput::info.name, .complex = true};
+  static constexpr Info info{
+      .name = "sqrt", .slope_from_output = SqrtFromOutput::info.name, .complex = true, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return sqrt(x); }
   GRADOPS_FORMULA V slope(V x) { return SqrtFromOutput::slope(sqrt(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -0.5 * slope_of<Sqrt>(x) / x; }

@@ -1,7 +1,7 @@
 // The vocabulary of rules. A rule is a struct with
 //   info        its name, arguments and traits;
 //   value       the function, in any stable form: nothing differentiates through it;
-//   slope       its derivative, or both Partials, in any stable form;
+//   slope       its derivative, or all its Partials, in any stable form;
 //   curvature   its second derivative, or Hessian, in terms of ops. Absent if that is zero.
 // `value` and `slope` run on a math::Number and become the kernels. `curvature` runs on tensors, and since it uses
 // only ops that are themselves differentiable, every higher order follows from it.
@@ -34,20 +34,20 @@ struct Parameter {
 
 // Up to here the running product n! / x^n of polygamma underflows only if the result does.
 constexpr int kHighestOrder = 200;
-constexpr int kMostParameters = 2;
+constexpr int kMostOperands = 3, kMostParameters = 2;
 
 // What autocast does to the operands: the policy of the op's namesake in torch.
-enum class Autocast { kNone, kFloat32OnCuda, kFloat32, kLowerPrecision, kWidestOnCuda };
+enum class Autocast { kNone, kFloat32OnCuda, kFloat32, kLowerPrecision, kWidestOnCuda, kFloat32OnCpu };
 
 // The operands that a partial derivative depends on. Only those are saved for backward.
-enum Reads { kNeither = 0, kX = 1, kY = 2, kBoth = 3 };
+enum Reads { kNeither = 0, kX = 1, kY = 2, kBoth = 3, kZ = 4, kAll = 7 };
 
 struct Info {
   const char* name = nullptr;  // private if it starts with an underscore
-  const char* operands[2] = {"x", nullptr};
+  const char* operands[kMostOperands] = {"x"};
   Parameter parameters[kMostParameters] = {};
   const char* aliases[2] = {};
-  Reads reads[2] = {kBoth, kBoth};
+  Reads reads[kMostOperands] = {kAll, kAll, kAll};
   // Where the slope is 0 the op has dropped its input, and so drops an infinite or NaN gradient too.
   bool selects = false;
   // A rule whose slope at this op's output is this op's slope, so that the output is saved in place of the input.
@@ -57,8 +57,12 @@ struct Info {
   Autocast autocast = Autocast::kNone;
   // This rule's slope is that of the named rule, as a function of its output. As an op it has that rule's value.
   const char* output_of = nullptr;
+  // It has the ops behind gradops.inplace too.
+  bool in_place = false;
+  // Complex operands give a real result.
+  bool real_result = false;
 
-  constexpr int operand_count() const { return operands[1] ? 2 : 1; }
+  constexpr int operand_count() const { return operands[2] ? 3 : operands[1] ? 2 : 1; }
   constexpr int parameter_count() const { return (parameters[0].name != nullptr) + (parameters[1].name != nullptr); }
 };
 
@@ -70,11 +74,20 @@ template <class E> struct Hessian {
   E xx, xy, yy;
 };
 
+// The same for three operands.
+template <class V> struct ThreePartials {
+  V x, y, z;
+};
+
+template <class E> struct HessianOfThree {
+  E xx, xy, xz, yy, yz, zz;
+};
+
 // Each family's header ends in the list of its rules.
 template <class... Rules> struct Family {};
 
 // For use in `curvature`: another rule's value, or its slope in operand kOperand. Beside these, an expression has
-// arithmetic, comparisons and select; flat(x), a zero that stays attached to x; and times(a, b), a product that is 0
+// arithmetic, comparisons and select; flat(x), a zero that stays attached to x; and chain(a, b), a product that is 0
 // wherever a is.
 template <class Rule, class E, class... Rest> E value_of(E x, Rest... rest) {
   return E::value(Rule::info.name, {x, E(rest)...});

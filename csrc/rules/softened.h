@@ -15,7 +15,7 @@ constexpr Info softened_info(const char* name) {
 template <class Rule, int kSign> struct Softened {
   GRADOPS_EXPRESSION E curvature(E x, E eps) {
     const E s = slope_of<Rule>(x, eps);
-    return kSign * times(s, x) * s * s;
+    return kSign * chain(s, x) * s * s;
   }
 };
 

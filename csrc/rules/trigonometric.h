@@ -49,18 +49,21 @@ struct Acos {
 };
 
 struct Atan {
-  static constexpr Info info{.name = "atan", .aliases = {"arctan"}, .complex = true};
+  static constexpr Info info{.name = "atan", .aliases = {"arctan"}, .complex = true, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return math::atan(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / fma(x, x, 1); }  // x^2 overflows only where this is subnormal
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<Atan>(x);
-    return -2 * times(s, x) * s;
+    return -2 * chain(s, x) * s;
   }
 };
 
 struct Atan2 {
-  static constexpr Info info{
-      .name = "atan2", .operands = {"y", "x"}, .aliases = {"arctan2"}, .autocast = Autocast::kWidestOnCuda};
+  static constexpr Info info{.name = "atan2",
+                             .operands = {"y", "x"},
+                             .aliases = {"arctan2"},
+                             .autocast = Autocast::kWidestOnCuda,
+                             .in_place = true};
   GRADOPS_FORMULA V value(V y, V x) { return math::atan2(y, x); }
   GRADOPS_FORMULA Partials<V> slope(V y, V x) {
     const auto inverted = math::over_length<2, V>({x, y});
@@ -79,7 +82,7 @@ struct BesselRatio {
     return -math::kPi * math::kPi * (value(x, n + 1) * math::clamp(x, -V::huge, V::huge));
   }
   GRADOPS_EXPRESSION E curvature(E x, E n) {
-    return -math::kPi * math::kPi * (value_of<BesselRatio>(x, n + 1) + times(slope_of<BesselRatio>(x, n + 1), x));
+    return -math::kPi * math::kPi * (value_of<BesselRatio>(x, n + 1) + chain(slope_of<BesselRatio>(x, n + 1), x));
   }
 };
 

@@ -5,8 +5,15 @@ Every op `f` has a public `f_backward(grad, *args)`. A gradient of exactly zero 
 
 import typing as _typing
 
-from gradops import _backward, _dtensor, _vmap, distributions, inplace, linalg
-from gradops._activations import (
+from gradops import _moved, distributions, inplace, linalg
+from gradops._audit import audit
+from gradops._extension import get_include
+from gradops._helpers.flat import flatten, unflatten_like
+from gradops._helpers.jacobian import hvp, jvp, jvp_diff, vjp
+from gradops._helpers.version import torch_version
+from gradops._integrations import dtensor as _dtensor
+from gradops._integrations import vmap as _vmap
+from gradops._ops.activations import (
     clip,
     gelu,
     leaky_relu,
@@ -20,7 +27,7 @@ from gradops._activations import (
     softplus,
     softsign,
 )
-from gradops._arithmetic import (
+from gradops._ops.arithmetic import (
     abs,
     add,
     bitwise_left_shift,
@@ -35,13 +42,9 @@ from gradops._arithmetic import (
     rad2deg,
     sub,
 )
-from gradops._audit import audit
-from gradops._extension import get_include
-from gradops._flat import flatten, unflatten_like
-from gradops._jacobian import hvp, jvp, jvp_diff, vjp
-from gradops._log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
-from gradops._patch import patch
-from gradops._powers import (
+from gradops._ops.backward import add_backwards as _add_backwards
+from gradops._ops.log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
+from gradops._ops.powers import (
     cbrt,
     exp,
     expm1,
@@ -59,8 +62,8 @@ from gradops._powers import (
     sqrt_with_gradeps,
     square,
 )
-from gradops._reductions import angle_between, logsumexp, norm, normalize
-from gradops._special import (
+from gradops._ops.reductions import angle_between, logsumexp, norm, normalize
+from gradops._ops.special import (
     digamma,
     erf,
     erfc,
@@ -75,7 +78,7 @@ from gradops._special import (
     polygamma,
     trigamma,
 )
-from gradops._trigonometric import (
+from gradops._ops.trigonometric import (
     acos,
     acos_with_gradeps,
     acosh,
@@ -94,7 +97,7 @@ from gradops._trigonometric import (
     tan,
     tanh,
 )
-from gradops._version import torch_version
+from gradops._patch import patch
 
 arcsin = asin
 arccos = acos
@@ -214,7 +217,7 @@ __all__ = [
     "xlogy",
 ]
 
-__all__ += _backward.add_backwards(globals())
+__all__ += _add_backwards(globals())
 __all__ += ["distributions", "inplace", "linalg"]
 __all__ += ["flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"]
 __all__ += ["audit", "get_include", "patch"]
@@ -225,5 +228,6 @@ if _typing.TYPE_CHECKING:
         """The type of each `<op>_backward`."""
 
 
+_moved.register()
 _vmap.register()
 _dtensor.register()

@@ -9,8 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradops import _activations, _arithmetic, _build_info, _log_space, _powers, _special, _trigonometric, linalg
+from gradops import _build_info, linalg
 from gradops import _signatures as to
+from gradops._ops import activations as _activations
+from gradops._ops import arithmetic as _arithmetic
+from gradops._ops import log_space as _log_space
+from gradops._ops import powers as _powers
+from gradops._ops import special as _special
+from gradops._ops import trigonometric as _trigonometric
 from gradops._signatures import Adapter
 
 FLOATS = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradops import _activations, _arithmetic, _log_space, _powers, _reductions, _sampling, _special, linalg
+from gradops import linalg
 from gradops._extension import ops
+from gradops._ops import activations as _activations
+from gradops._ops import arithmetic as _arithmetic
+from gradops._ops import log_space as _log_space
+from gradops._ops import powers as _powers
+from gradops._ops import reductions as _reductions
+from gradops._ops import sampling as _sampling
+from gradops._ops import special as _special
 
 Adapter = Callable[..., Any]
 _RESULTS: Any = torch.return_types  # its stubs lack those of torch.linalg

@@ -11,8 +11,11 @@ import torch as _torch
 from torch import Tensor as _Tensor
 from torch import distributions as _stock
 
-from gradops import _activations, _arithmetic, _powers, _sampling
-from gradops._sampling import Source as _Source
+from gradops._ops import activations as _activations
+from gradops._ops import arithmetic as _arithmetic
+from gradops._ops import powers as _powers
+from gradops._ops import sampling as _sampling
+from gradops._ops.sampling import Source as _Source
 
 __all__ = ["Beta", "Chi2", "Dirichlet", "Gamma", "StudentT"]
 

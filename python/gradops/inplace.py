@@ -12,9 +12,9 @@ import torch as _torch
 from torch import Tensor as _Tensor
 from torch._functorch import eager_transforms as _transforms
 
-from gradops._calls import Operand as _Operand
-from gradops._calls import binary as _binary
 from gradops._extension import ops as _ops
+from gradops._ops.calls import Operand as _Operand
+from gradops._ops.calls import binary as _binary
 
 
 def _op(name: str) -> _Any:

@@ -1,0 +1,25 @@
+// What the ops ask of a back end.
+#pragma once
+
+#include "kernels/matrices/plan.h"
+#include "kernels/pointwise/plan.h"
+#include "kernels/rows/plan.h"
+
+namespace gradops::backends {
+
+namespace pointwise = kernels::pointwise;
+namespace rows = kernels::rows;
+namespace matrices = kernels::matrices;
+using kernels::Type, kernels::kTypeOf, kernels::size_of, kernels::with_element;
+using kernels::matrices::MatrixPlan;
+using kernels::pointwise::Input, kernels::pointwise::PointwisePlan, kernels::pointwise::RuleKernels;
+using kernels::rows::RowPlan;
+
+// One that takes over whole plans on host memory, in place of the CPU's loops.
+struct HostBackend {
+  void (*run_pointwise)(const PointwisePlan&);
+  void (*run_matrices)(const MatrixPlan&);
+  void (*run_rows)(const RowPlan&);
+};
+
+}  // namespace gradops::backends

@@ -1,0 +1,54 @@
+// What each instruction set's translation units export. They include no torch header, and so compile quickly.
+#pragma once
+
+#include "backends/backend.h"
+#include "families.h"
+
+namespace gradops::backends::cpu {
+
+// A multiple of every instruction set's lanes.
+constexpr int64_t kGroup = 32;
+
+// Contiguous data in the kernel's own type. `count` is a multiple of kGroup.
+struct Span {
+  int64_t count;
+  const void* inputs[rules::kMostInputs];
+  bool advances[rules::kMostInputs];  // if not, the input is kGroup copies of one number
+  void* outputs[rules::kMostOutputs];
+  const double* parameters;
+};
+
+using Kernel = void (*)(const Span&);
+
+// Contiguous conversions of a 16-bit type, for a multiple of one register of floats.
+struct HalfConversions {
+  void (*widen)(const uint16_t* from, float* to, int64_t count);
+  void (*narrow)(const float* from, uint16_t* to, int64_t count);
+};
+
+// Up to this length a reduction gives each row a lane, even if that takes transposing them.
+constexpr int64_t kShortRow = 128;
+// A long row is summed in segments of this length, which threads may share.
+constexpr int64_t kSegment = 16384;
+
+struct RowSchedule {
+  bool along;  // the lanes hold neighbouring elements of one long row
+  // Calls task(context, i) for each i under `count`, on many threads. Null if the threads share the rows instead.
+  void (*share)(int64_t count, void* context, void (*task)(void* context, int64_t i));
+};
+
+#define GRADOPS_DECLARE_FAMILY(family) const RuleKernels<Kernel>* family();
+#define GRADOPS_DECLARE_TARGET(target)                                           \
+  namespace target {                                                             \
+  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                \
+  void run_matrices(const MatrixPlan&, int64_t begin, int64_t end);              \
+  void run_rows(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end); \
+  extern const HalfConversions kFloat16, kBFloat16;                              \
+  }
+GRADOPS_DECLARE_TARGET(portable)
+GRADOPS_DECLARE_TARGET(avx2)
+GRADOPS_DECLARE_TARGET(avx512)
+#undef GRADOPS_DECLARE_TARGET
+#undef GRADOPS_DECLARE_FAMILY
+
+}  // namespace gradops::backends::cpu

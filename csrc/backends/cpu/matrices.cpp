@@ -1,0 +1,191 @@
+// Runs the matrix kernels with one matrix a SIMD lane. Compiled once for each instruction set.
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/tiles.h"
+#include "kernels/matrices/launch.h"
+
+namespace gradops::backends::cpu::GRADOPS_TARGET {
+namespace {
+
+using matrices::Block;
+using matrices::MatrixOperand;
+
+// Moves one register's worth of matrices between the operands and the lanes. Inlining that pays for small sizes.
+template <class T, bool kInline> class Lanes {
+ public:
+  using V = math::Number<T, 1>;  // two registers an entry would push a 16 x 16 matrix out of the L1 cache
+  static constexpr int kLanes = V::lanes, kChunk = Tiles<T>::kChunk;
+
+  // `left` matrices from `first` on belong to this thread.
+  Lanes(const MatrixPlan& plan, int64_t first, int64_t left) : plan_(plan), first_(first), left_(left) {}
+
+  int64_t rows(int operand) const { return plan_.operands[operand].rows; }
+  int64_t columns(int operand) const { return plan_.operands[operand].columns; }
+
+  bool has(int operand) const { return plan_.operands[operand].data != nullptr; }
+  double option(int k) const { return plan_.options[k]; }
+
+  GRADOPS_INLINE void load_integers(int index, int64_t first, int count, V* to) const {
+    const MatrixOperand& operand = plan_.operands[index];
+    const int32_t* from = static_cast<const int32_t*>(operand.data) + operand.locate(first_, {first, 0}).offset;
+    for (int k = 0; k < count; ++k, from += operand.row_stride) {
+      Integers lanes;
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = from[lane < left_ ? lane * operand.batch_stride : 0];
+      to[k].r[0] = __builtin_convertvector(lanes, Raw);
+    }
+  }
+  GRADOPS_INLINE void store_integers(int index, int64_t first, int count, const V* from) const {
+    const MatrixOperand& operand = plan_.operands[index];
+    int32_t* to = static_cast<int32_t*>(operand.data) + operand.locate(first_, {first, 0}).offset;
+    const int64_t step = operand.batch_stride, real = left_ < kLanes ? left_ : kLanes;
+    for (int k = 0; k < count; ++k, to += operand.row_stride) {
+      const Integers lanes = __builtin_convertvector(from[k].r[0], Integers);
+      if (step == 1 && real == kLanes) {
+        __builtin_memcpy(to, &lanes, sizeof lanes);
+      } else {
+        for (int lane = 0; lane < real; ++lane) to[lane * step] = lanes[lane];
+      }
+    }
+  }
+
+  GRADOPS_INLINE void load(int operand, Block block, V* to) const {
+    kInline ? load_here(operand, block, to) : load_apart(operand, block, to);
+  }
+  GRADOPS_INLINE void store(int operand, Block block, const V* from) const {
+    kInline ? store_here(operand, block, from) : store_apart(operand, block, from);
+  }
+
+ private:
+  GRADOPS_OUTLINE void load_apart(int operand, Block block, V* to) const { load_here(operand, block, to); }
+  GRADOPS_OUTLINE void store_apart(int operand, Block block, const V* from) const { store_here(operand, block, from); }
+
+  GRADOPS_INLINE void load_here(int operand, Block block, V* to) const {
+    const Place place = locate(operand, block);
+    if (!place.is_dense) return gather(operand, block, to);
+    if (place.entries == 1) {
+      *to = V::load(place.data);
+      return;
+    }
+    for (int start = 0; start < place.entries; start += kChunk) {
+      Raw tile[kChunk];
+      prefetch(place, start);
+      Tiles<T>::load(place.data + start, place.entries, tile);
+#pragma GCC unroll 4
+      for (int k = 0; k < kChunk; ++k) {
+        if (start + k < place.entries) to[place.order[start + k]].r[0] = tile[k];
+      }
+    }
+  }
+
+  GRADOPS_INLINE void store_here(int operand, Block block, const V* from) const {
+    const Place place = locate(operand, block);
+    if (!place.is_dense) return scatter(operand, block, from);
+    if (place.entries == 1) return from->store(place.data);
+    // The last tile runs over into the following matrices, so it goes first and they overwrite the excess.
+    for (int start = (place.entries - 1) / kChunk * kChunk; start >= 0; start -= kChunk) {
+      Raw tile[kChunk];
+      prefetch(place, start);
+#pragma GCC unroll 4
+      for (int k = 0; k < kChunk; ++k) tile[k] = from[start + k < place.entries ? place.order[start + k] : 0].r[0];
+      Tiles<T>::store(tile, place.data + start, place.entries);
+    }
+  }
+
+  GRADOPS_OUTLINE void gather(int operand, Block block, V* to) const {
+    const Place place = locate(operand, block);
+    for_each_entry(place, block, [&](const T* from, int index) {
+      auto lanes = V::R::splat(*from);  // spare lanes repeat the first matrix
+      for (int lane = 1; lane < kLanes && lane < left_; ++lane) lanes[lane] = from[lane * place.batch_stride];
+      to[index].r[0] = lanes;
+    });
+  }
+
+  GRADOPS_OUTLINE void scatter(int operand, Block block, const V* from) const {
+    const Place place = locate(operand, block);
+    for_each_entry(place, block, [&](T* to, int index) {
+      for (int lane = 0; lane < kLanes && lane < left_; ++lane) to[lane * place.batch_stride] = from[index].r[0][lane];
+    });
+  }
+
+  using Raw = typename V::R::Raw;
+  // GCC drops a size that depends on T unless the type does too.
+  typedef std::conditional_t<true, int32_t, T> Integers __attribute__((vector_size(4 * kLanes)));
+
+  // For each size, where a matrix that is held row by row has the entries of one that is stored column by column.
+  struct Orders {
+    uint8_t of[matrices::kLargestSize + 1][matrices::kLargestSize * matrices::kLargestSize] = {};
+    constexpr Orders() {
+      for (int k = 0; k < matrices::kLargestSize * matrices::kLargestSize; ++k) of[0][k] = static_cast<uint8_t>(k);
+      for (int n = 1; n <= matrices::kLargestSize; ++n) {
+        for (int k = 0; k < n * n; ++k) of[n][k] = static_cast<uint8_t>(k % n * n + k / n);
+      }
+    }
+  };
+  static constexpr Orders kOrders{};
+
+  struct Place {
+    T* data;
+    int64_t batch_stride, row_stride, column_stride;
+    int entries;
+    bool is_dense;  // the block is all of each matrix, and a tile may reach past the last lane's
+    const uint8_t* order;
+  };
+
+  GRADOPS_INLINE Place locate(int index, Block block) const {
+    const MatrixOperand& operand = plan_.operands[index];
+    const auto [offset, down, across] = operand.locate(first_, block);
+    const int entries = block.rows * block.columns;
+    const bool by_rows = down == block.columns && (across == 1 || block.columns == 1);
+    const bool by_columns = down == 1 && across == block.rows && block.rows == block.columns;
+    const bool is_whole = entries == operand.batch_stride && entries == operand.rows * operand.columns;
+    return {static_cast<T*>(operand.data) + offset,
+            operand.batch_stride,
+            down,
+            across,
+            entries,
+            (by_rows || by_columns) && is_whole && (left_ - kLanes) * entries >= kChunk,
+            kOrders.of[by_rows ? 0 : block.rows]};
+  }
+
+  template <class Visit> static void for_each_entry(const Place& place, Block block, Visit visit) {
+    for (int i = 0; i < block.rows; ++i) {
+      for (int j = 0; j < block.columns; ++j) {
+        visit(place.data + i * place.row_stride + j * place.column_stride, i * block.columns + j);
+      }
+    }
+  }
+
+  // One tile's share of the next matrices. The hardware does not foresee reads that jump between matrices.
+  GRADOPS_INLINE static void prefetch(const Place& place, int start) {
+    const char* next = reinterpret_cast<const char*>(place.data + (place.entries + start) * kLanes);
+#pragma GCC unroll 4
+    for (int line = 0; line < 16 * kLanes; line += 64) __builtin_prefetch(next + line);
+  }
+
+  const MatrixPlan& plan_;
+  const int64_t first_, left_;
+};
+
+struct MatrixLoop {
+  template <class Algorithm, class Size, class T>
+  GRADOPS_OUTLINE static void run(const MatrixPlan& plan, int64_t begin, int64_t end) {
+    // A constant size gains little beside the cost of moving the matrices, so one bounded copy serves most sizes.
+    if constexpr (Size::kCapacity == 8) {
+      run<Algorithm, matrices::Size<matrices::kLargestSize>, T>(plan, begin, end);
+    } else {
+      using Io = Lanes<T, Size::kCapacity <= 4 || std::is_base_of_v<matrices::AnySize, Algorithm>>;
+      for (int64_t first = begin; first < end; first += Io::kLanes) {
+        Io io(plan, first, end - first);
+        Algorithm::template run<typename Io::V>(Size{static_cast<int>(plan.size())}, io);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void run_matrices(const MatrixPlan& plan, int64_t begin, int64_t end) {
+  matrices::launch<MatrixLoop>(plan, begin, end);
+}
+
+}  // namespace gradops::backends::cpu::GRADOPS_TARGET

@@ -1,0 +1,136 @@
+// Moves rows of any strides and float type to and from contiguous registers' worth of T.
+#pragma once
+
+#include <cstring>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/tiles.h"
+
+namespace gradops::backends::cpu::GRADOPS_TARGET {
+
+// Along a row, one step is kLanes neighbouring elements of it. Otherwise it is one element each of kLanes rows.
+template <class T> class RowMover {
+ public:
+  static constexpr int kLanes = Tiles<T>::kLanes, kChunk = Tiles<T>::kChunk;
+  static constexpr int kMostSteps = 256;  // of one call: at most 16 KiB, so that two inputs stay in the L1 cache
+
+  // `left` rows from `row` on belong to this thread.
+  RowMover(const RowPlan& plan, bool along, int64_t row, int64_t left)
+      : plan_(plan), along_(along), row_(row), left_(left) {
+    const int64_t in_run = plan.outer == 1 ? left : plan.inner - row % plan.inner;
+    evenly_spaced_ = in_run < left ? in_run : left;
+  }
+
+  // Where these steps already lie in the operand as they would in a buffer, or null.
+  T* in_place(int place, int64_t first, int count) const {
+    const rows::RowOperand& operand = plan_.operands[place];
+    const bool fits = along_ && is_plain() && operand.step == 1 && (first + count) * kLanes <= plan_.length;
+    return fits ? reinterpret_cast<T*>(operand.data) + plan_.offset(place, row_) + first * kLanes : nullptr;
+  }
+
+  GRADOPS_OUTLINE void load(int place, int64_t first, int count, T* buffer) const {
+    if (is_plain()) return move<true>(place, first, count, buffer);
+    if constexpr (std::is_same_v<T, float>) {
+      uint16_t halves[kMostSteps * kLanes];
+      move<true>(place, first, count, halves);
+      conversions().widen(halves, buffer, count * kLanes);
+    }
+  }
+
+  // The input that has one number a row, in the plan's type or an integer one.
+  GRADOPS_INLINE void load_numbers(int place, T* lanes) const {
+    plan_.operands[place].type == plan_.type ? load(place, 0, 1, lanes) : load_other_numbers(place, lanes);
+  }
+
+  GRADOPS_OUTLINE void store(int place, int64_t first, int count, T* buffer) const {
+    if (is_plain()) return move<false>(place, first, count, buffer);
+    if constexpr (std::is_same_v<T, float>) {
+      uint16_t halves[kMostSteps * kLanes];
+      conversions().narrow(buffer, halves, count * kLanes);
+      move<false>(place, first, count, halves);
+    }
+  }
+
+ private:
+  GRADOPS_OUTLINE void load_other_numbers(int place, T* lanes) const {
+    const Type type = plan_.operands[place].type;
+    with_element<uint16_t, uint16_t>(type, [&]<class Element>(Element*) {
+      const auto* data = reinterpret_cast<const Element*>(plan_.operands[place].data);
+      for (int lane = 0; lane < kLanes; ++lane)
+        lanes[lane] = static_cast<T>(data[plan_.offset(place, row_ + (along_ || lane >= left_ ? 0 : lane))]);
+    });
+  }
+
+  bool is_plain() const { return plan_.type == kTypeOf<T>; }
+  const HalfConversions& conversions() const { return plan_.type == Type::kFloat16 ? kFloat16 : kBFloat16; }
+
+  template <bool kLoads, class E> GRADOPS_INLINE static void copy(E* memory, E* buffer, int64_t count) {
+    std::memcpy(kLoads ? buffer : memory, kLoads ? memory : buffer, count * sizeof(E));
+  }
+
+  // Spare lanes repeat a real element, which keeps the formulas off their slow paths.
+  template <bool kLoads, class E> GRADOPS_INLINE void move(int place, int64_t first, int count, E* buffer) const {
+    const rows::RowOperand& operand = plan_.operands[place];
+    const int64_t step = operand.step;
+    E* const data = reinterpret_cast<E*>(operand.data);
+    if (along_) {
+      E* const start = data + plan_.offset(place, row_) + first * kLanes * step;
+      const int64_t left = step == 0 ? 1 : plan_.length - first * kLanes,
+                    real = left < count * kLanes ? left : count * kLanes;
+      if (step == 1) copy<kLoads>(start, buffer, real);
+      for (int64_t i = 0; step != 1 && i < real; ++i) copy<kLoads>(start + i * step, buffer + i, 1);
+      for (int64_t i = real; kLoads && i < count * kLanes; ++i) buffer[i] = buffer[0];
+      return;
+    }
+    if (evenly_spaced_ >= kLanes) {
+      E* const start = data + plan_.offset(place, row_) + first * step;
+      if (operand.inner_stride == 1) {
+        for (int i = 0; i < count; ++i) {
+          __builtin_prefetch(start + i * step + 2 * kLanes);  // the hardware follows only a few streams
+          copy<kLoads>(start + i * step, buffer + i * kLanes, kLanes);
+        }
+        return;
+      }
+      if constexpr (std::is_same_v<E, T>) {
+        // The one tile of a very short row runs over into the next rows, which are read anyway, or written later.
+        const bool may_run_over =
+            evenly_spaced_ >= kLanes + kChunk && count == plan_.length && operand.inner_stride == count;
+        if (step == 1 && (count >= kChunk || may_run_over))
+          return move_tiles<kLoads>(start, operand.inner_stride, count, buffer);
+      }
+    }
+    for (int lane = 0; lane < kLanes && (kLoads || lane < left_); ++lane) {
+      E* const start = data + plan_.offset(place, row_ + (lane < left_ ? lane : 0)) + first * step;
+      for (int i = 0; i < count; ++i) copy<kLoads>(start + i * step, buffer + i * kLanes + lane, 1);
+    }
+  }
+
+  template <bool kLoads> GRADOPS_INLINE static void move_tiles(T* start, int64_t stride, int count, T* buffer) {
+    using R = math::Register<T>;
+    for (int i = 0; i < count; i += kChunk) {
+      const int at = i + kChunk <= count || i == 0 ? i : count - kChunk;  // the last tile overlaps the one before
+      typename R::Raw tile[kChunk];
+#pragma GCC unroll 4
+      for (int line = 0; line < 16 * kLanes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<char*>(start + (2 * stride + i) * kLanes) + line);
+      }
+      if constexpr (kLoads) Tiles<T>::load(start + at, stride, tile);
+#pragma GCC unroll 4
+      for (int k = 0; k < kChunk; ++k) {
+        if constexpr (kLoads) {
+          R::store(buffer + (at + k) * kLanes, tile[k]);
+        } else {
+          tile[k] = R::load(buffer + (at + k < count ? at + k : 0) * kLanes);
+        }
+      }
+      if constexpr (!kLoads) Tiles<T>::store(tile, start + at, stride);
+    }
+  }
+
+  const RowPlan& plan_;
+  const bool along_;
+  const int64_t row_, left_;
+  int64_t evenly_spaced_;  // the rows from row_ on that are one inner stride apart
+};
+
+}  // namespace gradops::backends::cpu::GRADOPS_TARGET

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backends/backend.h"
+
+namespace gradops::backends::cpu {
+
+// Runs a plan on PyTorch's thread pool.
+void run(const PointwisePlan& plan);
+void run(const MatrixPlan& plan);
+void run(const RowPlan& plan);
+
+}  // namespace gradops::backends::cpu

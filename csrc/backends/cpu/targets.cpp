@@ -1,0 +1,60 @@
+#include "backends/cpu/targets.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace gradops::backends::cpu {
+namespace {
+
+#define GRADOPS_FAMILY_KERNELS(family) family(),
+#define GRADOPS_ADD_TARGET(target)                                                                                  \
+  {                                                                                                                 \
+    using namespace target;                                                                                         \
+    targets.push_back(                                                                                              \
+        {#target, {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, kFloat16, kBFloat16, run_matrices, run_rows}); \
+  }
+
+std::vector<Target> detect_targets() {
+  std::vector<Target> targets;
+#ifdef __x86_64__
+  // These also ask whether the operating system saves the registers. Every CPU with AVX2 and FMA has F16C.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  if (has_avx512) GRADOPS_ADD_TARGET(avx512)
+  if (has_avx2) GRADOPS_ADD_TARGET(avx2)
+#endif
+  GRADOPS_ADD_TARGET(portable)
+  return targets;
+}
+
+std::vector<Target>& all_targets() {
+  static std::vector<Target> targets = detect_targets();
+  return targets;
+}
+
+std::atomic<size_t> current_index = 0;
+
+}  // namespace
+
+const std::vector<Target>& available_targets() { return all_targets(); }
+
+void add_target(const std::string& name, const HostBackend& substitute) {
+  all_targets().push_back({.name = name, .substitute = &substitute});
+}
+
+const Target& current_target() { return available_targets()[current_index]; }
+
+void use_target(const std::string& name) {
+  std::string choices;
+  for (size_t i = 0; i < available_targets().size(); ++i) {
+    if (available_targets()[i].name == name) {
+      current_index = i;
+      return;
+    }
+    choices += (i ? ", " : "") + available_targets()[i].name;
+  }
+  throw std::invalid_argument("this CPU has no instruction set '" + name + "'; it can run " + choices);
+}
+
+}  // namespace gradops::backends::cpu

@@ -1,0 +1,28 @@
+// The choice of an instruction set.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/cpu/kernels.h"
+
+namespace gradops::backends::cpu {
+
+struct Target {
+  std::string name;
+  std::vector<const RuleKernels<Kernel>*> families;
+  HalfConversions float16, bfloat16;
+  void (*run_matrices)(const MatrixPlan&, int64_t begin, int64_t end);
+  void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
+  const HostBackend* substitute = nullptr;  // if there is one, it runs every plan, and the members above are empty
+};
+
+// The targets that this CPU can run, the fastest first.
+const std::vector<Target>& available_targets();
+const Target& current_target();
+void use_target(const std::string& name);
+
+// While the library loads: offers another back end after the instruction sets.
+void add_target(const std::string& name, const HostBackend& substitute);
+
+}  // namespace gradops::backends::cpu

@@ -1,0 +1,31 @@
+// What the .cu files export. They include no torch header, so they compile quickly and suit any release of torch.
+#pragma once
+
+#include "backends/backend.h"
+#include "families.h"
+
+namespace gradops::backends::cuda {
+
+// Starts one kernel on a cudaStream_t.
+using Launcher = void (*)(const PointwisePlan&, void* stream);
+
+#define GRADOPS_DECLARE_FAMILY(family) const RuleKernels<Launcher>* family();
+#define GRADOPS_FAMILY_KERNELS(family) family(),
+#define GRADOPS_DECLARE_PLATFORM(platform)                                                                        \
+  namespace platform {                                                                                            \
+  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                                                 \
+  void launch(const MatrixPlan& plan, void* stream);                                                              \
+  void launch(const RowPlan& plan, void* workspace, void* stream);                                                \
+  inline void launch(const PointwisePlan& plan, void* stream) {                                                   \
+    static const RuleKernels<Launcher>* families[] = {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)};           \
+    families[plan.kernel.family][plan.kernel.rule].at[kernels::precision_of(plan.output_type)][plan.kernel.pass]( \
+        plan, stream);                                                                                            \
+  }                                                                                                               \
+  }
+GRADOPS_DECLARE_PLATFORM(device)
+GRADOPS_DECLARE_PLATFORM(simulated)
+#undef GRADOPS_DECLARE_PLATFORM
+#undef GRADOPS_FAMILY_KERNELS
+#undef GRADOPS_DECLARE_FAMILY
+
+}  // namespace gradops::backends::cuda

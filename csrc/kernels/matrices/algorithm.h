@@ -1,0 +1,42 @@
+// The vocabulary of matrix algorithms. Each is written for one matrix, whose size n is the rows of its first operand.
+// It reaches its operands by number, the outputs after the inputs, through a back end's Io:
+//   load(k, block, to), store(k, block, from)       a block of operand k, row by row;
+//   load_integers(k, first, count, to)              entries of an int32 vector, and likewise store_integers;
+//   rows(k), columns(k), has(k)                     its size, and whether the call has that operand;
+//   option(k)                                       the call's k-th option as a double.
+#pragma once
+
+#include "kernels/matrices/matrix.h"
+#include "kernels/registry.h"
+
+#define GRADOPS_MATRIX_ALGORITHM template <class V, class S, class Io> GRADOPS_INLINE static void
+
+namespace gradops::kernels::matrices {
+
+// The base of the algorithms that hold no matrix, and so take any size.
+struct AnySize {};
+
+template <class V, class Io> GRADOPS_INLINE V load_entry(Io& io, int operand, int64_t row, int64_t column) {
+  V entry;
+  io.load(operand, {row, column, 1, 1}, &entry);
+  return entry;
+}
+
+template <class V, class Io> GRADOPS_INLINE void store_number(Io& io, int operand, V number) {
+  io.store(operand, {0, 0, 1, 1}, &number);
+}
+
+template <class V, class Io> GRADOPS_INLINE void store_integer(Io& io, int operand, V number) {
+  io.store_integers(operand, 0, 1, &number);
+}
+
+// Calls visit(first, count) for each run of columns that fits in a Matrix. One column, the usual case, gets code of
+// its own, in which the count is a constant.
+template <class S, class Visit> GRADOPS_INLINE void for_each_run(int64_t columns, Visit visit) {
+  if (columns == 1) return visit(0, Size<1>{1});
+  for (int64_t first = 0; first < columns; first += S::kCapacity) {
+    visit(first, columns - first < S::kCapacity ? static_cast<int>(columns - first) : S::kCapacity);
+  }
+}
+
+}  // namespace gradops::kernels::matrices

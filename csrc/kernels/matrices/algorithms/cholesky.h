@@ -1,0 +1,67 @@
+// The Cholesky factor. docs/linalg.md has the formulas.
+#pragma once
+
+#include "kernels/matrices/algorithm.h"
+
+namespace gradops::kernels::matrices {
+
+// a -> its lower factor, info. Only the lower triangle counts. With the option `upper`, both are transposed. The
+// second option says whether a NaN in the input is a failure.
+struct Cholesky {
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    Matrix<V, S> a(n);
+    const Block whole = a.block(0, /*transposed=*/io.option(0) != 0);
+    io.load(0, whole, a.at);
+    V info = 0;
+    for (int j = 0; j < n; ++j) {
+      const auto reduced = [&](int i) {
+        return add_products(a(i, j), 0, j, [&](int m) { return -a(i, m); }, [&](int m) { return a(j, m); });
+      };
+      const V pivot = reduced(j), inverse = 1 / (a(j, j) = sqrt(pivot));
+      info = select(~(pivot > 0) & (info == 0), j + 1, info);
+      for (int i = j + 1; i < n; ++i) {
+        a(i, j) = reduced(i) * inverse;
+        a(j, i) = 0;
+      }
+    }
+    io.store(1, whole, a.at);
+    if (any(info != 0) && io.option(1) == 0) {  // an overflow may end in NaN too, and is always a failure
+      io.load(0, whole, a.at);
+      for (int i = 0; i < n; ++i) {
+        for (int j = 0; j <= i; ++j) info = select(a(i, j) == a(i, j), info, 0);
+      }
+    }
+    store_integer(io, 2, info);
+  }
+};
+
+// grad, lower factor -> the symmetric gradient of a (Murray 2016, arXiv:1602.07527)
+struct CholeskyBackward {
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    Matrix<V, S> g(n), l(n);
+    io.load(0, g.block(), g.at);
+    io.load(1, l.block(), l.at);
+    const auto live = g.is_nonzero();
+    for (int i = 0; i < n; ++i) {  // row i is not read again
+      for (int j = 0; j <= i; ++j) {
+        g(j, i) = g(i, j) =
+            0.5 * add_products(V(0), i, n, [&](int m) { return l(m, i); }, [&](int m) { return g(m, j); });
+      }
+    }
+    substitute<false, false>([&](int i, int j) { return l(j, i); }, g);
+    // The second solve, from the right, needs only one triangle, and mirroring it makes the result exactly symmetric.
+    for (int j = n - 1; j >= 0; --j) {
+      const V inverse = 1 / l(j, j);
+      for (int i = 0; i <= j; ++i) {
+        g(j, i) = g(i, j) =
+            inverse * add_products(g(i, j), j + 1, n, [&](int m) { return -g(i, m); }, [&](int m) { return l(m, j); });
+      }
+    }
+    g.keep(live);
+    io.store(2, g.block(), g.at);
+  }
+};
+
+using cholesky_algorithms = List<Cholesky, CholeskyBackward>;
+
+}  // namespace gradops::kernels::matrices

@@ -1,0 +1,109 @@
+// Determinants and their slopes. docs/linalg.md has the formulas.
+#pragma once
+
+#include "kernels/matrices/algorithms/lu.h"
+#include "math/log.h"
+
+namespace gradops::kernels::matrices {
+
+// The determinant from the operands a, lu and pivots. The exponents add up apart, so nothing overflows on the way.
+template <class V, class Io> GRADOPS_INLINE math::Scaled<V> scaled_determinant(Io& io) {
+  math::Scaled<V> product{1, 0};
+  for (int64_t k = 0; k < io.columns(1); ++k) {
+    const auto multiply = [&](V factor, V other) {
+      const auto regular = (factor != 0) & math::is_finite(factor);
+      const math::Scaled<V> parts = math::split(abs(factor));
+      product = {other * select(regular, flip_sign(parts.fraction, factor), factor),
+                 product.exponent + select(regular, parts.exponent, 0)};
+    };
+    V pivot;
+    io.load_integers(2, k, 1, &pivot);
+    multiply(product.fraction, select(pivot == static_cast<double>(k + 1), 1, -1));
+    multiply(load_entry<V>(io, 1, k, k), product.fraction);
+  }
+  return product;
+}
+
+// a, lu, pivots -> det
+struct Determinant : AnySize {
+  GRADOPS_MATRIX_ALGORITHM run(S, Io& io) {
+    const auto [fraction, exponent] = scaled_determinant<V>(io);
+    store_number(io, 3, math::scale_far(fraction, exponent) + 0);  // + 0 turns -0 into 0
+  }
+};
+
+// a, lu, pivots -> log |det|, sign
+struct LogDeterminant : AnySize {
+  GRADOPS_MATRIX_ALGORITHM run(S, Io& io) {
+    const auto [fraction, exponent] = scaled_determinant<V>(io);
+    store_number(io, 3, fma(exponent, math::kLn2, math::log(abs(fraction))));
+    store_number(io, 4, math::sign(fraction));
+  }
+};
+
+// Scales the columns and then the rows of an upper triangle by powers of two, to a largest entry near 1. Products of
+// its entries then stay in range.
+template <class V, class S> struct Balance {
+  V of_column[S::kCapacity], of_row[S::kCapacity], total = 0;  // exponents
+
+  GRADOPS_INLINE explicit Balance(Matrix<V, S>& u) {
+    for (int j = 0; j < u.n; ++j) of_column[j] = scale(&u(0, j), u.n, j + 1);
+    for (int i = 0; i < u.n; ++i) of_row[i] = scale(&u(i, i), 1, u.n - i);
+  }
+  GRADOPS_INLINE V cofactor(V scaled, int i, int j) const {
+    return math::scale_far(scaled, total - of_row[i] - of_column[j]);
+  }
+
+ private:
+  GRADOPS_INLINE V scale(V* first, int step, int count) {
+    V largest = 0;
+    for (int k = 0; k < count; ++k) largest = max(abs(first[k * step]), largest);
+    const V exponent = math::moderate_exponent(largest), factor = math::power_of_two(-exponent);
+    for (int k = 0; k < count; ++k) first[k * step] = first[k * step] * factor;
+    total = total + exponent;
+    return exponent;
+  }
+};
+
+// a, lu, pivots -> det(a) a^-T. The adjugate of U is found without dividing, so this holds for a singular a too.
+struct Cofactors {
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    Lu<V, S> lu(n);
+    lu.load(io, 1);
+    auto& u = lu.factors;
+    const Balance<V, S> balance(u);
+    V before[S::kCapacity], after = 1;  // products of U's diagonal, the first with the sign of P
+    before[0] = 1;
+    for (int k = 0; k < n; ++k) before[0] = select(lu.pivots[k] == k + 1, before[0], -before[0]);
+    for (int k = 1; k < n; ++k) before[k] = before[k - 1] * u(k - 1, k - 1);
+    Matrix<V, S> c(n);
+    c.fill([](int i, int j) { return V(i == j); });
+    for (int j = n - 1; j >= 0; --j) {
+      for (int i = j - 1; i >= 0; --i) {  // U^-1 (i, j) times U's diagonal from i to j
+        V sum = 0;
+        for (int k = j; k > i; --k) sum = fma(sum, u(k, k), -u(i, k) * c(j, k));
+        c(j, i) = sum;
+      }
+      for (int i = 0; i <= j; ++i) c(j, i) = balance.cofactor(c(j, i) * before[i] * after, j, i);
+      after = after * u(j, j);
+    }
+    lu.undo_lower_transposed(c);
+    io.store(3, c.block(), c.at);
+  }
+};
+
+// lu, pivots -> a^-T
+struct InverseTranspose {
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    Lu<V, S> lu(n);
+    lu.load(io, 0);
+    Matrix<V, S> x(n);
+    x.fill([](int i, int j) { return V(i == j); });
+    lu.solve_transposed(x);
+    io.store(2, x.block(), x.at);
+  }
+};
+
+using determinant_algorithms = List<Determinant, LogDeterminant, Cofactors, InverseTranspose>;
+
+}  // namespace gradops::kernels::matrices

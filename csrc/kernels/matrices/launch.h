@@ -1,0 +1,27 @@
+// The way from a plan to its algorithm.
+#pragma once
+
+#include "all_matrices.h"
+
+namespace gradops::kernels::matrices {
+
+template <class Launch, class T> struct InSizeOfPlan {
+  template <class Algorithm, class... Arguments> static void run(const MatrixPlan& plan, Arguments... arguments) {
+    if constexpr (!std::is_base_of_v<AnySize, Algorithm>) {
+      const int64_t n = plan.size();
+      if (n == 2) return Launch::template run<Algorithm, Size<2>, T>(plan, arguments...);
+      if (n == 3) return Launch::template run<Algorithm, Size<3>, T>(plan, arguments...);
+      if (n == 4) return Launch::template run<Algorithm, Size<4>, T>(plan, arguments...);
+      if (n <= 8) return Launch::template run<Algorithm, Size<8>, T>(plan, arguments...);
+    }
+    Launch::template run<Algorithm, Size<kLargestSize>, T>(plan, arguments...);
+  }
+};
+
+// Calls Launch::run<Algorithm, Size, T>(plan, arguments...) for a plan's algorithm, size and type.
+template <class Launch, class... Arguments> void launch(const MatrixPlan& plan, Arguments... arguments) {
+  plan.is_double ? AllAlgorithms::launch<InSizeOfPlan<Launch, double>>(plan.algorithm, plan, arguments...)
+                 : AllAlgorithms::launch<InSizeOfPlan<Launch, float>>(plan.algorithm, plan, arguments...);
+}
+
+}  // namespace gradops::kernels::matrices

@@ -1,0 +1,108 @@
+// Small matrices of Numbers: one matrix a SIMD lane or a CUDA thread. Lanes never branch apart, so rows swap by select.
+#pragma once
+
+#include "kernels/matrices/plan.h"
+#include "math/basic.h"
+
+namespace gradops::kernels::matrices {
+
+// The size is a compile-time constant up to 4, where a matrix fits in registers, and only bounded beyond.
+template <int kCapacity_> struct Size {
+  static constexpr int kCapacity = kCapacity_;
+  int n;
+  GRADOPS_INLINE operator int() const { return kCapacity <= 4 ? kCapacity : n; }
+};
+
+// start + the sum of a(m) b(m) over m in [begin, end).
+template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int begin, int end, A a, B b) {
+  for (int m = begin; m < end; ++m) start = fma(a(m), b(m), start);
+  return start;
+}
+
+// Adds the sum of a(m) b(m, j) over m in [begin, end) to each entry j of a row. Four at a time share the loads of a,
+// and hide each other's latency.
+template <class S, class V, class A, class B>
+GRADOPS_INLINE void add_rows(V* row, int columns, int begin, int end, A a, B b) {
+  int j = 0;
+  for (; S::kCapacity > 4 && j + 4 <= columns; j += 4) {
+    V s0 = row[j], s1 = row[j + 1], s2 = row[j + 2], s3 = row[j + 3];
+    for (int m = begin; m < end; ++m) {
+      const V factor = a(m);
+      s0 = fma(factor, b(m, j), s0);
+      s1 = fma(factor, b(m, j + 1), s1);
+      s2 = fma(factor, b(m, j + 2), s2);
+      s3 = fma(factor, b(m, j + 3), s3);
+    }
+    row[j] = s0, row[j + 1] = s1, row[j + 2] = s2, row[j + 3] = s3;
+  }
+  for (; j < columns; ++j) row[j] = add_products(row[j], begin, end, a, [&](int m) { return b(m, j); });
+}
+
+template <class V, class S> struct Matrix {
+  S n;
+  int columns;
+  V at[S::kCapacity * S::kCapacity];
+
+  GRADOPS_INLINE Matrix(S n, int columns) : n(n), columns(columns) {}
+  GRADOPS_INLINE explicit Matrix(S n) : Matrix(n, n) {}
+  GRADOPS_INLINE V& operator()(int i, int j) { return at[i * columns + j]; }
+  GRADOPS_INLINE Block block(int64_t first_column = 0, bool transposed = false) const {
+    return {0, first_column, n, columns, transposed};
+  }
+
+  template <class Entry> GRADOPS_INLINE void fill(Entry entry) {
+    for (int i = 0; i < n; ++i) {
+      for (int j = 0; j < columns; ++j) (*this)(i, j) = entry(i, j);
+    }
+  }
+
+  // The product of the square matrices whose entries a and b give.
+  template <class A, class B> GRADOPS_INLINE void multiply(A a, B b) {
+    for (int i = 0; i < n; ++i) {
+      for (int j = 0; j < n; ++j) (*this)(i, j) = 0;
+      add_rows<S>(&(*this)(i, 0), n, 0, n, [&](int m) { return a(i, m); }, b);
+    }
+  }
+
+  GRADOPS_INLINE typename V::Mask is_nonzero() const {
+    auto nonzero = V(0) != 0;
+    for (int k = 0; k < n * columns; ++k) nonzero = nonzero | (at[k] != 0);
+    return nonzero;
+  }
+
+  // The zero rule, for a whole matrix: only the lanes whose gradient was not zero keep their result.
+  GRADOPS_INLINE void keep(typename V::Mask lanes) {
+    if (all(lanes)) return;
+    for (int k = 0; k < n * columns; ++k) at[k] = select(lanes, at[k], 0);
+  }
+
+  // Swaps row k with the row, at or below it, whose number counted from 1 is `pivot`.
+  GRADOPS_INLINE void swap_rows(int k, V pivot) {
+    if (all(pivot == k + 1)) return;
+    for (int i = k + 1; i < n; ++i) {
+      const auto chosen = pivot == i + 1;
+      if (!any(chosen)) continue;
+      for (int j = 0; j < columns; ++j) {
+        const V upper = (*this)(k, j), lower = (*this)(i, j);
+        (*this)(k, j) = select(chosen, lower, upper);
+        (*this)(i, j) = select(chosen, upper, lower);
+      }
+    }
+  }
+};
+
+// Overwrites b with T^-1 b, for the triangular T whose entries `entry` gives.
+template <bool kLower, bool kUnitDiagonal, class V, class S, class Entry>
+GRADOPS_INLINE void substitute(Entry entry, Matrix<V, S>& b) {
+  for (int step = 0; step < b.n; ++step) {
+    const int i = kLower ? step : b.n - 1 - step, begin = kLower ? 0 : i + 1, end = kLower ? i : b.n;
+    add_rows<S>(
+        &b(i, 0), b.columns, begin, end, [&](int m) { return -entry(i, m); }, [&](int m, int j) { return b(m, j); });
+    if constexpr (!kUnitDiagonal) {
+      const V inverse = 1 / entry(i, i);
+      for (int j = 0; j < b.columns; ++j) b(i, j) = b(i, j) * inverse;
+    }
+  }
+}
+
+}  // namespace gradops::kernels::matrices

@@ -1,0 +1,42 @@
+// The two ways to fold a row into a number.
+#pragma once
+
+#include "kernels/rows/plan.h"
+#include "math/wide.h"
+
+namespace gradops::kernels::rows {
+
+template <class V, int N> struct Values {
+  static_assert(N <= kMostValues);
+  static constexpr int kCount = N;
+  V at[N];
+};
+
+template <class V, class... Rest> GRADOPS_INLINE Values<V, 1 + sizeof...(Rest)> values(V first, Rest... rest) {
+  return {{first, V(rest)...}};
+}
+
+// `combine` joins a few terms. `add` joins any number of them, since it keeps the rounding errors.
+struct Sum {
+  static constexpr double kIdentity = 0;
+  template <class V> GRADOPS_INLINE static V combine(V total, V term) { return total + term; }
+  template <class V> GRADOPS_INLINE static math::Wide<V> add(math::Wide<V> total, V term) {
+    const math::Wide<V> sum = math::exact_sum(total.high, term);
+    return {sum.high, total.low + sum.low};
+  }
+  template <class V> GRADOPS_INLINE static V result(math::Wide<V> total) {
+    return select(math::is_finite(total.high), total.high + total.low, total.high);
+  }
+};
+
+// Skips NaN, which the sums that follow will see.
+struct Max {
+  static constexpr double kIdentity = -math::kInfinity;
+  template <class V> GRADOPS_INLINE static V combine(V total, V term) { return max(term, total); }
+  template <class V> GRADOPS_INLINE static math::Wide<V> add(math::Wide<V> total, V term) {
+    return {combine(total.high, term), 0};
+  }
+  template <class V> GRADOPS_INLINE static V result(math::Wide<V> total) { return total.high; }
+};
+
+}  // namespace gradops::kernels::rows

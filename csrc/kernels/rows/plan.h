@@ -1,0 +1,40 @@
+// One call of a row op, as rows of equal length. A row's position has two indices, which is enough for any one
+// dimension.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace gradops::kernels::rows {
+
+// An algorithm has up to this many folds, and each gives up to this many values.
+constexpr int kMostFolds = 5, kMostValues = 3;
+
+// The places of the operands in a plan: the input rows, the inputs with one number a row, and the outputs of both
+// kinds.
+constexpr int kMostRows = 3, kMostNumbers = 3, kMostResults = 2;
+constexpr int kFirstRow = 0, kFirstNumber = kFirstRow + kMostRows, kFirstOutput = kFirstNumber + kMostNumbers,
+              kPlaces = kFirstOutput + kMostResults;
+
+// Strides count elements. `step` leads along a row, and is 0 in an operand that has one number a row.
+struct RowOperand {
+  char* data;  // null in a place that the call does not use
+  Type type;   // that of the plan, but an input number may have an integer type
+  int64_t outer_stride, inner_stride, step;
+};
+
+struct RowPlan {
+  int algorithm;
+  Type type;
+  int64_t outer, inner, length;
+  RowOperand operands[kPlaces];
+  double options[kMostOptions];
+
+  GRADOPS_INLINE int64_t rows() const { return outer * inner; }
+  GRADOPS_INLINE int64_t offset(int place, int64_t row) const {
+    const RowOperand& operand = operands[place];
+    if (outer == 1) return row * operand.inner_stride;
+    return row / inner * operand.outer_stride + row % inner * operand.inner_stride;
+  }
+};
+
+}  // namespace gradops::kernels::rows

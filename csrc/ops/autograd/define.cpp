@@ -1,0 +1,73 @@
+// The one autograd kernel. It records an OpNode for reverse mode, and computes the tangents of forward mode.
+#include "ops/autograd/define.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "ops/autograd/modes.h"
+#include "ops/autograd/node.h"
+#include "ops/core/types.h"
+
+namespace gradops::ops::inline autograd {
+namespace {
+
+void set_tangents(const KernelOp& op, Arguments arguments, Arguments outputs) {
+  Context context{op, arguments, tensors_of(outputs), 0};
+  Tensors tangents(op.derivative.reads.size());
+  for (size_t k = 0; k < tangents.size(); ++k) {
+    if (!arguments[k].isTensor() || !has_tangent(arguments[k].toTensor())) continue;
+    tangents[k] = arguments[k].toTensor()._fw_grad(kLevel);
+    context.arguments[k] = arguments[k].toTensor()._fw_primal(kLevel);
+    context.wanted |= 1 << k;
+  }
+  const FullPrecision guard;
+  const Tensors results = op.derivative.tangents(tangents, context);
+  for (size_t k = 0; k < results.size(); ++k) {
+    const Tensor& output = context.outputs[k];
+    if (results[k].defined()) output._set_fw_grad(results[k].to(output.scalar_type()), kLevel, /*is_inplace_op=*/false);
+  }
+}
+
+void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
+  if (run_if_complex(op, stack)) return;
+  const auto run_below_autograd = [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    op.handle->redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+  };
+  const Arguments given = op.arguments_on(stack);
+  bool needs_node = false, needs_tangents = false;
+  for (const IValue& operand : given.slice(0, op.derivative.reads.size())) {
+    if (!operand.isTensor()) continue;
+    if (!operand.toTensor().defined()) return run_below_autograd();  // which raises
+    needs_node |= is_recorded(operand.toTensor());
+    needs_tangents |= has_tangent(operand.toTensor());
+  }
+  if (!needs_node && !needs_tangents) return run_below_autograd();
+
+  const c10::SmallVector<IValue, 6> arguments(given.begin(), given.end());
+  const NodePointer<OpNode> node = needs_node ? make_node<OpNode>(op, given) : NodePointer<OpNode>();
+  run_below_autograd();
+  const Arguments outputs = torch::jit::last(stack, op.outputs.size());
+  for (size_t k = 0; node && k < op.derivative.outputs; ++k) {
+    const Tensor& output = outputs[k].toTensor();
+    torch::autograd::impl::set_gradient_edge(output, {node, node->add_input_metadata(output)});
+  }
+  if (needs_tangents) set_tangents(op, arguments, outputs);
+  if (node) node->save(op.derivative_for(outputs[0].toTensor()), arguments, outputs);
+}
+
+}  // namespace
+
+void define_kernels(torch::Library& library, KernelOp& op, std::vector<at::Tag> tags) {
+  using c10::DispatchKey, c10::DispatchKeySet;
+  const std::string name = op.full_name();
+  if (op.may_wait) tags.push_back(at::Tag::cudagraph_unsafe);
+  op.handle = declare(library, name + op.signature(), std::move(tags));
+  kernel_ops()[name] = &op;
+  implement_on_devices(library, name, [&op](DispatchKeySet, Stack& stack) { compute(op, stack); });
+  library.impl(name.c_str(), boxed(DispatchKey::Autograd,
+                                   [&op](DispatchKeySet keys, Stack& stack) { differentiate(op, keys, stack); }));
+  library.impl(name.c_str(), boxed(DispatchKey::Batched, [&op](DispatchKeySet, Stack& stack) { batch(op, stack); }));
+  implement_autocast(library, op);
+}
+
+}  // namespace gradops::ops::inline autograd

@@ -1,0 +1,37 @@
+// Public ops that are made of ops with kernels. Each comes with its `<name>_backward`.
+#pragma once
+
+#include "ops/core/kernel_op.h"
+#include "ops/core/registration.h"
+
+namespace gradops::ops::inline autograd {
+
+// Both get a call whose operands have been cast to the type that the op computes in.
+struct Function {
+  // Outputs beyond those of the op are dropped.
+  std::function<Tensors(const Call&)> forward;
+  // From the gradient of the differentiable output to those of the operands, in the shape that they broadcast to.
+  std::function<Tensors(const Call&, const Tensor& grad)> backward;
+};
+
+void define_function(torch::Library& library, Op op, Function function);
+
+// The arguments with which a public op calls an op with kernels.
+struct KernelCall {
+  Tensors outputs() && { return op.call(std::move(arguments)); }
+  // Those of the op's differentiable operands, if `grad` is that of its first output.
+  Tensors gradients(const Call& caller, const Tensor& grad) &&;
+
+  const KernelOp& op;
+  Stack arguments;
+};
+
+// The function that makes one such call. Its operands and outputs are the leading ones of that call.
+Function calling(std::function<KernelCall(const Call&)> kernel_call);
+
+void check_grad(const Call& call, const Tensor& grad, c10::SymIntArrayRef shape_of_output);
+
+// A gradient in its operand's shape, device and float type.
+Tensor like_operand(const Tensor& gradient, const Tensor& operand);
+
+}  // namespace gradops::ops::inline autograd

@@ -1,0 +1,36 @@
+// Questions about the state of autograd, and the state in which derivatives run.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/LegacyBatchedTensorImpl.h>
+
+#include "ops/core/op.h"
+
+namespace gradops::ops::inline autograd {
+
+// The only level of forward mode: torch.func nests it by wrapping tensors instead.
+constexpr uint64_t kLevel = 0;
+
+inline bool has_tangent(const Tensor& x) { return x._fw_grad(kLevel).defined(); }
+inline bool is_recorded(const Tensor& x) { return x.requires_grad() && at::GradMode::is_enabled(); }
+
+inline bool is_within_transform() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+// Whether nothing will differentiate a backward pass on these tensors, so that one fused kernel may do it.
+inline bool can_fuse(std::initializer_list<Tensor> tensors) {
+  return !is_within_transform() && std::none_of(tensors.begin(), tensors.end(), [](const Tensor& x) {
+    const bool may_need_grad = x.requires_grad() || at::isBatchedTensor(x);  // which hides it
+    return (may_need_grad && at::GradMode::is_enabled()) || has_tangent(x);
+  });
+}
+
+// While it lives, ops keep all digits of their type, whatever the model has asked for.
+struct FullPrecision {
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+  at::NoTF32Guard no_tf32;
+};
+
+}  // namespace gradops::ops::inline autograd

@@ -1,0 +1,136 @@
+#include "ops/autograd/node.h"
+
+#include <torch/csrc/dynamo/compiled_autograd.h>
+
+#include "ops/autograd/modes.h"
+
+namespace gradops::ops::inline autograd {
+namespace {
+
+namespace compiler = torch::dynamo::autograd;
+
+torch::autograd::edge_list edges_to(Arguments operands) {
+  torch::autograd::edge_list edges(operands.size());
+  for (size_t k = 0; k < operands.size(); ++k) {
+    if (operands[k].isTensor()) edges[k] = torch::autograd::impl::gradient_edge(operands[k].toTensor());
+  }
+  return edges;
+}
+
+}  // namespace
+
+OpNode::OpNode(const KernelOp& op, Arguments arguments)
+    : Node(edges_to(arguments.slice(0, op.derivative.reads.size()))), backward_{op} {
+  for (const IValue& x : arguments) backward_.arguments.push_back(x.isTensor() ? IValue(Tensor()) : x);
+}
+
+int OpNode::connected() const {
+  int bits = 0;
+  for (size_t k = 0; k < num_outputs(); ++k) bits |= should_compute_output(k) << k;
+  return bits;
+}
+
+int OpNode::wanted() const {
+  int bits = 0;
+  for (size_t k = 0; k < num_outputs(); ++k) bits |= task_should_compute_output(k) << k;
+  return bits;
+}
+
+void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments outputs) {
+  backward_.derivative = &derivative;
+  const size_t first_output = backward_.op.operands.size();
+  const int read = derivative.saved_for(connected());
+  for (size_t slot = 0; read >> slot; ++slot) {
+    const IValue& value = slot < first_output ? arguments[slot] : outputs[slot - first_output];
+    if (!(read >> slot & 1) || !value.isTensor()) continue;
+    saved_.emplace_back(value.toTensor(),
+                        /*is_output=*/slot >= first_output && slot < first_output + derivative.outputs);
+    backward_.slots |= 1 << slot;
+  }
+}
+
+std::string OpNode::name() const {
+  std::string camel;
+  bool starts_word = true;
+  for (const char letter : backward_.op.title) {
+    if (std::isalnum(letter)) camel += static_cast<char>(starts_word ? std::toupper(letter) : letter);
+    starts_word = !std::isalnum(letter);
+  }
+  return camel + "Backward";
+}
+
+void OpNode::release_variables() {
+  const std::lock_guard lock(mutex_);
+  for (auto& saved : saved_) saved.reset_data();
+}
+
+Tensors OpNode::unpack() {
+  const std::lock_guard lock(mutex_);
+  Tensors tensors;
+  for (const auto& saved : saved_) tensors.push_back(saved.unpack(getptr()));
+  return tensors;
+}
+
+variable_list OpNode::apply(variable_list&& grads) { return backward_(grads, unpack(), wanted()); }
+
+variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, int wanted) const {
+  variable_list results(derivative->reads.size());
+  if (wanted == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
+  Context context{op, arguments, Tensors(op.outputs.size()), wanted};
+  auto next = saved.begin();
+  for (size_t slot = 0; slots >> slot; ++slot) {
+    if (!(slots >> slot & 1)) continue;
+    if (slot < op.operands.size()) {
+      context.arguments[slot] = std::move(*next++);
+    } else {
+      context.outputs[slot - op.operands.size()] = std::move(*next++);
+    }
+  }
+  // An embedding of a computed weight may send a sparse gradient, and a sparse optimizer needs it to stay so.
+  const bool is_sparse = grads[0].defined() && grads[0].is_sparse();
+  Tensors dense;
+  for (const Tensor& grad : grads) dense.push_back(!grad.defined() || is_dense(grad) ? grad : grad.to_dense());
+  const FullPrecision guard;
+  Tensors computed = derivative->backward(dense, context);
+  for (size_t k = 0; k < computed.size(); ++k) {
+    if (!context.wants(k) || !computed[k].defined()) continue;
+    results[k] = is_sparse && op.promotes ? computed[k].sparse_mask(grads[0].coalesce()) : std::move(computed[k]);
+  }
+  return results;
+}
+
+void OpNode::compiled_args(compiler::CompiledNodeArgs& key) const {
+  key.collect(backward_.op.full_name());
+  key.collect(wanted());
+  key.collect(backward_.slots);
+  for (const IValue& constant : backward_.arguments) {
+    key.collect(constant.tagKind());
+    if (constant.isScalar()) {
+      key.collect(constant.toScalar());  // by its bits: a hash would confuse 0 with -0
+    } else if (!constant.isTensor()) {
+      key.collect(constant, /*nested=*/true);
+    }
+  }
+  for (const auto& saved : saved_) key.collect(saved, /*is_output=*/true);  // as unpack() does
+}
+
+// Puts one call into the graph, whose arguments are the proxies that stand in for the saved tensors.
+variable_list OpNode::apply_with_saved(const variable_list& grads, compiler::SwapSavedVariables& proxies) {
+  for (auto& saved : saved_) proxies.before(saved);
+  const Tensors tensors = unpack();
+  for (auto& saved : saved_) proxies.after(saved);
+
+  const auto call = [backward = backward_, wanted = wanted()](const variable_list& given, const Stack& saved) {
+    return backward(given, tensors_of(saved), wanted);
+  };
+  const auto& python = compiler::getPyCompilerInterface();
+  const std::vector<at::TypePtr> schema(tensors.size(), at::TensorType::get());
+  const std::string bound = python->bind_function(proxies.get_py_compiler(), name(), call, schema,
+                                                  /*is_custom_function=*/true, /*is_traceable=*/true);
+  const auto edges = compiler::get_input_metadata(next_edges());
+  return python->call_function(proxies.get_py_compiler(), "apply_functional", bound, grads,
+                               Stack(tensors.begin(), tensors.end()),
+                               compiler::IValuePacker<std::remove_const_t<decltype(edges)>>::pack(edges));
+}
+
+}  // namespace gradops::ops::inline autograd

@@ -1,0 +1,46 @@
+// The one autograd node, for every op that has kernels.
+#pragma once
+
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include "ops/autograd/node_pointer.h"
+#include "ops/core/kernel_op.h"
+
+namespace gradops::ops::inline autograd {
+
+using torch::autograd::variable_list;
+
+class OpNode final : public torch::autograd::Node {
+ public:
+  // Its edges lead to the operands' present histories.
+  OpNode(const KernelOp& op, Arguments arguments);
+
+  // A bit for each operand that has an edge.
+  int connected() const;
+  // Saves what those operands' gradients read. The outputs must already have their histories and their tangents.
+  void save(const Derivative& derivative, Arguments arguments, Arguments outputs);
+
+  // "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".
+  std::string name() const override;
+  void release_variables() override;
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& key) const override;
+  variable_list apply_with_saved(const variable_list& grads, torch::dynamo::autograd::SwapSavedVariables&) override;
+
+ private:
+  variable_list apply(variable_list&& grads) override;
+  int wanted() const;
+  Tensors unpack();
+
+  // All but the tensors. Compiled autograd keeps a copy after the node is gone.
+  struct Backward {
+    variable_list operator()(const variable_list& grads, Tensors saved, int wanted) const;
+
+    const KernelOp& op;
+    const Derivative* derivative;
+    c10::SmallVector<IValue, 3> arguments;  // with undefined tensors
+    int slots;                              // a bit for each that was saved
+  } backward_;
+  c10::SmallVector<torch::autograd::SavedVariable, 2> saved_;
+};
+
+}  // namespace gradops::ops::inline autograd

@@ -1,0 +1,73 @@
+#include "ops/core/call.h"
+
+#include "backends/cuda/run.h"
+#include "ops/core/layout.h"
+#include "ops/core/types.h"
+
+namespace gradops::ops::inline core {
+namespace {
+
+c10::Device common_device(const Op& op, Arguments arguments) {
+  std::optional<c10::Device> common;
+  for (size_t k = 0; k < op.operands.size(); ++k) {
+    if (op.operands[k].is_python_number) continue;
+    const char* name = op.operands[k].name;
+    const Tensor& tensor = arguments[k].toTensor();
+    TORCH_CHECK_TYPE(tensor.defined(), op.title, ": ", name, " must be a tensor, but got None");
+    TORCH_CHECK_NOT_IMPLEMENTED(is_dense(tensor), op.title, ": ", name, " has the layout ", tensor.layout(),
+                                ", but only dense tensors are supported");
+    if (tensor.is_cpu() && tensor.dim() == 0) continue;
+    TORCH_CHECK(!common || *common == tensor.device(), op.title, ": ", name, " is on the device ", tensor.device(),
+                ", but another argument is on ", *common);
+    common = tensor.device();
+  }
+  const c10::Device device = common.value_or(at::kCPU);
+  TORCH_CHECK_NOT_IMPLEMENTED(device.is_cpu() || device.is_cuda() || device.is_meta(), op.title, ": the device ",
+                              device, " is not supported; gradops runs on cpu, cuda and meta");
+  TORCH_CHECK_NOT_IMPLEMENTED(backends::cuda::kBuilt || !device.is_cuda(), op.title,
+                              ": got a CUDA tensor, but gradops was built without CUDA. With nvcc on the PATH, run "
+                              "`GRADOPS_CUDA=1 pip install --force-reinstall --no-deps .` in its source folder");
+  return device;
+}
+
+}  // namespace
+
+Call::Call(const Op& op, Arguments arguments)
+    : op(op), arguments(arguments), device(common_device(op, arguments)), type(output_type(op, arguments)) {}
+
+const IValue& Call::option(std::string_view name) const {
+  const IValue* found = op.find_option(name, arguments);
+  TORCH_CHECK(found, op.title, " has no option named ", name);
+  return *found;
+}
+
+void Call::require(bool holds, size_t k, const char* what) const {
+  TORCH_CHECK(holds, op.title, ": ", op.operands[k].name, " must be ", what, ", but has the shape ",
+              operand(k).sym_sizes());
+}
+
+c10::SymDimVector Call::broadcast(c10::function_ref<c10::SymDimVector(size_t)> frame_of) const {
+  c10::SymDimVector sizes;
+  for (size_t k = 0; k < op.operands.size(); ++k) {
+    if (op.operands[k].is_python_number) continue;
+    c10::SymDimVector frame = frame_of(k);
+    if (sizes.empty()) {
+      sizes = std::move(frame);
+      continue;
+    }
+    if (frame.size() > sizes.size()) sizes.insert(sizes.begin(), frame.size() - sizes.size(), c10::SymInt(1));
+    for (size_t d = 0; d < frame.size(); ++d) {
+      c10::SymInt& size = sizes[sizes.size() - frame.size() + d];
+      if (equal(size, 1)) {
+        size = frame[d];
+      } else if (!equal(frame[d], 1)) {
+        TORCH_SYM_CHECK(size.sym_eq(frame[d]), op.title, ": ", op.operands[k].name, " has the shape ",
+                        operand(k).sym_sizes(), ", whose size ", frame[d], " does not broadcast with the size ", size,
+                        " of another argument");
+      }
+    }
+  }
+  return sizes;
+}
+
+}  // namespace gradops::ops::inline core

@@ -1,0 +1,79 @@
+#include "ops/core/kernel_op.h"
+
+#include <ATen/LegacyVmapTransforms.h>
+
+#include "ops/core/types.h"
+
+namespace gradops::ops::inline core {
+
+KernelOp::KernelOp(Op op, Derivative given) : Op(std::move(op)), derivative(std::move(given)) {
+  derivative.find_slots(*this);
+}
+
+std::unordered_map<std::string, const KernelOp*>& kernel_ops() {
+  static auto* ops = new std::unordered_map<std::string, const KernelOp*>;
+  return *ops;
+}
+
+const KernelOp& kernel_op(const std::string& full_name) {
+  const auto found = kernel_ops().find(full_name);
+  TORCH_CHECK(found != kernel_ops().end(), "gradops has no op with kernels named ", full_name);
+  return *found->second;
+}
+
+void compute(const KernelOp& op, Stack& stack) {
+  if (run_if_complex(op, stack)) return;
+  const Call call(op, op.arguments_on(stack));
+  for (size_t k = 0; k < op.operands.size() && !op.promotes; ++k) {
+    TORCH_CHECK(call.operand(k).device() == call.device, op.title, ": takes tensors on one device");
+  }
+  const KernelOp::Layouts layouts = op.lay_out(call);
+  Tensors outputs;
+  for (const Slot& slot : op.outputs) {
+    outputs.push_back(layouts[outputs.size() % layouts.size()].allocate(slot.type.value_or(call.type), call.device));
+  }
+  const auto has_elements = [](const Tensor& output) { return output.numel() > 0; };
+  if (!call.device.is_meta() && std::any_of(outputs.begin(), outputs.end(), has_elements)) op.run(call, outputs);
+  torch::jit::drop(stack, call.arguments.size());
+  for (Tensor& output : outputs) stack.emplace_back(std::move(output));
+}
+
+void batch(const KernelOp& op, Stack& stack) {
+  const Stack given = torch::jit::pop(stack, op.declared().size());
+  const auto is_batched = [&](size_t k) { return given[k].isTensor() && at::isBatchedTensor(given[k].toTensor()); };
+  std::vector<Tensor> batched;
+  size_t rank = 0;
+  for (size_t k = 0; k < op.operands.size(); ++k) {
+    if (given[k].isTensor()) rank = std::max(rank, op.frame_of(k, given).size());
+    if (!is_batched(k)) continue;
+    // With a batch dimension, a 0-d tensor would weigh more in type promotion than it should.
+    const Tensor& tensor = given[k].toTensor();
+    batched.push_back(op.promotes && tensor.dim() == 0 ? tensor.to(output_type(op, given)) : tensor);
+  }
+  const auto views = at::MultiBatchVmapTransform::logicalToPhysical(batched);  // all batch dimensions, in front
+  Stack arguments = given;
+  auto view = views.begin();
+  for (size_t k = 0; k < op.operands.size(); ++k) {
+    if (!is_batched(k)) continue;
+    Tensor physical = view->tensor();
+    for (size_t dims = op.frame_of(k, given).size(); dims < rank; ++dims) {
+      physical = physical.unsqueeze(view->numBatchDims());
+    }
+    arguments[k] = physical;
+    ++view;
+  }
+  for (const Tensor& output : op.call(std::move(arguments))) {
+    stack.emplace_back(views[0].getPhysicalToLogicalMap().apply(output));
+  }
+}
+
+void read_options(Arguments options, double (&numbers)[kernels::kMostOptions]) {
+  int count = 0;
+  for (const IValue& option : options) {
+    if (!option.isScalar()) continue;
+    TORCH_CHECK(count < kernels::kMostOptions, "gradops: a plan holds at most ", kernels::kMostOptions, " options");
+    numbers[count++] = option.toScalar().toDouble();
+  }
+}
+
+}  // namespace gradops::ops::inline core

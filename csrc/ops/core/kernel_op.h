@@ -1,0 +1,60 @@
+// An op that has kernels. Each kind (pointwise, rows, matrices) says how its outputs are laid out, and how a call
+// becomes a plan for a back end.
+#pragma once
+
+#include "backends/cpu/run.h"
+#include "backends/cuda/run.h"
+#include "ops/core/call.h"
+#include "ops/core/derivative.h"
+#include "ops/core/layout.h"
+
+namespace gradops::ops::inline core {
+
+class KernelOp : public Op {
+ public:
+  using Layouts = c10::SmallVector<Layout, 1>;
+
+  KernelOp(Op op, Derivative derivative);
+  virtual ~KernelOp() = default;
+
+  // Python picks the rules for vmap and DTensor by it.
+  virtual const char* kind() const = 0;
+  // The sizes of those dimensions of an operand that broadcast.
+  virtual c10::SymDimVector frame_of(size_t operand, Arguments arguments) const = 0;
+  // One for each output, or one for all. Raises for bad shapes and options.
+  virtual Layouts lay_out(const Call& call) const = 0;
+  // Fills the outputs, or replaces them with tensors of the same layout. Not called if all are empty.
+  virtual void run(const Call& call, Tensors& outputs) const = 0;
+  // The one that serves for a call with this first output.
+  virtual const Derivative& derivative_for(const Tensor&) const { return derivative; }
+
+  c10::SymDimVector broadcast(const Call& call) const {
+    return call.broadcast([&](size_t operand) { return frame_of(operand, call.arguments); });
+  }
+
+  Derivative derivative;
+};
+
+// By their full names. They are never freed, since graphs that outlive the statics still point to them.
+std::unordered_map<std::string, const KernelOp*>& kernel_ops();
+const KernelOp& kernel_op(const std::string& full_name);
+
+// The dispatcher's kernel for every device: replaces the op's arguments on the stack with its outputs.
+void compute(const KernelOp& op, Stack& stack);
+
+// The batching rule of `is_grads_batched`, which uses torch's older vmap. That of torch.func's vmap is in Python,
+// because its C++ headers include one that torch does not ship.
+void batch(const KernelOp& op, Stack& stack);
+
+template <class Plan> void launch(const Plan& plan, c10::Device device) {
+  if (device.is_cpu()) {
+    backends::cpu::run(plan);
+  } else if constexpr (backends::cuda::kBuilt) {
+    backends::cuda::run(plan, device.index());
+  }
+}
+
+// Copies the options that are numbers or flags into a plan, in their order.
+void read_options(Arguments options, double (&numbers)[kernels::kMostOptions]);
+
+}  // namespace gradops::ops::inline core

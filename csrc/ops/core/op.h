@@ -1,0 +1,66 @@
+// The descriptor that every op has. The generic code reads it, and never asks for an op by name.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rules/rule.h"
+
+namespace gradops::ops::inline core {
+
+using at::Tensor;
+using c10::IValue;
+using rules::Autocast;
+using torch::jit::Stack;
+using Arguments = c10::ArrayRef<IValue>;  // an op's operands, and then its options
+using Tensors = c10::SmallVector<Tensor, 4>;
+
+// An operand or an output.
+struct Slot {
+  const char* name;
+  // The dimensions that do not broadcast, a letter each. The kind of op says what they mean.
+  const char* shape = "";
+  std::optional<at::ScalarType> type;                                     // if it does not have the type of the call
+  enum Storage { kByRows, kByColumns, kAsOptionSays } storage = kByRows;  // that option is `by_columns`
+  bool is_python_number = false;
+};
+
+struct Op {
+  std::string name, overload;
+  std::vector<Slot> operands, outputs;
+  std::string options;  // as a schema spells them
+  Autocast autocast = Autocast::kNone;
+  // The ATen op that takes complex operands. It gets the options that it has a name for.
+  std::string for_complex;
+  bool may_wait = false;  // for a GPU, so that a compiler must leave it out of its CUDA graphs
+  bool promotes = true;   // else the operands must have one float type
+  bool keeps_integers = false;
+  bool takes_halves = true;
+  bool is_linear_in_first = false;  // of its operands
+  std::string title;                // every error starts with it
+  std::optional<c10::OperatorHandle> handle;
+
+  std::string full_name() const { return overload.empty() ? name : name + "." + overload; }
+  // The part of the schema that follows the name.
+  std::string signature() const;
+
+  const std::vector<c10::Argument>& declared() const { return handle->schema().arguments(); }
+  Arguments arguments_on(const Stack& stack) const { return torch::jit::last(stack, declared().size()); }
+  // Null if the op has no option of that name.
+  const IValue* find_option(std::string_view wanted, Arguments arguments) const;
+  // Counts the operands, and then the outputs.
+  size_t slot_named(std::string_view wanted) const;
+
+  // Adds the default of each option that is left out.
+  void complete(Stack& arguments) const;
+  // Dispatches from the top.
+  Tensors call(Stack arguments) const;
+};
+
+Tensors tensors_of(Arguments values);
+
+}  // namespace gradops::ops::inline core

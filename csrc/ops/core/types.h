@@ -1,0 +1,24 @@
+// Type promotion, autocast, and the complex types, which the kernels do not compute in.
+#pragma once
+
+#include "kernels/types.h"
+#include "ops/core/op.h"
+
+namespace gradops::ops::inline core {
+
+// The kernels' name for a type, if they know it.
+std::optional<kernels::Type> kernel_type(at::ScalarType type);
+
+// Of tensors and Python numbers, as torch promotes them.
+at::ScalarType promote(Arguments operands);
+
+// Raises if the op has no meaning for its operands' types.
+at::ScalarType output_type(const Op& op, Arguments arguments);
+
+// The dispatcher's kernel for an op that has an autocast policy.
+void autocast(const Op& op, c10::DispatchKeySet keys, Stack& stack);
+
+// If an operand is complex, runs the ATen op `for_complex` + `suffix` in this op's place and returns true.
+bool run_if_complex(const Op& op, Stack& stack, const char* suffix = "");
+
+}  // namespace gradops::ops::inline core

@@ -1,0 +1,49 @@
+// Ops on batches of matrices, in float32 or float64. The batch dimensions broadcast.
+//
+// A slot's shape has a letter or a digit for each of its last dimensions: "nn" is a square matrix, "nk" any matrix, "n"
+// and "3" are vectors, and "" is a number. A letter stands for the same size wherever it occurs.
+#pragma once
+
+#include "all_matrices.h"
+#include "ops/autograd/function.h"
+
+namespace gradops::ops::matrices {
+
+inline const Slot kInfo{"info", "", at::kInt};
+// As LAPACK packs and stores them.
+inline const Slot kLu{"lu", "nn", {}, Slot::kByColumns}, kPivots{"pivots", "n", at::kInt};
+
+struct Method {
+  int algorithm;
+  bool takes_any_size;
+  // The same outputs through ATen, for sizes over kLargestSize. Without it they are an error.
+  Tensors (*large)(const Call&);
+  // If the last output is kInfo: what a number other than 0 there reports.
+  const char* failure;
+};
+
+template <class Algorithm> Method by(Tensors (*large)(const Call&) = nullptr, const char* failure = nullptr) {
+  return {kernels::matrices::AllAlgorithms::index_of<Algorithm>(),
+          std::is_base_of_v<kernels::matrices::AnySize, Algorithm>, large, failure};
+}
+
+// Defines the private op `_matrices_<name>(operands, options)`. If it can fail, it gets a twin `<name>_or_raise`, which
+// waits for `info`, and whose first option is the title of the error.
+void define(torch::Library& library, Op op, Method method, Derivative derivative = {});
+
+// Defines the public ops `<name>` and `<name>_backward`. They check the operands' shapes, but for any that is null, and
+// compute halves in float32. By default they are the private op of that name, and then take its slots.
+void define_public(torch::Library& library, Op op, Function function = {});
+
+const KernelOp& op_named(const std::string& name);
+inline Tensors call(const std::string& name, Stack arguments) { return op_named(name).call(std::move(arguments)); }
+
+// The call of a private op that can fail, or of its twin that raises in the caller's name.
+KernelCall fallible_call(const Call& caller, bool raises, const std::string& name, Stack arguments);
+
+// Raises unless each operand has the shape of its slot.
+void check_shapes(const Call& call);
+
+inline bool is_small(const Tensor& square) { return square.sym_size(-1) <= kernels::matrices::kLargestSize; }
+
+}  // namespace gradops::ops::matrices

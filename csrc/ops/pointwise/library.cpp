@@ -1,0 +1,53 @@
+// Registers every rule's ops.
+#include "ops/autograd/define.h"
+#include "ops/autograd/function.h"
+#include "ops/pointwise/in_place.h"
+#include "ops/pointwise/spellings.h"
+
+namespace gradops::ops::pointwise {
+namespace {
+
+void define_form(torch::Library& library, Rule& rule, Form form) {
+  int every_gradient = 0;
+  for (int k = 0; k < rule.info.operand_count(); ++k) every_gradient |= is_number(form, k) ? 0 : pass_for(k);
+  for (int pass = rule.has_value || rule.info.output_of ? 0 : 1; pass < rules::kPasses; ++pass) {
+    if (pass & ~every_gradient) continue;
+    auto* op = new RuleOp(rule, Pass{pass}, form);
+    define_kernels(library, *op, {at::Tag::pointwise});
+    rule.ops[pass][form] = op;
+  }
+  if (rule.info.name[0] == '_') return;
+
+  const RuleOp *forward = rule.ops[rules::kForward][form], *backward = rule.ops[every_gradient][form];
+  const auto define_as = [&](const std::string& name, const RuleOp* op) {
+    define_composite(library, Op{name, op->overload}.full_name() + op->signature(), [op](Stack arguments) {
+      const Tensors results =
+          op->is_backward() && op->operands.size() > 2 ? operand_gradients(*op, arguments) : op->call(arguments);
+      return Stack(results.begin(), results.end());
+    });
+  };
+  if (rule.info.operand_count() > 1) define_as(c10::str(rule.info.name, "_backward"), backward);
+  for (const char* alias : rule.info.aliases) {
+    if (!alias) continue;
+    define_as(alias, forward);
+    define_as(c10::str(alias, "_backward"), backward);
+  }
+  if (rule.info.in_place) define_in_place(library, *forward);
+}
+
+}  // namespace
+
+TORCH_LIBRARY(gradops, library) {
+  for (Rule& rule : all_rules()) {
+    for (const Rule& other : all_rules()) {
+      if (other.info.output_of && std::string_view(other.info.output_of) == rule.info.name) rule.from_output = &other;
+    }
+    define_form(library, rule, kTensors);
+    if (rule.info.operand_count() != 2) continue;
+    define_form(library, rule, kNumberY);
+    define_form(library, rule, kNumberX);
+  }
+  define_spellings(library);
+}
+
+}  // namespace gradops::ops::pointwise

@@ -1,0 +1,75 @@
+#include "ops/pointwise/parameters.h"
+
+#include <cmath>
+
+namespace gradops::ops::pointwise {
+namespace {
+
+using rules::Parameter;
+
+const char* schema_type(Parameter::Kind kind) {
+  switch (kind) {
+    case Parameter::kFactor:
+      return "Scalar";
+    case Parameter::kLowerBound:
+    case Parameter::kUpperBound:
+      return "Scalar?";
+    case Parameter::kOrder:
+      return "int";
+    case Parameter::kChoice:
+      return "str";
+    default:
+      return "float";
+  }
+}
+
+double read_parameter(const Op& op, const Parameter& parameter, const IValue& given) {
+  const auto require = [&](bool holds, const auto&... what) {
+    TORCH_CHECK_VALUE(holds, op.title, ": ", parameter.name, " must be ", what..., ", but got ", given);
+  };
+  if (given.isNone()) return parameter.kind == Parameter::kLowerBound ? -math::kInfinity : math::kInfinity;
+  if (parameter.kind == Parameter::kChoice) {
+    const std::string& choice = given.toStringRef();
+    const auto [first, second] = parameter.choices;
+    require(choice == first || choice == second, "\"", first, "\" or \"", second, "\"");
+    return choice == second;
+  }
+  const c10::Scalar number = given.toScalar();
+  if (number.isSymbolic()) return math::kNan;
+  require(!number.isComplex(), "real");
+  const double x = number.toDouble();
+  if (parameter.kind == Parameter::kFinite) require(std::isfinite(x), "finite");
+  if (parameter.kind == Parameter::kPositive) require(std::isfinite(x) && x > 0, "finite and positive");
+  if (parameter.kind == Parameter::kNonZero) require(std::isfinite(x) && x != 0, "finite and not zero");
+  if (parameter.kind == Parameter::kOrder)
+    require(x >= 0 && x <= rules::kHighestOrder, "from 0 to ", rules::kHighestOrder);
+  return x;
+}
+
+}  // namespace
+
+std::string parameter_schema(const rules::Info& info) {
+  std::string text;
+  for (const Parameter& parameter : c10::ArrayRef(info.parameters, info.parameter_count())) {
+    text += c10::str(text.empty() ? "" : ", ", schema_type(parameter.kind), " ", parameter.name);
+    if (parameter.default_value) text += c10::str("=", parameter.default_value);
+  }
+  return text;
+}
+
+std::array<double, rules::kMostParameters> read_parameters(const RuleOp& op, Arguments arguments) {
+  const Parameter* parameters = op.rule.info.parameters;
+  const Arguments given = arguments.slice(op.operands.size());
+  TORCH_CHECK_VALUE(given.size() < 2 || !given[0].isNone() || !given[1].isNone(), op.title, ": ", parameters[0].name,
+                    " and ", parameters[1].name, " must not both be None");
+  std::array<double, rules::kMostParameters> values{};
+  for (size_t k = 0; k < given.size(); ++k) values[k] = read_parameter(op, parameters[k], given[k]);
+  return values;
+}
+
+IValue box_parameter(const Parameter& parameter, double value) {
+  if (parameter.kind == Parameter::kChoice) return parameter.choices[static_cast<int>(value)];
+  return parameter.kind == Parameter::kOrder ? IValue(static_cast<int64_t>(value)) : IValue(value);
+}
+
+}  // namespace gradops::ops::pointwise

@@ -1,0 +1,64 @@
+// Rules as the dispatcher sees them. A rule becomes an op for its value, and one for each set of its gradients.
+#pragma once
+
+#include "ops/core/kernel_op.h"
+
+namespace gradops::ops::pointwise {
+
+using rules::Pass;
+
+class Expression;
+class RuleOp;
+
+// Which operand of a binary op is a Python number. Each form is an overload.
+enum Form { kTensors, kNumberX, kNumberY, kForms };
+
+constexpr bool is_number(Form form, int operand) { return form != kTensors && operand == (form == kNumberY); }
+constexpr Pass pass_for(int operand) { return Pass{1 << operand}; }
+
+// A rule struct, described to code that is no template.
+struct Rule {
+  rules::Info info;
+  int family, index;
+  bool has_value, has_integer, needs_nonzero_integer_y;
+  // Null if the second derivatives are zero. Takes the operands and the parameters.
+  rules::HessianOfThree<Expression> (*curvature)(const std::vector<Expression>&);
+  // The value of a partial that reads no operand.
+  double (*constant_slope)(int operand, const double* parameters);
+  const char* (*shortcut)(double y);
+  const RuleOp* ops[rules::kPasses][kForms];
+  const Rule* from_output;  // the rule that is `output_of` this one, or null
+
+  // The unary rule that stands in when the second operand is `y`, or null.
+  const Rule* shortcut_for(const IValue& y) const;
+};
+
+std::vector<Rule>& all_rules();
+// Null if there is none.
+const Rule* find_rule(std::string_view name);
+
+// Its operands are the incoming gradient, in a backward pass, and the rule's. They all broadcast.
+class RuleOp final : public KernelOp {
+ public:
+  RuleOp(const Rule& rule, Pass pass, Form form);
+
+  const char* kind() const override { return "pointwise"; }
+  c10::SymDimVector frame_of(size_t operand, Arguments arguments) const override;
+  Layouts lay_out(const Call& call) const override;
+  // An output may be the first operand itself, with any strides.
+  void run(const Call& call, Tensors& outputs) const override;
+  const Derivative& derivative_for(const Tensor& output) const override;
+
+  bool is_backward() const { return pass != rules::kForward; }
+  // In a backward pass: the rule's operand whose gradient an output is.
+  int operand_of_output(size_t output) const;
+
+  const Rule& rule;
+  const Pass pass;
+  const Form form;
+
+ private:
+  Derivative from_output_;
+};
+
+}  // namespace gradops::ops::pointwise

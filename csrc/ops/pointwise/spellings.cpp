@@ -1,0 +1,57 @@
+#include "ops/pointwise/spellings.h"
+
+#include "ops/autograd/function.h"
+
+namespace gradops::ops::pointwise {
+namespace {
+
+Stack polygamma(Stack given) { return {kernel_op("_polygamma").call({given[1], given[0]})[0]}; }
+
+Stack polygamma_backward(Stack given) {
+  return {kernel_op("_polygamma_backward").call({given[0], given[2], given[1]})[0]};
+}
+
+Stack clip(Stack given) {
+  const auto [rule, operands] = clip_between_tensors("gradops.clip", given[0], given[1], given[2]);
+  return {rule->ops[rules::kForward][kTensors]->call(operands)[0]};
+}
+
+// Gives the gradients of x and of the bounds that are there.
+Stack clip_backward(Stack given) {
+  auto [rule, operands] = clip_between_tensors("gradops.clip_backward", given[1], given[2], given[3]);
+  const RuleOp& backward = *rule->ops[(1 << operands.size()) - 1][kTensors];
+  operands.insert(operands.begin(), given[0]);
+  const Tensors gradients = operand_gradients(backward, operands);
+  return {std::vector(gradients.begin(), gradients.end())};
+}
+
+}  // namespace
+
+Tensors operand_gradients(const RuleOp& backward, const Stack& arguments) {
+  Tensors gradients = backward.call(arguments);
+  for (size_t k = 0; k < gradients.size(); ++k) {
+    gradients[k] = like_operand(gradients[k], arguments[1 + backward.operand_of_output(k)].toTensor());
+  }
+  return gradients;
+}
+
+std::pair<const Rule*, Stack> clip_between_tensors(const char* title, const IValue& x, const IValue& low,
+                                                   const IValue& high) {
+  TORCH_CHECK_VALUE(!low.isNone() || !high.isNone(), title, ": min and max must not both be None");
+  if (high.isNone()) return {find_rule("_clip_min"), {x, low}};
+  if (low.isNone()) return {find_rule("_clip_max"), {x, high}};
+  return {find_rule("_clip_between"), {x, low, high}};
+}
+
+void define_spellings(torch::Library& library) {
+  define_composite(library, "polygamma(int n, Tensor x) -> Tensor", polygamma);
+  define_composite(library, "polygamma_backward(Tensor grad, int n, Tensor x) -> Tensor", polygamma_backward);
+  const char* operands = "Tensor x, Tensor? min=None, Tensor? max=None)";
+  for (const char* name : {"clip", "clamp"}) {
+    define_composite(library, c10::str(name, ".Tensor(", operands, " -> Tensor"), clip);
+    define_composite(library, c10::str(name, "_backward.Tensor(Tensor grad, ", operands, " -> Tensor[]"),
+                     clip_backward);
+  }
+}
+
+}  // namespace gradops::ops::pointwise

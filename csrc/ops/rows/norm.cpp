@@ -1,0 +1,80 @@
+// The Euclidean length, and the unit vector. docs/reductions.md has the formulas.
+#include "ops/rows/along.h"
+
+namespace gradops::ops::rows::norm {
+
+using namespace kernels::rows;
+
+Tensors norm_backward(const Tensors& grads, const Context& c) {
+  const Along along(c);
+  const IValue& drops_at_zero = c.option("drops_at_zero");
+  if (can_fuse({grads[0], c["x"]})) return along.fused("norm_backward", {c["x"], grads[0]}, {drops_at_zero});
+  Expression grad = along.from_numbers(grads[0]);
+  if (drops_at_zero.toBool()) grad = select(along("norm", {wide(c["x"].detach())}) == 0, 0, grad);
+  return {chain(grad, along("normalize", {wide(c["x"])})).tensor()};
+}
+
+Tensors norm_tangent(const Tensors& tangents, const Context& c) {
+  const Along along(c);
+  return {along.to_numbers(along.dot(wide(tangents[0]), along("normalize", {wide(c["x"])})))};
+}
+
+// The Jacobian is symmetric, so both modes take this formula. As in the fused kernel, a dominant element takes 1 - y^2
+// from the other squares.
+Tensors normalize_change(const Tensors& directions, const Context& c) {
+  const Along along(c);
+  const Expression direction = wide(directions[0]), x = wide(c["x"]), unit = along("normalize", {x});
+  const Expression dominant(unit.tensor().abs().gt(kDominant)), minor = select(dominant, 0, unit);
+  const Expression parallel = select(dominant, along.dot(direction, minor), along.dot(direction, unit));
+  const Expression across = chain(direction, select(dominant, along.dot(minor, minor), 1)) - chain(parallel, unit);
+  return {chain(across, along.inverse_norm(x)).tensor()};
+}
+
+Tensors normalize_backward(const Tensors& grads, const Context& c) {
+  return can_fuse({grads[0], c["x"]}) ? Along(c).fused("normalize_backward", {c["x"], grads[0]})
+                                      : normalize_change(grads, c);
+}
+
+Tensors change_from_output(const Tensors& directions, const Context& c) {
+  const Along along(c);
+  const double least = c.option("least_divisor").toDouble();
+  const Expression direction = wide(directions[0]), x = wide(c["x"]), is_short = along("norm", {x}) < least;
+  const Expression y = wide(along("normalize_from_output", {Expression(c["x"])}, {least}).tensor());
+  const Expression across = direction - chain(select(is_short, 0, along.dot(direction, y)), y);
+  return {chain(across, select(is_short, least > 0 ? 1 / least : 0, along.inverse_norm(x))).tensor()};
+}
+
+Tensors backward_from_output(const Tensors& grads, const Context& c) {
+  if (!can_fuse({grads[0], c["x"]})) return change_from_output(grads, c);
+  return Along(c).fused("normalize_from_output_backward", {c["x"], grads[0]}, {c.option("least_divisor")});
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  const Slot x = row("x"), y = row("y");
+  // For patch(): in torch the zero vector drops its gradient, even an infinite one.
+  const char* drops = "bool drops_at_zero=False";
+  define(library, {.name = "norm", .operands = {x}, .outputs = {number("length")}, .options = drops}, kAlgorithm<Norm>,
+         {{{"x"}}, norm_backward, norm_tangent});
+  define(library, {.name = "norm_backward", .operands = {x, number("grad")}, .outputs = {y}, .options = drops},
+         kAlgorithm<NormBackward>);
+  define_public(library, {.name = "norm",
+                          .options = "int[1]? dim=None, bool keepdim=False",
+                          .autocast = Autocast::kFloat32OnCuda,
+                          .for_complex = "aten::linalg_vector_norm"});
+
+  define(library, {.name = "normalize", .operands = {x}, .outputs = {y}}, kAlgorithm<Normalize>,
+         {{{"x"}}, normalize_backward, normalize_change});
+  define(library, {.name = "normalize_backward", .operands = {x, row("grad")}, .outputs = {y}},
+         kAlgorithm<NormalizeBackward>);
+  define_public(library, {.name = "normalize", .options = "int dim=-1", .autocast = Autocast::kFloat32OnCuda});
+
+  // For patch(): torch's x / max(norm, eps), with its slope taken from the rounded result.
+  const char* least = "float least_divisor";
+  define(library, {.name = "normalize_from_output", .operands = {x}, .outputs = {y}, .options = least},
+         kAlgorithm<Normalize>, {{{"x"}}, backward_from_output, change_from_output});
+  define(library,
+         {.name = "normalize_from_output_backward", .operands = {x, row("grad")}, .outputs = {y}, .options = least},
+         kAlgorithm<NormalizeFromOutputBackward>);
+}
+
+}  // namespace gradops::ops::rows::norm

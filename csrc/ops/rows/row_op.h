@@ -1,0 +1,30 @@
+// Ops that work along some dimensions. A row is the elements that share their position in all other dimensions.
+#pragma once
+
+#include <torch/library.h>
+
+#include "all_rows.h"
+#include "ops/core/kernel_op.h"
+
+namespace gradops::ops::rows {
+
+// An operand or an output has rows, or one number for each row. The first operand has rows.
+inline Slot row(const char* name) { return {name, "r"}; }
+inline Slot number(const char* name, std::optional<at::ScalarType> type = {}) { return {name, "", type}; }
+
+template <class Algorithm> constexpr int kAlgorithm = kernels::rows::AllAlgorithms::index_of<Algorithm>();
+
+// Defines the private op `_rows_<name>(operands, int[] dims, bool keepdim, options)`. The dimensions count from the end
+// and rise, so that a batch dimension in front changes nothing. `keepdim` holds for every slot that is a number.
+void define(torch::Library& library, Op op, int algorithm, Derivative derivative = {});
+
+// Defines the public ops `<name>` and `<name>_backward`, with the operands and outputs of the private op of that name.
+// The options are `dim` (an int or a list), perhaps `keepdim`, and any of the private op's.
+void define_public(torch::Library& library, Op op);
+
+const KernelOp& op_named(const std::string& name);
+
+// A public op's `dim`, as the private op takes it. As in torch, None or an empty list means all dimensions.
+c10::DimVector read_dims(const std::string& title, const IValue& dim, int64_t rank);
+
+}  // namespace gradops::ops::rows

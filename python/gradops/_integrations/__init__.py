@@ -1,0 +1,1 @@
+"""The rules that let other parts of torch run the ops."""

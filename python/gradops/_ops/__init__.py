@@ -1,0 +1,1 @@
+"""The Python wrappers of the ops, with type hints and docstrings."""

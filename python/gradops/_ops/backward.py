@@ -1,0 +1,57 @@
+"""Makes the public `<op>_backward` of a forward function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradops._extension import ops
+from gradops._ops.calls import binary_overload, clip_overload
+
+
+def add_backwards(namespace: dict[str, Any]) -> list[str]:
+    """Adds the backward of each function in a module's `__all__`, and returns their names. Aliases share one."""
+    forwards = {name: namespace[name] for name in namespace["__all__"]}
+    backwards = {forward: _backward_of(forward, namespace["__name__"]) for forward in set(forwards.values())}
+    namespace.update({f"{name}_backward": backwards[forward] for name, forward in forwards.items()})
+    return [f"{name}_backward" for name in forwards]
+
+
+def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]:
+    name = f"{forward.__name__}_backward"
+    op, signature = getattr(ops, name), inspect.signature(forward)
+    parameters = list(signature.parameters.values())
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    is_binary = hasattr(op, "Tensor_Scalar")
+
+    def backward(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
+        arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
+        if kwargs or len(arguments) > len(defaults) or any(value is inspect.Parameter.empty for value in arguments):
+            raise TypeError(f"{module}.{name} takes grad, {', '.join(defaults)}")
+        if name == "clip_backward":
+            return _clip_backward(grad, *arguments)
+        overload = op.default
+        if is_binary:
+            overload, arguments[0], arguments[1] = binary_overload(op, arguments[0], arguments[1])
+        return overload(grad, *arguments)
+
+    grad = inspect.Parameter("grad", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
+    backward.__signature__ = inspect.Signature([grad, *parameters])  # type: ignore[attr-defined]
+    backward.__name__ = backward.__qualname__ = name
+    backward.__module__ = module
+    backward.__doc__ = f"""`grad` times the derivative of `{forward.__name__}` at the other arguments.
+
+    Returns one gradient for each tensor argument, in that argument's shape: a tensor, or a tuple of several.
+    Where `grad` is zero the result is zero, even if the derivative is not finite. It is itself differentiable.
+    """
+    return backward
+
+
+def _clip_backward(grad: Tensor, x: Tensor, *bounds: object) -> Tensor | tuple[Tensor, ...]:
+    overload, low, high = clip_overload(ops.clip_backward, x, *bounds)
+    gradients: Tensor | list[Tensor] = overload(grad, x, low, high)
+    if isinstance(gradients, Tensor):
+        return gradients
+    given = [argument for argument in (x, *bounds) if argument is not None]
+    return tuple(gradient for gradient, argument in zip(gradients, given, strict=True) if isinstance(argument, Tensor))

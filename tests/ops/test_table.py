@@ -1,0 +1,69 @@
+"""A rule, a Python function and a table row belong together: none may be missing."""
+
+import inspect
+import pickle
+
+import pytest
+import reduction_table
+import torch
+from helpers import assert_same
+from linalg_table import CASES
+from op_table import BY_NAME, OPS
+
+import gradops
+
+ALIASES = {
+    **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]},
+    **{"degrees": "rad2deg", "radians": "deg2rad", "power": "pow", "remainder": "mod", "clamp": "clip"},
+    **{"softrelu": "softplus", "gammaln": "lgamma", "gelu_erf": "gelu", "xelu": "leaky_relu"},
+}
+HELPERS = {"get_include", "flatten", "hvp", "jvp", "jvp_diff", "torch_version", "unflatten_like", "vjp"}
+
+
+def test_ops_functions_and_rows_match():
+    names = {
+        name.removeprefix("gradops::").split(".")[0]
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("gradops::")
+    }
+    rows = {op.name for op in OPS} | set(ALIASES) | {case.name for case in reduction_table.CASES}
+    expected = rows | {f"{name}_backward" for name in rows}
+    assert {name for name in names if not name.startswith("_")} == expected | set(gradops.linalg.__all__) | set(
+        gradops.inplace.__all__
+    )
+    assert set(gradops.linalg.__all__) == {case.name + suffix for case in CASES for suffix in ("", "_backward")}
+    assert set(gradops.__all__) == expected | {"distributions", "inplace", "linalg"} | HELPERS | {"audit", "patch"}
+    assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
+
+
+def test_front_door_matches_the_schema(op):
+    for name in [op.name, f"{op.name}_backward"]:
+        function, schema = getattr(gradops, name), getattr(torch.ops.gradops, name).default._schema
+        declared = [
+            (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in schema.arguments
+        ]
+        assert [(p.name, p.default) for p in inspect.signature(function).parameters.values()] == declared
+        assert function.__doc__
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
+@pytest.mark.parametrize(("alias", "name"), ALIASES.items())
+def test_alias(alias, name):
+    op = BY_NAME[name]
+    operands = op.operands()
+    arguments, grad = op.arguments(operands), torch.rand_like(operands[0])
+    assert getattr(gradops, alias) is getattr(gradops, name)
+    assert_same(getattr(torch.ops.gradops, alias)(*arguments), op(*operands))
+    assert_same(
+        getattr(torch.ops.gradops, f"{alias}_backward")(grad, *arguments),
+        getattr(gradops, f"{name}_backward")(grad, *arguments),
+    )
+
+
+def test_backward_takes_keywords_and_defaults():
+    x = torch.tensor([0.0, 4.0])
+    assert gradops.sqrt_with_gradeps_backward(torch.ones(2), eps=0.5, x=x).tolist() == pytest.approx([1, 0.2])
+    assert gradops.clip_backward(torch.ones(2), x, max=1).tolist() == [1, 0]
+    assert [y.tolist() for y in gradops.clip_backward(torch.ones(2), x, -1, torch.tensor(1.0))] == [[1, 0], 1]
+    with pytest.raises(TypeError, match=r"gradops.tanh_backward takes grad, x"):
+        gradops.tanh_backward(x)

@@ -1,0 +1,112 @@
+"""The example, the benchmarks and the code in the docs run, and say what the docs claim."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import assert_runs
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_WITH_CODE = [str(page.relative_to(ROOT)) for page in PAGES if "```python" in page.read_text()]
+
+
+def output_of(script, *arguments):
+    return subprocess.run(
+        [sys.executable, ROOT / script, *arguments], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def test_digits_train_only_with_gradops():
+    pytest.importorskip("sklearn")
+    output = output_of("examples/digits.py", "--steps", "200", "--rounds", "1")
+    assert re.search(r"stock +NaN weights at step \d+;", output)
+    assert float(re.search(r"gradops +finite for all 200 steps.* ([\d.]+)%", output)[1]) > 95
+    assert re.search(r"lgamma +stock +\d+ us +gradops +\d+ us", output)
+
+
+def test_benchmarks_run(device):
+    common = ["--ops", "tanh", "hypot", "cbrt", "--device", device]
+    assert "Geometric mean of 2" in output_of("benchmarks/speed.py", *common, "--seconds", "0", "--side", "8")
+    assert "Within budget: gradops 3 of 3, torch 1 of 2" in output_of(
+        "benchmarks/accuracy.py", *common, "--points", "200"
+    )
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_CODE)
+def test_code_in_the_docs(page):
+    """Each `print` is followed by a comment with what it prints."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    expected = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
+    assert expected
+    assert assert_runs(code).splitlines() == expected
+
+
+def test_gamma_factors_fit():
+    pytest.importorskip("sklearn")
+    output = output_of("examples/gamma_factors.py", "--steps", "150")
+    assert [float(elbo) > -200 for elbo in re.findall(r"gradops: ELBO +(\S+)", output)] == [True, True]
+
+
+def test_gamma_benchmark_runs(device):
+    assert "Dirichlet: rsample + backward" in output_of(
+        "benchmarks/gamma_speed.py", "--side", "8", "--seconds", "0", "--device", device
+    )
+
+
+def test_mixture_fits_as_with_torch():
+    pytest.importorskip("sklearn")
+    theirs, ours = map(float, re.findall(r"log-likelihood (\S+)", output_of("examples/mixture.py", "--steps", "30")))
+    assert ours == pytest.approx(theirs, abs=2e-4)
+    assert ours > -6.2  # a standard normal has -6.4
+
+
+def test_linalg_benchmark_runs(device):
+    assert "Geometric mean" in output_of(
+        "benchmarks/linalg_speed.py", "--batch", "3", "--seconds", "0", "--device", device
+    )
+
+
+def test_audit_names_the_line_and_patch_makes_the_model_train(tmp_path):
+    pytest.importorskip("sklearn")
+    script = "examples/edge_features.py"
+    output = output_of(script, "--steps", "60", "--plot", tmp_path / "losses.png")
+    line = int(re.search(r"edge_features.py:(\d+) +hypot +NaN gradient", output)[1])
+    assert "torch.hypot" in (ROOT / script).read_text().splitlines()[line - 1]
+    assert "stock: last loss nan" in output
+    assert float(re.search(r"patched: .* ([\d.]+)%", output)[1]) > 90
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_overhead_benchmark_runs():
+    assert "under audit()" in output_of("benchmarks/patch_overhead.py", "--rounds", "1")
+
+
+def test_lanczos_matches_the_dense_hessian():
+    pytest.importorskip("sklearn")
+    rows = re.findall(r"^Hessian, \w+(.*)", output_of("examples/hessian_spectrum.py", "--steps", "30"), re.MULTILINE)
+    lanczos, dense = ([float(value) for value in row.split()] for row in rows)
+    assert len(dense) == 5
+    assert lanczos == pytest.approx(dense, rel=1e-8)
+
+
+def test_in_place_benchmark_sees_the_memory():
+    output = output_of("benchmarks/inplace_speed.py", "--sizes", "5000", "--seconds", "0")
+    assert re.findall(r"us, (\d+)", output) == ["0", "0", "2"]
+
+
+def test_reduction_benchmark_runs(device):
+    arguments = ["--shrink", "500", "--seconds", "0", "--device", device]
+    assert "Geometric mean" in output_of("benchmarks/reduction_speed.py", *arguments)
+
+
+def test_extreme_input_benchmark_runs():
+    arguments = ["--ops", "sin", "cbrt", "--size", "64", "--seconds", "0", "--over", "0"]
+    assert re.search(r"\| sin (\| [\d.]+ ){7}\|", output_of("benchmarks/extreme_inputs.py", *arguments))
+
+
+def test_forward_and_backward_allocate_only_their_results():
+    output = output_of("benchmarks/scaling.py", "--ops", "tanh", "hypot", "--sizes", "5000")
+    assert re.findall(r"^\| (\w+) .* ns, (\d+)", output, re.MULTILINE) == [("tanh", "2"), ("hypot", "3")]
