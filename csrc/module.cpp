@@ -4,11 +4,54 @@
 
 #include "backends/cpu/targets.h"
 #include "ops/core/catalogue.h"
+#include "ops/patch/python.h"
+
+namespace {
+
+namespace py = pybind11;
+namespace patch = gradops::ops::patch;
+
+// Two functions of gradops._patch, which live as long as the process.
+py::handle find_settings, accepts;
+
+constexpr patch::Interpreter kInterpreter{
+    // Only this thread writes these two fields, so it needs no GIL to read them.
+    []() -> std::pair<uint64_t, uint64_t> {
+      const PyThreadState* thread = PyGILState_GetThisThreadState();
+      return {thread ? thread->id : 0, thread ? thread->context_ver : 0};
+    },
+    [](bool may_inherit) -> patch::Answer {
+      const py::gil_scoped_acquire gil;
+      auto [settings, may_be_cached] = find_settings(may_inherit).cast<std::pair<std::optional<std::string>, bool>>();
+      return {std::move(settings), may_be_cached};
+    },
+    [](const std::vector<PyObject*>& tensors, bool is_pointwise) {
+      const py::gil_scoped_acquire gil;
+      return accepts(std::vector<py::handle>(tensors.begin(), tensors.end()), is_pointwise).cast<bool>();
+    }};
+
+void add_patch(py::module_& module) {
+  py::class_<patch::RoutedOp>(module, "RoutedOp")
+      .def_readonly("name", &patch::RoutedOp::name)
+      .def_readonly("spellings", &patch::RoutedOp::spellings)
+      .def_readonly("is_pointwise", &patch::RoutedOp::is_pointwise)
+      .def_readonly("is_only_on_request", &patch::RoutedOp::is_only_on_request);
+  module.def("routed_ops", &patch::routed_ops);
+  module.def("start_routing", [](py::function find, py::function accept) {
+    find_settings = find.release();
+    accepts = accept.release();
+    return patch::start_routing(kInterpreter);
+  });
+  module.def("settings_changed", &patch::settings_changed);
+  module.def("settings_in_force", &patch::words_in_force);
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_C, module) {
   using namespace gradops;
   using namespace gradops::backends;
-  pybind11::class_<ops::Description>(module, "Description")
+  py::class_<ops::Description>(module, "Description")
       .def_readonly("name", &ops::Description::name)
       .def_readonly("overload", &ops::Description::overload)
       .def_readonly("kind", &ops::Description::kind)
@@ -16,6 +59,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("output_shapes", &ops::Description::output_shapes)
       .def_readonly("is_linear_in_first", &ops::Description::is_linear_in_first);
   module.def("kernel_ops", &ops::describe_kernel_ops);
+  add_patch(module);
   module.def("instruction_set", [] { return cpu::current_target().name; });
   module.def("use_instruction_set", &cpu::use_target);
   module.def("instruction_sets", [] {

@@ -3,10 +3,13 @@
 import argparse
 import atexit
 import importlib.metadata
+import importlib.util
 import os
+import pkgutil
 import platform
-import runpy
 import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
+from typing import Any
 
 import torch
 
@@ -55,13 +58,43 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run_as_main(command: list[str], is_module: bool) -> None:
-    sys.argv = command
+def _find_main(name: str, is_module: bool) -> ModuleSpec:
+    """The code that `python NAME` or `python -m NAME` would run."""
     if is_module:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{name}.__main__")
+    elif (finder := pkgutil.get_importer(os.path.abspath(name))) is not None:  # a folder or a zip file
+        sys.path[0] = os.path.abspath(name)
+        spec = finder.find_spec("__main__")
     else:
-        sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
-        runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+        sys.path[0] = os.path.dirname(os.path.realpath(name))
+        loader = (SourcelessFileLoader if name.endswith(".pyc") else SourceFileLoader)(
+            "__main__", os.path.abspath(name)
+        )
+        spec = importlib.util.spec_from_file_location("__main__", loader.path, loader=loader)
+    if spec is None:
+        raise SystemExit(f"python -m gradops: found no code to run in {name!r}")
+    return spec
+
+
+def _run_as_main(command: list[str], is_module: bool) -> None:
+    """runpy would take the script's module away at its last line, where its threads and `atexit` may still need it."""
+    sys.argv = command
+    spec: Any = _find_main(command[0], is_module)
+    main = sys.modules["__main__"] = importlib.util.module_from_spec(spec)
+    main.__name__ = "__main__"
+    if is_module:
+        sys.argv[0] = spec.origin
+    elif sys.path[0] != os.path.abspath(command[0]):
+        main.__spec__ = main.__package__ = None  # as in any script. multiprocessing then finds it by its file
+    exec(spec.loader.get_code(spec.name), vars(main))
+
+
+def _print_table(report: object) -> None:
+    """A file's name may have letters that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _main(arguments: list[str]) -> None:
@@ -82,7 +115,7 @@ def _main(arguments: list[str]) -> None:
     except ValueError as error:
         parser.error(str(error))
     if isinstance(scope, gradops.audit):
-        atexit.register(print, scope.report)  # after the script's threads, and after its traceback if it fails
+        atexit.register(_print_table, scope.report)  # after the script's threads, and after its traceback if it fails
     scope.install()
     _run_as_main(options.script, options.is_module)
 

@@ -1,15 +1,16 @@
 """The private parts of torch that gradops uses from Python. None is touched until a function here is called."""
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 _C: Any = torch._C  # its stubs lack much of this
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # torch.func
 
@@ -34,6 +35,12 @@ def unwrap_batched(x: Tensor, level: int) -> tuple[Tensor, int | None]:
 def add_batch_dim(x: Tensor, level: int) -> Tensor:
     batched: Tensor = _C._functorch._add_batch_dim(x, 0, level)
     return batched
+
+
+def without_transforms(x: Tensor) -> Tensor:
+    while _C._functorch.is_functorch_wrapped_tensor(x):
+        x = _C._functorch.get_unwrapped(x)
+    return x
 
 
 # DTensor
@@ -71,3 +78,120 @@ def find_mesh_in_any_argument(op: Any) -> None:
         return strategy(schema)
 
     strategies[op] = with_mesh
+
+
+def local_tensor_of(x: Any) -> Tensor:
+    local: Tensor = x._local_tensor
+    return local
+
+
+# Function modes, decorators and checkpoints
+
+
+@contextmanager
+def function_mode_stack() -> Iterator[list[Any]]:
+    """This thread's torch function modes, the lowest first, as a list to edit."""
+    stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()][::-1]
+    try:
+        yield stack
+    finally:
+        for mode in stack:
+            torch.overrides._push_mode(mode)
+
+
+def within_context(make_context: Callable[[], Any], function: Callable[..., Any]) -> Any:
+    """A wrapper that runs each call, or each step of a generator, within a new context manager."""
+    return torch.utils._contextlib.context_decorator(make_context, function)
+
+
+def recomputed_functions() -> list[tuple[type, str]]:
+    """Where the reentrant checkpoint keeps the function to run again, and where the other kind does."""
+    from torch.utils import checkpoint
+
+    reentrant = checkpoint.CheckpointFunction._backward_cls  # type: ignore[attr-defined]
+    return [(reentrant, "run_function"), (checkpoint._CheckpointFrame, "recompute_fn")]
+
+
+# The dispatcher and the compilers
+
+
+def forget_cached_dispatch(full_names: Iterable[str]) -> None:
+    """Python's copy of the dispatcher remembers which kernel serves each key."""
+    for full_name in full_names:
+        name, _, overload = full_name.removeprefix("aten::").partition(".")
+        if name in vars(torch.ops.aten):
+            getattr(getattr(torch.ops.aten, name), overload or "default")._dispatch_cache.clear()
+
+
+def call_with_dispatch_key(op: Any, key: str, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(_C._parse_dispatch_key(key), *args, **kwargs)
+
+
+def intercept_export(is_wanted: Callable[[Any], object], replace: Callable[[Any, Any, Any], Any]) -> None:
+    """Before export records a wanted op, `replace` may run others in its place. It returns their result, or None."""
+    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+    record = ProxyTorchDispatchMode.__torch_dispatch__
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if mode.pre_dispatch and is_wanted(op):
+            with mode:
+                result = replace(op, args, kwargs or {})
+            if result is not None:
+                return result
+        return record(mode, op, types, args, kwargs)
+
+    ProxyTorchDispatchMode.__torch_dispatch__ = never_compiled_alone(dispatch)  # type: ignore[method-assign, assignment]
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """After a graph break, Dynamo would compile this function by itself. It may still inline it into a model."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return never_compiled_alone(function)
+
+
+def is_inferring_a_node() -> bool:
+    """Whether Dynamo is running a node of its graph on fake tensors."""
+    return torch._dynamo.utils.get_current_node() is not None
+
+
+def _add_guard(root: Any, holds: Callable[[object], bool], text: str) -> None:
+    root.add_lambda_guard(holds, [text], None)
+
+
+def wrap_backend_calls(around: Callable[[Callable[..., None], Callable[[], Any]], Any]) -> None:
+    """`around` gets a function that guards the graph on a condition with a text, and one that compiles the graph."""
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.source import GlobalStateSource
+
+    call_backend = OutputGraph.call_user_compiler
+
+    def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        def add_guard(holds: Callable[[object], bool], text: str) -> None:
+            graph.guards.add(GlobalStateSource().make_guard(partial(_build_guard, holds=holds, text=text)))
+
+        return around(add_guard, lambda: call_backend(graph, *args, **kwargs))
+
+    OutputGraph.call_user_compiler = call  # type: ignore[method-assign, assignment]
+
+
+def _build_guard(builder: Any, guard: Any, holds: Callable[[object], bool], text: str) -> None:
+    _add_guard(builder.guard_manager.root, holds, text)
+
+
+def guard_compiled_code(holds: Callable[[object], bool], text: str) -> None:
+    """Adds a guard to all that has been compiled so far."""
+    for reference in torch._dynamo.convert_frame.input_codes.seen:
+        code = reference()
+        for entry in _C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code else []:
+            if hasattr(entry.guard_manager, "root"):  # else the entry is no longer valid
+                _add_guard(entry.guard_manager.root, holds, text)

@@ -7,6 +7,7 @@ _MODULES = {
     **{f"_{name}": f"_ops.{name}" for name in ["activations", "arithmetic", "log_space", "powers", "reductions"]},
     **{f"_{name}": f"_ops.{name}" for name in ["special", "trigonometric"]},
     **{f"_{name}": f"_helpers.{name}" for name in ["flat", "jacobian", "version"]},
+    "_report": "_audit.report",
 }
 
 

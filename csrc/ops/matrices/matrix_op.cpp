@@ -39,7 +39,7 @@ void raise_on_failure(const std::string& title, const char* failure, const Tenso
                      *found);
 }
 
-// An operand that one stride cannot walk through the batch is replaced by a copy.
+// A tensor that one stride cannot walk through the batch is replaced by a copy.
 kernels::matrices::MatrixOperand describe(Tensor& tensor, int64_t rank, c10::IntArrayRef batch) {
   const int64_t own = tensor.dim() - rank;
   const auto merged = merge<1>(contiguous_order(batch.size()), batch, [&](size_t, int64_t dim) {
@@ -80,7 +80,8 @@ class MatrixOp final : public KernelOp {
       c10::DimVector order = contiguous_order(sizes.size());
       const bool by_columns = output.storage == Slot::kAsOptionSays ? call.option("by_columns").toBool()
                                                                     : output.storage == Slot::kByColumns;
-      if (by_columns && rank_of(output) == 2) std::swap(order[0], order[1]);
+      // As in torch, a batch of vectors counts as a matrix here.
+      if (by_columns && sizes.size() >= 2) std::swap(order[0], order[1]);
       layouts.push_back(Layout::dense(std::move(sizes), order));
     }
     return layouts;
@@ -109,12 +110,16 @@ class MatrixOp final : public KernelOp {
   void run_kernel(const Call& call, Tensors& results) const {
     const c10::IntArrayRef batch = results[0].sizes().slice(0, results[0].dim() - rank_of(outputs[0]));
     kernels::matrices::MatrixPlan plan{method_.algorithm, call.type == at::kDouble, c10::multiply_integers(batch)};
-    Tensors inputs = tensors_of(call.operands());
+    Tensors inputs = tensors_of(call.operands()), written = results;
     for (size_t k = 0; k < inputs.size(); ++k) plan.operands[k] = describe(inputs[k], rank_of(operands[k]), batch);
-    for (size_t k = 0; k < results.size(); ++k)
-      plan.operands[inputs.size() + k] = describe(results[k], rank_of(outputs[k]), batch);
+    for (size_t k = 0; k < written.size(); ++k) {
+      plan.operands[inputs.size() + k] = describe(written[k], rank_of(outputs[k]), batch);
+    }
     read_options(call.options(), plan.options);
     launch(plan, call.device);
+    for (size_t k = 0; k < written.size(); ++k) {
+      if (!written[k].is_same(results[k])) results[k].copy_(written[k]);
+    }
   }
 
   Method method_;

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradops._blame import Suspect
-from gradops._modes import never_compiled_alone
-from gradops._recording import (
+from gradops._audit.blame import Suspect
+from gradops._audit.recording import (
     Recording,
     bare,
     call_site,
@@ -24,7 +23,8 @@ from gradops._recording import (
     overwrites,
     tensors_in,
 )
-from gradops._report import Report
+from gradops._audit.report import Report
+from gradops._compat import never_compiled_alone
 
 _SUSPECT, _CULPRITS = "gradops.suspect", "gradops.culprits"  # keys in a node's metadata
 _origins = WeakIdKeyDictionary()  # the suspect that made the NaN or infinity in each living tensor

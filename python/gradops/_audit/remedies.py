@@ -1,7 +1,7 @@
 """The advice that goes with a finding."""
 
 from gradops import linalg
-from gradops._report import Problem
+from gradops._audit.report import Problem
 
 
 def _for_each(advice: dict[str, str]) -> dict[str, str]:

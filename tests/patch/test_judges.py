@@ -9,7 +9,7 @@ from helpers import assert_same, ran_on_gradops, samples_of
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradops
-from gradops._patch import _OPS
+from gradops._patch.names import OPS
 
 pytest.importorskip("expecttest", reason="torch's databases need expecttest")
 from torch.testing._internal.common_methods_invocations import op_db
@@ -38,7 +38,7 @@ each_op = pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name
 
 
 def everything():
-    return gradops.patch(only=_OPS)
+    return gradops.patch(only=OPS)
 
 
 def is_float(x):
@@ -96,7 +96,7 @@ def test_every_spelling_agrees_with_torch(device, info):
                 if stock[1] is not None:
                     torch.testing.assert_close(gradients(result, leaves), stock[1], **TOLERANCE)
         if was_routed and info.full_name not in NO_NODE_OF_OURS:
-            assert any(was_routed) != (in_place and info.name.endswith("relu")), function
+            assert any(was_routed) != (in_place and info.name.endswith(("relu", "tril", "triu"))), function
 
 
 @each_op
@@ -134,6 +134,46 @@ def test_what_torch_lets_a_model_overwrite_may_still_be_overwritten(info, dtype)
             except RuntimeError:
                 continue
             assert_same(gradients_after_overwriting(sample, position, everything()), expected)
+
+
+def shuffled(x):
+    """The same numbers, with the dimensions in a random order in memory."""
+    order = torch.randperm(x.dim())
+    return (
+        x.permute(*order.tolist()).clone(memory_format=torch.contiguous_format).permute(*order.argsort().tolist())
+        if x.dim()
+        else x
+    )
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_strides_aliasing_and_saved_memory_are_those_of_torch(info, dtype):
+    def outcome(function, arguments, scope):
+        saved = {}
+        first, args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
+        keep = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.update({x.data_ptr(): x}) or x, lambda x: x)
+        with scope, keep:
+            results = tree_leaves(function(first, *args, **kwargs))
+        gradients(results, [x for x in tree_leaves(arguments) if is_float(x) and x.requires_grad])  # torch may lack one
+        strides = [[y.stride(d) for d in range(y.dim()) if y.size(d) > 1] for y in results if y.numel()]
+        return strides, [y._is_view() for y in results], sum(x.nbytes for x in saved.values() if x.dim())
+
+    if dtype not in info.supported_dtypes("cpu"):
+        pytest.skip("torch lacks this type")
+    for sample in list(samples_of(info, "cpu", dtype))[:40]:
+        arguments = tree_map_only(torch.Tensor, shuffled, [sample.input, sample.args, sample.kwargs])
+        for x in tree_leaves(arguments):
+            if is_float(x):
+                x.requires_grad_(bool(torch.rand(()) < 0.7))
+        for function in [info.op, *[info.inplace_variant] * bool(info.inplace_variant)]:
+            try:
+                *expected, allowed = outcome(function, arguments, contextlib.nullcontext())
+            except (RuntimeError, TypeError):
+                continue
+            *got, saved = outcome(function, arguments, gradops.patch())
+            assert got == expected, sample
+            assert saved <= allowed, sample
 
 
 @pytest.mark.parametrize("info", [i for i in INFOS if i.error_inputs_func], ids=lambda info: info.full_name)

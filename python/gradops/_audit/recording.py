@@ -5,22 +5,29 @@ import numbers
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
+from collections.abc import Iterable, Iterator
+from functools import cache, reduce
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradops._routes import ELEMENTWISE, FLOATS, ROUTES, name_of
+from gradops._patch import patch
+from gradops._patch.coverage import FLOATS
+from gradops._patch.names import ELEMENTWISE, OP_NAMED, OPS, name_of
 
 # These have no slope to lose, or differ from torch's only by convention at their kinks.
 PIECEWISE_LINEAR = frozenset(
     {"add", "sub", "neg", "mul", "abs", "relu", "leaky_relu", "clip", "copysign", "mod", "rad2deg", "deg2rad"}
 )
 _MAY_OVERWRITE = "_if_safe"  # the ops behind gradops.inplace
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+
+
+@cache
+def _routing(is_on: bool) -> patch:
+    return patch(only=OPS if is_on else ())
 
 
 def is_in_library(file: str) -> bool:
@@ -81,7 +88,7 @@ def anywhere(masks: Iterable[Tensor]) -> Tensor:
 
 def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     name = getattr(func, "__name__", "").split(".")[0]
-    is_operator = name == "__setitem__" or (name.startswith("__i") and func in ROUTES)
+    is_operator = name == "__setitem__" or (name.startswith("__i") and name_of(func) in OP_NAMED)
     is_named_so = is_operator or (name.endswith(("_", _MAY_OVERWRITE)) and not name.endswith("__"))
     return bool(args) and isinstance(args[0], Tensor) and (is_named_so or bool(kwargs.get("inplace")))
 
@@ -90,14 +97,15 @@ class Recording:
     """It holds no tensor that has a graph, so the graph may hold it."""
 
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
-        self.func, self.route = func, ROUTES.get(func)
+        self.func = func
         self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
-        self.op = self.route.op if self.route else name_of(func).removesuffix(_MAY_OVERWRITE)
+        has_route = not self.is_direct and not isinstance(func, type) and name_of(func) in OP_NAMED
+        self.op = OP_NAMED[name_of(func)] if has_route else name_of(func).removesuffix(_MAY_OVERWRITE)
         # Running any other call again might draw random numbers.
         is_own_elementwise = self.is_direct and (
             self.op in ELEMENTWISE or torch.Tag.pointwise in getattr(func, "tags", ())
         )
-        self.can_replay = in_graph and (self.op != "rsample" if self.route else is_own_elementwise)
+        self.can_replay = in_graph and (self.op != "rsample" if has_route else is_own_elementwise)
         self.is_elementwise = self.can_replay and (is_own_elementwise or self.op in ELEMENTWISE)
         self.may_lose_digits = (self.can_replay and not self.is_direct) and (
             self.op not in PIECEWISE_LINEAR if self.is_elementwise else self.op in ("norm", "logsumexp", "det")
@@ -158,7 +166,7 @@ class Recording:
         return tuple(float(x.expand(where.shape)[index] if isinstance(x, Tensor) else x) for x in inputs)
 
     def gradients(self, grad: Tensor, *, by_gradops: bool) -> list[Tensor] | None:
-        """Those of the same call made afresh, or None if gradops would not take it.
+        """Those of the same call made afresh, by stock torch or with every op routed. None if it has none.
 
         An elementwise call's come in the shape of `grad`, before any sum over a broadcast dimension.
         """
@@ -176,12 +184,10 @@ class Recording:
 
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
             args, kwargs = tuple(map(fresh, self.args)), {key: fresh(x) for key, x in self.kwargs.items()}
-            result = self._function(by_gradops)(args, kwargs)
+            with _routing(by_gradops):
+                result = self.func(*args, **kwargs)
             outputs = [y for y in tensors_in([result]) if y.requires_grad and y.shape == grad.shape]
             try:
                 return list(torch.autograd.grad(outputs[-1], leaves, grad, materialize_grads=True)) if outputs else None
             except NotImplementedError:  # torch lacks a partial, for which the model did not ask
                 return None
-
-    def _function(self, by_gradops: bool) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-        return self.route if by_gradops and self.route else lambda args, kwargs: self.func(*args, **kwargs)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradops._recording import PIECEWISE_LINEAR, Recording, anywhere, is_finite
-from gradops._remedies import remedy
-from gradops._report import Finding, Problem, Report
+from gradops._audit.recording import PIECEWISE_LINEAR, Recording, anywhere, is_finite
+from gradops._audit.remedies import remedy
+from gradops._audit.report import Finding, Problem, Report
 
 _OF_GRADIENTS = (Problem.NAN_GRADIENT, Problem.INFINITE_GRADIENT, Problem.ZERO_RULE, Problem.SINGULARITY)
 # Their overflow is so far out that a quotient is right to turn it into 0.

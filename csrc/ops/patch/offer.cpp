@@ -1,0 +1,53 @@
+#include "ops/patch/offer.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "ops/autograd/modes.h"
+#include "ops/patch/coverage.h"
+
+namespace gradops::ops::patch {
+namespace {
+
+bool is_differentiated(const IValue& x) {
+  return x.isTensor() && x.toTensor().defined() && (is_recorded(x.toTensor()) || has_tangent(x.toTensor()));
+}
+bool is_subclass(const IValue& x) { return x.isTensor() && x.toTensor().key_set().has(c10::DispatchKey::Python); }
+
+// Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
+// and so do the elementwise ops that a compiler could fuse.
+bool wants_values(const Route& route, Arguments arguments) {
+  return route.changes == Changes::kValues && torch::autograd::get_current_graph_task_id() < 0 &&
+         !(route.is_pointwise && std::ranges::any_of(arguments, is_subclass));
+}
+
+}  // namespace
+
+Outcome offer(const Route& route, Arguments arguments, bool is_traced) {
+  const Settings& settings = settings_in_force();
+  if (!settings.routes[route.op]) return {{}, true};
+  const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
+  if (!differentiated && !wants_values(route, arguments)) return {{}, false};
+  const Coverage coverage = coverage_of(arguments, route.is_pointwise);
+  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, differentiated};
+
+  const Unrouted unrouted;
+  const c10::impl::ExcludeDispatchKeyGuard autocast_has_run(c10::autocast_dispatch_keyset);
+  try {
+    return {route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced}),
+            differentiated};
+  } catch (const c10::OutOfMemoryError&) {
+    throw;  // no fault of the arguments
+  } catch (const c10::AcceleratorError&) {
+    throw;
+  } catch (const c10::Error&) {
+    return {{}, true};  // torch takes the call, or raises the error that its callers know
+  }
+}
+
+bool awaits_autocast(const c10::OperatorHandle& aten) {
+  return std::ranges::any_of(std::array{c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}, [&](auto key) {
+    return !c10::impl::tls_is_dispatch_key_excluded(key) && aten.hasKernelForDispatchKey(key);
+  });
+}
+
+}  // namespace gradops::ops::patch

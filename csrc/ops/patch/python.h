@@ -1,0 +1,46 @@
+// What the patch asks of Python, and offers to it. This header needs none of torch's.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+struct _object;  // PyObject
+
+namespace gradops::ops::patch {
+
+// Settings travel as words: the names of the ops to route, "exact" for exact tails, and "named" if `only` named them.
+struct Answer {
+  std::optional<std::string> settings;  // none if this thread is to inherit them
+  bool may_be_cached;
+};
+
+struct Interpreter {
+  // Differs for each Python thread and each switch of its asyncio task. Zero in a thread that runs no Python.
+  std::pair<uint64_t, uint64_t> (*context)();
+  Answer (*find_settings)(bool may_inherit);
+  // Whether these tensors, of which some are subclasses or wrapped by torch.func, can run gradops' ops.
+  bool (*accepts)(const std::vector<_object*>& tensors, bool is_pointwise);
+};
+
+// Registers the patch's kernels with ATen's ops, and returns the full names of those. Call it once.
+std::vector<std::string> start_routing(Interpreter interpreter);
+
+// After a block or an installation has begun or ended. `is_idle` if none is left in the whole process.
+void settings_changed(bool is_idle);
+const std::string& words_in_force();
+
+// One name that `only` and `skip` take.
+struct RoutedOp {
+  std::string name;
+  std::string spellings;  // its other names, in torch and in gradops
+  bool is_pointwise = false;
+  // torch's values and gradients are as good, and its calls cost no more.
+  bool is_only_on_request = false;
+};
+
+std::vector<RoutedOp> routed_ops();
+
+}  // namespace gradops::ops::patch

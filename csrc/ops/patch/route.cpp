@@ -1,0 +1,43 @@
+#include "ops/patch/route.h"
+
+namespace gradops::ops::patch {
+
+IValue Request::find(std::string_view name) const {
+  const std::optional<int> index = route.aten.schema().argumentIndexWithName(name);
+  return index ? arguments[*index] : IValue();
+}
+
+void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
+  ops.push_back(std::move(op));
+  add_more(overloads, adapter, changes);
+}
+
+void Table::add_more(const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
+  const bool is_pointwise = ops.back().is_pointwise;
+  for (const std::string& full_name : overloads) {
+    const size_t dot = std::min(full_name.find('.'), full_name.size());
+    const std::string name = "aten::" + full_name.substr(0, dot),
+                      overload = full_name.substr(std::min(dot + 1, full_name.size()));
+    for (const bool overwrites : {false, true}) {
+      // Few ops have every form, and releases of torch differ in them.
+      const auto aten = c10::Dispatcher::singleton().findSchema({overwrites ? name + "_" : name, overload});
+      if (aten && (is_pointwise || !overwrites))
+        routes.push_back({ops.size() - 1, *aten, adapter, changes, is_pointwise, overwrites});
+    }
+  }
+}
+
+const Table& table() {
+  static const Table* all = [] {
+    auto* table = new Table;
+    add_pointwise_routes(*table);
+    add_row_routes(*table);
+    add_matrix_routes(*table);
+    return table;
+  }();
+  return *all;
+}
+
+std::vector<RoutedOp> routed_ops() { return table().ops; }
+
+}  // namespace gradops::ops::patch

@@ -1,0 +1,58 @@
+// A route leads from one overload of an ATen op to gradops. Its adapter speaks torch's conventions.
+#pragma once
+
+#include "ops/core/op.h"
+#include "ops/patch/settings.h"
+
+namespace gradops::ops::patch {
+
+struct Route;
+
+// A call of an ATen op whose tensors gradops can take.
+struct Request {
+  const Tensor& tensor(size_t k) const { return arguments[k].toTensor(); }
+  // The argument of that name, or None if this overload has none.
+  IValue find(std::string_view name) const;
+  // A copy, for an op to save where torch's would not save x. The model may then still overwrite x.
+  Tensor private_copy(const Tensor& x) const { return is_differentiated || !is_ordinary ? x.clone() : x; }
+
+  const Route& route;
+  const Settings& settings;
+  Arguments arguments;
+  bool is_differentiated;  // now, or perhaps when a trace is run
+  bool is_ordinary;        // no subclass, transform, mode or tracer has to see the ops
+};
+
+// Returns the outputs, or none to leave the call to torch. So does an error from a check.
+using Adapter = Tensors (*)(const Request&);
+
+// What gradops changes. Where nothing is differentiated, only a call whose values change is routed.
+enum class Changes { kValues, kGradients };
+
+struct Route {
+  size_t op;  // among routed_ops()
+  c10::OperatorHandle aten;
+  Adapter adapter;
+  Changes changes;
+  bool is_pointwise;
+  bool overwrites;  // its first argument
+};
+
+class Table {
+ public:
+  // Adds an op. Each overload is "name" or "name.overload", and a pointwise one brings its in-place form along.
+  void add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes = Changes::kValues);
+  // Adds further overloads to the last op.
+  void add_more(const std::vector<std::string>& overloads, Adapter adapter, Changes changes = Changes::kValues);
+
+  std::vector<RoutedOp> ops;
+  std::vector<Route> routes;
+};
+
+const Table& table();
+
+void add_pointwise_routes(Table& table);
+void add_row_routes(Table& table);
+void add_matrix_routes(Table& table);
+
+}  // namespace gradops::ops::patch

@@ -1,0 +1,5 @@
+"""audit(). A torch function mode records each call, and hooks on its autograd nodes judge the gradients."""
+
+from gradops._audit.scope import audit
+
+__all__ = ["audit"]

@@ -1,0 +1,72 @@
+"""The torch function mode through which audits see a model's calls."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradops import _compat
+from gradops._audit.composites import BACKWARD_PASSES, WITH_ARITHMETIC, call_within
+from gradops._audit.report import Report
+from gradops._audit.watching import watch, watch_roots
+from gradops._scopes.overrides import Override
+from gradops._scopes.switch import Switch
+
+_ATTRIBUTES = ("__get__", "__set__", "size", "dim", "numel")
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, inherited: tuple[Report, ...] | None = None) -> None:
+        self.inherited = inherited  # within a backward pass, which may run in the engine's threads
+
+    @_compat.never_compiled_alone
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in _ATTRIBUTES:
+            return func(*args, **kwargs)
+        reports = self.inherited if self.inherited and not AUDITS.blocks_here() else AUDITS.in_force()
+        if not reports:
+            return func(*args, **kwargs)
+        if func not in BACKWARD_PASSES and func not in WITH_ARITHMETIC:
+            return watch(func, args, kwargs, reports)
+        watch_roots(args, reports)
+        return call_within(_Mode(reports) if func in BACKWARD_PASSES else self, func, args, kwargs)
+
+
+def _following_installations(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+    def start_thread(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def follow_and_run() -> None:
+            vars(thread).pop("run", None)
+            AUDITS.changed()
+            run()
+
+        thread.run = follow_and_run  # type: ignore[method-assign]
+        start(thread)
+
+    return start_thread
+
+
+class _Audits(Switch):
+    """The settings are the reports to write to."""
+
+    off = ()
+    while_installed = (Override(threading.Thread, "start", _following_installations),)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mode = _Mode()
+
+    def changed(self) -> None:
+        """Our mode lies under all others, which may thus end at any time. Only set_default_device's must be lowest."""
+        is_wanted = self.installed_here() or any(block.thread == threading.get_ident() for block in self.open)
+        with _compat.function_mode_stack() as stack:
+            stack[:] = [mode for mode in stack if mode is not self._mode]
+            if is_wanted and not any(isinstance(mode, _Mode) for mode in stack):
+                stack.insert(sum(hasattr(mode, "old_device") for mode in stack[:1]), self._mode)
+
+
+AUDITS = _Audits()

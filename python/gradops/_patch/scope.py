@@ -1,0 +1,59 @@
+from collections.abc import Iterable
+from typing import Any
+
+from gradops import _compat
+from gradops._patch import switch
+from gradops._patch.names import DEFAULT_OPS, OPS, ops_named
+from gradops._patch.settings import spell
+from gradops._scopes.scope import Scope
+
+
+class patch(Scope):
+    """Routes torch's functions, Tensor methods, operators, `nn` modules and `rsample` to gradops.
+
+    Use it in a `with` block or as a decorator, for this thread; or call `install()` and `undo()`, for the process.
+    `only` and `skip` take the names of ops. Where blocks nest, the innermost decides. A call that gradops does not
+    cover goes to torch, and no result changes its shape, strides, type or device.
+
+    `sigmoid`, `tanh` and the other saturating ops take their slopes from their rounded outputs, as in torch. With
+    `exact_tails=True`, or if `only` names them, they take their exact slopes. Those are wrong for a model that goes on
+    to divide by `1 - sigmoid(x)`.
+    """
+
+    _switch = switch.PATCHES
+
+    @_compat.never_compiled_alone
+    def __init__(
+        self,
+        *,
+        only: str | Iterable[str] | None = None,
+        skip: str | Iterable[str] | None = None,
+        exact_tails: bool = False,
+    ) -> None:
+        chosen = DEFAULT_OPS if only is None else ops_named("only", only)
+        ops = chosen if skip is None else chosen - ops_named("skip", skip)
+        self._words = spell(ops, is_exact=bool(exact_tails) or only is not None, is_named=only is not None)
+        switch.start()
+
+    @property
+    def _settings(self) -> str:
+        return self._words
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 has only the ops. Few of them mean that `only` named them."""
+        if "_ops" in state:
+            is_named = len(state["_ops"]) < len(OPS) / 2
+            state = {"_words": spell(state["_ops"], is_exact=is_named, is_named=is_named)}
+        vars(self).update(state)
+        switch.start()
+
+    def _begin_in_graph(self) -> None:
+        switch.begin_in_graph(self._words)
+
+    def _end_in_graph(self) -> None:
+        switch.end_in_graph()
+
+    @_compat.never_compiled_alone
+    def __enter__(self) -> "patch":
+        self._begin()
+        return self

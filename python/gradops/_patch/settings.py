@@ -1,0 +1,16 @@
+"""The settings of a patch are words: the names of the ops to route, and perhaps "exact" and "named"."""
+
+from collections.abc import Iterable
+
+from gradops import _compat
+from gradops._extension import _C
+
+
+def spell(ops: Iterable[str], *, is_exact: bool, is_named: bool) -> str:
+    words = sorted(ops)
+    return " ".join([*words, *["exact"] * is_exact, *["named"] * is_named]) if words else ""
+
+
+@_compat.constant_when_compiled  # compilers.py guards the graph on the settings
+def has_word(word: str) -> bool:
+    return word in _C.settings_in_force().split()

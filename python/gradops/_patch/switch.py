@@ -1,0 +1,59 @@
+"""Connects the blocks and installations of all patches to the kernels in the dispatcher."""
+
+import threading
+
+from gradops import _compat
+from gradops._extension import _C
+from gradops._patch import compilers
+from gradops._patch.coverage import accepts
+from gradops._patch.functions import OVERRIDES
+from gradops._scopes import checkpoint
+from gradops._scopes.switch import Switch
+
+
+class _Patches(Switch):
+    off = ""
+    overrides = OVERRIDES
+
+    def changed(self) -> None:
+        start()
+        _C.settings_changed(self.is_idle)
+
+    def in_force(self) -> str:
+        return _C.settings_in_force()
+
+
+PATCHES = _Patches()
+_start_lock, _has_started = threading.RLock(), False
+
+
+@_compat.never_compiled_alone
+def _find_settings(may_inherit: bool) -> tuple[str | None, bool]:
+    """What C++ asks where its cached answer may be out of date."""
+    block, may_be_cached = PATCHES.innermost()
+    return block.settings if block else None if may_inherit else PATCHES.installed_here(), may_be_cached
+
+
+def begin_in_graph(settings: str) -> None:
+    """A node of a compiled graph. Dynamo also runs it, to learn what it returns, and that run must leave no trace."""
+    if not _compat.is_inferring_a_node():
+        PATCHES.begin(settings, begin_in_graph)
+
+
+def end_in_graph() -> None:
+    if not _compat.is_inferring_a_node():
+        PATCHES.end(begin_in_graph)
+
+
+@_compat.constant_when_compiled  # so that Dynamo runs it, if the first patch is in compiled code
+def start() -> None:
+    """Nothing in torch changes before the first patch."""
+    global _has_started
+    with _start_lock:
+        if _has_started:
+            return
+        _has_started = True
+        routed = frozenset(_C.start_routing(_find_settings, accepts))
+        _compat.forget_cached_dispatch(routed)
+        checkpoint.carry(PATCHES)
+        compilers.follow(PATCHES, routed, [begin_in_graph, end_in_graph])

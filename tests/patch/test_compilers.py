@@ -1,0 +1,196 @@
+"""patch() under torch.compile, torch.export and TorchScript."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_runs, assert_same, value_and_gradients
+from patching import SLOPE_OF_TANH_AT_10, STOCK, block, leaf
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradops
+
+
+def compiled(function, backend="aot_eager"):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+def test_compiled_code_follows_the_patch_in_force():
+    function = compiled(lambda x: x.tanh())
+    slopes = []
+    for scope in [
+        STOCK,
+        gradops.patch(exact_tails=True),
+        gradops.patch(skip="tanh"),
+        gradops.patch(only="tanh"),
+        STOCK,
+    ]:
+        with scope:
+            slopes.append(value_and_gradients(function, [leaf(10)])[1].item())
+    assert slopes == pytest.approx([0, SLOPE_OF_TANH_AT_10, 0, SLOPE_OF_TANH_AT_10, 0], rel=1e-6, abs=0)
+
+
+def spellings(x):
+    """A negative entry gets a NaN gradient unless every root is routed."""
+    masked = [x**0.5, x.clone().sqrt_(), 2 / x.sqrt(), 2 ** torch.sqrt(input=x), F.mish(x.sqrt().clone(), True)]
+    pooled = (
+        F.lp_pool1d(x[None], 1.5, 1)[0] + F.normalize(x, p=1, dim=0) + F.normalize(x, 2, 0) * x.norm() + x.logsumexp(0)
+    )
+    recomputed = checkpoint(lambda x: F.tanhshrink(x.sqrt()), x, use_reentrant=False)
+    return torch.where(x > 0, 1 - sum(masked) + pooled + recomputed, 0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_compile_gives_the_eager_result(backend):
+    with gradops.patch():
+        got, expected = (value_and_gradients(f, [leaf(10, -9)]) for f in (compiled(spellings, backend), spellings))
+    torch.testing.assert_close(got, expected)
+    assert got[1].isfinite().all()
+
+
+def with_block(x):
+    with gradops.patch(only="tanh"):
+        return x.tanh()
+
+
+@pytest.mark.parametrize("function", [with_block, gradops.patch(exact_tails=True)(block)], ids=["block", "decorator"])
+def test_a_patch_within_compiled_code(function):
+    slope = value_and_gradients(compiled(function), [leaf(10)])[1]
+    assert slope.item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-5)
+
+
+def test_a_graph_break_within_a_block():
+    def function(x):
+        with gradops.patch(exact_tails=True):
+            y = x * 1
+            torch._dynamo.graph_break()
+            return y.tanh()
+
+    torch.compiler.reset()
+    slope = value_and_gradients(torch.compile(function, backend="aot_eager"), [leaf(10)])[1]
+    assert slope.item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
+
+
+def test_a_custom_function_in_compiled_code():
+    class Shrink(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return F.tanhshrink(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].tanh() ** 2
+
+    with gradops.patch():
+        got = value_and_gradients(compiled(lambda x: Shrink.apply(x)), [leaf(0.5)])
+    torch.testing.assert_close(got, value_and_gradients(F.tanhshrink, [leaf(0.5)]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_a_trace_is_the_same_with_and_without_gradients():
+    with gradops.patch(exact_tails=True):
+        traced = torch.jit.trace(lambda x: x.tanh(), leaf(1), check_trace=True)
+    assert value_and_gradients(traced, [leaf(10)])[1].item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    with gradops.patch(exact_tails=True):
+        program = torch.export.export(nn.Sequential(nn.Tanh()), (torch.ones(1),), strict=strict)
+    assert value_and_gradients(program.module(), [leaf(10)])[1].item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-6)
+
+
+def gradops_calls(graph):
+    return [str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("gradops")]
+
+
+class Spellings(nn.Module):
+    def forward(self, x):
+        roots = torch.special.expit(x).arcsin() + x.clone().sqrt_() + F.logsigmoid(x) + 2 / x + x * x.shape[0]
+        return roots + torch.linalg.norm(x) + torch.linalg.inv(x[:, :, :3]).det().sum() + F.normalize(x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_sees_every_spelling(strict):
+    x, larger = torch.rand(4, 3, 5, dtype=torch.float64), torch.rand(6, 3, 5, dtype=torch.float64)
+    with gradops.patch():
+        program = torch.export.export(Spellings(), (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=strict)
+        expected = value_and_gradients(Spellings(), [larger])
+    assert gradops_calls(program.graph) == [
+        *["_sigmoid_from_output", "asin", "_sqrt_from_output", "log_sigmoid", "_reciprocal_from_output", "_rows_norm"],
+        *["_matrices_inv", "_matrices_lu", "_matrices_det", "_rows_normalize_from_output"],
+    ]
+    torch.testing.assert_close(value_and_gradients(program.module(), [larger]), expected)
+    assert gradops_calls(torch.export.export(Spellings(), (x,), strict=strict).graph) == []
+
+
+def test_a_buffer_and_symbolic_numbers():
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factor = nn.Buffer(torch.full((3,), 2.0))
+
+        def forward(self, x, number):
+            return (x * self.factor / x.shape[0]).clamp(max=x.shape[0]) ** number + F.leaky_relu(x, number / 9)
+
+    torch.compiler.reset()
+    module = torch.compile(Scale(), fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, number in [(4, 2.5), (5, 1.5)]:
+        x = torch.rand(rows, 3)
+        with gradops.patch():
+            got = value_and_gradients(lambda x, number=number: module(x, number), [x])
+        torch.testing.assert_close(got, value_and_gradients(lambda x, number=number: Scale()(x, number), [x]))
+
+
+@pytest.mark.parametrize("expression", [lambda x: F.softplus(x, beta=0), lambda x: x.polygamma(201)])
+def test_an_option_that_gradops_refuses_compiles_as_in_torch(expression):
+    with gradops.patch():
+        got = compiled(expression)(leaf(80))
+    assert_same(got, expression(leaf(80)))
+
+
+CACHED = """
+import contextlib, sys, torch
+function = torch.compile(lambda x: torch.where(x > 0, x.sqrt(), 3 * x), fullgraph=True)
+def slope(scope):
+    x = torch.tensor(-4.0, requires_grad=True)
+    with scope:
+        return torch.autograd.grad(function(x), x)[0].item()
+before = slope(contextlib.nullcontext())
+import gradops
+print(before, slope(gradops.patch()), slope(gradops.patch(skip="sqrt")), slope(contextlib.nullcontext()))
+print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_the_caches_in_memory_and_on_disk_follow_the_patch(tmp_path):
+    runs = [assert_runs(CACHED, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).splitlines() for _ in range(2)]
+    assert runs == [["nan 3.0 nan nan", "0"], ["nan 3.0 nan nan", "3"]]
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_first_patch_may_be_within_compiled_code(backend):
+    script = """
+import sys, torch, gradops
+@torch.compile(fullgraph=True, backend=sys.argv[1])
+def function(x):
+    with gradops.patch():
+        root = x[0].sqrt()
+    return 0 * (root + x[1].sqrt())
+x = torch.zeros(2, requires_grad=True)
+print(*torch.autograd.grad(function(x), x)[0].tolist())
+"""
+    assert assert_runs(script, backend).split() == ["0.0", "nan"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+def test_torchscript_reads_a_function_that_the_patch_has_replaced():
+    def unit(x):
+        return F.normalize(F.softsign(x), dim=0)
+
+    with gradops.patch():
+        torch.testing.assert_close(torch.jit.script(unit)(leaf(3, 1)), torch.tensor([3, 2]) / 13**0.5)
