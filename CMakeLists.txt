@@ -106,6 +106,7 @@ compile_together(linear_algebra rows matrices released)
 compile_together(patch patch)
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
+target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches one page fewer
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
 target_link_libraries(ops PUBLIC c10 torch_cpu)
 

@@ -9,7 +9,7 @@ from torch import distributions
 
 def replaceable_parts():
     modes = torch.overrides._get_current_function_mode_stack()
-    return threading.Thread.start, distributions.Beta.rsample, F.normalize.__code__, vars(F.normalize).copy(), modes
+    return threading.Thread.start, distributions.Beta.rsample, F.normalize, modes
 
 
 @pytest.fixture(autouse=True)

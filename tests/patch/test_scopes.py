@@ -15,6 +15,7 @@ from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 
 import gradops
+from gradops import _build_info
 
 
 def test_only_and_skip():
@@ -249,6 +250,7 @@ def test_asyncio_tasks_keep_their_own_blocks():
     assert asyncio.run(three()) == [[ALL] * 3, [["sqrt"]] * 3, [[]] * 3]
 
 
+@pytest.mark.skipif(not _build_info.CUDA, reason="only a build with CUDA hands the settings to the engine")
 def test_a_backward_pass_in_a_thread_of_the_engine_inherits_the_patch():
     """Past a depth of 60 the engine hands a nested backward pass to a thread of its own, as it does for a GPU."""
     seen = {}

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cpu/gather.h"
 #include "backends/cpu/targets.h"
 
 namespace gradops::backends::cpu {
@@ -35,6 +36,14 @@ class Cursor {
 
   const char* data() const { return input_.data + offset_; }
   int64_t left_in_row() const { return plan_.sizes[0] - index_[0]; }
+  // How many whole rows start here, one stride apart.
+  int64_t rows_ahead() const { return index_[0] == 0 && plan_.dims > 1 ? plan_.sizes[1] - index_[1] : 0; }
+
+  void skip_rows(int64_t count) {
+    index_[1] += count - 1;
+    offset_ += (count - 1) * input_.strides[1];
+    next_row();
+  }
 
   void next_row() {
     for (int d = 0; d + 1 < plan_.dims; ++d) {
@@ -186,6 +195,20 @@ template <class T> class Worker {
   }
 
   void gather(const Input& input, int64_t position, int64_t count, T* buffer) const {
+    if (input.type != kTypeOf<T>) return convert(input, position, count, buffer);
+    for (Cursor cursor(plan_, input, position); count > 0;) {
+      const int64_t length = std::min(count, cursor.left_in_row());
+      const int64_t rows = std::max<int64_t>(std::min(cursor.rows_ahead(), count / length), 1);
+      const int64_t row_step = rows > 1 ? input.strides[1] / kSize : 0;
+      ShortRows<T>{reinterpret_cast<const T*>(cursor.data()), input.strides[0] / kSize, row_step, length, rows}.copy_to(
+          buffer);
+      buffer += rows * length;
+      count -= rows * length;
+      rows > 1 ? cursor.skip_rows(rows) : cursor.next_row();
+    }
+  }
+
+  void convert(const Input& input, int64_t position, int64_t count, T* buffer) const {
     for_each_element(input, position, count, buffer, [](auto& from, T& to) { to = static_cast<T>(from); });
   }
 

@@ -10,7 +10,7 @@
 namespace gradops::ops::inline autograd {
 namespace {
 
-void set_tangents(const KernelOp& op, Arguments arguments, Arguments outputs) {
+GRADOPS_RARE void set_tangents(const KernelOp& op, Arguments arguments, Arguments outputs) {
   Context context{op, arguments, tensors_of(outputs), 0};
   Tensors tangents(op.derivative.reads.size());
   for (size_t k = 0; k < tangents.size(); ++k) {
@@ -27,11 +27,14 @@ void set_tangents(const KernelOp& op, Arguments arguments, Arguments outputs) {
   }
 }
 
-void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
+GRADOPS_HOT void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
   if (run_if_complex(op, stack)) return;
   const auto run_below_autograd = [&] {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    op.handle->redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+    const c10::DispatchKeySet below = keys & c10::after_ADInplaceOrView_keyset;
+    const c10::DispatchKey next = below.highestPriorityTypeId();
+    const bool is_next = next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA;
+    is_next ? compute(op, stack) : op.handle->redispatchBoxed(below, &stack);
   };
   const Arguments given = op.arguments_on(stack);
   bool needs_node = false, needs_tangents = false;

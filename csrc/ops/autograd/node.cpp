@@ -59,7 +59,7 @@ std::string OpNode::name() const {
   return camel + "Backward";
 }
 
-void OpNode::release_variables() {
+GRADOPS_HOT void OpNode::release_variables() {
   const std::lock_guard lock(mutex_);
   for (auto& saved : saved_) saved.reset_data();
 }
@@ -71,7 +71,7 @@ Tensors OpNode::unpack() {
   return tensors;
 }
 
-variable_list OpNode::apply(variable_list&& grads) { return backward_(grads, unpack(), wanted()); }
+GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) { return backward_(grads, unpack(), wanted()); }
 
 variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, int wanted) const {
   variable_list results(derivative->reads.size());

@@ -46,7 +46,7 @@ void Call::require(bool holds, size_t k, const char* what) const {
               operand(k).sym_sizes());
 }
 
-c10::SymDimVector Call::broadcast(c10::function_ref<c10::SymDimVector(size_t)> frame_of) const {
+GRADOPS_RARE c10::SymDimVector Call::broadcast(c10::function_ref<c10::SymDimVector(size_t)> frame_of) const {
   c10::SymDimVector sizes;
   for (size_t k = 0; k < op.operands.size(); ++k) {
     if (op.operands[k].is_python_number) continue;

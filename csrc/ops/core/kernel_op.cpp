@@ -21,7 +21,7 @@ const KernelOp& kernel_op(const std::string& full_name) {
   return *found->second;
 }
 
-void compute(const KernelOp& op, Stack& stack) {
+GRADOPS_HOT void compute(const KernelOp& op, Stack& stack) {
   if (run_if_complex(op, stack)) return;
   const Call call(op, op.arguments_on(stack));
   for (size_t k = 0; k < op.operands.size() && !op.promotes; ++k) {

@@ -59,6 +59,22 @@ c10::DimVector elementwise_order(Arguments operands, c10::SymIntArrayRef sizes) 
   return order;
 }
 
+const Tensor* common_plain_tensor(Arguments operands) {
+  const Tensor* first = nullptr;
+  for (const IValue& operand : operands) {
+    if (!operand.isTensor()) continue;
+    const Tensor& x = operand.toTensor();
+    if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || (first && x.sizes() != first->sizes())) return nullptr;
+    const c10::IntArrayRef sizes = x.sizes(), strides = x.strides();
+    int64_t step = 1;
+    for (size_t dim = sizes.size(); dim-- > 0; step *= std::max<int64_t>(sizes[dim], 1)) {
+      if (strides[dim] != step) return nullptr;
+    }
+    if (!first) first = &x;
+  }
+  return first;
+}
+
 Layout Layout::dense(c10::SymDimVector sizes, c10::IntArrayRef order) {
   Layout layout{std::move(sizes), c10::SymDimVector(order.size())};
   c10::SymInt step = 1;
@@ -71,7 +87,7 @@ Layout Layout::dense(c10::SymDimVector sizes, c10::IntArrayRef order) {
 
 // torch has three short cuts for operands of one shape. They differ from its general rule in dimensions of size 1,
 // whose strides decide the memory format of a later convolution.
-Layout Layout::elementwise(c10::SymDimVector sizes, Arguments operands) {
+GRADOPS_RARE Layout Layout::elementwise(c10::SymDimVector sizes, Arguments operands) {
   const auto has_the_shape = [&](const Tensor& x) {
     return !x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && x.sym_sizes() == c10::SymIntArrayRef(sizes);
   };

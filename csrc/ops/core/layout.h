@@ -17,6 +17,10 @@ c10::DimVector order_in_memory(const Tensor& tensor);
 // That of torch's elementwise result, if the tensors among these operands broadcast to these sizes.
 c10::DimVector elementwise_order(Arguments operands, c10::SymIntArrayRef sizes);
 
+// The first of the tensors among these operands, if all have its sizes and its strides, those of a new contiguous
+// tensor.
+const Tensor* common_plain_tensor(Arguments operands);
+
 struct Layout {
   static Layout dense(c10::SymDimVector sizes, c10::IntArrayRef order);
   // With the strides of torch's elementwise result.

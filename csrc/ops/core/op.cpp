@@ -33,7 +33,7 @@ void Op::complete(Stack& arguments) const {
   }
 }
 
-Tensors Op::call(Stack arguments) const {
+GRADOPS_HOT Tensors Op::call(Stack arguments) const {
   complete(arguments);
   handle->callBoxed(arguments);
   Tensors results;

@@ -10,6 +10,12 @@
 
 #include "rules/rule.h"
 
+// For the functions that every call passes. Between torch's ops they start with cold caches, so they are kept together,
+// with their helpers inlined.
+#define GRADOPS_HOT [[gnu::hot, gnu::flatten, gnu::noinline]]
+// For a helper of theirs that few calls need.
+#define GRADOPS_RARE [[gnu::noinline]]
+
 namespace gradops::ops::inline core {
 
 using at::Tensor;

@@ -13,11 +13,42 @@ at::native::ResultTypeState joined(const at::native::ResultTypeState& state, con
                             : at::native::update_result_type_state(operand.toScalar(), state);
 }
 
+// The usual case, in which nothing is to promote.
+std::optional<at::ScalarType> one_full_float_type(const Op& op, Arguments arguments) {
+  std::optional<at::ScalarType> common;
+  for (size_t k = 0; k < op.operands.size(); ++k) {
+    if (arguments[k].isDouble() || arguments[k].isInt()) continue;
+    if (!arguments[k].isTensor() || op.operands[k].type) return std::nullopt;
+    const at::ScalarType type = arguments[k].toTensor().scalar_type();
+    if ((type != at::kFloat && type != at::kDouble) || type != common.value_or(type)) return std::nullopt;
+    if (arguments[k].toTensor().unsafeGetTensorImpl()->is_wrapped_number()) return std::nullopt;
+    common = type;
+  }
+  return common;
+}
+
 c10::OperatorHandle overload_for_tensors(const std::string& name) {
   for (const char* overload : {"Tensor_Tensor", "Tensor"}) {
     if (const auto handle = c10::Dispatcher::singleton().findSchema({name, overload})) return *handle;
   }
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+}
+
+GRADOPS_RARE void run_in_aten(const Op& op, Stack& stack, const char* suffix) {
+  const Arguments given = op.arguments_on(stack), operands = given.slice(0, op.operands.size());
+  const c10::OperatorHandle aten = overload_for_tensors(op.for_complex + suffix);
+  const Tensor& some = std::find_if(operands.begin(), operands.end(), std::mem_fn(&IValue::isTensor))->toTensor();
+  Stack arguments;
+  for (const IValue& x : operands) {
+    arguments.push_back(x.isTensor() ? x : at::scalar_tensor(x.toScalar(), some.options().dtype(promote(operands))));
+  }
+  for (const c10::Argument& wanted : c10::ArrayRef(aten.schema().arguments()).slice(operands.size())) {
+    const IValue* option = op.find_option(wanted.name(), given);
+    arguments.push_back(option ? *option : wanted.default_value().value());
+  }
+  aten.callBoxed(arguments);
+  torch::jit::drop(stack, given.size());
+  stack.insert(stack.end(), arguments.begin(), arguments.end());
 }
 
 }  // namespace
@@ -42,6 +73,7 @@ at::ScalarType promote(Arguments operands) {
 }
 
 at::ScalarType output_type(const Op& op, Arguments arguments) {
+  if (const auto type = one_full_float_type(op, arguments)) return *type;
   at::native::ResultTypeState state;
   std::optional<at::ScalarType> first;
   for (size_t k = 0; k < op.operands.size(); ++k) {
@@ -86,22 +118,8 @@ bool run_if_complex(const Op& op, Stack& stack, const char* suffix) {
   const auto is_complex = [](const IValue& x) {
     return x.isTensor() ? x.toTensor().is_complex() : x.isComplexDouble();
   };
-  const Arguments given = op.arguments_on(stack), operands = given.slice(0, op.operands.size());
-  if (std::none_of(operands.begin(), operands.end(), is_complex)) return false;
-
-  const c10::OperatorHandle aten = overload_for_tensors(op.for_complex + suffix);
-  const Tensor& some = std::find_if(operands.begin(), operands.end(), std::mem_fn(&IValue::isTensor))->toTensor();
-  Stack arguments;
-  for (const IValue& x : operands) {
-    arguments.push_back(x.isTensor() ? x : at::scalar_tensor(x.toScalar(), some.options().dtype(promote(operands))));
-  }
-  for (const c10::Argument& wanted : c10::ArrayRef(aten.schema().arguments()).slice(operands.size())) {
-    const IValue* option = op.find_option(wanted.name(), given);
-    arguments.push_back(option ? *option : wanted.default_value().value());
-  }
-  aten.callBoxed(arguments);
-  torch::jit::drop(stack, given.size());
-  stack.insert(stack.end(), arguments.begin(), arguments.end());
+  if (std::ranges::none_of(op.arguments_on(stack).slice(0, op.operands.size()), is_complex)) return false;
+  run_in_aten(op, stack, suffix);
   return true;
 }
 

@@ -45,7 +45,7 @@ kernels::matrices::MatrixOperand describe(Tensor& tensor, int64_t rank, c10::Int
   const auto merged = merge<1>(contiguous_order(batch.size()), batch, [&](size_t, int64_t dim) {
     return broadcast_stride(tensor, dim - (std::ssize(batch) - own));
   });
-  if (merged.size() > 1) {
+  if (merged.size() > 1 && tensor.numel() > 0) {
     c10::DimVector sizes(batch);
     sizes.append(tensor.sizes().begin() + own, tensor.sizes().end());
     return describe(tensor = tensor.expand(sizes).contiguous(), rank, batch);

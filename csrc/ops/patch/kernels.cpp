@@ -3,6 +3,7 @@
 
 #include <sstream>
 
+#include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
 #include "ops/patch/coverage.h"
 #include "ops/patch/offer.h"
@@ -28,8 +29,16 @@ struct Place {
 // For the signatures of the cheapest ops. Boxing their arguments would slow them, even with no patch on.
 template <class Result, class... Parameters> torch::CppFunction unboxed_as(Place place) {
   const auto aten = place.route.aten.typed<Result(Parameters...)>();
-  return torch::CppFunction([place, aten](DispatchKeySet keys, Parameters... arguments) -> Result {
-    if (!place.takes_call()) return aten.redispatch(place.onward(keys), arguments...);
+  const bool changes_values = place.route.changes == Changes::kValues;
+  return torch::CppFunction([place, aten, changes_values](DispatchKeySet keys, Parameters... arguments) -> Result {
+    const auto is_differentiated = [](const auto& x) {
+      if constexpr (std::is_same_v<decltype(x), const Tensor&>)
+        return x.defined() && (is_recorded(x) || has_tangent(x));
+      return false;
+    };
+    // offer() would say the same, but most calls come from a backward pass, and need not be boxed for that.
+    const bool takes_call = place.takes_call() && (changes_values || (is_differentiated(arguments) || ...));
+    if (!takes_call) return aten.redispatch(place.onward(keys), arguments...);
     Outcome outcome = offer(place.route, {IValue(arguments)...}, /*is_traced=*/false);
     if (outcome.outputs.empty()) {
       const Unrouted unrouted(outcome.stays_whole);

@@ -22,11 +22,11 @@ bool wants_values(const Route& route, Arguments arguments) {
 
 }  // namespace
 
-Outcome offer(const Route& route, Arguments arguments, bool is_traced) {
-  const Settings& settings = settings_in_force();
-  if (!settings.routes[route.op]) return {{}, true};
+GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_traced) {
   const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
+  const Settings& settings = settings_in_force();
+  if (!settings.routes[route.op]) return {{}, true};
   const Coverage coverage = coverage_of(arguments, route.is_pointwise);
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, differentiated};
 

@@ -15,7 +15,7 @@ namespace {
 
 using pointwise::find_rule, pointwise::Rule, pointwise::RuleOp;
 
-Tensors overwrite(const Request& request, const RuleOp& op, Stack arguments) {
+GRADOPS_RARE Tensors overwrite(const Request& request, const RuleOp& op, Stack arguments) {
   const Tensor x = request.tensor(0);
   if (op.form == pointwise::kNumberX || why_result_cannot_fit(op, arguments)) return {};
   const bool needs_grad = operands_with_grad(op, arguments) != 0;
@@ -36,7 +36,7 @@ Tensors overwrite(const Request& request, const RuleOp& op, Stack arguments) {
 }
 
 // Runs a rule on its operands and parameters, in place if the request is.
-Tensors apply(const Request& request, const Rule& rule, Stack arguments) {
+GRADOPS_HOT Tensors apply(const Request& request, const Rule& rule, Stack arguments) {
   pointwise::Form form = pointwise::kTensors;
   for (int k = 0; k < 2 && rule.info.operand_count() == 2; ++k) {
     if (is_wrapped_number(arguments[k])) arguments[k] = unwrap_number(arguments[k].toTensor());
@@ -52,7 +52,7 @@ Tensors apply(const Request& request, const char* rule, Stack arguments) {
   return apply(request, *find_rule(rule), std::move(arguments));
 }
 
-const Rule& namesake(const Request& request) { return *find_rule(table().ops[request.route.op].name); }
+const Rule& namesake(const Request& request) { return *request.route.namesake; }
 
 // A number that is known now, or none.
 std::optional<double> number_in(const IValue& x) {

@@ -28,8 +28,9 @@ struct Interpreter {
 // Registers the patch's kernels with ATen's ops, and returns the full names of those. Call it once.
 std::vector<std::string> start_routing(Interpreter interpreter);
 
-// After a block or an installation has begun or ended. `is_idle` if none is left in the whole process.
-void settings_changed(bool is_idle);
+// After a block or an installation has begun or ended. `is_idle` if none is left in the whole process. `known`
+// may give this thread's settings, to spare the question.
+void settings_changed(bool is_idle, std::optional<std::string> known);
 const std::string& words_in_force();
 
 // One name that `only` and `skip` take.

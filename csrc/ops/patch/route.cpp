@@ -22,7 +22,8 @@ void Table::add_more(const std::vector<std::string>& overloads, Adapter adapter,
       // Few ops have every form, and releases of torch differ in them.
       const auto aten = c10::Dispatcher::singleton().findSchema({overwrites ? name + "_" : name, overload});
       if (aten && (is_pointwise || !overwrites))
-        routes.push_back({ops.size() - 1, *aten, adapter, changes, is_pointwise, overwrites});
+        routes.push_back(
+            {ops.size() - 1, pointwise::find_rule(ops.back().name), *aten, adapter, changes, is_pointwise, overwrites});
     }
   }
 }

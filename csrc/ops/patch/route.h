@@ -1,8 +1,8 @@
 // A route leads from one overload of an ATen op to gradops. Its adapter speaks torch's conventions.
 #pragma once
 
-#include "ops/core/op.h"
 #include "ops/patch/settings.h"
+#include "ops/pointwise/rule_op.h"
 
 namespace gradops::ops::patch {
 
@@ -30,7 +30,8 @@ using Adapter = Tensors (*)(const Request&);
 enum class Changes { kValues, kGradients };
 
 struct Route {
-  size_t op;  // among routed_ops()
+  size_t op;                        // among routed_ops()
+  const pointwise::Rule* namesake;  // or null
   c10::OperatorHandle aten;
   Adapter adapter;
   Changes changes;

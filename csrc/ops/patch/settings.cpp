@@ -6,6 +6,9 @@
 #include <mutex>
 #include <sstream>
 
+#include "backends/cuda/run.h"
+#include "ops/core/op.h"
+
 namespace gradops::ops::patch {
 namespace {
 
@@ -37,14 +40,18 @@ struct Cache {
 };
 thread_local Cache cache;
 
+Situation situation() { return {changes.load(), interpreter.context(), torch::autograd::get_current_graph_task_id()}; }
+
 // A backward pass may run in the engine's own threads. They inherit the settings of the thread that started it.
-const Settings& refresh(const Situation& now) {
+GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::string> known = {}) {
   const bool in_backward = now.backward_pass >= 0, may_inherit = in_backward && ThreadLocals::contains(kKey);
-  const Answer answer = now.context.first ? interpreter.find_settings(may_inherit) : Answer{{}, true};
+  const Answer answer =
+      known || !now.context.first ? Answer{std::move(known), true} : interpreter.find_settings(may_inherit);
   const bool inherits = may_inherit && !answer.settings;
   const auto settings =
       inherits ? std::static_pointer_cast<Settings>(ThreadLocals::get(kKey)) : interned(answer.settings.value_or(""));
-  if (!in_backward) ThreadLocals::set(kKey, settings);
+  // The engine copies each entry for each node. It has threads only for GPUs, so a build without them leaves none.
+  if (!in_backward && backends::cuda::kBuilt) is_idle ? ThreadLocals::erase(kKey) : ThreadLocals::set(kKey, settings);
   cache = {answer.may_be_cached ? now : Situation{}, settings.get()};
   return *settings;
 }
@@ -61,14 +68,15 @@ Settings::Settings(const std::string& words) : SafePyObject(nullptr, nullptr), w
 }
 
 const Settings& settings_in_force() {
-  const Situation now{changes.load(), interpreter.context(), torch::autograd::get_current_graph_task_id()};
+  const Situation now = situation();
   return cache.situation == now ? *cache.settings : refresh(now);
 }
 
-void settings_changed(bool nothing_is_left) {
+void settings_changed(bool nothing_is_left, std::optional<std::string> known) {
   ++changes;
   is_idle = nothing_is_left;
-  settings_in_force();  // for a backward pass that follows at once
+  // With CUDA, a backward pass that follows at once must find the settings to inherit.
+  if (known || backends::cuda::kBuilt) refresh(situation(), nothing_is_left ? "" : std::move(known));
 }
 
 const std::string& words_in_force() { return is_idle ? interned("")->words : settings_in_force().words; }

@@ -29,7 +29,7 @@ Expression times_slope(int operand, const Tensor& direction, const Context& cont
   return direction.defined() ? Expression(times_slopes(pass_for(operand), direction, context)[0]) : 0;
 }
 
-Tensors gradients_of_value(const Tensors& grads, const Context& context) {
+GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
   const RuleOp& op = op_of(context);
   Tensors results(op.operands.size());
   int pass = 0;
@@ -57,7 +57,7 @@ Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
 }
 
 // With one operand, both modes take the same formula.
-Tensors times_slope_at_output(const Tensors& directions, const Context& context) {
+GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Context& context) {
   const Rule& rule = op_of(context).rule;
   const Rule& of_output = rule.info.output_of ? rule : *find_rule(rule.info.slope_from_output);
   return of_output.ops[rules::kBackwardX][kTensors]->call({directions[0], context.outputs[0]});

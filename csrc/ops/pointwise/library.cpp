@@ -39,8 +39,10 @@ void define_form(torch::Library& library, Rule& rule, Form form) {
 
 TORCH_LIBRARY(gradops, library) {
   for (Rule& rule : all_rules()) {
-    for (const Rule& other : all_rules()) {
-      if (other.info.output_of && std::string_view(other.info.output_of) == rule.info.name) rule.from_output = &other;
+    for (Rule& other : all_rules()) {
+      if (!other.info.output_of || std::string_view(other.info.output_of) != rule.info.name) continue;
+      rule.from_output = &other;
+      other.output_of = &rule;
     }
     define_form(library, rule, kTensors);
     if (rule.info.operand_count() != 2) continue;

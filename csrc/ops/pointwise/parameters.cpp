@@ -23,7 +23,7 @@ const char* schema_type(Parameter::Kind kind) {
   }
 }
 
-double read_parameter(const Op& op, const Parameter& parameter, const IValue& given) {
+GRADOPS_RARE double read_parameter(const Op& op, const Parameter& parameter, const IValue& given) {
   const auto require = [&](bool holds, const auto&... what) {
     TORCH_CHECK_VALUE(holds, op.title, ": ", parameter.name, " must be ", what..., ", but got ", given);
   };

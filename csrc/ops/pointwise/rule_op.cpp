@@ -1,5 +1,7 @@
 #include "ops/pointwise/rule_op.h"
 
+#include <span>
+
 #include "ops/core/types.h"
 #include "ops/pointwise/derivatives.h"
 #include "ops/pointwise/parameters.h"
@@ -67,6 +69,18 @@ void describe_inputs(PointwisePlan& plan, Arguments inputs, const Tensor& output
     input.dense = tensors[k] != nullptr;
     input.constant = true;
   }
+  const auto is_like_output = [&](const Tensor* x) {
+    return !x || (x->is_contiguous() && x->numel() == output.numel());
+  };
+  if (output.is_contiguous() && std::ranges::all_of(tensors, is_like_output)) {  // the usual case, and the cheapest
+    plan.dims = 1;
+    plan.count = plan.sizes[0] = output.numel();
+    for (Input& input : std::span(plan.inputs, plan.input_count)) {
+      input.constant = !input.dense;
+      input.strides[0] = input.dense ? size_of(input.type) : 0;
+    }
+    return;
+  }
   auto merged = merge<rules::kMostInputs>(order_in_memory(output), output.sizes(), [&](size_t k, int64_t dim) {
     return tensors[k] ? broadcast_stride(*tensors[k], dim - (output.dim() - tensors[k]->dim())) : 0;
   });
@@ -87,7 +101,7 @@ void describe_inputs(PointwisePlan& plan, Arguments inputs, const Tensor& output
 }
 
 // Only on the CPU: a GPU would have to synchronise, and gives 0 instead.
-void check_divisor(const Call& call) {
+GRADOPS_RARE void check_divisor(const Call& call) {
   const IValue& y = call.arguments[1];
   const bool has_zero = y.isTensor() ? !y.toTensor().all().item().toBool() : y.toScalar().equal(0);
   TORCH_CHECK(!has_zero, call.op.title, ": ZeroDivisionError: ", call.op.operands[1].name, " has an integer zero");
@@ -122,17 +136,22 @@ c10::SymDimVector RuleOp::frame_of(size_t operand, Arguments arguments) const {
   return c10::SymDimVector(arguments[operand].toTensor().sym_sizes());
 }
 
-KernelOp::Layouts RuleOp::lay_out(const Call& call) const {
+GRADOPS_HOT KernelOp::Layouts RuleOp::lay_out(const Call& call) const {
   read_parameters(*this, call.arguments);
-  return {Layout::elementwise(broadcast(call), call.operands())};
+  Layouts layouts(1);
+  if (const Tensor* plain = common_plain_tensor(call.operands())) {  // the usual case, and the cheapest
+    layouts[0].sizes.append(plain->sizes().begin(), plain->sizes().end());
+    layouts[0].strides.append(plain->strides().begin(), plain->strides().end());
+  } else {
+    layouts[0] = Layout::elementwise(broadcast(call), call.operands());
+  }
+  return layouts;
 }
 
-void RuleOp::run(const Call& call, Tensors& results) const {
+GRADOPS_HOT void RuleOp::run(const Call& call, Tensors& results) const {
   if (rule.needs_nonzero_integer_y && !at::isFloatingType(call.type) && call.device.is_cpu()) check_divisor(call);
   const Rule* shortcut = form == kNumberY ? rule.shortcut_for(call.operands().back()) : nullptr;
-  const Rule& with_kernel = shortcut                                ? *shortcut
-                            : !is_backward() && rule.info.output_of ? *find_rule(rule.info.output_of)
-                                                                    : rule;
+  const Rule& with_kernel = shortcut ? *shortcut : !is_backward() && rule.info.output_of ? *rule.output_of : rule;
   PointwisePlan plan;
   plan.kernel = {with_kernel.family, with_kernel.index, pass};
   plan.output_count = static_cast<int>(results.size());

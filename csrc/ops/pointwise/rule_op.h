@@ -27,7 +27,7 @@ struct Rule {
   double (*constant_slope)(int operand, const double* parameters);
   const char* (*shortcut)(double y);
   const RuleOp* ops[rules::kPasses][kForms];
-  const Rule* from_output;  // the rule that is `output_of` this one, or null
+  const Rule *output_of, *from_output;  // the rule that info.output_of names, and the one that names this. Or null
 
   // The unary rule that stands in when the second operand is `y`, or null.
   const Rule* shortcut_for(const IValue& y) const;

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from gradops import _compat
 from gradops._audit.composites import BACKWARD_PASSES, WITH_ARITHMETIC, call_within
 from gradops._audit.report import Report
 from gradops._audit.watching import watch, watch_roots
-from gradops._scopes.overrides import Override
 from gradops._scopes.switch import Switch
 
 _ATTRIBUTES = ("__get__", "__set__", "size", "dim", "numel")
@@ -35,13 +35,14 @@ class _Mode(TorchFunctionMode):
         return call_within(_Mode(reports) if func in BACKWARD_PASSES else self, func, args, kwargs)
 
 
-def _following_installations(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+def _following_installations(start: Callable[[threading.Thread], None]) -> Any:
+    @wraps(start)
     def start_thread(thread: threading.Thread) -> None:
         run = thread.run
 
         def follow_and_run() -> None:
             vars(thread).pop("run", None)
-            AUDITS.changed()
+            AUDITS.follow()
             run()
 
         thread.run = follow_and_run  # type: ignore[method-assign]
@@ -54,13 +55,21 @@ class _Audits(Switch):
     """The settings are the reports to write to."""
 
     off = ()
-    while_installed = (Override(threading.Thread, "start", _following_installations),)
 
     def __init__(self) -> None:
         super().__init__()
         self._mode = _Mode()
+        self._start_thread: Any = None  # our replacement of Thread.start, while it is in place
 
-    def changed(self) -> None:
+    def changed(self, known: object = None) -> None:
+        thread_class: Any = threading.Thread
+        if self.installed and self._start_thread is None:
+            thread_class.start = self._start_thread = _following_installations(thread_class.start)
+        elif not self.installed and thread_class.start is self._start_thread:  # else another package has wrapped ours
+            thread_class.start, self._start_thread = self._start_thread.__wrapped__, None
+        self.follow()
+
+    def follow(self) -> None:
         """Our mode lies under all others, which may thus end at any time. Only set_default_device's must be lowest."""
         is_wanted = self.installed_here() or any(block.thread == threading.get_ident() for block in self.open)
         with _compat.function_mode_stack() as stack:

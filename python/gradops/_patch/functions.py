@@ -1,7 +1,14 @@
-"""Replacements for the few functions that torch writes in Python, of ops that are too small to route one by one."""
+"""Replacements for the few functions that torch writes in Python, of ops that are too small to route one by one.
 
+A model may have imported such a function by name, so it keeps its identity and gets new code. That code stays, since
+swapping it for each block would cost a small training step several percent. It calls the old code if no patch is on.
+"""
+
+import inspect
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,18 +21,11 @@ from gradops._extension import ops
 from gradops._ops.activations import softsign
 from gradops._patch.coverage import is_plain_float
 from gradops._patch.settings import has_word
-from gradops._scopes.overrides import CodeOverride, Override
 
 
-def _rsample(ours: Any, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    names, our_rsample = tuple(ours.arg_constraints), ours.rsample
-
-    def rsample(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        takes_call = has_word("rsample") and all(is_plain_float(getattr(self, name)) for name in names)
-        draw: Tensor = (our_rsample if takes_call else stock)(self, *args, **kwargs)
-        return draw
-
-    return rsample
+def _rsample(ours: Any, names: tuple[str, ...], stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    takes_call = has_word("rsample") and all(is_plain_float(getattr(self, name)) for name in names)
+    return (ours if takes_call else stock)(self, *args, **kwargs)
 
 
 def _takes(op: str, x: Any) -> bool:
@@ -52,11 +52,41 @@ def _softsign(stock: Callable[..., Tensor], input: Tensor) -> Tensor:
     return softsign(input) if has_word("exact") and _takes("softsign", input) else stock(input)
 
 
-OVERRIDES = (
-    *(
-        Override(getattr(torch.distributions, name), "rsample", partial(_rsample, getattr(distributions, name)))
-        for name in ["Gamma", "Beta", "Dirichlet", "StudentT"]
-    ),
-    CodeOverride(F.normalize, _normalize),
-    CodeOverride(F.softsign, _softsign),
-)
+# The new code. It runs among the globals of torch's module, where these names are given their values.
+_gradops_rsample: Any = None
+_gradops_normalize: Any = None
+_gradops_softsign: Any = None
+
+
+def _rsample_code(self: Any, sample_shape: Any, **options: Any) -> Any:
+    return _gradops_rsample(self, sample_shape, **options)
+
+
+def _normalize_code(input: Any, p: Any, dim: Any, eps: Any, out: Any) -> Any:
+    return _gradops_normalize(input, p, dim, eps, out)
+
+
+def _softsign_code(input: Any) -> Any:
+    return _gradops_softsign(input)
+
+
+def _replace(function: Any, with_code: Callable[..., Any], handler: Any) -> Any:
+    """Returns a copy of the function as it was, which is also the handler's first argument."""
+    if function.__closure__ or not function.__globals__["__name__"].startswith("torch."):
+        warnings.warn(f"gradops.patch cannot route {function.__qualname__}, which is not torch's own", stacklevel=1)
+        return None
+    stock = wraps(function)(FunctionType(function.__code__, function.__globals__, None, function.__defaults__))
+    del stock.__wrapped__
+    function.__globals__[f"_gradops_{function.__name__}"] = partial(handler, stock)
+    function.__code__ = with_code.__code__.replace(co_name=function.__name__)
+    return stock
+
+
+def replace_all() -> None:
+    for name in ["Gamma", "Beta", "Dirichlet", "StudentT"]:
+        ours, rsample = getattr(distributions, name), inspect.unwrap(getattr(torch.distributions, name).rsample)
+        _replace(rsample, _rsample_code, partial(_rsample, ours.rsample, tuple(ours.arg_constraints)))
+    for found, code, handler in [(F.normalize, _normalize_code, _normalize), (F.softsign, _softsign_code, _softsign)]:
+        function = inspect.unwrap(found)
+        if stock := _replace(function, code, handler):
+            function.__wrapped__ = stock  # TorchScript reads the source through it

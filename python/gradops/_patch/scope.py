@@ -7,6 +7,8 @@ from gradops._patch.names import DEFAULT_OPS, OPS, ops_named
 from gradops._patch.settings import spell
 from gradops._scopes.scope import Scope
 
+_DEFAULT = spell(DEFAULT_OPS, is_exact=False, is_named=False)
+
 
 class patch(Scope):
     """Routes torch's functions, Tensor methods, operators, `nn` modules and `rsample` to gradops.
@@ -30,9 +32,11 @@ class patch(Scope):
         skip: str | Iterable[str] | None = None,
         exact_tails: bool = False,
     ) -> None:
-        chosen = DEFAULT_OPS if only is None else ops_named("only", only)
-        ops = chosen if skip is None else chosen - ops_named("skip", skip)
-        self._words = spell(ops, is_exact=bool(exact_tails) or only is not None, is_named=only is not None)
+        self._words = _DEFAULT
+        if only is not None or skip is not None or exact_tails:
+            chosen = DEFAULT_OPS if only is None else ops_named("only", only)
+            ops = chosen if skip is None else chosen - ops_named("skip", skip)
+            self._words = spell(ops, is_exact=bool(exact_tails) or only is not None, is_named=only is not None)
         switch.start()
 
     @property

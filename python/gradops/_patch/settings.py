@@ -13,4 +13,4 @@ def spell(ops: Iterable[str], *, is_exact: bool, is_named: bool) -> str:
 
 @_compat.constant_when_compiled  # compilers.py guards the graph on the settings
 def has_word(word: str) -> bool:
-    return word in _C.settings_in_force().split()
+    return f" {word} " in f" {_C.settings_in_force()} "

@@ -4,20 +4,17 @@ import threading
 
 from gradops import _compat
 from gradops._extension import _C
-from gradops._patch import compilers
+from gradops._patch import compilers, functions
 from gradops._patch.coverage import accepts
-from gradops._patch.functions import OVERRIDES
 from gradops._scopes import checkpoint
 from gradops._scopes.switch import Switch
 
 
 class _Patches(Switch):
     off = ""
-    overrides = OVERRIDES
 
-    def changed(self) -> None:
-        start()
-        _C.settings_changed(self.is_idle)
+    def changed(self, known: str | None = None) -> None:
+        _C.settings_changed(not self.open and not self.installed, known)
 
     def in_force(self) -> str:
         return _C.settings_in_force()
@@ -49,11 +46,14 @@ def end_in_graph() -> None:
 def start() -> None:
     """Nothing in torch changes before the first patch."""
     global _has_started
+    if _has_started:
+        return
     with _start_lock:
         if _has_started:
-            return
-        _has_started = True
+            return  # type: ignore[unreachable]
         routed = frozenset(_C.start_routing(_find_settings, accepts))
         _compat.forget_cached_dispatch(routed)
+        functions.replace_all()
         checkpoint.carry(PATCHES)
         compilers.follow(PATCHES, routed, [begin_in_graph, end_in_graph])
+        _has_started = True

@@ -4,27 +4,26 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from gradops import _compat
-from gradops._scopes.overrides import Override, acquire, release
 
-_lock = threading.RLock()
+_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_lock = threading.RLock()  # a generator that is collected may end its block at any time
 
 
-@dataclass(eq=False)
 class Block:
     """An open `with` block."""
 
-    settings: Any
-    owner: object
-    generator: FrameType | None  # the frame of the generator that has the `with` statement, if one does
-    within: list["Block"]  # the blocks of the generators that were running when this one began
-    thread: int = field(default_factory=threading.get_ident)
+    generator: FrameType | None = None  # the frame of the generator that has the `with` statement, if one does
+    within: Sequence["Block"] = ()  # the blocks of the generators that were running when this one began
+    is_open = True
+
+    def __init__(self, settings: Any, owner: object) -> None:
+        self.settings, self.owner, self.thread = settings, owner, threading.get_ident()
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -35,7 +34,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _generator_at(frame: FrameType | None) -> FrameType | None:
     """The frame, if it is a generator's. One under `contextmanager` does not count: it lends its block."""
-    if frame is None or not frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+    if frame is None or not frame.f_code.co_flags & _GENERATORS:
         return None
     return None if frame.f_back and frame.f_back.f_code.co_filename == contextlib.__file__ else frame
 
@@ -50,8 +49,6 @@ class Switch:
     """The open blocks and the installations of one kind: all patches, or all audits."""
 
     off: Any  # the settings with which this kind does nothing
-    overrides: tuple[Override, ...] = ()  # in force while any block or installation is
-    while_installed: tuple[Override, ...] = ()
 
     def __init__(self) -> None:
         self.open: list[Block] = []  # in all threads
@@ -59,22 +56,21 @@ class Switch:
         self._seen_here: ContextVar[tuple[Block, ...]] = ContextVar("gradops", default=())
         self._older_threads: list[threading.Thread] = []
 
-    def changed(self) -> None:
-        """Called in the thread in which a block or an installation has begun or ended."""
-
-    @property
-    def is_idle(self) -> bool:
-        return not self.open and not self.installed
+    def changed(self, known: Any = None) -> None:
+        """Called in the thread in which a block or an installation has begun or ended, perhaps with its settings."""
 
     def blocks_here(self) -> list[Block]:
         """Those of this thread or task, oldest first. A task also sees those that were open where it was created."""
-        return [block for block in self._seen_here.get() if block in self.open]
+        return [block for block in self._seen_here.get() if block.is_open]
 
     def innermost(self) -> tuple[Block | None, bool]:
         """The block that decides, and whether it would still do so if a generator were resumed.
 
         That is the latest, but a running generator does not see the blocks that began while it was suspended.
         """
+        seen_here = self._seen_here.get()
+        if len(seen_here) == 1 and seen_here[0].is_open:
+            return seen_here[0], True
         blocks = self.blocks_here()
         if not blocks or all(block in blocks[-1].within for block in blocks[:-1] if block.generator):
             return blocks[-1] if blocks else None, True
@@ -92,48 +88,53 @@ class Switch:
         block, _ = self.innermost()
         return block.settings if block else self.installed_here()
 
+    # A training step may open a block of its own, so these two take a short way where no other block is open.
+
     @_compat.never_compiled_alone
     def begin(self, settings: Any, owner: object, caller: FrameType | None = None) -> None:
+        block = Block(settings, owner)
+        if caller is not None and caller.f_code.co_flags & _GENERATORS:
+            block.generator = _generator_at(caller)
         with _lock:
-            older = self.blocks_here()
-            block = Block(settings, owner, _generator_at(caller), _of_running_generators(older))
-            self._seen_here.set((*older, block))
+            if self.open:
+                older = self.blocks_here()
+                block.within = _of_running_generators(older)
+                self._seen_here.set((*older, block))
+            else:
+                self._seen_here.set((block,))
             self.open.append(block)
-            acquire(self.overrides)
-            self.changed()
+            self.changed(settings if len(self.open) == 1 else None)
 
     @_compat.never_compiled_alone
     def end(self, owner: object, caller: FrameType | None = None) -> None:
-        """Ends the owner's latest block. If it has several, a generator ends its own, and so does a task."""
         with _lock:
-            generator, here = _generator_at(caller), self._seen_here.get()
-            owned = [
-                block
-                for block in reversed(self.open)
-                if block.owner is owner
-                and (block.thread == threading.get_ident() or (generator and block.generator is generator))
-            ]
-            if not owned:
-                raise RuntimeError("gradops: a patch() or audit() block must end in the thread in which it began")
-            block = max(owned, key=lambda block: (block.generator is generator, block in here))
-            block.generator, block.within = None, []
+            block = self.open[0] if len(self.open) == 1 else None
+            if block is None or block.owner is not owner or block.thread != threading.get_ident():
+                block = self._block_to_end(owner, _generator_at(caller))
             self.open.remove(block)
-            self._seen_here.set(tuple(self.blocks_here()))
-            release(self.overrides)
+            block.is_open = False
+            block.settings = block.owner = block.generator = None  # a context may hold the block for long
+            block.within = ()
             self.changed()
+
+    def _block_to_end(self, owner: object, generator: FrameType | None) -> Block:
+        """The owner's latest. If it has several, a generator ends its own, and so does a task."""
+        here, thread = self._seen_here.get(), threading.get_ident()
+        owned = [block for block in reversed(self.open) if block.owner is owner]
+        owned = [block for block in owned if block.thread == thread or (generator and block.generator is generator)]
+        if not owned:
+            raise RuntimeError("gradops: a patch() or audit() block must end in the thread in which it began")
+        return max(owned, key=lambda block: (block.generator is generator, block in here))
 
     def install(self, settings: Any, owner: object) -> None:
         with _lock:
             threads = self._older_threads if self.installed else threading.enumerate()
             self._older_threads = [thread for thread in threads if thread.ident != threading.get_ident()]
-            if owner not in self.installed:
-                self.installed[owner] = settings
-                acquire(self.overrides + self.while_installed)
+            self.installed.setdefault(owner, settings)
             self.changed()
 
     def undo(self, owner: object) -> None:
         with _lock:
             if owner in self.installed:
                 del self.installed[owner]
-                release(self.overrides + self.while_installed)
                 self.changed()
