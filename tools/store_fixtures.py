@@ -5,6 +5,7 @@ reads. Never run it again for a folder that exists: those files stand for what u
 """
 
 import argparse
+import dataclasses
 import io
 import re
 import zipfile
@@ -92,7 +93,7 @@ def without_paths(archive: bytes) -> bytes:
 def results_of(module: nn.Module, inputs: tuple[Tensor, ...]) -> dict[str, Any]:
     leaves = [x.clone().requires_grad_() for x in inputs]
     outputs = module(*leaves)
-    loss = sum(y.sin().sum() for y in outputs)
+    loss = sum((y.sin().sum() for y in outputs), torch.zeros(()))
     gradients = torch.autograd.grad(loss, leaves) if loss.requires_grad else ()
     return {"inputs": inputs, "outputs": [y.detach() for y in outputs], "gradients": gradients}
 
@@ -125,7 +126,7 @@ def store_pickles(folder: Path) -> dict[str, Any]:
     with gradops.audit() as report:
         torch.zeros((), requires_grad=True).sqrt().backward()
     (finding,) = report.findings
-    layer.finding = type(finding)(**vars(finding) | {"file": "train.py"})
+    layer.finding = dataclasses.replace(finding, file="train.py")
     torch.save(layer, folder / "module.pt")
     x = torch.randn(3, 4)
     return {"module": {"input": x, "output": layer(x).detach()}}

@@ -1,10 +1,10 @@
-"""The private parts of torch that gradops uses from Python. None is touched until a function here is called."""
+"""The private parts of torch that gradops uses from Python. None is needed to import gradops."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,13 +12,27 @@ from torch import Tensor
 _C: Any = torch._C  # its stubs lack much of this
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _explained(function: _Function) -> _Function:
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except (AttributeError, ImportError) as error:
+            raise NotImplementedError(f"gradops needs a part that torch {torch.__version__} lacks: {error}") from error
+
+    return cast(_Function, call)
+
+
 # torch.func
 
 
+@_explained
 def vmap_level() -> int:
     return int(_C._functorch.current_level())
 
 
+@_explained
 def below_vmap() -> AbstractContextManager[None]:
     guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(
         _C.DispatchKeySet(_C.DispatchKey.FuncTorchBatched)
@@ -26,21 +40,67 @@ def below_vmap() -> AbstractContextManager[None]:
     return guard
 
 
+@_explained
 def unwrap_batched(x: Tensor, level: int) -> tuple[Tensor, int | None]:
     """The tensor within, and its batch dimension at this level."""
     value, dim = _C._functorch._unwrap_batched(x, level)
     return value, dim
 
 
+@_explained
 def add_batch_dim(x: Tensor, level: int) -> Tensor:
     batched: Tensor = _C._functorch._add_batch_dim(x, 0, level)
     return batched
 
 
+@_explained
 def without_transforms(x: Tensor) -> Tensor:
     while _C._functorch.is_functorch_wrapped_tensor(x):
         x = _C._functorch.get_unwrapped(x)
     return x
+
+
+@_explained
+def bare(x: Tensor) -> Tensor:
+    """The tensor within the wrappers of torch.func.grad."""
+    while _C._functorch.is_gradtrackingtensor(x):
+        x = _C._functorch.get_unwrapped(x)
+    return x
+
+
+@_explained
+def is_batched_or_functional(x: Tensor) -> bool:
+    return bool(_C._functorch.is_functorch_wrapped_tensor(bare(x)) or _C._functorch.is_legacy_batchedtensor(x))
+
+
+@_explained
+def forward_mode_depth() -> int:
+    return torch._functorch.eager_transforms.JVP_NESTING
+
+
+# Autograd
+
+
+@_explained
+def next_node_number() -> int:
+    """Autograd numbers the nodes of each thread as it makes them."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+@_explained
+def number_of_node(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+@_explained
+def function_of_node(node: Any) -> Any:
+    """The class of a custom Function."""
+    return node._forward_cls
+
+
+@_explained
+def backward_keeps_graph() -> bool:
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
 # DTensor
@@ -52,6 +112,7 @@ def _sharding_propagator() -> Any:
     return DTensor._op_dispatcher.sharding_propagator
 
 
+@_explained
 def strided_shards_like(placements: Iterable[Any]) -> list[Callable[[int], Any]]:
     """For each kind of strided shard among these, the maker of one along any dimension."""
     from torch.distributed.tensor.placement_types import _StridedShard
@@ -60,6 +121,7 @@ def strided_shards_like(placements: Iterable[Any]) -> list[Callable[[int], Any]]
     return [partial(_StridedShard, split_factor=factor) for factor in sorted(factors)]
 
 
+@_explained
 def key_sharding_on_arguments_from(op: Any, first: int) -> None:
     """DTensor caches its choice of placements, and would leave these arguments out of the key."""
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
@@ -67,6 +129,7 @@ def key_sharding_on_arguments_from(op: Any, first: int) -> None:
     _sharding_propagator().op_to_schema_info[op] = RuntimeSchemaInfo(static_argnum=first)
 
 
+@_explained
 def find_mesh_in_any_argument(op: Any) -> None:
     """torch 2.11 looks for the mesh in the first argument alone, which may be a number."""
     strategies = _sharding_propagator().op_strategy_funcs
@@ -80,6 +143,7 @@ def find_mesh_in_any_argument(op: Any) -> None:
     strategies[op] = with_mesh
 
 
+@_explained
 def local_tensor_of(x: Any) -> Tensor:
     local: Tensor = x._local_tensor
     return local
@@ -99,11 +163,28 @@ def function_mode_stack() -> Iterator[list[Any]]:
             torch.overrides._push_mode(mode)
 
 
+@_explained
+def without_torch_functions() -> AbstractContextManager[None]:
+    guard: AbstractContextManager[None] = _C.DisableTorchFunction()
+    return guard
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides ops from autograd, torch.func and all modes, such as that of selective checkpointing."""
+    clear_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+    no_transforms = clear_transforms() if _C._are_functorch_transforms_active() else nullcontext()
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), torch.no_grad(), no_transforms:
+        yield
+
+
+@_explained
 def within_context(make_context: Callable[[], Any], function: Callable[..., Any]) -> Any:
     """A wrapper that runs each call, or each step of a generator, within a new context manager."""
     return torch.utils._contextlib.context_decorator(make_context, function)
 
 
+@_explained
 def recomputed_functions() -> list[tuple[type, str]]:
     """Where the reentrant checkpoint keeps the function to run again, and where the other kind does."""
     from torch.utils import checkpoint
@@ -115,6 +196,7 @@ def recomputed_functions() -> list[tuple[type, str]]:
 # The dispatcher and the compilers
 
 
+@_explained
 def forget_cached_dispatch(full_names: Iterable[str]) -> None:
     """Python's copy of the dispatcher remembers which kernel serves each key."""
     for full_name in full_names:
@@ -123,10 +205,12 @@ def forget_cached_dispatch(full_names: Iterable[str]) -> None:
             getattr(getattr(torch.ops.aten, name), overload or "default")._dispatch_cache.clear()
 
 
+@_explained
 def call_with_dispatch_key(op: Any, key: str, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_C._parse_dispatch_key(key), *args, **kwargs)
 
 
+@_explained
 def intercept_export(is_wanted: Callable[[Any], object], replace: Callable[[Any, Any, Any], Any]) -> None:
     """Before export records a wanted op, `replace` may run others in its place. It returns their result, or None."""
     from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
@@ -146,8 +230,8 @@ def intercept_export(is_wanted: Callable[[Any], object], replace: Callable[[Any,
 
 def never_compiled_alone(function: _Function) -> _Function:
     """After a graph break, Dynamo would compile this function by itself. It may still inline it into a model."""
-    frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    with suppress(AttributeError):  # this runs at import
+        frames = _C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
@@ -159,6 +243,7 @@ def constant_when_compiled(function: _Function) -> _Function:
     return never_compiled_alone(function)
 
 
+@_explained
 def is_inferring_a_node() -> bool:
     """Whether Dynamo is running a node of its graph on fake tensors."""
     return torch._dynamo.utils.get_current_node() is not None
@@ -168,6 +253,7 @@ def _add_guard(root: Any, holds: Callable[[object], bool], text: str) -> None:
     root.add_lambda_guard(holds, [text], None)
 
 
+@_explained
 def wrap_backend_calls(around: Callable[[Callable[..., None], Callable[[], Any]], Any]) -> None:
     """`around` gets a function that guards the graph on a condition with a text, and one that compiles the graph."""
     from torch._dynamo.output_graph import OutputGraph
@@ -188,6 +274,7 @@ def _build_guard(builder: Any, guard: Any, holds: Callable[[object], bool], text
     _add_guard(builder.guard_manager.root, holds, text)
 
 
+@_explained
 def guard_compiled_code(holds: Callable[[object], bool], text: str) -> None:
     """Adds a guard to all that has been compiled so far."""
     for reference in torch._dynamo.convert_frame.input_codes.seen:

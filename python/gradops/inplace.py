@@ -10,8 +10,8 @@ from typing import Any as _Any
 
 import torch as _torch
 from torch import Tensor as _Tensor
-from torch._functorch import eager_transforms as _transforms
 
+from gradops._compat import forward_mode_depth as _forward_mode_depth
 from gradops._extension import ops as _ops
 from gradops._ops.calls import Operand as _Operand
 from gradops._ops.calls import binary as _binary
@@ -19,7 +19,7 @@ from gradops._ops.calls import binary as _binary
 
 def _op(name: str) -> _Any:
     """Under nested forward passes a tangent's tangent may be a constant zero, which torch cannot overwrite."""
-    return getattr(_ops, name if _transforms.JVP_NESTING > 1 else f"_{name}_if_safe")
+    return getattr(_ops, name if _forward_mode_depth() > 1 else f"_{name}_if_safe")
 
 
 def _unary(name: str, x: _Operand) -> _Tensor:

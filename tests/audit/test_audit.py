@@ -97,8 +97,14 @@ def test_one_fault_gives_one_finding(case):
     assert finding.sample == pytest.approx(sample, nan_ok=True, abs=0)
     assert advice in finding.remedy
     if advice == "gradops.patch()" or problem.startswith("gradient"):
-        with gradops.patch():
+        assert f'gradops.patch(only="{op}")' in finding.remedy or not problem.startswith("gradient")
+        with gradops.patch(only=op if problem.startswith("gradient") else None):
             assert summary(audited(function, at)) == []
+
+
+def test_a_slope_from_the_output_saturates_under_the_patch_too():
+    with gradops.patch():
+        assert summary(audited(torch.tanh, [10])) == [("tanh", "gradient saturated to 0")]
 
 
 def test_on_each_device(device):

@@ -1,5 +1,6 @@
 """The record of one call in an audit: its place, its operands, and the means to differentiate it again."""
 
+import enum
 import math
 import numbers
 import operator
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradops._compat import bare, is_batched_or_functional
 from gradops._patch import patch
 from gradops._patch.coverage import FLOATS
 from gradops._patch.names import ELEMENTWISE, OP_NAMED, OPS, name_of
@@ -25,9 +27,17 @@ _MAY_OVERWRITE = "_if_safe"  # the ops behind gradops.inplace
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
+class Slopes(enum.Enum):
+    """Whose derivatives a replay takes. Each value is the `only` of the patch for it."""
+
+    STOCK = frozenset[str]()
+    PATCHED = None
+    EXACT = OPS
+
+
 @cache
-def _routing(is_on: bool) -> patch:
-    return patch(only=OPS if is_on else ())
+def _routing(slopes: Slopes) -> patch:
+    return patch(only=slopes.value)
 
 
 def is_in_library(file: str) -> bool:
@@ -50,21 +60,13 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def bare(x: Tensor) -> Tensor:
-    """The tensor within the wrappers of torch.func.grad."""
-    while torch._C._functorch.is_gradtrackingtensor(x):
-        x = torch._C._functorch.get_unwrapped(x)
-    return x
-
-
 def is_plain(x: Tensor) -> bool:
     """Whether Python can look at its entries."""
     return (
         x.layout is torch.strided
         and not (x.is_meta or x.is_nested or x.is_complex())
         and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not torch._C._functorch.is_functorch_wrapped_tensor(bare(x))
-        and not torch._C._functorch.is_legacy_batchedtensor(x)
+        and not is_batched_or_functional(x)
     )
 
 
@@ -99,6 +101,7 @@ class Recording:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
         self.func = func
         self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
+        self.ran_on_gradops = self.is_direct
         has_route = not self.is_direct and not isinstance(func, type) and name_of(func) in OP_NAMED
         self.op = OP_NAMED[name_of(func)] if has_route else name_of(func).removesuffix(_MAY_OVERWRITE)
         # Running any other call again might draw random numbers.
@@ -127,6 +130,12 @@ class Recording:
         if x.requires_grad:
             self.wants_gradient.add(id(kept))
         return kept
+
+    def note_node(self, name: str) -> None:
+        """Takes the name of an autograd node that the call made."""
+        if name.startswith("Gradops"):
+            self.ran_on_gradops = True
+            self.may_lose_digits &= "FromOutput" in name  # such a slope is torch's
 
     def forbid_replay(self) -> None:
         self.can_replay = self.is_elementwise = self.may_lose_digits = False
@@ -165,8 +174,8 @@ class Recording:
             inputs.reverse()
         return tuple(float(x.expand(where.shape)[index] if isinstance(x, Tensor) else x) for x in inputs)
 
-    def gradients(self, grad: Tensor, *, by_gradops: bool) -> list[Tensor] | None:
-        """Those of the same call made afresh, by stock torch or with every op routed. None if it has none.
+    def gradients(self, grad: Tensor, slopes: Slopes) -> list[Tensor] | None:
+        """Those of the same call made afresh, or None if it has none.
 
         An elementwise call's come in the shape of `grad`, before any sum over a broadcast dimension.
         """
@@ -184,7 +193,7 @@ class Recording:
 
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
             args, kwargs = tuple(map(fresh, self.args)), {key: fresh(x) for key, x in self.kwargs.items()}
-            with _routing(by_gradops):
+            with _routing(slopes):
                 result = self.func(*args, **kwargs)
             outputs = [y for y in tensors_in([result]) if y.requires_grad and y.shape == grad.shape]
             try:

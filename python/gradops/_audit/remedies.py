@@ -33,7 +33,8 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool = False) -> str:
     if problem is Problem.SINGULARITY:
         return "the zero rule of gradops.patch() gives 0 here; if the true limit is not 0, rewrite the formula"
     if is_cured_by_patch:
-        return f"use gradops.patch() or gradops.{'linalg.' * (op in linalg.__all__)}{op}"
+        options = f'only="{op}"' if problem in (Problem.SATURATED, Problem.INACCURATE) else ""  # for its exact slope
+        return f"use gradops.patch({options}) or gradops.{'linalg.' * (op in linalg.__all__)}{op}"
     if problem is Problem.BAD_INPUT:
         return "check the data and the weights that reach this line; torch.nan_to_num fills gaps"
     if problem in (Problem.NAN_VALUE, Problem.INFINITE_VALUE):

@@ -2,8 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradops import _compat
 from gradops._audit.blame import Suspect
 from gradops._audit.recording import (
     Recording,
-    bare,
     call_site,
     is_finite,
     is_in_library,
@@ -24,45 +23,34 @@ from gradops._audit.recording import (
     tensors_in,
 )
 from gradops._audit.report import Report
-from gradops._compat import never_compiled_alone
+from gradops._compat import bare, never_compiled_alone
 
 _SUSPECT, _CULPRITS = "gradops.suspect", "gradops.culprits"  # keys in a node's metadata
 _origins = WeakIdKeyDictionary()  # the suspect that made the NaN or infinity in each living tensor
 
 
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    """Hides our own ops from autograd, torch.func and all modes, such as that of selective checkpointing."""
-    is_transformed = torch._C._are_functorch_transforms_active()
-    no_transforms = (
-        torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack() if is_transformed else nullcontext()
-    )
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad(), no_transforms:
-        yield
-
-
 def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Sequence[Report]) -> Any:
     inputs = list(tensors_in([args, list(kwargs.values())]))
     is_recording = torch.is_grad_enabled()
-    with torch._C.DisableTorchFunction():
+    with _compat.without_torch_functions():
         is_watched = all(map(is_plain, inputs)) and any(map(is_readable, inputs))
         in_graph = is_watched and is_recording and any(x.requires_grad for x in inputs)
     if not is_watched:
         return func(*args, **kwargs)
 
-    with _unobserved():
+    with _compat.unobserved():
         call = Recording(func, args, kwargs, in_graph)
-    first = torch._C._autograd._get_sequence_nr()
+    first = _compat.next_node_number()
     result = func(*args, **kwargs)
     is_in_place = overwrites(func, args, kwargs)
-    with torch._C.DisableTorchFunction():
+    with _compat.without_torch_functions():
         outputs = [y for y in tensors_in([args[0] if is_in_place and result is None else result]) if is_readable(y)]
         if not outputs or "empty" in call.op or not (is_in_place or "out" in kwargs or _are_new(outputs, inputs)):
             return result
-        suspect = Suspect(call, call_site(), reports)
+        suspect = Suspect.of(call, call_site(), reports)
         suspect.upstream = next((_origins[x] for x in inputs if x in _origins), None) if _origins else None
         roots = [(y.grad_fn, y.output_nr) for y in outputs if y.grad_fn is not None] if in_graph else []
-    with _unobserved():
+    with _compat.unobserved():
         _trace_origins(suspect, inputs, outputs, bool(roots), is_in_place)
     _hook_new_nodes(suspect, roots, first)
     return result
@@ -70,10 +58,10 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
 
 def watch_roots(args: tuple[Any, ...], reports: Sequence[Report]) -> None:
     """Of a backward pass. A custom Function whose result is the loss has had no later call to find it."""
-    with torch._C.DisableTorchFunction():
+    with _compat.without_torch_functions():
         roots = [(y.grad_fn, y.output_nr) for y in tensors_in(args[:1]) if isinstance(y.grad_fn, BackwardCFunction)]
-    caller = Suspect(Recording(None, (), {}, in_graph=False), call_site(), reports)
-    _hook_new_nodes(caller, roots, torch._C._autograd._get_sequence_nr())
+    caller = Suspect.of(Recording(None, (), {}, in_graph=False), call_site(), reports)
+    _hook_new_nodes(caller, roots, _compat.next_node_number())
 
 
 def _are_new(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
@@ -98,7 +86,7 @@ def _trace_origins(
 
 def _hook_new_nodes(suspect: Suspect, roots: Iterable[tuple[Any, int]], first: int) -> None:
     """Autograd numbers its nodes, so those of one call are the ones from `first` on."""
-    output_of, last = dict(roots), torch._C._autograd._get_sequence_nr()
+    output_of, last = dict(roots), _compat.next_node_number()
     pending = list(output_of)
     while pending:
         node = pending.pop()
@@ -106,9 +94,9 @@ def _hook_new_nodes(suspect: Suspect, roots: Iterable[tuple[Any, int]], first: i
             continue
         if _SUSPECT in node.metadata:
             if node.metadata[_SUSPECT] is not suspect:
-                suspect.producers.append(node.metadata[_SUSPECT])
-        elif first <= node._sequence_nr() < last:
-            suspect.ran_on_gradops |= node.name().startswith("Gradops")
+                suspect.evidence.producers.append(node.metadata[_SUSPECT])
+        elif first <= _compat.number_of_node(node) < last:
+            suspect.call.note_node(node.name())
             _Hooks(node, suspect, output_of.get(node))
             pending += [edge for edge, _ in node.next_functions]
         elif isinstance(node, BackwardCFunction):
@@ -120,12 +108,10 @@ def _hook_new_nodes(suspect: Suspect, roots: Iterable[tuple[Any, int]], first: i
 
 def _suspect_of_custom_function(node: Any, consumer: Suspect) -> Suspect:
     """No mode sees a custom Function's call. Its place is its `backward`, or else the line that uses its result."""
-    function = node._forward_cls
+    function = _compat.function_of_node(node)
     code = getattr(function.backward, "__code__", None)
-    site = (code.co_filename, code.co_firstlineno) if code and not is_in_library(code.co_filename) else consumer.site
-    suspect = Suspect(Recording(function, (), {}, in_graph=False), site, consumer.reports)
-    suspect.upstream = consumer.upstream
-    return suspect
+    site = (code.co_filename, code.co_firstlineno) if code and not is_in_library(code.co_filename) else None
+    return consumer.successor(Recording(function, (), {}, in_graph=False), site)
 
 
 def _culprits_at(node: Any) -> "Counter[Suspect] | None":
@@ -151,23 +137,23 @@ class _Hooks:
 
     def _nested_findings(self) -> int:
         """A checkpoint runs a whole backward pass within its node, and only hands on what that has found."""
-        return sum(finding.count for finding in self.suspect.reports[0].findings) if self.may_nest else 0
+        return sum(finding.count for finding in self.suspect.verdict.reports[0].findings) if self.may_nest else 0
 
     @never_compiled_alone
     def _before(self, incoming: object) -> None:
-        self.first_node, self.known = torch._C._autograd._get_sequence_nr(), self._nested_findings()
+        self.first_node, self.known = _compat.next_node_number(), self._nested_findings()
 
     @never_compiled_alone
     def _after(self, emitted: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
-        with torch._C.DisableTorchFunction():
+        with _compat.without_torch_functions():
             if torch.is_grad_enabled():
                 self._hook_next_order(emitted)
             is_watched = all(x is None or is_readable(x) for x in (*emitted, *incoming))
         if is_watched and self._nested_findings() == self.known:
-            with _unobserved():
+            with _compat.unobserved():
                 emitted, incoming = ([x if x is None else bare(x).detach() for x in xs] for xs in (emitted, incoming))
                 self._follow(self._judge(emitted, incoming), emitted)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _compat.backward_keeps_graph():
             self.suspect.nodes_to_run -= 1
             if self.suspect.nodes_to_run == 0:
                 self.suspect.release()
@@ -195,13 +181,13 @@ class _Hooks:
                 if culprits is not None:
                     culprits[suspect] += 1
             if suspect.bad_edges == 0:
-                suspect.acquit_of_gradient()
+                suspect.verdict.withdraw_if_of_gradient()
         arrived.clear()
 
     def _hook_next_order(self, emitted: Sequence[Tensor | None]) -> None:
         """Under `create_graph`, the nodes of a gradient belong to the line of the forward call."""
         call = copy.copy(self.suspect.call)
         call.forbid_replay()
-        heir = Suspect(call, self.suspect.site, self.suspect.reports)
-        heir.upstream = self.suspect.upstream
-        _hook_new_nodes(heir, [(x.grad_fn, x.output_nr) for x in emitted if x is not None], self.first_node)
+        call.ran_on_gradops = call.is_direct
+        roots = [(x.grad_fn, x.output_nr) for x in emitted if x is not None]
+        _hook_new_nodes(self.suspect.successor(call), roots, self.first_node)

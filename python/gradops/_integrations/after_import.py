@@ -44,7 +44,7 @@ def after_import(name: str, function: Callable[[], None]) -> None:
     def call() -> None:
         try:
             function()
-        except (AttributeError, ImportError, KeyError, TypeError) as error:
+        except (AttributeError, ImportError, KeyError, NotImplementedError, TypeError) as error:
             warnings.warn(f"gradops does not work with {name} of torch {torch.__version__}: {error!r}", stacklevel=1)
 
     if name in sys.modules:

@@ -43,7 +43,6 @@ def _follow_in_export(switch: Switch, routed: Collection[str]) -> None:
     """Export records a call before it reaches the patch's kernels, so it is offered to them first."""
 
     def offer(op: Any, args: Any, kwargs: Any) -> Any:
-        result = _compat.call_with_dispatch_key(op, "TESTING_ONLY_GenericMode", args, kwargs)
-        return args[0] if result is not None and op._schema.is_mutable else result
+        return _compat.call_with_dispatch_key(op, "TESTING_ONLY_GenericMode", args, kwargs)
 
     _compat.intercept_export(lambda op: op.name() in routed and switch.in_force(), offer)

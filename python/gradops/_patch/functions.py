@@ -70,7 +70,7 @@ def _softsign_code(input: Any) -> Any:
     return _gradops_softsign(input)
 
 
-def _replace(function: Any, with_code: Callable[..., Any], handler: Any) -> Any:
+def _replace(function: Any, with_code: Any, handler: Any) -> Any:
     """Returns a copy of the function as it was, which is also the handler's first argument."""
     if function.__closure__ or not function.__globals__["__name__"].startswith("torch."):
         warnings.warn(f"gradops.patch cannot route {function.__qualname__}, which is not torch's own", stacklevel=1)
