@@ -13,8 +13,8 @@ from torch import nn
 import gradops
 
 Scope = contextlib.AbstractContextManager[Any]
-NOT_ROUTED = ["x.shape", "x.view(2, 4)", "x[0]", "x.sum()", "torch.cumsum(x, dim=0)", "x + x", "F.dropout(x, 0.1)"]
-ROUTED = ["x.exp()", "x * x", "x.tanh()", "F.relu(x)"]
+NOT_ROUTED = ["x.shape", "x.view(2, 4)", "x[0]", "x.sum()", "torch.cumsum(x, dim=0)", "x + x", "x * 2", "F.relu(x)"]
+ROUTED = ["x.exp()", "x * x", "x.tanh()", "F.gelu(x)", "x.norm()"]
 
 
 def best_seconds(step: Callable[[], object], scopes: Sequence[Scope], calls: int, rounds: int) -> list[float]:
@@ -41,6 +41,8 @@ def main() -> None:
     for call in NOT_ROUTED + ROUTED:
         stock, patched = best_seconds(eval(f"lambda: {call}", names), scopes, 500, rounds)
         print(f"| `{call}` | {'yes' if call in ROUTED else 'no'} | {stock * 1e6:.1f} | {(patched - stock) * 1e6:.1f} |")
+    block = min(timeit.repeat("with patch(): pass", globals={"patch": gradops.patch}, number=500, repeat=rounds)) / 500
+    print(f"\nAn empty `with gradops.patch():` block takes {block * 1e6:.1f} us.")
 
     layer, tokens = nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu"), torch.randn(64, 4, 256)
     stock, patched, audited = best_seconds(

@@ -1,5 +1,6 @@
-"""One row for each way to call a reduction, beside the same in torch."""
+"""One row for each row op, beside the same in torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -14,11 +15,19 @@ def stock_angle(u, v, dim=-1):
     return 2 * torch.atan2(torch.linalg.vector_norm(u - v, dim=dim), torch.linalg.vector_norm(u + v, dim=dim))
 
 
-STOCK = {
-    "norm": torch.linalg.vector_norm,
-    "normalize": lambda x, dim=-1: F.normalize(x, dim=dim),
-    "logsumexp": torch.logsumexp,
-    "angle_between": stock_angle,
+@dataclass(frozen=True)
+class RowOp:
+    stock: Callable  # takes the op's options
+    calls: list  # the options of each way to call it. Every sweep adds a `dim` of its own
+    operands: int = 1
+    default_dim: int | None = -1  # None for all
+
+
+OPS = {
+    "norm": RowOp(torch.linalg.vector_norm, [{}, {"dim": -1}, {"dim": (-1, 0), "keepdim": True}], default_dim=None),
+    "normalize": RowOp(lambda x, dim=-1: F.normalize(x, dim=dim), [{}, {"dim": -2}]),
+    "logsumexp": RowOp(torch.logsumexp, [{"dim": -1}, {"dim": (-2, -1), "keepdim": True}]),
+    "angle_between": RowOp(stock_angle, [{}, {"dim": -2}], operands=2),
 }
 
 
@@ -37,14 +46,14 @@ class Case:
     on_any_input = __call__
 
     def in_torch(self, *operands):
-        return STOCK[self.name](*operands, **self.options)
+        return OPS[self.name].stock(*operands, **self.options)
 
     def reduced(self, rank):
-        dim = self.options.get("dim", range(rank) if self.name == "norm" else -1)
-        return [d % rank for d in ([dim] if isinstance(dim, int) else dim)]
+        dim = self.options.get("dim", OPS[self.name].default_dim)
+        return [d % rank for d in (range(rank) if dim is None else [dim] if isinstance(dim, int) else dim)]
 
     def random(self, shape, dtype=torch.float64, device="cpu", grad=False):
-        count = 2 if self.name == "angle_between" else 1
+        count = OPS[self.name].operands
         return [torch.randn(shape, dtype=torch.float64).to(device, dtype).requires_grad_(grad) for _ in range(count)]
 
     def operands(self, n, batch=(), dtype=torch.float64, device="cpu", grad=False):
@@ -52,15 +61,5 @@ class Case:
         return self.random((*batch, n + 1, n + 2), dtype, device, grad)
 
 
-CASES = [
-    Case("norm"),
-    Case("norm", {"dim": -1}),
-    Case("norm", {"dim": (-1, 0), "keepdim": True}),
-    Case("normalize"),
-    Case("normalize", {"dim": -2}),
-    Case("logsumexp", {"dim": -1}),
-    Case("logsumexp", {"dim": (-2, -1), "keepdim": True}),
-    Case("angle_between"),
-    Case("angle_between", {"dim": -2}),
-]
-NAMES = list(STOCK)
+CASES = [Case(name, options) for name, op in OPS.items() for options in op.calls]
+NAMES = list(OPS)

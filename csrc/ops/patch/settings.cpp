@@ -51,7 +51,7 @@ GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::st
   const auto settings =
       inherits ? std::static_pointer_cast<Settings>(ThreadLocals::get(kKey)) : interned(answer.settings.value_or(""));
   // The engine copies each entry for each node. It has threads only for GPUs, so a build without them leaves none.
-  if (!in_backward && backends::cuda::kBuilt) is_idle ? ThreadLocals::erase(kKey) : ThreadLocals::set(kKey, settings);
+  if (!in_backward && backends::cuda::kBuilt) ThreadLocals::set(kKey, settings);
   cache = {answer.may_be_cached ? now : Situation{}, settings.get()};
   return *settings;
 }

@@ -16,6 +16,24 @@ TYPES = [torch.float32, torch.float64]
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 each_size = pytest.mark.parametrize("n", SIZES)
 each_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
+TAKE_COMPLEX = {
+    *[
+        "diag",
+        "tril",
+        "triu",
+        "trace",
+        "cross",
+        "inv",
+        "inverse",
+        "inv_ex",
+        "solve",
+        "solve_ex",
+        "cholesky",
+        "cholesky_ex",
+        "det",
+        "slogdet",
+    ]
+}
 BY_NAME = {case.name: case for case in CASES}
 
 
@@ -87,8 +105,8 @@ def test_other_types(device, case):
     whole = [(8 * x).round().long() for x in case.operands(3, (2,), device=device)]
     assert_same(case(*whole), case(*(x.float() for x in whole)))
     operands = [x.to(torch.complex128) for x in case.operands(3, device=device)]
-    if case.name in ("gesv", "potrf"):
-        with pytest.raises(TypeError, match=f"gradops.linalg.{case.name}: . has the type Complex"):
+    if case.name not in TAKE_COMPLEX:
+        with pytest.raises(TypeError, match=f"gradops.linalg.{case.name}: \\w+ has the type Complex"):
             case(*operands)
     else:
         torch.testing.assert_close(case(*operands), case.in_torch(*operands))

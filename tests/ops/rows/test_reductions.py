@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import assert_same, assert_same_at_any_thread_count, fake_cuda_autocast, samples_of, value_and_gradients
 from op_table import FLOAT_TYPES
-from reduction_table import CASES, NAMES, Case
+from reduction_table import CASES, NAMES, OPS, Case
 from torch import func
 
 import gradops
@@ -77,7 +77,7 @@ def test_same_bits_at_any_thread_count(name, shape, dim):
     assert_same_at_any_thread_count(case, operands)
 
 
-@each_name
+@pytest.mark.parametrize("name", ["norm", "normalize", "logsumexp", "angle_between"])
 def test_ten_million_terms(target, name):
     """Terms of one sign and size are the worst case of a running sum."""
     case, ramp = Case(name, {"dim": 0}), torch.arange(10**7, device=target) % 7
@@ -214,7 +214,7 @@ def test_types_layouts_and_broadcasting(target):
 @pytest.mark.skipif(not _build_info.CUDA, reason="gradops was built without CUDA")
 def test_cuda_autocast_gives_float32(name):
     with fake_cuda_autocast():
-        operands = [torch.empty(4, dtype=torch.float16, device="cuda")] * (1 + (name == "angle_between"))
+        operands = [torch.empty(4, dtype=torch.float16, device="cuda")] * OPS[name].operands
         assert Case(name, {"dim": 0})(*operands).dtype == torch.float32
 
 
