@@ -25,9 +25,9 @@ constexpr patch::Interpreter kInterpreter{
       auto [settings, may_be_cached] = find_settings(may_inherit).cast<std::pair<std::optional<std::string>, bool>>();
       return {std::move(settings), may_be_cached};
     },
-    [](const std::vector<PyObject*>& tensors, bool is_pointwise) {
+    [](const std::vector<PyObject*>& tensors, bool may_be_sharded) {
       const py::gil_scoped_acquire gil;
-      return accepts(std::vector<py::handle>(tensors.begin(), tensors.end()), is_pointwise).cast<bool>();
+      return accepts(std::vector<py::handle>(tensors.begin(), tensors.end()), may_be_sharded).cast<bool>();
     }};
 
 void add_patch(py::module_& module) {
@@ -43,6 +43,7 @@ void add_patch(py::module_& module) {
     return patch::start_routing(kInterpreter);
   });
   module.def("settings_changed", &patch::settings_changed);
+  module.def("count_recomputation", &patch::count_recomputation);
   module.def("settings_in_force", &patch::words_in_force);
 }
 

@@ -35,16 +35,16 @@ template <int kBits, class V> GRADOPS_INLINE V open_uniform(typename V::Bits wor
 }
 
 // A Gamma(a, 1) draw is base * exp(log_factor).
-template <class V> struct GammaDraw {
+template <class V> struct DrawnGamma {
   V base, log_factor;
 };
 
 // Marsaglia and Tsang (2000), in double. A shape under 1 is raised by 1, and the draw multiplied by U^(1 / a).
-template <class V> GRADOPS_OUTLINE GammaDraw<V> draw_gamma(V a, V counter) {
+template <class V> GRADOPS_OUTLINE DrawnGamma<V> draw_gamma(V a, V counter) {
   using Bits = typename V::Bits;
   const auto raised = a < 1;
   const V d = select(raised, a + 1, a) - 1.0 / 3, c = (1.0 / 3) / sqrt(d);
-  GammaDraw<V> draw{select(a > 0, a, kNan), 0};
+  DrawnGamma<V> draw{select(a > 0, a, kNan), 0};
   auto open = (a > 0) & is_finite(a);
   // An attempt fails less than once in 20, so the bound only rules out an endless loop.
   for (uint64_t attempt = 1; attempt <= 64 && any(open); ++attempt) {

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import builtins
 import importlib.metadata
 import importlib.util
 import os
@@ -88,13 +89,18 @@ def _run_as_main(command: list[str], is_module: bool) -> None:
         sys.argv[0] = spec.origin
     elif sys.path[0] != os.path.abspath(command[0]):
         main.__spec__ = main.__package__ = None  # as in any script. multiprocessing then finds it by its file
-    exec(spec.loader.get_code(spec.name), vars(main))
+    vars(main)["__builtins__"] = builtins
+    if main.__spec__ is None and isinstance(spec.loader, SourceFileLoader):  # get_code might find stale bytecode
+        exec(spec.loader.source_to_code(spec.loader.get_data(spec.origin), spec.origin), vars(main))
+    else:
+        exec(spec.loader.get_code(spec.name), vars(main))
 
 
 def _print_table(report: object) -> None:
     """A file's name may have letters that the terminal's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+    stream = sys.stderr if sys.stdout.closed else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _main(arguments: list[str]) -> None:

@@ -101,6 +101,40 @@ def test_two_processes(check, tmp_path):
     torch.multiprocessing.spawn(worker, (check, tmp_path / "store"), nprocs=2)
 
 
+QUIET = """
+import contextlib, torch, gradops
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+mesh, strided = init_device_mesh("cpu", (2, 2)), [_StridedShard(0, split_factor=2), Shard(0)]
+
+def outcome(function, placements, scope=contextlib.nullcontext()):
+    x = DTensor.from_local(torch.rand(4, 3, 3), mesh, placements, run_check=False).requires_grad_()
+    with CommDebugMode() as traffic, scope:
+        y = function(x)
+        (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    return traffic.get_total_counts(), y.placements, gradient.placements
+
+def with_norm(x):
+    return x * x.detach().norm()  # torch's backward of norm fails on some of these
+
+for placements in [strided, [Shard(0), Shard(1)], [Partial(), Shard(2)], [Replicate(), Shard(1)]]:
+    for function in [torch.sqrt, lambda x: x * x, lambda x: x * 2.0, torch.tanh, with_norm]:
+        stock, patched = outcome(function, placements), outcome(function, placements, gradops.patch())
+        assert patched[0] <= stock[0] and patched[1] == stock[1], (placements, stock, patched)
+for function in [gradops.sqrt, lambda x: gradops.hypot(x, x), lambda x: gradops.norm(x, 1), gradops.normalize]:
+    assert outcome(function, strided) == (0, tuple(strided), tuple(strided))
+"""
+
+
+def test_shards_stay_where_torch_leaves_them():
+    assert_runs(QUIET)
+
+
 def test_dtensor_imported_before_gradops():
     assert_runs("""
 import torch, torch.distributed.tensor as dtensor, gradops

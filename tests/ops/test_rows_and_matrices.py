@@ -127,3 +127,17 @@ def test_export(tmp_path, case):
     torch.export.save(program.run_decompositions(), tmp_path / "case.pt2")
     operands = case.operands(4, (9,))
     assert_same(torch.export.load(tmp_path / "case.pt2").module()(operands), case(*operands))
+
+
+def test_a_result_is_no_view(case):
+    """A view would lose its hook to an in-place op, or refuse that op."""
+    for n in [3, 17]:
+        assert not case(*case.operands(n, (2,), grad=True))._is_view()
+
+
+def test_each_gradient_alone(case):
+    operands = case.operands(3, (2,))
+    expected = value_and_gradients(case, operands)[1:]
+    for k, x in enumerate(operands):
+        (got,) = value_and_gradients(lambda x, k=k: case(*operands[:k], x, *operands[k + 1 :]), [x])[1:]
+        torch.testing.assert_close(got, expected[k], rtol=1e-13, atol=1e-14)

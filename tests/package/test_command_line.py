@@ -1,5 +1,6 @@
 """python -m gradops"""
 
+import os
 import re
 import subprocess
 import sys
@@ -30,9 +31,11 @@ def gradops_command(tmp_path):
     (tmp_path / "code/train.py").write_text(SCRIPT)
     (tmp_path / "code/beside.py").write_text("ORIGIN = 0.0")
 
-    def run(*arguments, folder="."):
-        command = [sys.executable, "-m", "gradops", *arguments]
-        return subprocess.run(command, cwd=tmp_path / folder, capture_output=True, text=True, timeout=600)
+    def run(*arguments, folder=".", **variables):
+        command, environment = [sys.executable, "-m", "gradops", *arguments], os.environ | variables
+        return subprocess.run(
+            command, cwd=tmp_path / folder, env=environment, capture_output=True, text=True, timeout=600
+        )
 
     return run
 
@@ -47,6 +50,38 @@ def test_audit_reports_on_a_script_that_fails_and_on_its_threads(gradops_command
 def test_run_takes_a_module_and_options(gradops_command):
     result = gradops_command("run", "--skip", "tanh,exp", "-m", "train", "--skip", folder="code")
     assert (result.returncode, result.stdout) == (3, "__main__ ['--skip'] 0.0\n"), result.stderr
+
+
+LATE_PICKLES = """\
+import atexit, pickle, sys, threading
+class Net: pass
+def save(when): print(when, type(pickle.loads(pickle.dumps(Net()))) is Net, sys.argv[1:])
+atexit.register(save, "exit")
+threading.Thread(target=lambda: threading.main_thread().join() or save("thread")).start()
+"""
+
+
+@pytest.mark.parametrize(
+    "spelling", [["code/__main__.py"], ["code"], ["-m", "code_too"]], ids=["file", "folder", "package"]
+)
+def test_the_script_is_main_until_the_process_ends(gradops_command, tmp_path, spelling):
+    (tmp_path / "code_too").mkdir()
+    for folder in ["code", "code_too"]:
+        (tmp_path / folder / "__main__.py").write_text(LATE_PICKLES)
+    result = gradops_command("run", *spelling, "x")
+    assert result.stdout == "thread True ['x']\nexit True ['x']\n", result.stderr
+
+
+def test_the_table_survives_an_encoding_that_lacks_its_letters(gradops_command, tmp_path):
+    (tmp_path / "code/train.py").rename(tmp_path / "code/\u03b1.py")
+    result = gradops_command("audit", "code/\u03b1.py", PYTHONIOENCODING="ascii")
+    assert re.search(r"^code/\\u03b1.py:6 +hypot", result.stdout, re.MULTILINE), result.stderr
+
+
+def test_a_script_leaves_no_bytecode_that_could_go_stale(gradops_command, tmp_path):
+    (tmp_path / "alone.py").write_text("print(__builtins__.__name__)")
+    assert gradops_command("run", "alone.py", PYTHONDONTWRITEBYTECODE="").stdout == "builtins\n"
+    assert not (tmp_path / "__pycache__").exists()
 
 
 def test_info(capsys):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_runs, assert_same, value_and_gradients
+from helpers import assert_runs, assert_same, ran_on_gradops, value_and_gradients
 from patching import SLOPE_OF_TANH_AT_10, STOCK, block, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -120,8 +120,8 @@ def test_export_sees_every_spelling(strict):
         program = torch.export.export(Spellings(), (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=strict)
         expected = value_and_gradients(Spellings(), [larger])
     assert gradops_calls(program.graph) == [
-        *["_sigmoid_from_output", "asin", "_sqrt_from_output", "log_sigmoid", "_reciprocal_from_output", "_rows_norm"],
-        *["_matrices_inv", "_matrices_lu", "_matrices_det", "_rows_normalize_from_output"],
+        *["_sigmoid_from_output", "asin", "_sqrt_from_output", "log_sigmoid", "_reciprocal_from_output", "_along"],
+        *["_matrices_inv", "_matrices_lu", "_matrices_det", "_along"],
     ]
     torch.testing.assert_close(value_and_gradients(program.module(), [larger]), expected)
     assert gradops_calls(torch.export.export(Spellings(), (x,), strict=strict).graph) == []
@@ -194,3 +194,26 @@ def test_torchscript_reads_a_function_that_the_patch_has_replaced():
 
     with gradops.patch():
         torch.testing.assert_close(torch.jit.script(unit)(leaf(3, 1)), torch.tensor([3, 2]) / 13**0.5)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_takes_matrices_of_any_size(strict):
+    class Algebra(nn.Module):
+        def forward(self, a):
+            return torch.linalg.inv(a) * a.det() + torch.linalg.cholesky(a)
+
+    size, large = torch.export.Dim("size", min=2, max=64), torch.eye(20) + 0.01
+    with gradops.patch():
+        program = torch.export.export(Algebra(), (torch.eye(3),), dynamic_shapes=[{0: size, 1: size}], strict=strict)
+    torch.testing.assert_close(program.module()(large), Algebra()(large))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.parametrize("function", [lambda x: x.norm(), lambda x: x.logsumexp(0), lambda x: F.normalize(x, dim=1)])
+def test_a_trace_takes_tensors_of_any_rank(function):
+    with gradops.patch():
+        traced = torch.jit.trace(function, torch.rand(2, 2))
+    x = torch.rand(2, 3, 4, requires_grad=True)
+    assert ran_on_gradops(traced(x))
+    torch.testing.assert_close(traced(x), function(x))

@@ -391,3 +391,14 @@ def test_a_hidden_output_of_torch_serves_only_its_own_backward():
     expected = function(a, b)
     with gradops.patch():
         torch.testing.assert_close(function(a, b), expected)
+
+
+def test_a_factor_that_failed_is_finite_and_can_be_masked():
+    def masked(a):
+        factor, info = torch.linalg.cholesky_ex(a)
+        return factor * (info == 0)[:, None, None]
+
+    a = torch.stack([torch.eye(3) + 1, torch.eye(3) - 0.6])
+    expected = value_and_gradients(masked, [a])
+    with gradops.patch():
+        torch.testing.assert_close(value_and_gradients(masked, [a]), expected)

@@ -12,7 +12,7 @@ import torch
 from helpers import ran_on_gradops, value_and_gradients
 from patching import ALL, SLOPE_OF_TANH_AT_10, STOCK, block, in_thread, leaf, routed
 from torch import distributions, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gradops
 from gradops import _build_info
@@ -192,6 +192,8 @@ def test_decorating_a_module_gives_a_module():
     assert patched.train() is patched and plain.training and patched.append == plain.append
     for module in [patched, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))]:
         assert ran_on_gradops(module(torch.ones(2)))
+    patched.temperature = 5
+    assert plain.temperature == 5
     assert not ran_on_gradops(plain(torch.ones(2)))
 
 
@@ -272,3 +274,46 @@ def test_a_backward_pass_in_a_thread_of_the_engine_inherits_the_patch():
     with gradops.patch(only="tanh"):
         Nest.apply(leaf(1), 70).backward()
     assert list(seen.values()) == [["tanh"]] * 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts([])},
+    ],
+    ids=["reentrant", "plain", "selective"],
+)
+def test_a_checkpoint_recomputes_its_constants_to_the_bit(options):
+    constant, x = torch.randn(1000), torch.ones(1000, requires_grad=True)
+
+    def scale(x):
+        with torch.no_grad():
+            factor = constant.sigmoid()
+        return x * (factor * constant.cos())
+
+    with gradops.patch():
+        y = checkpoint(scale, x, **options)
+        y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def test_a_generator_takes_its_block_to_another_thread_or_task():
+    generator = stepping(gradops.patch(only="sqrt"))
+    assert [next(generator), in_thread(lambda: next(generator)), in_thread(routed)] == [["sqrt"], ["sqrt"], []]
+    in_thread(generator.close)
+
+    async def steps():
+        with gradops.patch():
+            yield routed()
+            yield routed()
+
+    async def in_separate_tasks(generator):
+        seen = [await asyncio.ensure_future(anext(generator)) for _ in range(2)]
+        await generator.aclose()
+        return seen
+
+    assert asyncio.run(in_separate_tasks(steps())) == [ALL, ALL]
+    with pytest.raises(TypeError, match="can decorate only"):
+        gradops.patch()(steps)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import value_and_gradients
 
 import gradops
 
@@ -76,3 +77,37 @@ def test_pickled_patches_keep_their_choice_of_ops(path):
 def test_a_stored_file_names_no_folder(path):
     with zipfile.ZipFile(path) as archive:
         assert [name for name in archive.namelist() if re.search(rb"/\w+/\w+\.py", archive.read(name))] == []
+
+
+def test_the_private_backward_ops_of_format_1():
+    """A stored training graph may name them. Each tensor was a matrix, and a reduction kept its dimensions."""
+    ops, (a, b, grad) = torch.ops.gradops, torch.randn(3, 2, 3, 3, dtype=torch.float64)
+    x, lu, pivots, info = ops._solve_ex(a, b, "")
+    factors = torch.linalg.lu_factor(a)
+    torch.testing.assert_close(
+        [lu.mT, pivots, info], [factors.LU, factors.pivots[..., None].double(), 0 * a[:, :1, :1]]
+    )
+    u, v, number = a[..., :1], b[..., :1], grad[..., :1]
+    spd = a @ a.mT + torch.eye(3)
+    for got, function, operands, given in [
+        (ops._solve_backward(lu, pivots, grad, x, ""), torch.linalg.solve, [a, b], grad),
+        ([ops._inv_backward(grad, a.inverse(), "")], torch.inverse, [a], grad),
+        ([ops._cholesky_backward(grad, torch.linalg.cholesky(spd), "")], torch.linalg.cholesky, [spd], grad),
+        ([ops._cofactors(a, lu, pivots, "")], torch.det, [a], None),
+        ([ops._cofactors_ex(a, lu, pivots, "")], torch.det, [a], None),
+        ([ops._inverse_transpose(lu, pivots, "")], lambda a: a.slogdet()[1], [a], None),
+        (ops._cross_backward(number, u, v, ""), lambda u, v: torch.linalg.cross(u, v, dim=-2), [u, v], number),
+        ([ops._norm_backward(a, number, [-1])], lambda a: a.norm(dim=-1, keepdim=True), [a], number),
+        ([ops._logsumexp_backward(a, number, [-1])], lambda a: a.logsumexp(-1, True), [a], number),
+        ([ops._logsumexp_slope(a, [-1])], lambda a: a.logsumexp(-1), [a], None),
+        ([ops._normalize_backward(a, grad, [-1])], lambda a: a / a.norm(dim=-1, keepdim=True), [a], grad),
+        (ops._angle_between_backward(a, b, number, [-1]), angle, [a, b], number),
+        ([ops._angle_between_slope(a, b, [-1])], lambda a: angle(a, b), [a], None),
+    ]:
+        torch.testing.assert_close(list(got), value_and_gradients(function, operands, given)[1:])
+    with pytest.raises(torch.linalg.LinAlgError, match="its title: the matrix at the batch index"):
+        ops._inv(0 * a, "its title")
+
+
+def angle(u, v):
+    return torch.cosine_similarity(u, v, -1).acos()[..., None]

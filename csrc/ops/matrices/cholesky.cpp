@@ -16,7 +16,7 @@ Tensors large(const Call& call) {
   const auto [turned, info] = at::linalg_cholesky_ex(transposed_if(turns, call["a"]), upper != turns);
   const Tensor factor = transposed_if(turns, turned);
   const int* numbers = info.const_data_ptr<int>();
-  if (call.option("nan_fails").toBool() ||
+  if (call.option("fails_as_torch").toBool() ||
       (info.is_cpu() && std::none_of(numbers, numbers + info.numel(), std::identity()))) {
     return {factor, info};
   }
@@ -60,7 +60,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
 
 KernelCall private_call(const Call& call, const Tensor& a, bool raises) {
   return fallible_call(call, raises, "cholesky",
-                       {a, call.option("upper"), /*nan_fails=*/false, /*by_columns=*/call.option("upper")});
+                       {a, call.option("upper"), /*fails_as_torch=*/false, /*by_columns=*/call.option("upper")});
 }
 
 // potrf factors the symmetric matrix that one triangle stands for.
@@ -81,8 +81,8 @@ Tensors potrf_backward(const Call& call, const Tensor& grad) {
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot a{"a", "nn"}, factor{"factor", "nn", {}, Slot::kAsOptionSays};
-  // `nan_fails` is for patch(): in torch a NaN is a failure, and models that retry count on that.
-  const char* options = "bool upper=False, bool nan_fails=False, bool by_columns=False";
+  // `fails_as_torch` is for patch(): models count on a NaN being a failure, and on a failed factor being finite.
+  const char* options = "bool upper=False, bool fails_as_torch=False, bool by_columns=False";
   define(library, {.name = "cholesky", .operands = {a}, .outputs = {factor, kInfo}, .options = options},
          by<Cholesky>(large, "is not positive definite: it fails at the leading minor of order"),
          {{{"factor"}}, backward, tangent});

@@ -41,7 +41,7 @@ c10::Scalar unwrap_number(const Tensor& wrapped) {
   return *wrapped.const_data_ptr<int64_t>();
 }
 
-Coverage coverage_of(Arguments arguments, bool is_pointwise) {
+Coverage coverage_of(Arguments arguments, bool may_be_sharded) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kMayBeSubclass{Python, FuncTorchGradWrapper}, kSpecial{Negative, Functionalize};
   bool has_float = false, has_subclass = false, is_special = false;
@@ -60,7 +60,7 @@ Coverage coverage_of(Arguments arguments, bool is_pointwise) {
     for (const IValue& x : arguments) {
       if (x.isTensor() && python_object_of(x.toTensor())) objects.push_back(python_object_of(x.toTensor()));
     }
-    return interpreter.accepts(objects, is_pointwise) ? Coverage::kSpecial : Coverage::kNone;
+    return interpreter.accepts(objects, may_be_sharded) ? Coverage::kSpecial : Coverage::kNone;
   }
   return is_special || is_within_transform() || c10::impl::dispatch_mode_enabled() ? Coverage::kSpecial
                                                                                    : Coverage::kOrdinary;

@@ -15,6 +15,6 @@ enum class Coverage { kNone, kSpecial, kOrdinary };
 
 // Real dense tensors, of which one is a float: integers alone have no gradient, and torch keeps their type. They are
 // special if a subclass, a transform or a mode has to see each op on them.
-Coverage coverage_of(Arguments arguments, bool is_pointwise);
+Coverage coverage_of(Arguments arguments, bool may_be_sharded);
 
 }  // namespace gradops::ops::patch

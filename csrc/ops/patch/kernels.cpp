@@ -14,7 +14,7 @@ namespace {
 using c10::DispatchKey, c10::DispatchKeySet;
 
 // Where a kernel sits among the dispatch keys.
-struct Place {
+struct Station {
   const Route& route;
   bool is_for_inference;  // which skips the autograd keys
 
@@ -27,22 +27,22 @@ struct Place {
 };
 
 // For the signatures of the cheapest ops. Boxing their arguments would slow them, even with no patch on.
-template <class Result, class... Parameters> torch::CppFunction unboxed_as(Place place) {
-  const auto aten = place.route.aten.typed<Result(Parameters...)>();
-  const bool changes_values = place.route.changes == Changes::kValues;
-  return torch::CppFunction([place, aten, changes_values](DispatchKeySet keys, Parameters... arguments) -> Result {
+template <class Result, class... Parameters> torch::CppFunction unboxed_as(Station station) {
+  const auto aten = station.route.aten.typed<Result(Parameters...)>();
+  const bool changes_values = station.route.changes == Changes::kValues;
+  return torch::CppFunction([station, aten, changes_values](DispatchKeySet keys, Parameters... arguments) -> Result {
     const auto is_differentiated = [](const auto& x) {
       if constexpr (std::is_same_v<decltype(x), const Tensor&>)
         return x.defined() && (is_recorded(x) || has_tangent(x));
       return false;
     };
     // offer() would say the same, but most calls come from a backward pass, and need not be boxed for that.
-    const bool takes_call = place.takes_call() && (changes_values || (is_differentiated(arguments) || ...));
-    if (!takes_call) return aten.redispatch(place.onward(keys), arguments...);
-    Outcome outcome = offer(place.route, {IValue(arguments)...}, /*is_traced=*/false);
+    const bool takes_call = station.takes_call() && (changes_values || (is_differentiated(arguments) || ...));
+    if (!takes_call) return aten.redispatch(station.onward(keys), arguments...);
+    Outcome outcome = offer(station.route, {IValue(arguments)...}, /*is_traced=*/false);
     if (outcome.outputs.empty()) {
       const Unrouted unrouted(outcome.stays_whole);
-      return aten.redispatch(place.onward(keys), arguments...);
+      return aten.redispatch(station.onward(keys), arguments...);
     }
     if constexpr (std::is_reference_v<Result>) {
       return std::get<0>(std::tie(arguments...));
@@ -52,9 +52,9 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Place
   });
 }
 
-template <class... Rest> torch::CppFunction unboxed(Place place) {
-  return place.route.overwrites ? unboxed_as<Tensor&, Tensor&, const Rest&...>(place)
-                                : unboxed_as<Tensor, const Tensor&, const Rest&...>(place);
+template <class... Rest> torch::CppFunction unboxed(Station station) {
+  return station.route.overwrites ? unboxed_as<Tensor&, Tensor&, const Rest&...>(station)
+                                  : unboxed_as<Tensor, const Tensor&, const Rest&...>(station);
 }
 
 // Replaces the arguments on the stack with gradops' outputs, or else calls `pass_on`.
@@ -70,16 +70,16 @@ void offer_stack(const Route& route, Stack& stack, bool is_traced, c10::function
 }
 
 torch::CppFunction eager_kernel(DispatchKey key, const Route& route) {
-  const Place place{route, key == DispatchKey::BackendSelect};
+  const Station station{route, key == DispatchKey::BackendSelect};
   std::string types = route.aten.schema().returns().size() == 1 ? "" : "several:";
   for (const c10::Argument& argument : route.aten.schema().arguments()) types += argument.type()->str() + " ";
-  if (types == "Tensor ") return torch::dispatch(key, unboxed<>(place));
-  if (types == "Tensor Tensor ") return torch::dispatch(key, unboxed<Tensor>(place));
-  if (types == "Tensor Scalar ") return torch::dispatch(key, unboxed<c10::Scalar>(place));
-  if (types == "Tensor Tensor Scalar ") return torch::dispatch(key, unboxed<Tensor, c10::Scalar>(place));
-  return boxed(key, [place](DispatchKeySet keys, Stack& stack) {
-    const auto pass_on = [&] { place.route.aten.redispatchBoxed(place.onward(keys), &stack); };
-    place.takes_call() ? offer_stack(place.route, stack, /*is_traced=*/false, pass_on) : pass_on();
+  if (types == "Tensor ") return torch::dispatch(key, unboxed<>(station));
+  if (types == "Tensor Tensor ") return torch::dispatch(key, unboxed<Tensor>(station));
+  if (types == "Tensor Scalar ") return torch::dispatch(key, unboxed<c10::Scalar>(station));
+  if (types == "Tensor Tensor Scalar ") return torch::dispatch(key, unboxed<Tensor, c10::Scalar>(station));
+  return boxed(key, [station](DispatchKeySet keys, Stack& stack) {
+    const auto pass_on = [&] { station.route.aten.redispatchBoxed(station.onward(keys), &stack); };
+    station.takes_call() ? offer_stack(station.route, stack, /*is_traced=*/false, pass_on) : pass_on();
   });
 }
 

@@ -10,12 +10,13 @@ namespace {
 
 bool is_full_precision(const Tensor& x) { return x.scalar_type() == at::kFloat || x.scalar_type() == at::kDouble; }
 
-// A larger matrix would only go back to torch's LAPACK.
+// A larger matrix would only go back to torch's LAPACK. Asking a symbolic size would bind an exported program to the
+// answer.
 bool takes_square(const Request& r) {
   const Tensor& a = r.tensor(0);
   const IValue checks = r.find("check_errors");
   return is_full_precision(a) && a.dim() >= 2 && !(checks.isBool() && checks.toBool()) &&
-         (r.settings.is_named || less(a.sym_size(-1), kernels::matrices::kLargestSize + 1));
+         (r.settings.is_named || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
 }
 
 Tensors public_op(const char* name, Stack arguments) {
@@ -39,7 +40,7 @@ Tensors solve(const Request& r) {
 
 Tensors cholesky(const Request& r) {
   if (!takes_square(r)) return {};
-  return matrices::call("cholesky", {r.tensor(0), r.find("upper"), /*nan_fails=*/true, /*by_columns=*/true});
+  return matrices::call("cholesky", {r.tensor(0), r.find("upper"), /*fails_as_torch=*/true, /*by_columns=*/true});
 }
 
 Tensors cholesky_or_raise(const Request& r) {

@@ -13,10 +13,15 @@ bool is_differentiated(const IValue& x) {
 }
 bool is_subclass(const IValue& x) { return x.isTensor() && x.toTensor().key_set().has(c10::DispatchKey::Python); }
 
+thread_local int recomputations = 0;
+
 // Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
 // and so do the elementwise ops that a compiler could fuse.
 bool wants_values(const Route& route, Arguments arguments) {
-  return route.changes == Changes::kValues && torch::autograd::get_current_graph_task_id() < 0 &&
+  const auto is_backward_formula = [] {
+    return torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled() && recomputations == 0;
+  };
+  return route.changes == Changes::kValues && !is_backward_formula() &&
          !(route.is_pointwise && std::ranges::any_of(arguments, is_subclass));
 }
 
@@ -27,7 +32,7 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_trace
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
   const Settings& settings = settings_in_force();
   if (!settings.routes[route.op]) return {{}, true};
-  const Coverage coverage = coverage_of(arguments, route.is_pointwise);
+  const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites);
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, differentiated};
 
   const Unrouted unrouted;
@@ -43,6 +48,8 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_trace
     return {{}, true};  // torch takes the call, or raises the error that its callers know
   }
 }
+
+void count_recomputation(int change) { recomputations += change; }
 
 bool awaits_autocast(const c10::OperatorHandle& aten) {
   return std::ranges::any_of(std::array{c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}, [&](auto key) {

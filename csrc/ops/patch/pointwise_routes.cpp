@@ -125,6 +125,7 @@ Tensors ldexp(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
   if (!x.is_floating_point() || (y.is_floating_point() && y.dtype() != x.dtype())) return {};
   if (x.sym_sizes() != y.sym_sizes() && !(x.is_contiguous_or_false() && y.is_contiguous_or_false())) return {};
+  if (y.requires_grad() && !r.settings.is_named) return {};  // the op would save two copies, and torch its result
   return apply(r, "ldexp", {y.requires_grad() ? copy_unless_number(r, 0) : x, copy_unless_number(r, 1)});
 }
 

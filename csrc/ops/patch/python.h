@@ -22,7 +22,7 @@ struct Interpreter {
   std::pair<uint64_t, uint64_t> (*context)();
   Answer (*find_settings)(bool may_inherit);
   // Whether these tensors, of which some are subclasses or wrapped by torch.func, can run gradops' ops.
-  bool (*accepts)(const std::vector<_object*>& tensors, bool is_pointwise);
+  bool (*accepts)(const std::vector<_object*>& tensors, bool may_be_sharded);
 };
 
 // Registers the patch's kernels with ATen's ops, and returns the full names of those. Call it once.
@@ -32,6 +32,9 @@ std::vector<std::string> start_routing(Interpreter interpreter);
 // may give this thread's settings, to spare the question.
 void settings_changed(bool is_idle, std::optional<std::string> known);
 const std::string& words_in_force();
+
+// +1 as a checkpoint begins to run its forward code again in this thread, and -1 as it ends.
+void count_recomputation(int change);
 
 // One name that `only` and `skip` take.
 struct RoutedOp {

@@ -1,15 +1,33 @@
 // The routes of the reductions.
+#include "ops/core/registration.h"
 #include "ops/patch/route.h"
 #include "ops/rows/row_op.h"
 
 namespace gradops::ops::patch {
 namespace {
 
-Tensors reduce(const Request& r, const char* name, const Tensor& x, const Stack& options = {}) {
-  const c10::DimVector dims = rows::read_dims(name, r.find("dim"), x.dim());
-  Stack arguments{x, c10::IntArrayRef(dims), r.find("keepdim").isBool() && r.find("keepdim").toBool()};
-  arguments.insert(arguments.end(), options.begin(), options.end());
-  return rows::op_named(name).call(std::move(arguments));
+// Runs a row op of one operand, with `dim` as torch spells it. A trace holds this op, and so does not fix the rank.
+Stack along(Stack given) {
+  const std::string& name = given[1].toStringRef();
+  const KernelOp& op = rows::op_named(name);
+  TORCH_CHECK(op.operands.size() == 1 && given[0].toTensor().defined(), op.title, ": _along takes ops of one tensor");
+  const c10::DimVector dims = rows::read_dims(op.title, given[2], given[0].toTensor().dim());
+  Stack arguments{given[0], c10::IntArrayRef(dims), given[3]};
+  if (!given[4].isNone()) {  // to TorchScript, a flag is no Scalar
+    const bool is_flag = op.declared().back().type()->kind() == c10::TypeKind::BoolType;
+    arguments.push_back(is_flag ? IValue(given[4].toScalar().toBool()) : given[4]);
+  }
+  return {op.call(std::move(arguments))[0]};
+}
+
+std::optional<c10::OperatorHandle> along_op;
+
+Tensors reduce(const Request& r, const char* name, const Tensor& x, const IValue& option = {}) {
+  Stack arguments{x, name, r.find("dim"), r.find("keepdim").isBool() && r.find("keepdim").toBool(), option};
+  if (r.is_ordinary) return tensors_of(along(std::move(arguments)));
+  rows::read_dims(name, arguments[2], x.dim());  // so that an error leads back to torch
+  along_op->callBoxed(arguments);
+  return tensors_of(arguments);
 }
 
 // With a wider `dtype` the op would save a copy of x, which torch does not.
@@ -19,7 +37,7 @@ Tensors norm(const Request& r) {
   const bool is_euclidean = order.isNone() || ((order.isInt() || order.isDouble()) && order.toScalar().equal(2));
   const bool may_widen = r.settings.is_named && at::isFloatingType(type) && c10::promoteTypes(own, type) == type;
   if (!is_euclidean || (type != own && !may_widen)) return {};
-  return reduce(r, "norm", type == own ? r.tensor(0) : r.tensor(0).to(type), {/*drops_at_zero=*/true});
+  return reduce(r, "norm", type == own ? r.tensor(0) : r.tensor(0).to(type), /*drops_at_zero=*/1);
 }
 
 Tensors logsumexp(const Request& r) {
@@ -28,6 +46,11 @@ Tensors logsumexp(const Request& r) {
 }
 
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  along_op =
+      define_composite(library, "_along(Tensor x, str op, int[]? dim, bool keepdim, Scalar? option) -> Tensor", along);
+}
 
 void add_row_routes(Table& table) {
   table.add(

@@ -14,20 +14,21 @@ _OF_COMPILERS = ("FakeTensor", "FunctionalTensor")
 
 
 @_compat.never_compiled_alone
-def accepts(tensors: Iterable[Tensor], is_pointwise: bool) -> bool:
+def accepts(tensors: Iterable[Tensor], may_be_sharded: bool) -> bool:
     """A subclass that runs ops itself knows only torch's, unless it is one of torch's that we support."""
-    shardings = set()
+    shardings, are_distributed = set(), set()
     for tensor in tensors:
         x: Any = _compat.without_transforms(tensor)
+        are_distributed.add(type(x).__name__ == "DTensor")
         if type(x).__name__ == "DTensor":
-            if not is_pointwise or any(placement.is_partial() for placement in x.placements):
+            if not may_be_sharded or any(placement.is_partial() for placement in x.placements):
                 return False  # torch may finish these without gathering
             if not all(placement.is_replicate() for placement in x.placements):
                 shardings.add((x.placements, x.ndim))
             x = _compat.local_tensor_of(x)
         if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not _is_known(x):
             return False
-    return len(shardings) < 2
+    return len(shardings) < 2 and len(are_distributed) < 2
 
 
 def _is_known(x: Tensor) -> bool:

@@ -33,7 +33,9 @@ def _takes(op: str, x: Any) -> bool:
     return isinstance(x, Tensor) and has_word(op) and not has_torch_function([x]) and is_plain_float(x)
 
 
-def _normalize(stock: Callable[..., Tensor], input: Tensor, p: Any, dim: Any, eps: Any, out: Any) -> Tensor:
+def _normalize(
+    stock: Callable[..., Tensor], input: Tensor, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
+) -> Tensor:
     is_usual = p == 2 and isinstance(dim, int) and isinstance(eps, float) and eps > 0 and out is None
     if not (is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
         return stock(input, p, dim, eps, out)
@@ -41,9 +43,7 @@ def _normalize(stock: Callable[..., Tensor], input: Tensor, p: Any, dim: Any, ep
         input = input.float()
     # Where eps rounds to 0, torch gives NaN at the zero vector. Here that gives 0.
     least_divisor = 0.0 if input.dtype == torch.float16 and eps <= 2**-25 else eps
-    unit: Tensor = ops._rows_normalize_from_output.default(
-        input, [dim % input.dim() - input.dim()], True, least_divisor
-    )
+    unit: Tensor = ops._along.default(input, "normalize_from_output", [dim], True, least_divisor)
     return unit
 
 
@@ -58,16 +58,16 @@ _gradops_normalize: Any = None
 _gradops_softsign: Any = None
 
 
-def _rsample_code(self: Any, sample_shape: Any, **options: Any) -> Any:
-    return _gradops_rsample(self, sample_shape, **options)
+def _rsample_code(*args: Any, **kwargs: Any) -> Any:
+    return _gradops_rsample(*args, **kwargs)
 
 
-def _normalize_code(input: Any, p: Any, dim: Any, eps: Any, out: Any) -> Any:
-    return _gradops_normalize(input, p, dim, eps, out)
+def _normalize_code(*args: Any, **kwargs: Any) -> Any:
+    return _gradops_normalize(*args, **kwargs)
 
 
-def _softsign_code(input: Any) -> Any:
-    return _gradops_softsign(input)
+def _softsign_code(*args: Any, **kwargs: Any) -> Any:
+    return _gradops_softsign(*args, **kwargs)
 
 
 def _replace(function: Any, with_code: Any, handler: Any) -> Any:
@@ -78,6 +78,7 @@ def _replace(function: Any, with_code: Any, handler: Any) -> Any:
     stock = wraps(function)(FunctionType(function.__code__, function.__globals__, None, function.__defaults__))
     del stock.__wrapped__
     function.__globals__[f"_gradops_{function.__name__}"] = partial(handler, stock)
+    function.__signature__ = inspect.signature(function)
     function.__code__ = with_code.__code__.replace(co_name=function.__name__)
     return stock
 

@@ -16,6 +16,9 @@ class _Patches(Switch):
     def changed(self, known: str | None = None) -> None:
         _C.settings_changed(not self.open and not self.installed, known)
 
+    def count_recomputation(self, change: int) -> None:
+        _C.count_recomputation(change)
+
     def in_force(self) -> str:
         return _C.settings_in_force()
 

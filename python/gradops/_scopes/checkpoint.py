@@ -31,6 +31,8 @@ class _Recomputation:
         def recompute(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as blocks:
                 for switch in list(self.restored):
+                    switch.count_recomputation(1)
+                    blocks.callback(switch.count_recomputation, -1)
                     if switch.in_force() != first.get(switch, switch.off):
                         switch.begin(first.get(switch, switch.off), blocks)
                         blocks.callback(switch.end, blocks)

@@ -48,7 +48,8 @@ class Scope(abc.ABC):
     def __call__(self, function: _Function) -> _Function:
         if isinstance(function, torch.nn.Module):
             return cast(_Function, ScopedModule(self, function))
-        if not callable(function) or inspect.isclass(function) or inspect.iscoroutinefunction(function):
+        is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        if not callable(function) or inspect.isclass(function) or is_async:
             raise TypeError(
                 f"gradops.{type(self).__name__}: can decorate only a module, or a plain or generator function"
             )
@@ -86,14 +87,15 @@ class _Entry:
 
 
 class ScopedModule(torch.nn.Module):
-    """Runs `module` within a patch or an audit."""
+    """Runs `module` within a patch or an audit. Its other attributes are those of `module`."""
 
     def __init__(self, scope: Scope, module: torch.nn.Module) -> None:
         super().__init__()
-        self.scope, self.module, self.training = scope, module, module.training
+        self.add_module("module", module)
+        vars(self).update(_scope=scope, training=module.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _Entry(self.scope):
+        with _Entry(self._scope):
             return self.module(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -101,3 +103,9 @@ class ScopedModule(torch.nn.Module):
         if name.startswith("__"):  # such as __deepcopy__, which would drop this wrapper
             raise AttributeError(name)
         return module if name == "module" else getattr(module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("module", "forward") or name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)

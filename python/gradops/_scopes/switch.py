@@ -59,6 +59,9 @@ class Switch:
     def changed(self, known: Any = None) -> None:
         """Called in the thread in which a block or an installation has begun or ended, perhaps with its settings."""
 
+    def count_recomputation(self, change: int) -> None:
+        """Called with 1 as a checkpoint begins to run its forward code again, and with -1 as it ends."""
+
     def blocks_here(self) -> list[Block]:
         """Those of this thread or task, oldest first. A task also sees those that were open where it was created."""
         return [block for block in self._seen_here.get() if block.is_open]
@@ -68,15 +71,14 @@ class Switch:
 
         That is the latest, but a running generator does not see the blocks that began while it was suspended.
         """
-        seen_here = self._seen_here.get()
-        if len(seen_here) == 1 and seen_here[0].is_open:
-            return seen_here[0], True
-        blocks = self.blocks_here()
-        if not blocks or all(block in blocks[-1].within for block in blocks[:-1] if block.generator):
-            return blocks[-1] if blocks else None, True
-        running = _of_running_generators(blocks)
-        seen = (b for k, b in enumerate(blocks) if all(older in b.within for older in blocks[:k] if older in running))
-        return list(seen)[-1], False
+        everywhere, here = list(self.open), self.blocks_here()
+        latest = here[-1] if here else None
+        if all(latest and (block is latest or block in latest.within) for block in everywhere if block.generator):
+            return latest, True
+        running = _of_running_generators(everywhere)  # one may have been resumed by another thread or task
+        blocks = [block for block in everywhere if block in here or block in running]
+        seen = [b for k, b in enumerate(blocks) if all(older in b.within for older in blocks[:k] if older in running)]
+        return seen[-1] if seen else None, False
 
     def installed_here(self) -> Any:
         """The settings of the latest installation, unless this thread was running before the first."""
@@ -97,9 +99,8 @@ class Switch:
             block.generator = _generator_at(caller)
         with _lock:
             if self.open:
-                older = self.blocks_here()
-                block.within = _of_running_generators(older)
-                self._seen_here.set((*older, block))
+                block.within = _of_running_generators(self.open)
+                self._seen_here.set((*self.blocks_here(), block))
             else:
                 self._seen_here.set((block,))
             self.open.append(block)

@@ -325,3 +325,15 @@ def test_a_masked_cholesky_that_failed_with_finite_numbers(target, n, create_gra
 def test_an_overflow_within_cholesky_is_a_failure(target):
     a = torch.tensor([[1e-30, 0, 1e30], [0, 1, 0], [1e30, 0, 1]], device=target)
     assert linalg.cholesky_ex(a).info == 3
+
+
+@each_case
+@pytest.mark.parametrize("n", [3, 17])
+def test_every_output_against_torch(case, n):
+    operands = case.operands(n, (2,), grad=True)
+    results = [function(*operands, **case.options) for function in (getattr(linalg, case.name), case.stock)]
+    for ours, theirs in zip(*([y] if torch.is_tensor(y) else y for y in results), strict=False):
+        torch.testing.assert_close(ours, theirs)
+        if ours.requires_grad:
+            grad = torch.randn_like(ours)
+            torch.testing.assert_close(*(torch.autograd.grad(y, operands, grad, True) for y in (ours, theirs)))

@@ -5,22 +5,25 @@
 
 namespace gradops::kernels::matrices {
 
-// a -> its lower factor, info. Only the lower triangle counts. With the option `upper`, both are transposed. The
-// second option says whether a NaN in the input is a failure.
+// a -> its lower factor, info. Only the lower triangle counts. With the option `upper`, both are transposed. With
+// the second option it fails as LAPACK does: also at a NaN, and leaving the remaining columns as they were.
 struct Cholesky {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Matrix<V, S> a(n);
     const Block whole = a.block(0, /*transposed=*/io.option(0) != 0);
     io.load(0, whole, a.at);
+    const auto as_lapack = V(io.option(1)) != 0;
     V info = 0;
     for (int j = 0; j < n; ++j) {
       const auto reduced = [&](int i) {
         return add_products(a(i, j), 0, j, [&](int m) { return -a(i, m); }, [&](int m) { return a(j, m); });
       };
-      const V pivot = reduced(j), inverse = 1 / (a(j, j) = sqrt(pivot));
+      const V pivot = reduced(j), root = sqrt(pivot), inverse = 1 / root;
       info = select(~(pivot > 0) & (info == 0), j + 1, info);
+      const auto has_stopped = (info != 0) & as_lapack;
+      a(j, j) = select(has_stopped, select(info == j + 1, pivot, a(j, j)), root);
       for (int i = j + 1; i < n; ++i) {
-        a(i, j) = reduced(i) * inverse;
+        a(i, j) = select(has_stopped, a(i, j), reduced(i) * inverse);
         a(j, i) = 0;
       }
     }

@@ -7,6 +7,7 @@ import torch
 from helpers import assert_same, value_and_gradients
 from op_table import FLOAT_TYPES
 from reduction_table import NAMES, Case
+from reduction_table import OPS as ROW_OPS
 
 import gradops
 
@@ -88,7 +89,7 @@ def test_reductions_over_any_dimensions_and_strides(target, name, data):
         return x.permute([*kept, *sorted(dims)]).reshape(-1, math.prod(shape[d] for d in dims)).contiguous()
 
     shape = data.draw(st.lists(st.sampled_from([2, 3, 4, 19]), min_size=1, max_size=4))
-    several = name in ("norm", "logsumexp")
+    several = any(isinstance(options.get("dim"), tuple) for options in ROW_OPS[name].calls)
     dims = data.draw(st.lists(st.sampled_from(range(len(shape))), min_size=1, unique=True))[: None if several else 1]
     case = Case(name, {"dim": dims, "keepdim": data.draw(st.booleans())} if several else {"dim": dims[0] - len(shape)})
     operands = []
@@ -97,7 +98,7 @@ def test_reductions_over_any_dimensions_and_strides(target, name, data):
         operands.append(x.permute(order).contiguous().permute([order.index(d) for d in range(len(shape))]))
     grad = torch.randn_like(case.in_torch(*operands))
     value, *gradients = value_and_gradients(case, operands, grad)
-    for_results = as_rows if name == "normalize" else torch.flatten
+    for_results = as_rows if list(value.shape) == shape else torch.flatten
     assert_same(
         [for_results(value), *map(as_rows, gradients)],
         value_and_gradients(Case(name, {"dim": 1}), map(as_rows, operands), for_results(grad)),
