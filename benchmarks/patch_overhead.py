@@ -40,7 +40,8 @@ def main() -> None:
     print(f"{describe_machine('cpu')}\n\n| call | routed | torch, us | added, us |\n| --- | --- | ---: | ---: |")
     for call in NOT_ROUTED + ROUTED:
         stock, patched = best_seconds(eval(f"lambda: {call}", names), scopes, 500, rounds)
-        print(f"| `{call}` | {'yes' if call in ROUTED else 'no'} | {stock * 1e6:.1f} | {(patched - stock) * 1e6:.1f} |")
+        added = round((patched - stock) * 1e6, 1) + 0  # + 0 turns -0 into 0
+        print(f"| `{call}` | {'yes' if call in ROUTED else 'no'} | {stock * 1e6:.1f} | {added:.1f} |")
     block = min(timeit.repeat("with patch(): pass", globals={"patch": gradops.patch}, number=500, repeat=rounds)) / 500
     print(f"\nAn empty `with gradops.patch():` block takes {block * 1e6:.1f} us.")
 

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "backends/cpu/targets.h"
-#include "ops/core/catalogue.h"
+#include "ops/core/python.h"
 #include "ops/patch/python.h"
 
 namespace {
@@ -11,8 +11,8 @@ namespace {
 namespace py = pybind11;
 namespace patch = gradops::ops::patch;
 
-// Two functions of gradops._patch, which live as long as the process.
-py::handle find_settings, accepts;
+// Functions of the package, which live as long as the process.
+py::handle vmap_level, find_settings, accepts;
 
 constexpr patch::Interpreter kInterpreter{
     // Only this thread writes these two fields, so it needs no GIL to read them.
@@ -60,6 +60,11 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("output_shapes", &ops::Description::output_shapes)
       .def_readonly("is_linear_in_first", &ops::Description::is_linear_in_first);
   module.def("kernel_ops", &ops::describe_kernel_ops);
+  vmap_level = py::object(py::module_::import("gradops._compat").attr("vmap_level")).release();
+  ops::vmap_level = [] {
+    const py::gil_scoped_acquire gil;
+    return vmap_level().cast<int64_t>();
+  };
   add_patch(module);
   module.def("instruction_set", [] { return cpu::current_target().name; });
   module.def("use_instruction_set", &cpu::use_target);

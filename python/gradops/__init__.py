@@ -12,7 +12,6 @@ from gradops._helpers.flat import flatten, unflatten_like
 from gradops._helpers.jacobian import hvp, jvp, jvp_diff, vjp
 from gradops._helpers.version import torch_version
 from gradops._integrations import dtensor as _dtensor
-from gradops._integrations import vmap as _vmap
 from gradops._ops.activations import (
     clip,
     gelu,
@@ -229,5 +228,4 @@ if _typing.TYPE_CHECKING:
 
 
 _moved.register()
-_vmap.register()
 _dtensor.register()

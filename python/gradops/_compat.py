@@ -33,27 +33,6 @@ def vmap_level() -> int:
 
 
 @_explained
-def below_vmap() -> AbstractContextManager[None]:
-    guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(
-        _C.DispatchKeySet(_C.DispatchKey.FuncTorchBatched)
-    )
-    return guard
-
-
-@_explained
-def unwrap_batched(x: Tensor, level: int) -> tuple[Tensor, int | None]:
-    """The tensor within, and its batch dimension at this level."""
-    value, dim = _C._functorch._unwrap_batched(x, level)
-    return value, dim
-
-
-@_explained
-def add_batch_dim(x: Tensor, level: int) -> Tensor:
-    batched: Tensor = _C._functorch._add_batch_dim(x, 0, level)
-    return batched
-
-
-@_explained
 def without_transforms(x: Tensor) -> Tensor:
     while _C._functorch.is_functorch_wrapped_tensor(x):
         x = _C._functorch.get_unwrapped(x)

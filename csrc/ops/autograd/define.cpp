@@ -5,6 +5,7 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/autograd/node.h"
+#include "ops/core/batching.h"
 #include "ops/core/types.h"
 
 namespace gradops::ops::inline autograd {
@@ -69,7 +70,10 @@ void define_kernels(torch::Library& library, KernelOp& op, std::vector<at::Tag> 
   implement_on_devices(library, name, [&op](DispatchKeySet, Stack& stack) { compute(op, stack); });
   library.impl(name.c_str(), boxed(DispatchKey::Autograd,
                                    [&op](DispatchKeySet keys, Stack& stack) { differentiate(op, keys, stack); }));
-  library.impl(name.c_str(), boxed(DispatchKey::Batched, [&op](DispatchKeySet, Stack& stack) { batch(op, stack); }));
+  for (const auto& [key, rule] :
+       {std::pair{DispatchKey::FuncTorchBatched, &batch}, {DispatchKey::Batched, &batch_in_older_vmap}}) {
+    library.impl(name.c_str(), boxed(key, [&op, rule](DispatchKeySet, Stack& stack) { rule(op, stack); }));
+  }
   implement_autocast(library, op);
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <ATen/Context.h>
-#include <ATen/LegacyBatchedTensorImpl.h>
 
+#include "ops/core/batched_tensors.h"
 #include "ops/core/op.h"
 
 namespace gradops::ops::inline autograd {

@@ -1,7 +1,5 @@
 #include "ops/core/kernel_op.h"
 
-#include <ATen/LegacyVmapTransforms.h>
-
 #include "ops/core/types.h"
 
 namespace gradops::ops::inline core {
@@ -36,35 +34,6 @@ GRADOPS_HOT void compute(const KernelOp& op, Stack& stack) {
   if (!call.device.is_meta() && std::any_of(outputs.begin(), outputs.end(), has_elements)) op.run(call, outputs);
   torch::jit::drop(stack, call.arguments.size());
   for (Tensor& output : outputs) stack.emplace_back(std::move(output));
-}
-
-void batch(const KernelOp& op, Stack& stack) {
-  const Stack given = torch::jit::pop(stack, op.declared().size());
-  const auto is_batched = [&](size_t k) { return given[k].isTensor() && at::isBatchedTensor(given[k].toTensor()); };
-  std::vector<Tensor> batched;
-  size_t rank = 0;
-  for (size_t k = 0; k < op.operands.size(); ++k) {
-    if (given[k].isTensor()) rank = std::max(rank, op.frame_of(k, given).size());
-    if (!is_batched(k)) continue;
-    // With a batch dimension, a 0-d tensor would weigh more in type promotion than it should.
-    const Tensor& tensor = given[k].toTensor();
-    batched.push_back(op.promotes && tensor.dim() == 0 ? tensor.to(output_type(op, given)) : tensor);
-  }
-  const auto views = at::MultiBatchVmapTransform::logicalToPhysical(batched);  // all batch dimensions, in front
-  Stack arguments = given;
-  auto view = views.begin();
-  for (size_t k = 0; k < op.operands.size(); ++k) {
-    if (!is_batched(k)) continue;
-    Tensor physical = view->tensor();
-    for (size_t dims = op.frame_of(k, given).size(); dims < rank; ++dims) {
-      physical = physical.unsqueeze(view->numBatchDims());
-    }
-    arguments[k] = physical;
-    ++view;
-  }
-  for (const Tensor& output : op.call(std::move(arguments))) {
-    stack.emplace_back(views[0].getPhysicalToLogicalMap().apply(output));
-  }
 }
 
 void read_options(Arguments options, double (&numbers)[kernels::kMostOptions]) {

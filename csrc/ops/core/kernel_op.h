@@ -17,7 +17,7 @@ class KernelOp : public Op {
   KernelOp(Op op, Derivative derivative);
   virtual ~KernelOp() = default;
 
-  // Python picks the rules for vmap and DTensor by it.
+  // Python picks the rule for DTensor by it.
   virtual const char* kind() const = 0;
   // The sizes of those dimensions of an operand that broadcast.
   virtual c10::SymDimVector frame_of(size_t operand, Arguments arguments) const = 0;
@@ -41,10 +41,6 @@ const KernelOp& kernel_op(const std::string& full_name);
 
 // The dispatcher's kernel for every device: replaces the op's arguments on the stack with its outputs.
 void compute(const KernelOp& op, Stack& stack);
-
-// The batching rule of `is_grads_batched`, which uses torch's older vmap. That of torch.func's vmap is in Python,
-// because its C++ headers include one that torch does not ship.
-void batch(const KernelOp& op, Stack& stack);
 
 template <class Plan> void launch(const Plan& plan, c10::Device device) {
   if (device.is_cpu()) {

@@ -44,8 +44,8 @@ Tensors large_backward(const Call& call) {
 Tensors backward(const Tensors& grads, const Context& c) {
   const Columns columns(c.op);
   if (can_fuse({grads[0], c["x"]})) {
-    const std::string name =
-        c10::str(columns.is_vector ? "solve_vector" : "solve", c.wants(0) ? "_backward" : "_backward_b");
+    const auto name =
+        std::string(columns.is_vector ? "solve_vector" : "solve") + (c.wants(0) ? "_backward" : "_backward_b");
     const Tensors results = call(name, {c["lu"], c["pivots"], grads[0], c["x"]});
     return {c.wants(0) ? results[1] : Tensor(), results[0]};
   }

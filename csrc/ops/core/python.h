@@ -1,6 +1,7 @@
-// What Python needs to know of the ops that have kernels. This header needs none of torch's.
+// What Python needs to know of the ops that have kernels, and what they ask of it. This header needs none of torch's.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -13,5 +14,8 @@ struct Description {
 };
 
 std::vector<Description> describe_kernel_ops();
+
+// That of the innermost vmap. torch's C++ function for it is declared in a header that includes one it does not ship.
+inline int64_t (*vmap_level)() = nullptr;
 
 }  // namespace gradops::ops::inline core

@@ -1,4 +1,4 @@
-#include "ops/core/catalogue.h"
+#include "ops/core/python.h"
 
 #include "ops/core/kernel_op.h"
 
