@@ -217,3 +217,9 @@ def test_a_trace_takes_tensors_of_any_rank(function):
     x = torch.rand(2, 3, 4, requires_grad=True)
     assert ran_on_gradops(traced(x))
     torch.testing.assert_close(traced(x), function(x))
+
+
+def test_fx_records_a_replaced_function_as_torch_would():
+    with gradops.patch():
+        traced = torch.fx.symbolic_trace(lambda x, p: F.normalize(x, p))
+    assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [F.normalize]

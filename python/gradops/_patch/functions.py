@@ -36,7 +36,8 @@ def _takes(op: str, x: Any) -> bool:
 def _normalize(
     stock: Callable[..., Tensor], input: Tensor, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
 ) -> Tensor:
-    is_usual = p == 2 and isinstance(dim, int) and isinstance(eps, float) and eps > 0 and out is None
+    are_numbers = isinstance(p, (int, float)) and isinstance(dim, int) and isinstance(eps, float)  # and no fx proxies
+    is_usual = are_numbers and p == 2 and eps > 0 and out is None
     if not (is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
         return stock(input, p, dim, eps, out)
     if input.is_cuda and input.itemsize == 2 and torch.is_autocast_enabled("cuda"):
