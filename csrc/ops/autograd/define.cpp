@@ -28,28 +28,30 @@ GRADOPS_RARE void set_tangents(const KernelOp& op, Arguments arguments, Argument
   }
 }
 
-GRADOPS_HOT void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
+GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const c10::DispatchKeySet below = keys & c10::after_ADInplaceOrView_keyset;
+  const c10::DispatchKey next = below.highestPriorityTypeId();
+  const bool is_next = next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA;
+  is_next ? compute(op, stack) : op.handle->redispatchBoxed(below, &stack);
+}
+
+// Inlining torch's node into it would take half a minute to compile.
+[[gnu::hot]] void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
   if (run_if_complex(op, stack)) return;
-  const auto run_below_autograd = [&] {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    const c10::DispatchKeySet below = keys & c10::after_ADInplaceOrView_keyset;
-    const c10::DispatchKey next = below.highestPriorityTypeId();
-    const bool is_next = next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA;
-    is_next ? compute(op, stack) : op.handle->redispatchBoxed(below, &stack);
-  };
   const Arguments given = op.arguments_on(stack);
   bool needs_node = false, needs_tangents = false;
   for (const IValue& operand : given.slice(0, op.derivative.reads.size())) {
     if (!operand.isTensor()) continue;
-    if (!operand.toTensor().defined()) return run_below_autograd();  // which raises
+    if (!operand.toTensor().defined()) return run_below_autograd(op, keys, stack);  // which raises
     needs_node |= is_recorded(operand.toTensor());
     needs_tangents |= has_tangent(operand.toTensor());
   }
-  if (!needs_node && !needs_tangents) return run_below_autograd();
+  if (!needs_node && !needs_tangents) return run_below_autograd(op, keys, stack);
 
   const c10::SmallVector<IValue, 6> arguments(given.begin(), given.end());
   const NodePointer<OpNode> node = needs_node ? make_node<OpNode>(op, given) : NodePointer<OpNode>();
-  run_below_autograd();
+  run_below_autograd(op, keys, stack);
   const Arguments outputs = torch::jit::last(stack, op.outputs.size());
   for (size_t k = 0; node && k < op.derivative.outputs; ++k) {
     const Tensor& output = outputs[k].toTensor();

@@ -24,7 +24,7 @@ size_t Op::slot_named(std::string_view wanted) const {
   TORCH_CHECK(false, title, " has no operand or output named ", wanted);
 }
 
-void Op::complete(Stack& arguments) const {
+GRADOPS_RARE void Op::complete(Stack& arguments) const {
   TORCH_CHECK(arguments.size() <= declared().size(), title, ": too many arguments for ", handle->schema());
   while (arguments.size() < declared().size()) {
     const c10::Argument& next = declared()[arguments.size()];
@@ -34,7 +34,7 @@ void Op::complete(Stack& arguments) const {
 }
 
 GRADOPS_HOT Tensors Op::call(Stack arguments) const {
-  complete(arguments);
+  if (arguments.size() != declared().size()) complete(arguments);
   handle->callBoxed(arguments);
   Tensors results;
   for (IValue& result : arguments) results.push_back(std::move(result).toTensor());

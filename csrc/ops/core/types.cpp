@@ -72,8 +72,7 @@ at::ScalarType promote(Arguments operands) {
   return at::native::result_type(state);
 }
 
-at::ScalarType output_type(const Op& op, Arguments arguments) {
-  if (const auto type = one_full_float_type(op, arguments)) return *type;
+GRADOPS_RARE static at::ScalarType promoted_type(const Op& op, Arguments arguments) {
   at::native::ResultTypeState state;
   std::optional<at::ScalarType> first;
   for (size_t k = 0; k < op.operands.size(); ++k) {
@@ -93,6 +92,11 @@ at::ScalarType output_type(const Op& op, Arguments arguments) {
   TORCH_CHECK_TYPE(type != at::kBool && type != at::kUInt64, op.title, ": the operands have the type ", type,
                    ", which this op does not support");
   return type;
+}
+
+at::ScalarType output_type(const Op& op, Arguments arguments) {
+  const std::optional<at::ScalarType> type = one_full_float_type(op, arguments);
+  return type ? *type : promoted_type(op, arguments);
 }
 
 void autocast(const Op& op, c10::DispatchKeySet keys, Stack& stack) {

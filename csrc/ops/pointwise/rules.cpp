@@ -53,7 +53,7 @@ std::vector<Rule>& all_rules() {
   return *all;
 }
 
-const Rule* find_rule(std::string_view name) {
+GRADOPS_RARE const Rule* find_rule(std::string_view name) {
   static const auto* by_name = [] {
     auto* map = new std::unordered_map<std::string_view, const Rule*>;
     for (const Rule& rule : all_rules()) (*map)[rule.info.name] = &rule;
