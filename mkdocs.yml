@@ -5,6 +5,7 @@ hooks: [tools/docs_home_page.py]
 validation:
   omitted_files: warn
   anchors: warn
+markdown_extensions: [pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:

@@ -87,12 +87,14 @@ def pybind11_headers(torch: dict[str, Any]) -> str:
 
 
 def copy_headers(build: Path, target: Path) -> None:
-    """Those that need no torch, for gradops.get_include()."""
+    """Those that need no torch, for gradops.get_include(), and what torch.compile needs."""
     shutil.rmtree(target, ignore_errors=True)
-    for folder in ["math", "rules"]:
+    for folder in ["math", "rules", "compiled"]:
         shutil.copytree(ROOT / "csrc" / folder, target / folder)
     for header in [ROOT / "csrc" / "formulas.h", build / "generated" / "all_rules.h"]:
         shutil.copy(header, target)
+    for assembly in build.glob("CMakeFiles/for_triton.dir/**/*.ptx"):
+        shutil.copy(assembly, target / "compiled")
 
 
 class CMakeBuild(build_ext):  # type: ignore[misc]

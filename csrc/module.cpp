@@ -5,6 +5,7 @@
 #include "backends/cpu/targets.h"
 #include "ops/core/python.h"
 #include "ops/patch/python.h"
+#include "ops/pointwise/python.h"
 
 namespace {
 
@@ -47,6 +48,23 @@ void add_patch(py::module_& module) {
   module.def("settings_in_force", &patch::words_in_force);
 }
 
+void add_rules(py::module_& module) {
+  using namespace gradops::ops::pointwise;
+  py::class_<RuleDescription>(module, "Rule")
+      .def_readonly("name", &RuleDescription::name)
+      .def_readonly("family", &RuleDescription::family)
+      .def_readonly("index", &RuleDescription::index)
+      .def_readonly("operand_count", &RuleDescription::operand_count)
+      .def_readonly("output_of", &RuleDescription::output_of)
+      .def_readonly("has_wide_parameter", &RuleDescription::has_wide_parameter)
+      .def_readonly("aliases", &RuleDescription::aliases)
+      .def_readonly("parameters", &RuleDescription::parameters)
+      .def_readonly("ops", &RuleDescription::ops);
+  module.def("rules", &describe_rules);
+  module.def("shortcut_of_rule", &shortcut_of_rule);
+  module.def("rule_needs_double", &rule_needs_double);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -66,6 +84,7 @@ PYBIND11_MODULE(_C, module) {
     return vmap_level().cast<int64_t>();
   };
   add_patch(module);
+  add_rules(module);
   module.def("instruction_set", [] { return cpu::current_target().name; });
   module.def("use_instruction_set", &cpu::use_target);
   module.def("instruction_sets", [] {

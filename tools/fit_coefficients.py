@@ -15,6 +15,7 @@ from minimax import Function, Weight, shortest_fit
 mp.mp.dps = 60
 HEADER = Path(__file__).parents[1] / "csrc" / "math" / "fitted.h"
 BITS = {"float": 24, "double": 53}
+HALF_TOLERANCE = 2.0**-15  # a sixteenth to a thirty-second of float16's last place
 Interval = tuple[float, float]
 
 
@@ -35,6 +36,7 @@ class Fit:
     double_interval: Interval | None = None
     double_tolerance: float | None = None
     types: tuple[str, ...] = ("float", "double")
+    shorter_for_halves: bool = True
 
 
 def odd_tail(name: str, function: Function, end: float, tolerance: float = 0.3) -> Fit:
@@ -162,8 +164,16 @@ FITS = [
         lambda z, y: z * z / 2,
         tolerance=0.2 / 104,  # exp multiplies it by up to the log of the smallest subnormal
         double_tolerance=0.2 / 745,
+        shorter_for_halves=False,
     ),
-    Fit("atanh_half_tail", "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2", atanh_far_tail, (0, 0.25), tolerance=1),
+    Fit(
+        "atanh_half_tail",
+        "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2",
+        atanh_far_tail,
+        (0, 0.25),
+        tolerance=1,
+        shorter_for_halves=False,
+    ),
     odd_tail("sin", mp.sin, EIGHTH_TURN),
     even_tail("cos", mp.cos, EIGHTH_TURN),
     odd_tail("tan", mp.tan, EIGHTH_TURN, tolerance=0.4),
@@ -178,6 +188,7 @@ FITS = [
         LOG_RANGE,
         tolerance=2**14,
         double_tolerance=2**34,
+        shorter_for_halves=False,
     ),
     Fit(
         "log_erfc_tail",
@@ -281,7 +292,7 @@ WIDE_CONSTANTS = {
 
 
 def literal(x: mp.mpf, kind: str = "double") -> str:
-    return f"{np.float32(float(x)):.9g}" if kind == "float" else repr(float(x))
+    return f"{np.float32(float(x)):.9g}" if kind != "double" else repr(float(x))
 
 
 def pieces(x: mp.mpf, widths: list[int]) -> list[mp.mpf]:
@@ -351,11 +362,13 @@ def branch(fit: Fit, kind: str) -> str:
     double = kind == "double"
     interval = (double and fit.double_interval) or fit.interval
     tolerance = (double and fit.double_tolerance) or fit.tolerance
-    unit = 2.0 ** -BITS[kind]
-    coefficients, error = shortest_fit(fit.function, fit.weight, interval, tolerance * unit)
+    unit = 2.0 ** -BITS["double" if double else "float"]
+    coefficients, error = shortest_fit(
+        fit.function, fit.weight, interval, HALF_TOLERANCE if kind == "half" else tolerance * unit
+    )
     print(f"{fit.name:24} {kind:6} {len(coefficients):2} terms, error {error / unit:.2g}")
     return (
-        f"// on [{interval[0]:.4g}, {interval[1]:.4g}], error {error / unit:.2g}\n"
+        f"// on [{interval[0]:.4g}, {interval[1]:.4g}], error {error / unit:.3g}\n"
         f"return polynomial(x, {', '.join(literal(c, kind) for c in coefficients)});"
     )
 
@@ -364,6 +377,9 @@ def function(name: str) -> list[str]:
     fits = [fit for fit in FITS if fit.name == name]
     bodies = [branch(fit, kind) for fit in fits for kind in fit.types]
     body = bodies[0] if len(bodies) == 1 else "if constexpr (V::is_single) {{\n{}\n}} else {{\n{}\n}}".format(*bodies)
+    if "float" in fits[0].types and fits[0].shorter_for_halves:
+        rest = body if len(bodies) > 1 else f"{{\n{body}\n}}"
+        body = f"if constexpr (V::is_for_halves) {{\n{branch(fits[0], 'half')}\n}} else {rest}"
     comments = [f"// {fit.meaning}" + (f", in {fit.types[0]}" if len(fit.types) == 1 else "") for fit in fits]
     return ["", *comments, f"template <class V> GRADOPS_INLINE V {name}(V x) {{", body, "}"]
 

@@ -62,8 +62,10 @@ GRADOPS_INLINE constexpr int size_of(Type type) {
   return type == Type::kBool || type == Type::kInt8 || type == Type::kUInt8 ? 1 : 2;
 }
 
-// The type that a kernel computes in.
-enum Precision { kSingle, kDouble, kInteger, kPrecisions };
+// The type that a kernel computes in. kHalf is float32 with shorter polynomials, and takes only one 16-bit type.
+enum Precision : int { kSingle, kDouble, kInteger, kHalf, kPrecisions };
+
+constexpr bool is_half(Type type) { return type == Type::kFloat16 || type == Type::kBFloat16; }
 
 constexpr Precision precision_of(Type output) {
   return output == Type::kFloat64 ? kDouble : output >= Type::kFloat16 ? kSingle : kInteger;

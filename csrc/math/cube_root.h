@@ -8,6 +8,7 @@ namespace gradops::math {
 // (1 - h)^(-thirds / 3) - 1, by the binomial series. The seed leaves |h| under 2^-8 in float and 2^-17 in double.
 template <class V> GRADOPS_INLINE V cube_root_correction(V h, double thirds) {
   const double p = thirds / 3;
+  if constexpr (V::is_for_halves) return h * p;
   return h * polynomial(h, p, p * (p + 1) / 2, p * (p + 1) * (p + 2) / 6);
 }
 

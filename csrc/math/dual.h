@@ -7,7 +7,7 @@ namespace gradops::math {
 
 template <class V> struct Dual {
   using R = typename V::R;
-  static constexpr bool is_single = V::is_single;
+  static constexpr bool is_single = V::is_single, is_for_halves = false;
   V value, first, second;
 
   GRADOPS_INLINE Dual(double constant) : value(constant), first(0), second(0) {}

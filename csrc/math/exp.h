@@ -1,6 +1,7 @@
 // The exponential and the functions built on it alone.
 #pragma once
 
+#include "far.h"
 #include "fitted.h"
 #include "wide.h"
 
@@ -22,7 +23,7 @@ template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2_head(V x) {
 
 template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2(V x) {
   const auto [n, r] = reduce_by_ln2_head(x);
-  return {n, fma(n, -kLn2Tail<V>, r)};
+  return {n, V::is_for_halves ? fma(n, -kLn2, x) : fma(n, -kLn2Tail<V>, r)};
 }
 
 template <class V> GRADOPS_INLINE V exp_reduced(V r) { return fma(fma(fitted::exp_tail(r), r, 1), r, 1); }
@@ -35,12 +36,14 @@ template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(V x) {
 
 // exp multiplies the relative error of its argument by |x|, so an argument that was computed must be wide.
 template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(Wide<V> x) {
+  if constexpr (V::is_for_halves) return exp_scaled(x.high);
   const auto [n, r] = reduce_by_ln2_head(x.high);
   return {exp_reduced(r + fma(n, -kLn2Tail<V>, x.low)), n};
 }
 
 // The same with under half an ulp of error before the last rounding, so that a representable result is exact.
 template <class V> GRADOPS_INLINE Scaled<V> exp_scaled_faithfully(Wide<V> x) {
+  if constexpr (V::is_for_halves) return exp_scaled(x.high);
   const auto [n, head] = reduce_by_ln2_head(x.high);
   const V tail = fma(n, -kLn2Tail<V>, x.low), r = head + tail;
   const Wide<V> linear = exact_ordered_sum(V(1), head);
@@ -48,6 +51,12 @@ template <class V> GRADOPS_INLINE Scaled<V> exp_scaled_faithfully(Wide<V> x) {
 }
 
 template <class V> GRADOPS_INLINE V exp(V x) { return exp_scaled(clamp(x, -kExpLimit<V>, kExpLimit<V>)).value(); }
+
+// No product of three numbers brings exp(-kFarExpLimit) back into range.
+template <class V> constexpr double kFarExpLimit = 4 * kExpLimit<V>;
+
+template <class V> GRADOPS_OUTLINE Far<V> far_exp(Wide<V> x) { return exp_scaled(clamp_size(x, kFarExpLimit<V>)); }
+template <class V> GRADOPS_INLINE Far<V> far_exp(V x) { return far_exp(Wide<V>{x, 0}); }
 
 // For a plain or wide x from -kExpLimit to 0.
 template <class Argument> GRADOPS_INLINE auto exp_of_negative(Argument x) {

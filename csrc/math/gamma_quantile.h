@@ -87,6 +87,12 @@ template <class V> struct GammaPoint {
   V a, x;
   LogParts<V> log_x;
 
+  // Below this shape, a g is constant to working precision. So g is taken there and scaled last, and 1 / a^2 cannot
+  // overflow on the way.
+  static constexpr double kLeastShape = by_type<V>(0x1p-40, 0x1p-80);
+  GRADOPS_INLINE GammaPoint raised() const { return {select((a > 0) & (a < kLeastShape), kLeastShape, a), x, log_x}; }
+  GRADOPS_INLINE V growth() const { return select((a > 0) & (a < kLeastShape), kLeastShape / a, 1); }
+
   // Further out the series cancels; further in the fraction is slow.
   GRADOPS_INLINE GammaRegions<V> regions() const { return {a, x, by_type<V>(0.875, 2)}; }
 };
@@ -99,11 +105,13 @@ template <class V> struct QuantileSlopes {
   V of_x, of_log_x;
 };
 
-template <class V> GRADOPS_OUTLINE QuantileSlopes<V> quantile_slopes(GammaPoint<V> p) {
+template <class V> GRADOPS_OUTLINE QuantileSlopes<V> quantile_slopes(GammaPoint<V> given) {
+  const GammaPoint<V> p = given.raised();
   const GammaRegions<V> regions = p.regions();
   const V y = quantile_slope_in<false>(regions, p.a, p.x, digamma_less_log_of(p.a, p.log_x));
   const V slope = select((p.a > 0) & (p.x >= 0), y, kNan);
-  return {select(regions.series, p.x * slope, slope), select(regions.series, slope, slope / p.x)};
+  const V growth = given.growth();
+  return {select(regions.series, p.x * slope, slope) * growth, select(regions.series, slope, slope / p.x) * growth};
 }
 
 // The partials of those: of the first in a and x, and of the second in a and log x.
@@ -111,17 +119,24 @@ template <class V> struct QuantileCurvatures {
   V by_shape, by_x, log_by_shape, log_by_log_x;
 };
 
-template <bool kTimesShape, class V> GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p) {
-  const Dual<V> gap{digamma_less_log_of(p.a, p.log_x), trigamma(p.a + 1), -1};
-  const Dual<V> slope = quantile_slope_in<kTimesShape, Dual<V>>(p.regions(), {p.a, 1, 0}, {p.x, 0, p.x}, gap);
+// The partial in a is taken along `step`.
+template <bool kTimesShape, class V> GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p, V step = 1) {
+  const Dual<V> gap{digamma_less_log_of(p.a, p.log_x), trigamma(p.a + 1) * step, -1};
+  const Dual<V> slope = quantile_slope_in<kTimesShape, Dual<V>>(p.regions(), {p.a, step, 0}, {p.x, 0, p.x}, gap);
   return select((p.a > 0) & (p.x >= 0), slope, Dual<V>{kNan, kNan, kNan});
 }
 
-template <class V> GRADOPS_OUTLINE QuantileCurvatures<V> quantile_curvatures(GammaPoint<V> p) {
-  const auto [y, by_shape, by_log_x] = dual_quantile_slope<false>(p);
+template <class V> GRADOPS_OUTLINE QuantileCurvatures<V> quantile_curvatures(GammaPoint<V> given) {
+  const GammaPoint<V> p = given.raised();
+  const V growth = given.growth();
+  // Or 1 / a^2 would underflow before it meets x.
+  const V step = select(p.a > 1 / p.kLeastShape, min(V(V::huge), p.a), 1);
+  const auto [y, by_shape, by_log_x] = dual_quantile_slope<false>(p, step);
   const auto over_x = p.regions().series;
-  return {select(over_x, p.x * by_shape, by_shape), select(over_x, y + by_log_x, by_log_x / p.x),
-          select(over_x, by_shape, by_shape / p.x), select(over_x, by_log_x, (by_log_x - y) / p.x)};
+  return {select(over_x, p.x * by_shape, by_shape) / step * growth * growth,
+          select(over_x, y + by_log_x, by_log_x / p.x) * growth,
+          select(over_x, by_shape, by_shape / p.x) / step * growth * growth,
+          select(over_x, by_log_x, (by_log_x - y) / p.x) * growth};
 }
 
 }  // namespace gradops::math

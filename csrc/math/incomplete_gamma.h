@@ -31,7 +31,7 @@ template <class V> GRADOPS_OUTLINE GammaPrefactor<V> gamma_prefactor(V a, V x) {
   const Wide<V> far = exact_sum(x, select(large, -a, 0)) + -(log_ratio * a), close = gamma_exponent_near(a, x);
   // The far form is NaN where a log(x / a) overflows, and then so does the exponent.
   const Wide<V> exponent = clamp_size<V>(
-      {select(near, close.high, min(far.high, V(V::huge))), select(near, close.low, far.low)}, 3 * kExpLimit<V>);
+      {select(near, close.high, min(far.high, V(V::huge))), select(near, close.low, far.low)}, kFarExpLimit<V>);
   const V log_gamma_rest = select(large, stirling_error(1 / a), lgamma_near_two(a));
   const Scaled<V> power = exp_scaled(-(exponent + Wide<V>{log_gamma_rest, 0}));
   const V factor = select(large, kInverseRootTwoPi / sqrt(a), select(a < 1, 1, 1 / a));
@@ -82,13 +82,18 @@ template <class V> struct GammaTailSlopes {
   V by_shape, by_x;
 };
 
-// The partials of P: the density in x, and -g times that in a.
-template <class V> GRADOPS_OUTLINE GammaTailSlopes<V> lower_gamma_slopes(V a, V x) {
+// The partials of P at a positive finite point: the density in x, and -g times that in a.
+template <class V> GRADOPS_OUTLINE GammaTailSlopes<Scaled<V>> scaled_gamma_slopes(V a, V x) {
   const Scaled<V> prefactor = gamma_prefactor(a, x).value, shape = split(a), point = split(x);
-  const V by_shape =
-      scale_far(-quantile_slopes(gamma_point(a, x)).of_log_x * a * prefactor.fraction, prefactor.exponent);
-  const V by_x = scale_far(prefactor.fraction * shape.fraction / point.fraction,
-                           prefactor.exponent + shape.exponent - point.exponent);
+  const GammaPoint<V> raised = gamma_point(a, x).raised();
+  return {{-quantile_slopes(raised).of_log_x * raised.a * prefactor.fraction, prefactor.exponent},
+          {prefactor.fraction * shape.fraction / point.fraction, prefactor.exponent + shape.exponent - point.exponent}};
+}
+
+template <class V> GRADOPS_OUTLINE GammaTailSlopes<V> lower_gamma_slopes(V a, V x) {
+  const auto scaled = scaled_gamma_slopes(a, x);
+  const V by_shape = scale_far(scaled.by_shape.fraction, scaled.by_shape.exponent);
+  const V by_x = scale_far(scaled.by_x.fraction, scaled.by_x.exponent);
   const auto valid = (a > 0) & (x >= 0), inside = valid & (x > 0) & is_finite(a) & is_finite(x);
   const V density_at_edge = select((x == 0) & (a <= 1), select(a == 1, 1, kInfinity), 0);
   return {select(inside, by_shape, select(valid, 0, kNan)), select(inside, by_x, select(valid, density_at_edge, kNan))};

@@ -85,6 +85,9 @@ template <class V> GRADOPS_INLINE V log1p(V x) {
 // log(x) of a split x, with 9 or more extra bits: enough for an exponential of any finite size.
 // log(m) = 2 s + 2 s^3 / 3 + ..., with s = (m - 1) / (m + 1). Those two terms are wide; the others are under 2^-12.
 template <class V> GRADOPS_INLINE Wide<V> log_wide(Scaled<V> x) {
+  if constexpr (V::is_for_halves) {  // float32 has those bits to spare
+    return {fma(x.exponent, kLn2, V(log1p_reduced(typename V::Full(x.fraction - 1)))), 0};
+  }
   const V f = x.fraction - 1;
   const Wide<V> divisor = exact_ordered_sum(V(2), f);
   const V inverse = 1 / divisor.high, s = f * inverse;

@@ -23,7 +23,7 @@ namespace gradops::math::inline GRADOPS_TARGET {
   return result
 
 // One truth value a lane.
-template <class T, int K> struct Mask {
+template <class T, int K, bool kForHalves> struct Mask {
   using R = Register<T>;
   typename R::Mask r[K];
 
@@ -57,13 +57,15 @@ template <class T, int K> struct Bits {
   GRADOPS_INLINE friend Bits operator>>(Bits a, int n) { GRADOPS_RETURN_EACH(Bits, a.r[k] >> n); }
 };
 
-template <class T, int K = kRegistersPerNumber> struct Number : Format<T> {
+// kForHalves: the result will be rounded to 11 bits or fewer, so a function needs only some 15.
+template <class T, int K = kRegistersPerNumber, bool kForHalves = false> struct Number : Format<T> {
   using R = Register<T>;
   using Element = T;
-  using Mask = GRADOPS_TARGET::Mask<T, K>;
+  using Mask = GRADOPS_TARGET::Mask<T, K, kForHalves>;
+  using Full = Number<T, K>;
   using Bits = GRADOPS_TARGET::Bits<T, K>;
   using Word = typename Format<T>::Word;
-  static constexpr bool is_single = sizeof(T) == 4;
+  static constexpr bool is_single = sizeof(T) == 4, is_for_halves = kForHalves;
   static constexpr int lanes = K * sizeof(typename R::Raw) / sizeof(T);
   static constexpr Word sign_mask = Word{1} << (Format<T>::width - 1);
 
@@ -72,6 +74,8 @@ template <class T, int K = kRegistersPerNumber> struct Number : Format<T> {
   Number() = default;
   // Implicit, so that formulas can hold plain literals. They are rounded to T at compile time.
   GRADOPS_INLINE Number(double x) { GRADOPS_FOR_EACH(r[k] = R::splat(static_cast<T>(x))); }
+
+  template <bool kOther> GRADOPS_INLINE explicit Number(Number<T, K, kOther> x) { GRADOPS_FOR_EACH(r[k] = x.r[k]); }
 
   GRADOPS_INLINE static Number load(const T* from) { GRADOPS_RETURN_EACH(Number, R::load(from + k * kStep)); }
   GRADOPS_INLINE void store(T* to) const { GRADOPS_FOR_EACH(R::store(to + k * kStep, r[k])); }
@@ -119,8 +123,11 @@ template <class T, int K = kRegistersPerNumber> struct Number : Format<T> {
 #undef GRADOPS_FOR_REGISTER
 
 // a where the mask holds, else b. Either may be a literal.
-template <class T, int K, class A, class B> GRADOPS_INLINE Number<T, K> select(Mask<T, K> mask, A a, B b) {
-  return Number<T, K>::blend(mask, a, b);
+template <class T, int K, bool kForHalves, class A, class B>
+GRADOPS_INLINE Number<T, K, kForHalves> select(Mask<T, K, kForHalves> mask, A a, B b) {
+  return Number<T, K, kForHalves>::blend(mask, a, b);
 }
+
+using HalfNumber = Number<float, kRegistersPerNumber, true>;
 
 }  // namespace gradops::math::inline GRADOPS_TARGET

@@ -19,17 +19,39 @@ template <class V> GRADOPS_INLINE V trigamma(V x) {
   return y;
 }
 
-template <class V> GRADOPS_INLINE V whole_power(V base, int n) {
-  V result = 1;
+template <class N> GRADOPS_INLINE N whole_power(N base, int n, N one) {
+  N result = one;
   for (; n > 0; n /= 2, base = base * base) {
     if (n % 2 == 1) result = result * base;
   }
   return result;
 }
 
+template <class V> GRADOPS_OUTLINE V power_by_logarithm(V x, int k, int n) { return exp(-n * log1p(k / x)); }
+
+// (x / (x + k))^n. A power multiplies the rounding error of its base by n.
+template <class V> GRADOPS_INLINE V power_of_ratio(V x, int k, int n) {
+  return n <= 8 ? whole_power(x / (x + k), n, V(1)) : power_by_logarithm(x, k, n);
+}
+
+// n! / x^(n + 1), of which either part may overflow. The power of a fraction stays within 2^(n / 2).
+template <class V> GRADOPS_INLINE Far<V> leading_hurwitz_term(V x, int n) {
+  Wide<V> factorial{1, 0};
+  int exponent = 0;
+  for (int k = 2; k <= n; ++k) {
+    const bool is_large = factorial.high.uniform() > 256;
+    factorial = factorial * V(is_large ? k / 256.0 : k);
+    exponent += is_large ? 8 : 0;
+  }
+  const Scaled<V> parts = split(x);
+  const Wide<V> power = whole_power<Wide<V>>({parts.fraction, 0}, n + 1, {1, 0});
+  return {select(x == 0, kInfinity, (factorial.high + factorial.low) / (power.high + power.low)),
+          fma(parts.exponent, -(n + 1), exponent)};
+}
+
 // n! times the sum of (x + k)^-(n + 1) over k >= 0, for x >= 0, by the Euler-Maclaurin formula. With
 // rho = n / (x + terms), the error is near exp(-rho terms) (rho / 2 pi)^(2 corrections): under an ulp for any n.
-template <class V> GRADOPS_OUTLINE V hurwitz_sum(V x, int n) {
+template <class V> GRADOPS_OUTLINE Far<V> hurwitz_sum(V x, int n) {
   constexpr int terms = V::is_single ? 6 : 12, corrections = V::is_single ? 4 : 8;
   x = min(V(V::huge), x);
   const V end = 1 / (x + terms);
@@ -37,27 +59,24 @@ template <class V> GRADOPS_OUTLINE V hurwitz_sum(V x, int n) {
   for (int k = corrections; k > 0; --k) {
     series = fma(series, (n + 2.0 * k) * (n + 2.0 * k + 1) * end * end, bernoulli_over_factorial(k));
   }
-  V sum = whole_power(x / (x + terms), n) * fma(end, fma((n + 1) * end, series, 0.5), 1.0 / n);
-  for (int k = terms - 1; k > 0; --k) sum = sum + whole_power(x / (x + k), n) / (x + k);
-  sum = sum + 1 / x;
-  for (int k = 1; k <= n; ++k) sum = sum * (k / x);  // n! / x^n, of which either part may overflow
-  return sum;
+  V sum = power_of_ratio(x, terms, n) * x * fma(end, fma((n + 1) * end, series, 0.5), 1.0 / n);
+  for (int k = terms - 1; k > 0; --k) sum = sum + power_of_ratio(x, k, n + 1);
+  return leading_hurwitz_term(x, n) * Far<V>(sum + 1);
+}
+
+// For n >= 1.
+template <class V> GRADOPS_OUTLINE Far<V> far_polygamma(V x, int n) {
+  const auto negative = x < 0;
+  const V to_pole_below = x - floor(x);
+  const Far<V> sum = hurwitz_sum(select(negative, to_pole_below, abs(x)), n), upwards = n % 2 == 1 ? sum : -sum;
+  if (!any(negative)) return upwards;
+  // The terms with x + k < 0 are those from the pole above x downwards, less those from 1 - x on.
+  const Far<V> downwards = hurwitz_sum(select(to_pole_below == 0, 1, -floor(-x) - x), n);
+  return Far<V>::choose(negative, upwards + downwards + -hurwitz_sum(1 - x, n), upwards);
 }
 
 template <class V> GRADOPS_OUTLINE V polygamma(V x, int n) {
-  if (n == 0) return digamma(x);
-  if (n == 1) return trigamma(x);
-  const double parity = n % 2 == 1 ? 1 : -1;
-  const auto negative = x < 0;
-  if (!any(negative)) return parity * hurwitz_sum(abs(x), n);
-  // The terms with x + k < 0 are those from the pole above x downwards, less those from 1 - x on.
-  const V to_pole_below = x - floor(x), to_pole_above = select(to_pole_below == 0, 1, -floor(-x) - x);
-  const V upwards = parity * hurwitz_sum(select(negative, to_pole_below, abs(x)), n);
-  const V downwards = hurwitz_sum(to_pole_above, n);
-  // If the two overflow with opposite signs, the nearer pole wins.
-  const V nearer = select(to_pole_below == to_pole_above, 0, select(to_pole_below < to_pole_above, upwards, downwards));
-  const V poles = select((upwards == -downwards) & (downwards == kInfinity), nearer, upwards + downwards);
-  return select(negative, select(is_finite(poles), poles - hurwitz_sum(1 - x, n), poles), upwards);
+  return n == 0 ? digamma(x) : n == 1 ? trigamma(x) : far_polygamma(x, n).value();
 }
 
 }  // namespace gradops::math

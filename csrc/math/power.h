@@ -11,15 +11,19 @@ template <class V> struct PowerAndPartials {
 };
 
 // For a positive finite base. Each result is scaled last, since x^y may be out of range where a partial is not.
-template <class V> GRADOPS_INLINE PowerAndPartials<V> power_of_positive(Scaled<V> base, Wide<V> y) {
+template <class V> GRADOPS_INLINE PowerAndPartials<Scaled<V>> scaled_power(Scaled<V> base, Wide<V> y) {
   const Wide<V> log = log_wide(base);
-  // Dividing by the base and multiplying by y each move a result by at most kExpLimit.
-  const auto [fraction, exponent] = exp_scaled_faithfully(clamp_size(log * y, 3 * kExpLimit<V>));
+  const auto [fraction, exponent] = exp_scaled_faithfully(clamp_size(log * y, kFarExpLimit<V>));
   const V lift = select(abs(y.high) < V::epsilon, V::fraction_bits, 0);  // keeps a subnormal y's product normal
   // This overflows only for a y so large that the exponent alone decides the result.
   const V slope = clamp(fraction / base.fraction * (y.high * power_of_two(lift)), -V::huge, V::huge);
-  return {scale_far(fraction, exponent), scale_far(slope, exponent - base.exponent - lift),
-          scale_far(fraction * log.high, exponent)};
+  return {{fraction, exponent}, {slope, exponent - base.exponent - lift}, {fraction * log.high, exponent}};
+}
+
+template <class V> GRADOPS_INLINE PowerAndPartials<V> power_of_positive(Scaled<V> base, Wide<V> y) {
+  const auto [value, by_base, by_exponent] = scaled_power(base, y);
+  return {scale_far(value.fraction, value.exponent), scale_far(by_base.fraction, by_base.exponent),
+          scale_far(by_exponent.fraction, by_exponent.exponent)};
 }
 
 // C's pow at zero, infinite and NaN arguments, for a base >= 0.

@@ -50,8 +50,12 @@ struct Mul {
 };
 
 struct Div {
-  static constexpr Info info{
-      .name = "div", .operands = {"x", "y"}, .reads = {kY, kBoth}, .complex = true, .in_place = true};
+  static constexpr Info info{.name = "div",
+                             .operands = {"x", "y"},
+                             .reads = {kY, kBoth},
+                             .complex = true,
+                             .in_place = true,
+                             .algebraic = true};
   GRADOPS_FORMULA V value(V x, V y) { return x / y; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1 / y, -(x / y) / y}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
@@ -65,6 +69,11 @@ struct Mod {
   static constexpr bool needs_nonzero_integer_y = true;
   GRADOPS_FORMULA V value(V x, V y) { return math::floor_remainder(x, y); }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1, -math::floor_quotient(x, y)}; }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y)
+    requires(kOperand == 1)
+  {
+    return only_where(abs(x / y) > V::huge, -Far(x) / Far(y));
+  }
   GRADOPS_INLINE static int64_t integer(int64_t x, int64_t y) {
     if (y == 0 || y == -1) return 0;  // both would trap
     const int64_t rest = x % y;
@@ -98,13 +107,37 @@ struct Times {
   GRADOPS_EXPRESSION Hessian<E> curvature(E, E) { return {0, 1, 0}; }
 };
 
-// `flat` in an expression. A plain zero would leave the graph, and the next derivative would raise.
+// The comparisons of an expression give 1 or 0.
+template <bool kIsLess> struct Comparison {
+  static constexpr Info info{.name = kIsLess ? "_less" : "_equal",
+                             .operands = {"x", "y"},
+                             .reads = {kNeither, kNeither},
+                             .selects = true,
+                             .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V x, V y) { return select(kIsLess ? x < y : x == y, 1, 0); }
+  GRADOPS_FORMULA Partials<V> slope(V, V) { return {0, 0}; }
+};
+
+struct Select {
+  static constexpr Info info{.name = "_select",
+                             .operands = {"holds", "x", "y"},
+                             .reads = {kNeither, kX, kX},
+                             .selects = true,
+                             .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V holds, V x, V y) { return select(holds != 0, x, y); }
+  GRADOPS_FORMULA ThreePartials<V> slope(V holds, V, V) {
+    return {0, select(holds != 0, 1, 0), select(holds != 0, 0, 1)};
+  }
+};
+
+// A derivative that is zero. A plain zero would leave the graph, and the next derivative would raise.
 struct Flat {
   static constexpr Info info{.name = "_flat", .selects = true};
   GRADOPS_FORMULA V value(V) { return 0; }
   GRADOPS_FORMULA V slope(V) { return 0; }
 };
 
-using arithmetic = Family<Neg, Abs, Add, Sub, Mul, Div, Mod, Copysign, Rad2deg, Deg2rad, Times, Flat>;
+using arithmetic = Family<Neg, Abs, Add, Sub, Mul, Div, Mod, Copysign, Rad2deg, Deg2rad, Times, Comparison<true>,
+                          Comparison<false>, Select, Flat>;
 
 }  // namespace gradops::rules

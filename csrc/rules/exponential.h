@@ -22,6 +22,7 @@ struct Exp {
                              .in_place = true};
   GRADOPS_FORMULA V value(V x) { return math::exp(x); }
   GRADOPS_FORMULA V slope(V x) { return math::exp(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(x); }
   GRADOPS_EXPRESSION E curvature(E x) { return value_of<Exp>(x); }
 };
 
@@ -29,39 +30,41 @@ struct Expm1 {
   static constexpr Info info{.name = "expm1", .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::expm1(x); }
   GRADOPS_FORMULA V slope(V x) { return math::exp(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(x); }
   GRADOPS_EXPRESSION E curvature(E x) { return value_of<Exp>(x); }
 };
 
 struct Log {
-  static constexpr Info info{.name = "log", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
+  static constexpr Info info{
+      .name = "log", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / x; }
   GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log>(x) / x; }
 };
 
 struct Log2 {
-  static constexpr Info info{.name = "log2", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{.name = "log2", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log2(x); }
   GRADOPS_FORMULA V slope(V x) { return math::kLog2E / x; }
   GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log2>(x) / x; }
 };
 
 struct Log10 {
-  static constexpr Info info{.name = "log10", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{.name = "log10", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log10(x); }
   GRADOPS_FORMULA V slope(V x) { return math::kLog10E / x; }
   GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log10>(x) / x; }
 };
 
 struct Log1p {
-  static constexpr Info info{.name = "log1p", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{.name = "log1p", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log1p(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / (1 + x); }
   GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log1p>(x) / (1 + x); }
 };
 
 struct Logaddexp {
-  static constexpr Info info{.name = "logaddexp", .operands = {"x", "y"}, .complex = true};
+  static constexpr Info info{.name = "logaddexp", .operands = {"x", "y"}, .complex = true, .cancels = true};
   // x - y, and 0 for equal infinities.
   GRADOPS_FORMULA math::Wide<V> gap(V x, V y) {
     const math::Wide<V> difference = math::exact_sum(x, -y);
@@ -72,6 +75,7 @@ struct Logaddexp {
     const V e = math::decay(gap(x, y)).value(), larger = 1 / (1 + e), smaller = e * larger;
     return {select(x < y, smaller, larger), select(x < y, larger, smaller)};
   }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y) { return math::far_exp(kOperand == 0 ? gap(x, y) : gap(y, x)); }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
     const E product = slope_of<Logaddexp, 0>(x, y) * slope_of<Logaddexp, 1>(x, y);
     return {product, -product, product};

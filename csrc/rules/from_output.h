@@ -36,13 +36,13 @@ struct Expm1FromOutput : FromOutput {
 };
 
 struct ReciprocalFromOutput : FromOutput {
-  static constexpr Info info{.name = "_reciprocal_from_output", .output_of = "reciprocal"};
+  static constexpr Info info{.name = "_reciprocal_from_output", .output_of = "reciprocal", .algebraic = true};
   GRADOPS_FORMULA V slope(V y) { return -y * y; }
   GRADOPS_EXPRESSION E curvature(E y) { return -2 * y; }
 };
 
 struct RsqrtFromOutput : FromOutput {
-  static constexpr Info info{.name = "_rsqrt_from_output", .output_of = "rsqrt"};
+  static constexpr Info info{.name = "_rsqrt_from_output", .output_of = "rsqrt", .algebraic = true};
   GRADOPS_FORMULA V slope(V y) { return -0.5 * y * y * y; }
   GRADOPS_EXPRESSION E curvature(E y) { return -1.5 * y * y; }
 };

@@ -18,7 +18,7 @@ struct OnlyFirstPartials {
 };
 
 struct GammaImplicitGrad : OnlyFirstPartials {
-  static constexpr Info info{.name = "gamma_implicit_grad", .operands = {"a", "x"}};
+  static constexpr Info info{.name = "gamma_implicit_grad", .operands = {"a", "x"}, .has_half_kernels = false};
   // At x = 0 and at an infinite argument the formulas meet 0 * inf, so the limits are given.
   GRADOPS_FORMULA V with_limits(V a, V x, V inside, V at_zero, V at_infinity) {
     const auto zero = (x == 0) | ((a == math::kInfinity) & (x > 0) & (x < a));
@@ -27,17 +27,34 @@ struct GammaImplicitGrad : OnlyFirstPartials {
   GRADOPS_FORMULA V value(V a, V x) {
     return with_limits<V>(a, x, math::quantile_slopes(math::gamma_point(a, x)).of_x, 0, math::kInfinity);
   }
+  GRADOPS_FORMULA Far<V> far_value(V a, V x) {
+    const auto point = math::gamma_point(a, x);
+    return only_where(x > 0, Far(math::quantile_slopes(point.raised()).of_log_x) * Far(x) * Far(point.growth()));
+  }
   GRADOPS_FORMULA Partials<V> slope(V a, V x) {
     const auto partials = math::quantile_curvatures(math::gamma_point(a, x));
     return {with_limits<V>(a, x, partials.by_shape, 0, -math::trigamma(a)),
             with_limits<V>(a, x, partials.by_x, select(x == 0, math::kInfinity, 0), 0)};
   }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V x) {
+    const auto point = math::gamma_point(a, x);
+    const auto partials = math::quantile_curvatures(point.raised());
+    const Far<V> growth = point.growth();
+    const Far<V> by_shape = Far<V>::choose(x < 1, Far(partials.log_by_shape) * Far(x), Far(partials.by_shape));
+    return only_where(x > 0, kOperand == 0 ? by_shape * growth * growth : Far(partials.by_x) * growth);
+  }
 };
 
 // The same for log x: d log(x) / da.
 struct LogGammaImplicitGrad : OnlyFirstPartials {
-  static constexpr Info info{.name = "_log_gamma_implicit_grad", .operands = {"a", "log_x"}};
+  static constexpr Info info{.name = "_log_gamma_implicit_grad", .operands = {"a", "log_x"}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V log_x) { return math::quantile_slopes(math::gamma_point_at_log(a, log_x)).of_log_x; }
+  GRADOPS_FORMULA Far<V> far_value(V a, V log_x) {
+    const auto point =
+        math::gamma_point_at_log(a, log_x);  // the slope is -log(x) / a once log(x) dwarfs digamma(a + 1)
+    const Far<V> raised = Far(math::quantile_slopes(point.raised()).of_log_x) * Far(point.growth());
+    return Far<V>::choose(log_x < -1e3 / V::epsilon, Far(-log_x) / Far(a), raised);
+  }
   GRADOPS_FORMULA Partials<V> slope(V a, V log_x) {
     const auto partials = math::quantile_curvatures(math::gamma_point_at_log(a, log_x));
     return {partials.log_by_shape, partials.log_by_log_x};
@@ -46,7 +63,7 @@ struct LogGammaImplicitGrad : OnlyFirstPartials {
 
 // log |dP/da|. The second derivative in a comes from this, because its other forms cancel for small shapes.
 struct LogShapeSlope : OnlyFirstPartials {
-  static constexpr Info info{.name = "_log_gammainc_shape_slope", .operands = {"a", "x"}};
+  static constexpr Info info{.name = "_log_gammainc_shape_slope", .operands = {"a", "x"}, .has_half_kernels = false};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA Partials<V> slope(V a, V x) {
     const auto partials = math::log_shape_slope_partials(a, x);
@@ -64,6 +81,10 @@ template <class Rule, int kSign> struct GammaTail {
     const auto slopes = math::lower_gamma_slopes(a, x);
     return {kSign * slopes.by_shape, kSign * slopes.by_x};
   }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V x) {
+    const auto slopes = math::scaled_gamma_slopes(a, x);
+    return only_where((a > 0) & (x > 0), kSign * Far(kOperand == 0 ? slopes.by_shape : slopes.by_x));
+  }
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E x) {
     const E density = slope_of<Rule, 1>(a, x), log_slope = value_of<Log>(x) - value_of<Digamma>(a);
     return {chain(slope_of<Rule, 0>(a, x), slope_of<LogShapeSlope, 0>(a, x)), chain(density, log_slope),
@@ -72,11 +93,11 @@ template <class Rule, int kSign> struct GammaTail {
 };
 
 struct Gammainc : GammaTail<Gammainc, 1> {
-  static constexpr Info info{.name = "gammainc", .operands = {"a", "x"}};
+  static constexpr Info info{.name = "gammainc", .operands = {"a", "x"}, .has_half_kernels = false};
 };
 
 struct Gammaincc : GammaTail<Gammaincc, -1> {
-  static constexpr Info info{.name = "gammaincc", .operands = {"a", "x"}};
+  static constexpr Info info{.name = "gammaincc", .operands = {"a", "x"}, .has_half_kernels = false};
 };
 
 // The draw, or its logarithm, that belongs to a counter. It has no gradient; a Path gives it one.
@@ -84,7 +105,8 @@ struct GammaDraw {
   static constexpr Info info{.name = "_gamma_draw",
                              .operands = {"a", "counter"},
                              .parameters = {{"space", Parameter::kChoice, nullptr, {"linear", "log"}}},
-                             .reads = {kNeither, kNeither}};
+                             .reads = {kNeither, kNeither},
+                             .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V counter, V space) {
     if constexpr (V::is_single) {
       return math::kNan;  // only a double holds a counter, and that promotes the shape
@@ -101,17 +123,22 @@ struct GammaDraw {
 template <class Slope> struct Path {
   GRADOPS_FORMULA V value(V, V draw) { return draw; }
   GRADOPS_FORMULA Partials<V> slope(V a, V draw) { return {Slope::value(a, draw), 0}; }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V draw)
+    requires(kOperand == 0)
+  {
+    return Slope::far_value(a, draw);
+  }
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E draw) {
     return {slope_of<Slope, 0>(a, draw) + chain(value_of<Slope>(a, draw), slope_of<Slope, 1>(a, draw)), 0, 0};
   }
 };
 
 struct GammaPath : Path<GammaImplicitGrad> {
-  static constexpr Info info{.name = "_gamma_path", .operands = {"a", "x"}};
+  static constexpr Info info{.name = "_gamma_path", .operands = {"a", "x"}, .has_half_kernels = false};
 };
 
 struct LogGammaPath : Path<LogGammaImplicitGrad> {
-  static constexpr Info info{.name = "_log_gamma_path", .operands = {"a", "log_x"}};
+  static constexpr Info info{.name = "_log_gamma_path", .operands = {"a", "log_x"}, .has_half_kernels = false};
 };
 
 using gamma_distribution = Family<GammaImplicitGrad, LogGammaImplicitGrad, LogShapeSlope, Gammainc, Gammaincc,

@@ -13,6 +13,7 @@ struct Erf {
     const V a = min(V(math::kErfcLimit<V>), abs(x));
     return math::gaussian(a, 1).times(math::kTwoOverRootPi);
   }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return math::kTwoOverRootPi * math::far_exp(math::exact_product(-x, x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -2 * chain(slope_of<Erf>(x), x); }
 };
 
@@ -30,7 +31,8 @@ struct Erfinv {
 struct Gelu {
   static constexpr Info info{.name = "gelu",
                              .parameters = {{"approximate", Parameter::kChoice, "\"none\"", {"none", "tanh"}}},
-                             .aliases = {"gelu_erf"}};
+                             .aliases = {"gelu_erf"},
+                             .cancels = true};
 
   template <class V> struct Tail {
     V size, slope;  // -gelu(-a) and gelu'(-a)
@@ -43,13 +45,19 @@ struct Gelu {
   }
 
   // P(x) = sigmoid(v), where v = x (kGeluLinear + kGeluCubic x^2).
+  GRADOPS_FORMULA math::Wide<V> cubic_term(V a) {
+    return math::exact_product(a, a) * math::wide_constant<V>(math::kGeluCubic, math::kGeluCubicRest);
+  }
+  GRADOPS_FORMULA math::Wide<V> logit(V a) {
+    return (cubic_term(a) + math::wide_constant<V>(math::kGeluLinear, math::kGeluLinearRest)) * a;
+  }
+  GRADOPS_FORMULA V logit_slope(V a) { return fma(cubic_term(a).high, 3, math::kGeluLinear); }
+
   GRADOPS_FORMULA Tail<V> logistic_tail(V x) {
-    using namespace math;
-    const V a = min(V(by_type<V>(11.2, 22)), abs(x));  // v is a little over kExpLimit there
-    const Wide<V> cubic = exact_product(a, a) * wide_constant<V>(kGeluCubic, kGeluCubicRest);
-    const auto fall = exp_scaled(-((cubic + wide_constant<V>(kGeluLinear, kGeluLinearRest)) * a));
+    const V a = min(V(math::by_type<V>(11.2, 22)), abs(x));  // v is a little over kExpLimit there
+    const auto fall = math::exp_scaled(-logit(a));
     const V upper = 1 / (1 + fall.value());
-    return {fall.times(a * upper), fall.times(upper * fma(-a * upper, fma(cubic.high, 3, kGeluLinear), 1))};
+    return {fall.times(a * upper), fall.times(upper * fma(-a * upper, logit_slope(a), 1))};
   }
 
   GRADOPS_FORMULA Tail<V> tail(V x, V form) { return form.uniform() == 0 ? normal_tail(x) : logistic_tail(x); }
@@ -57,6 +65,12 @@ struct Gelu {
   GRADOPS_FORMULA V slope(V x, V form) {
     const V mirrored = tail(x, form).slope;
     return select(x < 0, mirrored, 1 - mirrored);
+  }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V form) {
+    const V a = min(V(100), -x);  // far beyond kFarExpLimit
+    if (form.uniform() != 0) return only_where(a > 2, Far(fma(-a, logit_slope(a), 1)) * math::far_exp(-logit(a)));
+    const V factor = fma(a, -math::kInverseRootTwoPi, math::scaled_normal_tail(a));
+    return only_where(a > 2, Far(factor) * math::far_exp(math::exact_product(-0.5 * a, a)));
   }
 
   GRADOPS_EXPRESSION E curvature(E x, E form) {

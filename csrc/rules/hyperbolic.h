@@ -10,6 +10,7 @@ struct Sinh {
   static constexpr Info info{.name = "sinh", .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::sinh_cosh(x).sinh; }
   GRADOPS_FORMULA V slope(V x) { return math::sinh_cosh(x).cosh; }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return 0.5 * math::far_exp(abs(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return value_of<Sinh>(x); }
 };
 
@@ -17,6 +18,9 @@ struct Cosh {
   static constexpr Info info{.name = "cosh", .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::sinh_cosh(x).cosh; }
   GRADOPS_FORMULA V slope(V x) { return math::sinh_cosh(x).sinh; }
+  GRADOPS_FORMULA Far<V> far_slope(V x) {
+    return only_where(abs(x) > 1, Far(copysign(V(0.5), x)) * math::far_exp(abs(x)));
+  }
   GRADOPS_EXPRESSION E curvature(E x) { return value_of<Cosh>(x); }
 };
 
@@ -24,11 +28,13 @@ struct Tanh {
   static constexpr Info info{.name = "tanh", .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::tanh(x); }
   GRADOPS_FORMULA V slope(V x) { return math::sech_squared(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return 4 * math::far_exp(-2 * abs(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -2 * value_of<Tanh>(x) * slope_of<Tanh>(x); }
 };
 
-// The second derivative of asinh and of acosh.
+// What asinh and acosh share.
 template <class Rule> struct InverseHyperbolic {
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where(abs(x) > 2, 1 / Far(abs(x))); }
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<Rule>(x);
     return -chain(s, x) * s * s;

@@ -22,6 +22,7 @@ struct Logit {
     const V product = fma(-x, x, x);
     return select(product < 0, math::kNan, 1 / abs(product));
   }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where((x > 0) & (x < 0.5), 1 / Far(x)); }
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<Logit>(x);
     return (2 * x - 1) * s * s;
@@ -38,6 +39,9 @@ struct Log1mexp {
     const auto [e, rest] = math::decay_and_rest(x);
     return select(x > 0, math::kNan, -e / abs(rest));
   }
+  GRADOPS_FORMULA Far<V> far_slope(V x) {
+    return only_where(x < 0, Far<V>::choose(x < -1, -math::far_exp(x), 1 / Far(x)));
+  }
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<Log1mexp>(x);
     return s * (1 - s);
@@ -51,6 +55,11 @@ struct Xlogy {
     const auto is_flat = (x == 0) & (y <= 0);
     return {select(is_flat, 0, math::log(y)), select(is_flat, 0, x / y)};
   }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y)
+    requires(kOperand == 1)
+  {
+    return Far(x) / Far(y);
+  }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
     const E divisor = select(x == 0, select(y > 0, y, math::kInfinity), y);
     return {0, 1 / divisor, -(x / divisor) / divisor};
@@ -58,10 +67,17 @@ struct Xlogy {
 };
 
 struct Lbeta {
-  static constexpr Info info{.name = "lbeta", .operands = {"a", "b"}};
+  static constexpr Info info{.name = "lbeta", .operands = {"a", "b"}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V b) { return math::lbeta(a, b); }
   GRADOPS_FORMULA Partials<V> slope(V a, V b) {
     return {-math::digamma_difference(a, b), -math::digamma_difference(b, a)};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V b) {
+    const V own = kOperand == 0 ? a : b, other = kOperand == 0 ? b : a;
+    // It overflows only beside the pole, and underflows only where `other` is by far the smaller.
+    const Far<V> at_pole = Far(other) / (Far(own) * (Far(own) + Far(other)));
+    return only_where((a > 0) & (b > 0),
+                      -Far<V>::choose(own < V::epsilon, at_pole, Far(other) * math::far_polygamma(own, 1)));
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E b) {
     const E shared = value_of<Trigamma>(a + b);

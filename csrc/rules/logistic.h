@@ -10,10 +10,9 @@ namespace gradops::rules {
 struct Sigmoid {
   static constexpr Info info{.name = "sigmoid", .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::logistic(x, math::decay(x).value()); }
-  GRADOPS_FORMULA V slope(V x) {
-    const V e = math::decay(x).value();
-    return e / fma(e, e + 2, 1);
-  }
+  GRADOPS_FORMULA V slope_from_decay(V e) { return e / fma(e, e + 2, 1); }
+  GRADOPS_FORMULA V slope(V x) { return slope_from_decay(math::decay(x).value()); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(-abs(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Tanh>(0.5 * x) * slope_of<Sigmoid>(x); }
 };
 
@@ -21,29 +20,58 @@ struct LogSigmoid {
   static constexpr Info info{.name = "log_sigmoid"};
   GRADOPS_FORMULA V value(V x) { return min(V(0), x) - math::log1p_unit(math::decay(x).value()); }
   GRADOPS_FORMULA V slope(V x) { return Sigmoid::value(-x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(-x); }
   GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Sigmoid>(x); }
+};
+
+// beta x, with the digits that exp magnifies. `rest` is what rounding took from beta.
+template <class V> GRADOPS_INLINE math::Wide<V> sharpened(V x, V beta, V rest) { return math::Wide<V>{beta, rest} * x; }
+
+// The slope of sigmoid at beta x.
+struct SharpSigmoid {
+  static constexpr Info info{.name = "_sharp_sigmoid",
+                             .parameters = {{"beta", Parameter::kNonZero}},
+                             .has_half_kernels = false,
+                             .wide_parameter = true};
+  static constexpr bool slope_only = true;
+  GRADOPS_FORMULA V slope(V x, V beta, V rest) {
+    return Sigmoid::slope_from_decay(math::decay(sharpened(x, beta, rest)).value());
+  }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V beta, V rest) {
+    return math::far_exp(sharpened(-flip_sign(abs(x), beta), beta, rest));
+  }
+  GRADOPS_EXPRESSION E curvature(E x, E beta) {
+    return value_of<Tanh>(-0.5 * beta * x) * (beta * slope_of<SharpSigmoid>(x, beta));
+  }
 };
 
 struct Softplus {
   static constexpr Info info{.name = "softplus",
                              .parameters = {{"beta", Parameter::kNonZero, "1."}},
                              .aliases = {"softrelu"},
-                             .autocast = Autocast::kFloat32OnCuda};
-  GRADOPS_FORMULA V value(V x, V beta) {
-    if (beta.uniform() == 1) return max(V(0), x) + math::log1p_unit(math::decay(x).value());
-    return select(beta * x > 0, x, 0) + math::log1p_unit(math::decay(math::exact_product(beta, x)).value()) / beta;
+                             .autocast = Autocast::kFloat32OnCuda,
+                             .wide_parameter = true};
+  GRADOPS_FORMULA V value(V x, V beta, V rest = 0) {
+    if (beta.uniform() == 1 && rest.uniform() == 0) return max(V(0), x) + math::log1p_unit(math::decay(x).value());
+    const V e = math::decay(sharpened(x, beta, rest)).value();
+    V bend = math::log1p_unit(e) / beta;
+    if (const auto lost = (e < V::tiny) & (abs(beta) < 1); any(lost)) [[unlikely]] {
+      using Full = typename V::Full;
+      bend =
+          select(lost, V((SharpSigmoid::far_slope(Full(x), Full(beta), Full(rest)) / Far(Full(beta))).value()), bend);
+    }
+    return select(beta * x > 0, x, 0) + bend;
   }
-  GRADOPS_FORMULA V slope(V x, V beta) {
-    if (beta.uniform() == 1) return Sigmoid::value(x);
-    return math::logistic(beta * x, math::decay(math::exact_product(beta, x)).value());
+  GRADOPS_FORMULA V slope(V x, V beta, V rest = 0) {
+    if (beta.uniform() == 1 && rest.uniform() == 0) return Sigmoid::value(x);
+    return math::logistic(beta * x, math::decay(sharpened(x, beta, rest)).value());
   }
-  GRADOPS_EXPRESSION E curvature(E x, E beta) {
-    return beta * slope_of<Softplus>(x, beta) * slope_of<Softplus>(-x, beta);
-  }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V beta, V rest) { return SharpSigmoid::far_slope(x, beta, rest); }
+  GRADOPS_EXPRESSION E curvature(E x, E beta) { return beta * slope_of<SharpSigmoid>(x, beta); }
 };
 
 struct Softsign {
-  static constexpr Info info{.name = "softsign"};
+  static constexpr Info info{.name = "softsign", .algebraic = true};
   GRADOPS_FORMULA V value(V x) {
     const V a = min(V(V::huge), abs(x));
     return flip_sign(a / (1 + a), x);
@@ -54,7 +82,7 @@ struct Softsign {
 
 // tanh(softplus(x)) = e (e + 2) / (e (e + 2) + 2) with e = exp(x).
 struct Mish {
-  static constexpr Info info{.name = "mish"};
+  static constexpr Info info{.name = "mish", .cancels = true};
   // Beyond this the value is x and the slope is 1 in double, and e^4 still fits a float.
   static constexpr double kLinearFrom = 21;
   GRADOPS_FORMULA V value(V x) {
@@ -69,6 +97,7 @@ struct Mish {
     const V e = growth.value(), divisor = fma(e, e + 2, 2);
     return select(x > kLinearFrom, 1, growth.times(fma(e + 2, divisor, near * fma(e, 4, 4)) / (divisor * divisor)));
   }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where(x < -2, Far(1 + x) * math::far_exp(x)); }
   // sech(softplus)^2 sigmoid (2 + x (1 - sigmoid - 2 sigmoid tanh(softplus))). The small factor comes in as its
   // root, twice, because it is subnormal before the product is.
   GRADOPS_EXPRESSION E curvature(E x) {
@@ -93,6 +122,7 @@ struct Silu {
     const V e = fall.value(), mirrored = fall.times((1 - a + e) / fma(e, e + 2, 1));
     return select(x < 0, mirrored, 1 - mirrored);
   }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return Mish::far_slope(x); }
   // sigmoid'(x) (2 - x tanh(x / 2)), with the small factor as its root, as in Mish.
   GRADOPS_EXPRESSION E curvature(E x) {
     const E root = 0.5 / value_of<Cosh>(0.5 * x);
@@ -100,6 +130,6 @@ struct Silu {
   }
 };
 
-using logistic = Family<Sigmoid, LogSigmoid, Softplus, Softsign, Mish, Silu>;
+using logistic = Family<Sigmoid, LogSigmoid, SharpSigmoid, Softplus, Softsign, Mish, Silu>;
 
 }  // namespace gradops::rules

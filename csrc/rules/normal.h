@@ -10,11 +10,13 @@ struct Erfc {
   static constexpr Info info{.name = "erfc"};
   GRADOPS_FORMULA V value(V x) { return math::erfc(x); }
   GRADOPS_FORMULA V slope(V x) { return -Erf::slope(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return -Erf::far_slope(x); }
   GRADOPS_EXPRESSION E curvature(E x) { return -Erf::curvature(x); }
 };
 
 struct ErfcxDerivative {
-  static constexpr Info info{.name = "_erfcx_derivative", .parameters = {{"n", Parameter::kOrder}}};
+  static constexpr Info info{
+      .name = "_erfcx_derivative", .parameters = {{"n", Parameter::kOrder}}, .has_half_kernels = false};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA V slope(V x, V n) { return math::erfcx_derivative(x, static_cast<int>(n.uniform()) + 1); }
   GRADOPS_EXPRESSION E curvature(E x, E n) { return slope_of<ErfcxDerivative>(x, n + 1); }
@@ -24,6 +26,10 @@ struct Erfcx {
   static constexpr Info info{.name = "erfcx"};
   GRADOPS_FORMULA V value(V x) { return math::erfcx(x); }
   GRADOPS_FORMULA V slope(V x) { return math::erfcx_slope(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) {
+    return Far<V>::choose(x < 0, 4 * Far(x) * math::far_exp(math::exact_product(x, x)),
+                          -0.5 * math::kTwoOverRootPi / Far(x) / Far(x));
+  }
   GRADOPS_EXPRESSION E curvature(E x) { return slope_of<ErfcxDerivative>(x, 1.0); }
 };
 
@@ -33,6 +39,9 @@ struct Ndtr {
   GRADOPS_FORMULA V slope(V x) {
     return math::gaussian(min(V(math::kNormalLimit<V>), abs(x)), 0.5).times(math::kInverseRootTwoPi);
   }
+  GRADOPS_FORMULA Far<V> far_slope(V x) {
+    return math::kInverseRootTwoPi * math::far_exp(math::exact_product(-0.5 * x, x));
+  }
   GRADOPS_EXPRESSION E curvature(E x) { return -chain(slope_of<Ndtr>(x), x); }
 };
 
@@ -40,6 +49,7 @@ struct LogNdtr {
   static constexpr Info info{.name = "log_ndtr"};
   GRADOPS_FORMULA V value(V x) { return math::log_ndtr(x); }
   GRADOPS_FORMULA V slope(V x) { return math::log_ndtr_slope(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return Far<V>::choose(x > 0, Ndtr::far_slope(x), Far(-x)); }
   // -s (x + s). On the left that sum cancels, but equals the logarithmic slope of erfcx(-x / sqrt(2)). Far out that
   // slope would underflow, and the series is exact: its next term is 6 / x^4.
   GRADOPS_EXPRESSION E curvature(E x) {

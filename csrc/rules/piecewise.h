@@ -16,7 +16,7 @@ struct Prelu {
       .name = "prelu", .operands = {"x", "weight"}, .reads = {kBoth, kX}, .autocast = Autocast::kLowerPrecision};
   GRADOPS_FORMULA V value(V x, V weight) { return select(x > 0, x, weight * x); }
   GRADOPS_FORMULA Partials<V> slope(V x, V weight) { return {select(x > 0, 1, weight), min(V(0), x)}; }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E) { return {0, select(x > 0, flat(x), 1), 0}; }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E) { return {0, select(x > 0, 0, 1), 0}; }
 };
 
 struct LeakyRelu {
@@ -66,13 +66,19 @@ struct Clip {
 struct SmoothL1 {
   static constexpr Info info{
       .name = "smooth_l1", .parameters = {{"sigma", Parameter::kPositive, "1."}}, .autocast = Autocast::kFloat32};
-  GRADOPS_FORMULA V value(V x, V sigma) {
-    const V s = sigma * sigma * x;
-    return select(abs(s) < 1, 0.5 * s * x, abs(x) - 0.5 / (sigma * sigma));
+  // sigma^2 x, also where sigma^2 is out of range.
+  GRADOPS_FORMULA V stretched(V x, V sigma) {
+    const auto square = sigma.uniform() * sigma.uniform();
+    return square >= V::tiny && square <= V::huge ? sigma * sigma * x : sigma * (sigma * x);
   }
-  GRADOPS_FORMULA V slope(V x, V sigma) { return math::clamp(sigma * sigma * x, -1, 1); }
+  GRADOPS_FORMULA V value(V x, V sigma) {
+    const V root = sigma * x;
+    return select(abs(stretched(x, sigma)) < 1, 0.5 * root * root, abs(x) - 0.5 / sigma / sigma);
+  }
+  GRADOPS_FORMULA V slope(V x, V sigma) { return math::clamp(stretched(x, sigma), -1, 1); }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V sigma) { return Far(sigma) * Far(sigma) * Far(x); }
   GRADOPS_EXPRESSION E curvature(E x, E sigma) {
-    return select(value_of<Abs>(slope_of<SmoothL1>(x, sigma)) < 1, flat(x) + sigma * sigma, 0);
+    return select(value_of<Abs>(slope_of<SmoothL1>(x, sigma)) < 1, sigma * sigma, 0);
   }
 };
 

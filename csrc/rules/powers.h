@@ -9,7 +9,8 @@ namespace gradops::rules {
 
 // x^(y - k), with the difference exact. Pow's derivatives of all orders are made of these.
 struct LoweredPow {
-  static constexpr Info info{.name = "_lowered_pow", .operands = {"x", "y"}, .parameters = {{"k"}}};
+  static constexpr Info info{
+      .name = "_lowered_pow", .operands = {"x", "y"}, .parameters = {{"k"}}, .has_half_kernels = false};
   // Only higher derivatives come here, so one outlined copy serves all passes.
   template <class V> GRADOPS_INLINE static math::PowerAndPartials<V> all(V x, V y, V k) {
     return math::power_anywhere(x, math::exact_sum(y, -k));
@@ -18,6 +19,12 @@ struct LoweredPow {
   GRADOPS_FORMULA Partials<V> slope(V x, V y, V k) {
     const auto power = all(x, y, k);
     return {power.by_base, power.by_exponent};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y, V k) {
+    const math::Wide<V> exponent = math::exact_sum(y, -k);
+    const auto power = math::scaled_power(math::split(abs(x)), exponent);
+    const Far<V> by_base = Far(power.by_base) * Far(select((x < 0) & math::is_whole(0.5 * exponent.high), -1, 1));
+    return only_where(x != 0, kOperand == 0 ? by_base : Far(power.by_exponent));
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y, E k) {
     const E log = value_of<Log>(x);
@@ -39,6 +46,7 @@ struct Pow {
     const auto power = math::power<V>(x, {y, 0});
     return {power.by_base, power.by_exponent};
   }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y) { return LoweredPow::far_slope<kOperand>(x, y, V(0)); }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) { return LoweredPow::curvature(x, y, E(0)); }
   // The rule whose cheaper kernels serve when y is this Python number.
   static const char* shortcut(double y) {
@@ -57,6 +65,10 @@ template <class Rule, int kSign> struct Shift {
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto shifted = math::ldexp(x, kSign * y);
     return {shifted.by_base, kSign * shifted.by_exponent};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y) {
+    const Far<V> power = math::exp2_scaled(math::clamp(kSign * y, -4 * V::bias, 4 * V::bias));
+    return kOperand == 0 ? power : kSign * math::kLn2 * Far(x) * power;
   }
   // The factor goes inside, where it cannot come after an overflow.
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {

@@ -8,14 +8,15 @@
 namespace gradops::rules {
 
 struct Square {
-  static constexpr Info info{.name = "square", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
+  static constexpr Info info{
+      .name = "square", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return x * x; }
   GRADOPS_FORMULA V slope(V x) { return x + x; }
-  GRADOPS_EXPRESSION E curvature(E x) { return flat(x) + 2; }
+  GRADOPS_EXPRESSION E curvature(E) { return 2; }
 };
 
 struct Cube {
-  static constexpr Info info{.name = "_cube"};
+  static constexpr Info info{.name = "_cube", .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return x * x * x; }
   GRADOPS_FORMULA V slope(V x) { return 3 * x * x; }
   GRADOPS_EXPRESSION E curvature(E x) { return 6 * x; }
@@ -23,14 +24,14 @@ struct Cube {
 
 struct Reciprocal {
   static constexpr Info info{
-      .name = "reciprocal", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
+      .name = "reciprocal", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return 1 / x; }
   GRADOPS_FORMULA V slope(V x) { return -value(x) * value(x); }
   GRADOPS_EXPRESSION E curvature(E x) { return -2 * (slope_of<Reciprocal>(x) / x); }
 };
 
 struct InverseSquare {
-  static constexpr Info info{.name = "_inverse_square"};
+  static constexpr Info info{.name = "_inverse_square", .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return 1 / x / x; }
   GRADOPS_FORMULA V slope(V x) { return -2 / x / x / x; }
   GRADOPS_EXPRESSION E curvature(E x) { return -3 * (slope_of<InverseSquare>(x) / x); }
@@ -52,7 +53,8 @@ struct Sqrt {
 };
 
 struct SqrtWithGradeps {
-  static constexpr Info info{.name = "sqrt_with_gradeps", .parameters = {{"eps", Parameter::kPositive, "1e-06"}}};
+  static constexpr Info info{
+      .name = "sqrt_with_gradeps", .parameters = {{"eps", Parameter::kPositive, "1e-06"}}, .algebraic = true};
   GRADOPS_FORMULA V value(V x, V) { return sqrt(x); }
   GRADOPS_FORMULA V slope(V x, V eps) { return 0.5 / (sqrt(x) + eps); }
   // The root inside the slope is softened too, so this is not the slope's true derivative, which is infinite at 0.
@@ -63,7 +65,7 @@ struct SqrtWithGradeps {
 };
 
 struct Rsqrt {
-  static constexpr Info info{.name = "rsqrt", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{.name = "rsqrt", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return 1 / sqrt(x); }
   // -1 / (2 x sqrt(x)). Both sides are times 4, or the divisor would be subnormal where the slope is finite.
   GRADOPS_FORMULA V slope(V x) { return -2 / (x * (4 * sqrt(x))); }
@@ -81,6 +83,7 @@ struct Rcbrt {
   static constexpr Info info{.name = "rcbrt"};
   GRADOPS_FORMULA V value(V x) { return flip_sign(math::cube_root_power<-1>(x), x); }
   GRADOPS_FORMULA V slope(V x) { return -math::cube_root_power<-4>(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return Far(abs(value(x))) / (-3 * Far(abs(x))); }
   GRADOPS_EXPRESSION E curvature(E x) { return -4.0 / 3 * (slope_of<Rcbrt>(x) / x); }
 };
 
@@ -90,6 +93,9 @@ struct Hypot {
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto direction = math::over_length<1, V>({x, y});
     return {direction.x, direction.y};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V y) {
+    return Far(kOperand == 0 ? x : y) / sqrt(Far(x) * Far(x) + Far(y) * Far(y));
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
     const E length = value_of<Hypot>(x, y), divisor = select(length == 0, 1, length);

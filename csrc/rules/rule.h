@@ -2,17 +2,27 @@
 //   info        its name, arguments and traits;
 //   value       the function, in any stable form: nothing differentiates through it;
 //   slope       its derivative, or all its Partials, in any stable form;
-//   curvature   its second derivative, or Hessian, in terms of ops. Absent if that is zero.
-// `value` and `slope` run on a math::Number and become the kernels. `curvature` runs on tensors, and since it uses
-// only ops that are themselves differentiable, every higher order follows from it.
+//   far_slope   the slope as a math::Far, where it may underflow or overflow. It is used only there, and NaN keeps
+//               the plain slope. With several operands it takes the number of one as a template argument;
+//   curvature   its second derivative, or Hessian, in terms of rules. Absent if that is zero.
+// The first three run on a math::Number and become the kernels. `curvature` runs on symbols. It uses only rules, which
+// have derivatives themselves, so every higher order follows from it, as a program that runs in one pass.
 #pragma once
 
-#include "../math/basic.h"
+#include "../math/far.h"
 
 #define GRADOPS_FORMULA template <class V> GRADOPS_INLINE static
+#define GRADOPS_PARTIAL template <int kOperand, class V> GRADOPS_INLINE static
 #define GRADOPS_EXPRESSION template <class E> static
 
 namespace gradops::rules {
+
+using math::Far;
+
+// For a `far_slope` that holds only in some lanes.
+template <class V> GRADOPS_INLINE Far<V> only_where(typename V::Mask holds, Far<V> slope) {
+  return Far<V>::choose(holds, slope, {math::kNan, 0});
+}
 
 // An argument that is not a tensor and has no gradient. Formulas receive it after the operands.
 struct Parameter {
@@ -32,7 +42,7 @@ struct Parameter {
   const char* choices[2] = {};
 };
 
-// Up to here the running product n! / x^n of polygamma underflows only if the result does.
+// The time of a polygamma function grows with its order. At this one, float32 holds it only for x from 47 to 113.
 constexpr int kHighestOrder = 200;
 constexpr int kMostOperands = 3, kMostParameters = 2;
 
@@ -61,6 +71,14 @@ struct Info {
   bool in_place = false;
   // Complex operands give a real result.
   bool real_result = false;
+  // If not, halves pass through the float32 kernels: for a formula that is long, or that needs all of its digits.
+  bool has_half_kernels = true;
+  // The value or the slope crosses zero by cancellation. Only bfloat16 can then do with the half kernels' polynomials.
+  bool cancels = false;
+  // The slope needs only the arithmetic of math::Far, and so is its own `far_slope`.
+  bool algebraic = false;
+  // The formulas get what rounding took from the one parameter as a second.
+  bool wide_parameter = false;
 
   constexpr int operand_count() const { return operands[2] ? 3 : operands[1] ? 2 : 1; }
   constexpr int parameter_count() const { return (parameters[0].name != nullptr) + (parameters[1].name != nullptr); }
@@ -87,8 +105,7 @@ template <class E> struct HessianOfThree {
 template <class... Rules> struct Family {};
 
 // For use in `curvature`: another rule's value, or its slope in operand kOperand. Beside these, an expression has
-// arithmetic, comparisons and select; flat(x), a zero that stays attached to x; and chain(a, b), a product that is 0
-// wherever a is.
+// arithmetic, comparisons, select, and chain(a, b), a product that is 0 wherever a is.
 template <class Rule, class E, class... Rest> E value_of(E x, Rest... rest) {
   return E::value(Rule::info.name, {x, E(rest)...});
 }

@@ -23,18 +23,21 @@ struct AsinWithGradeps : Softened<AsinWithGradeps, 1> {
   static constexpr Info info = softened_info("asin_with_gradeps");
   GRADOPS_FORMULA V value(V x, V) { return math::asin(x); }
   GRADOPS_FORMULA V slope(V x, V eps) { return 1 / (sqrt(fma(-x, x, 1)) + eps); }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V eps) { return 1 / Far(sqrt(fma(-x, x, 1)) + eps); }
 };
 
 struct AcosWithGradeps : Softened<AcosWithGradeps, 1> {
   static constexpr Info info = softened_info("acos_with_gradeps");
   GRADOPS_FORMULA V value(V x, V) { return math::acos(x); }
   GRADOPS_FORMULA V slope(V x, V eps) { return -AsinWithGradeps::slope(x, eps); }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V eps) { return -AsinWithGradeps::far_slope(x, eps); }
 };
 
 struct AcoshWithGradeps : Softened<AcoshWithGradeps, -1> {
   static constexpr Info info = softened_info("acosh_with_gradeps");
   GRADOPS_FORMULA V value(V x, V) { return math::acosh(x); }
   GRADOPS_FORMULA V slope(V x, V eps) { return 1 / (math::root_of_square_plus(x, -1) + eps); }
+  GRADOPS_FORMULA Far<V> far_slope(V x, V eps) { return 1 / (Far(math::root_of_square_plus(x, -1)) + Far(eps)); }
 };
 
 using softened = Family<AsinWithGradeps, AcosWithGradeps, AcoshWithGradeps>;

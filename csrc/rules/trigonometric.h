@@ -49,7 +49,8 @@ struct Acos {
 };
 
 struct Atan {
-  static constexpr Info info{.name = "atan", .aliases = {"arctan"}, .complex = true, .in_place = true};
+  static constexpr Info info{
+      .name = "atan", .aliases = {"arctan"}, .complex = true, .in_place = true, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::atan(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / fma(x, x, 1); }  // x^2 overflows only where this is subnormal
   GRADOPS_EXPRESSION E curvature(E x) {
@@ -69,6 +70,9 @@ struct Atan2 {
     const auto inverted = math::over_length<2, V>({x, y});
     return {inverted.x, -inverted.y};
   }
+  GRADOPS_PARTIAL Far<V> far_slope(V y, V x) {
+    return Far(kOperand == 0 ? x : -y) / (Far(x) * Far(x) + Far(y) * Far(y));
+  }
   GRADOPS_EXPRESSION Hessian<E> curvature(E y, E x) {
     const E by_y = slope_of<Atan2, 0>(y, x), by_x = slope_of<Atan2, 1>(y, x), product = 2 * by_y * by_x;
     return {product, (by_x - by_y) * (by_x + by_y), -product};
@@ -76,7 +80,8 @@ struct Atan2 {
 };
 
 struct BesselRatio {
-  static constexpr Info info{.name = "_bessel_ratio", .parameters = {{"n", Parameter::kOrder}}};
+  static constexpr Info info{
+      .name = "_bessel_ratio", .parameters = {{"n", Parameter::kOrder}}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V x, V n) { return math::bessel_ratio(x, static_cast<int>(n.uniform())); }
   GRADOPS_FORMULA V slope(V x, V n) {
     return -math::kPi * math::kPi * (value(x, n + 1) * math::clamp(x, -V::huge, V::huge));
@@ -87,9 +92,13 @@ struct BesselRatio {
 };
 
 struct Sinc {
-  static constexpr Info info{.name = "sinc", .complex = true};
+  static constexpr Info info{.name = "sinc", .complex = true, .cancels = true};
   GRADOPS_FORMULA V value(V x) { return math::sinc(x); }
   GRADOPS_FORMULA V slope(V x) { return math::sinc_slope(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) {
+    const Far<V> near_zero = -math::kPi * math::kPi / 3 * Far(x);  // and a huge x is an even number
+    return Far<V>::choose(abs(x) < 0.5, near_zero, only_where(abs(x) > 4 / V::epsilon, 1 / Far(x)));
+  }
   // Away from 0 the differential equation is cheaper, and its terms do not underflow.
   GRADOPS_EXPRESSION E curvature(E x) {
     const E is_near = x * x < 1, far = select(is_near, 1, x);

@@ -172,6 +172,15 @@ def recomputed_functions() -> list[tuple[type, str]]:
     return [(reentrant, "run_function"), (checkpoint._CheckpointFrame, "recompute_fn")]
 
 
+# ONNX
+
+# The module and the name of the function that does the work of each exporter: today's, and the one on TorchScript.
+ONNX_EXPORTERS = [
+    ("torch.onnx._internal.exporter._core", "export"),
+    ("torch.onnx._internal.torchscript_exporter.utils", "_export"),
+]
+
+
 # The dispatcher and the compilers
 
 

@@ -58,19 +58,40 @@ class Dirichlet(_stock.Dirichlet):
         return weights.log_softmax(-1).to(self.concentration.dtype)
 
 
+def _shapes_of(beta: _stock.Beta) -> _Tensor:
+    """A shared shape's two gradients nearly cancel, and each may overflow a half type. So they add in float32."""
+    pair, shared = beta._dirichlet.concentration, getattr(beta, "_shared", None)  # the patch passes torch's class
+    return pair if shared is None else shared.float().unsqueeze(-1).expand_as(pair)
+
+
 class Beta(_stock.Beta):
     """The sigmoid of the difference of two log-Gamma draws."""
+
+    _shared: _Tensor | None = None  # the one tensor that is both shapes
+
+    def __init__(
+        self, concentration1: _Tensor | float, concentration0: _Tensor | float, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(concentration1, concentration0, validate_args)
+        if concentration1 is concentration0 and isinstance(concentration1, _Tensor):
+            self._shared = concentration1 if concentration1.element_size() == 2 else None
+
+    def expand(self, batch_shape: _Sequence[int], _instance: "Beta | None" = None) -> "Beta":
+        """The same distribution with a larger batch."""
+        expanded: Beta = super().expand(batch_shape, self._get_checked_instance(Beta, _instance))
+        expanded._shared = self._shared
+        return expanded
 
     def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
         pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
-        first, second = _sampling.log_weights_of_shares(pair, shape, generator, is_pair=True).unbind(-1)
+        first, second = _sampling.log_weights_of_shares(_shapes_of(self), shape, generator, is_pair=True).unbind(-1)
         return _sampling.inside_unit(_activations.sigmoid(first - second), pair.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
         pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
-        first, second = _sampling.log_standard_gamma(pair, shape, generator).unbind(-1)
+        first, second = _sampling.log_standard_gamma(_shapes_of(self), shape, generator).unbind(-1)
         return _activations.log_sigmoid(first - second).to(pair.dtype)
 
 

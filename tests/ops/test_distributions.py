@@ -259,3 +259,19 @@ def test_compile_keeps_two_draws_apart(device, family, backend):
         torch.testing.assert_close(
             seeded(value_and_gradients, compiled, [a], grad), seeded(value_and_gradients, two_draws, [a], grad)
         )
+
+
+@pytest.mark.parametrize("expands", [False, True])
+def test_a_shared_tiny_shape_in_float16(expands):
+    """Each of its two gradients overflows float16 for some draws. By symmetry, their sum has the mean 0."""
+    shape = torch.full((DRAWS,), 1e-3, dtype=torch.float16, requires_grad=True)
+    beta = dist.Beta(shape, shape)
+    (beta.expand((1, DRAWS)) if expands else beta).rsample().sum().backward()
+    gradient = shape.grad.double()
+    assert gradient.mean().abs() < 5 * gradient.std() / DRAWS**0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
+def test_draws_at_a_subnormal_shape(family, dtype):
+    shape = torch.full((1000, 2), torch.finfo(dtype).tiny / 4, dtype=dtype)
+    assert family(dist, shape).sample().isfinite().all()

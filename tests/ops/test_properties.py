@@ -35,6 +35,17 @@ def tensors(draw, shape, types):
     return storage.as_strided(sizes, strides, offset)
 
 
+def assert_like_dense_floats(function, inputs):
+    """The inputs are converted, unless all have one half type: that has kernels of its own."""
+    result = function(*inputs)
+    if result.itemsize == 2 and all(x.dtype == result.dtype or x.dim() == 0 for x in inputs):
+        dense = [x.expand(result.shape).flatten().clone() if x.dim() else x for x in inputs]
+    else:
+        computes_in = torch.promote_types(result.dtype, torch.float32)
+        dense = [x.to(computes_in).flatten().clone() for x in torch.broadcast_tensors(*inputs)]
+    assert_same(result, function(*dense).to(result.dtype).view(result.shape))
+
+
 @seeded
 @hypothesis.given(data=st.data())
 def test_layout_and_type_do_not_change_the_result(target, op, data):
@@ -48,18 +59,11 @@ def test_layout_and_type_do_not_change_the_result(target, op, data):
         for x in operands
     ]
     value = op(*operands)
-    computes_in = torch.promote_types(value.dtype, torch.float32)
-    flat = [x.to(computes_in).flatten().clone() for x in torch.broadcast_tensors(*operands)]
-    assert_same(value, op(*flat).to(value.dtype).view(value.shape))
+    assert_like_dense_floats(op, operands)
     on_meta = op(*(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in operands))
     assert (on_meta.shape, on_meta.stride(), on_meta.dtype) == (value.shape, value.stride(), value.dtype)
     if len(operands) == 1:
-        (gradient,) = op.backward(grad.to(target), *operands)
-        flat = [
-            x.to(torch.promote_types(gradient.dtype, torch.float32)).flatten().clone()
-            for x in torch.broadcast_tensors(grad.to(target), *operands)
-        ]
-        assert_same(gradient, op.backward(*flat)[0].to(gradient.dtype).view(gradient.shape))
+        assert_like_dense_floats(lambda *inputs: op.backward(*inputs)[0], [grad.to(target), *operands])
 
 
 @hypothesis.settings(seeded, max_examples=400)

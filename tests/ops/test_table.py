@@ -6,7 +6,7 @@ import pickle
 import pytest
 import reduction_table
 import torch
-from helpers import assert_same
+from helpers import assert_runs, assert_same
 from linalg_table import CASES
 from op_table import BY_NAME, OPS
 
@@ -67,3 +67,38 @@ def test_backward_takes_keywords_and_defaults():
     assert [y.tolist() for y in gradops.clip_backward(torch.ones(2), x, -1, torch.tensor(1.0))] == [[1, 0], 1]
     with pytest.raises(TypeError, match=r"gradops.tanh_backward takes grad, x"):
         gradops.tanh_backward(x)
+
+
+def test_freed_storage_is_an_error_in_every_op():
+    """FSDP frees and shrinks the storage of tensors that keep their shape."""
+    script = """
+import itertools, torch, gradops
+NUMBERS = {"int": 1, "float": 0.5, "number": 0.5, "bool": False, "str": "none", "List[int]": [-1], "List[float]": []}
+named = 0
+for schema in torch._C._jit_get_all_schemas():
+    if not schema.name.startswith("gradops::"):
+        continue
+    op = getattr(getattr(torch.ops.gradops, schema.name[9:]), schema.overload_name or "default")
+    kinds = [str(argument.type).removeprefix("Optional[").removesuffix("]" * ("Optional" in str(argument.type)))
+             for argument in schema.arguments]
+    for freed, left, grad in itertools.product(range(len(kinds)), [0, 8], [False, True]):
+        if kinds[freed] != "Tensor":
+            continue
+        arguments = [torch.eye(3).repeat(20_000, 1, 1).requires_grad_(grad) if kind == "Tensor" else NUMBERS[kind]
+                     for kind in kinds]
+        arguments[freed].untyped_storage().resize_(left)
+        try:
+            op(*arguments)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            named += "gradops." in str(error) and "storage" in str(error)
+print(named)
+"""
+    assert int(assert_runs(script)) > 2000
+
+
+def test_storage_that_is_freed_before_the_backward_pass():
+    x = torch.ones(1000, requires_grad=True)
+    y = gradops.sin(x).sum()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"gradops\.sin.*storage"):
+        y.backward()

@@ -1,33 +1,44 @@
 // The inner loops. The build compiles them once for each family of rules and each instruction set.
 #pragma once
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/halves.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
-template <class Rule, rules::Pass kPass, class T> void float_loop(const Span& shared) {
-  using V = math::Number<T>;
+template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& shared) {
+  using T = typename V::Element;
   static_assert(kGroup % V::lanes == 0);
   constexpr int inputs = rules::kInputs<Rule, kPass>, outputs = rules::kOutputs<kPass>;
+  constexpr int64_t size = V::is_for_halves ? 2 : sizeof(T);
   const Span span = shared;  // a local copy, which the stores cannot alias
-  const V parameters[] = {span.parameters[0], span.parameters[1]};
-  const T* from[inputs];
+  const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
+  const char* from[inputs];
   int64_t steps[inputs];
 #pragma GCC unroll 4
   for (int k = 0; k < inputs; ++k) {
-    from[k] = static_cast<const T*>(span.inputs[k]);
-    steps[k] = span.advances[k] ? V::lanes : 0;
+    from[k] = static_cast<const char*>(span.inputs[k]);
+    steps[k] = span.advances[k] ? V::lanes * size : 0;
   }
   for (int64_t i = 0; i < span.count; i += V::lanes) {
     V in[inputs], out[outputs];
 #pragma GCC unroll 4
     for (int k = 0; k < inputs; ++k) {
-      in[k] = V::load(from[k]);
+      if constexpr (V::is_for_halves) {
+        in[k] = steps[k] ? load_halves(from[k], span.is_bfloat16) : V::load(reinterpret_cast<const T*>(from[k]));
+      } else {
+        in[k] = V::load(reinterpret_cast<const T*>(from[k]));
+      }
       from[k] += steps[k];
     }
     rules::evaluate<Rule, kPass>(in, parameters, out);
 #pragma GCC unroll 3
-    for (int k = 0; k < outputs; ++k) out[k].store(static_cast<T*>(span.outputs[k]) + i);
+    for (int k = 0; k < outputs; ++k) {
+      if constexpr (V::is_for_halves) {
+        store_halves(out[k], static_cast<char*>(span.outputs[k]) + i * size, span.is_bfloat16);
+      } else {
+        out[k].store(static_cast<T*>(span.outputs[k]) + i);
+      }
+    }
   }
 }
 
@@ -39,11 +50,11 @@ template <class Rule> void integer_loop(const Span& span) {
 
 struct Loops {
   using Kernel = cpu::Kernel;
-  template <class Rule, rules::Pass kPass, class T> static constexpr Kernel make() {
-    if constexpr (std::is_integral_v<T>) {
+  template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
+    if constexpr (kPrecision == kernels::kInteger) {
       return integer_loop<Rule>;
     } else {
-      return float_loop<Rule, kPass, T>;
+      return float_loop<Rule, kPass, pointwise::NumberFor<kPrecision>>;
     }
   }
 };

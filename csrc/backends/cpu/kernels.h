@@ -9,13 +9,14 @@ namespace gradops::backends::cpu {
 // A multiple of every instruction set's lanes.
 constexpr int64_t kGroup = 32;
 
-// Contiguous data in the kernel's own type. `count` is a multiple of kGroup.
+// Contiguous data in the kernel's own type, or in a 16-bit type for a kernel of kHalf. `count` is a multiple of kGroup.
 struct Span {
   int64_t count;
   const void* inputs[rules::kMostInputs];
-  bool advances[rules::kMostInputs];  // if not, the input is kGroup copies of one number
+  bool advances[rules::kMostInputs];  // if not, the input is kGroup copies of one number, never of 16 bits
   void* outputs[rules::kMostOutputs];
   const double* parameters;
+  bool is_bfloat16;
 };
 
 using Kernel = void (*)(const Span&);
@@ -24,6 +25,32 @@ using Kernel = void (*)(const Span&);
 struct HalfConversions {
   void (*widen)(const uint16_t* from, float* to, int64_t count);
   void (*narrow)(const float* from, uint16_t* to, int64_t count);
+};
+
+// Rows of elements of `size` bytes. Offsets and steps are in bytes too.
+struct StridedRows {
+  char* first;
+  const char* end;  // of the tensor: reading up to here is safe
+  const int64_t* offsets;
+  int64_t count, length, step, size;
+};
+
+// What `gather` may write beyond the rows.
+constexpr int64_t kSlack = 64;
+
+// Between such rows and a buffer that holds them one after another.
+struct RowCopies {
+  void (*gather)(const StridedRows& from, char* to);
+  void (*scatter)(const char* from, const StridedRows& to);
+};
+
+// Sums in double. Their order depends on the arguments alone, and not on the instruction set.
+struct Sums {
+  // Each term goes to a sum of its own. Doubles need `errors`, which collects the rounding errors.
+  void (*add_floats)(const float* terms, double* sums, int64_t count, bool is_first);
+  void (*add_doubles)(const double* terms, double* sums, double* errors, int64_t count);
+  // Sums an array of the shape (outer, length, inner) over its middle, in place, into one of (outer, inner).
+  void (*fold)(double* array, int64_t outer, int64_t length, int64_t inner);
 };
 
 // Up to this length a reduction gives each row a lane, even if that takes transposing them.
@@ -43,6 +70,8 @@ struct RowSchedule {
   GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                \
   void run_matrices(const MatrixPlan&, int64_t begin, int64_t end);              \
   void run_rows(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end); \
+  extern const RowCopies kRowCopies;                                             \
+  extern const Sums kSums;                                                       \
   extern const HalfConversions kFloat16, kBFloat16;                              \
   }
 GRADOPS_DECLARE_TARGET(portable)

@@ -23,6 +23,7 @@ template <class T, bool kInline> class Lanes {
 
   bool has(int operand) const { return plan_.operands[operand].data != nullptr; }
   double option(int k) const { return plan_.options[k]; }
+  Lanes<T, false> for_rare_path() const { return {plan_, first_, left_}; }
 
   GRADOPS_INLINE void load_integers(int index, int64_t first, int count, V* to) const {
     const MatrixOperand& operand = plan_.operands[index];
@@ -93,17 +94,25 @@ template <class T, bool kInline> class Lanes {
 
   GRADOPS_OUTLINE void gather(int operand, Block block, V* to) const {
     const Place place = locate(operand, block);
+    if (place.batch_stride == 1 && left_ >= kLanes) {
+      return for_each_entry(place, block, [&](const T* from, int index) { to[index] = V::load(from); });
+    }
+    const int64_t real = place.batch_stride == 0 ? 1 : left_;
     for_each_entry(place, block, [&](const T* from, int index) {
       auto lanes = V::R::splat(*from);  // spare lanes repeat the first matrix
-      for (int lane = 1; lane < kLanes && lane < left_; ++lane) lanes[lane] = from[lane * place.batch_stride];
+      for (int lane = 1; lane < kLanes && lane < real; ++lane) lanes[lane] = from[lane * place.batch_stride];
       to[index].r[0] = lanes;
     });
   }
 
   GRADOPS_OUTLINE void scatter(int operand, Block block, const V* from) const {
     const Place place = locate(operand, block);
+    if (place.batch_stride == 1 && left_ >= kLanes) {
+      return for_each_entry(place, block, [&](T* to, int index) { from[index].store(to); });
+    }
+    const int64_t real = place.batch_stride == 0 ? 1 : left_;
     for_each_entry(place, block, [&](T* to, int index) {
-      for (int lane = 0; lane < kLanes && lane < left_; ++lane) to[lane * place.batch_stride] = from[index].r[0][lane];
+      for (int lane = 0; lane < kLanes && lane < real; ++lane) to[lane * place.batch_stride] = from[index].r[0][lane];
     });
   }
 

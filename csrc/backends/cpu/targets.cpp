@@ -7,11 +7,17 @@ namespace gradops::backends::cpu {
 namespace {
 
 #define GRADOPS_FAMILY_KERNELS(family) family(),
-#define GRADOPS_ADD_TARGET(target)                                                                                  \
-  {                                                                                                                 \
-    using namespace target;                                                                                         \
-    targets.push_back(                                                                                              \
-        {#target, {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, kFloat16, kBFloat16, run_matrices, run_rows}); \
+#define GRADOPS_ADD_TARGET(target)                                        \
+  {                                                                       \
+    using namespace target;                                               \
+    targets.push_back({#target,                                           \
+                       {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, \
+                       kFloat16,                                          \
+                       kBFloat16,                                         \
+                       kRowCopies,                                        \
+                       kSums,                                             \
+                       run_matrices,                                      \
+                       run_rows});                                        \
   }
 
 std::vector<Target> detect_targets() {

@@ -12,9 +12,15 @@ struct Target {
   std::string name;
   std::vector<const RuleKernels<Kernel>*> families;
   HalfConversions float16, bfloat16;
+  RowCopies rows;
+  Sums sums;
   void (*run_matrices)(const MatrixPlan&, int64_t begin, int64_t end);
   void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
-  const HostBackend* substitute = nullptr;  // if there is one, it runs every plan, and the members above are empty
+  const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
+
+  Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {
+    return families[id.family][id.rule].at(precision, id.pass);
+  }
 };
 
 // The targets that this CPU can run, the fastest first.

@@ -10,24 +10,27 @@ template <class Thread> void start_dense(const DenseWork& work, void* stream) {
   start<Thread>(work, blocks_for(work.count, Thread::kElements), stream);
 }
 
-template <class Rule, rules::Pass kPass, class T> void launch_rule(const PointwisePlan& plan, void* stream) {
-  if constexpr (!std::is_integral_v<T>) {
+template <class Rule, rules::Pass kPass, Precision kPrecision>
+void launch_rule(const PointwisePlan& plan, void* stream) {
+  using T = ComputedType<kPrecision>;
+  if constexpr (kPrecision != kernels::kInteger) {
     if (const std::optional<DenseWork> work = dense_work(plan)) {
-      if constexpr (std::is_same_v<T, float>) {
-        if (plan.output_type == Type::kFloat16) return start_dense<DenseThread<Rule, kPass, T, Float16>>(*work, stream);
-        if (plan.output_type == Type::kBFloat16)
-          return start_dense<DenseThread<Rule, kPass, T, BFloat16>>(*work, stream);
+      if constexpr (kPrecision == kernels::kHalf) {
+        return plan.output_type == Type::kFloat16
+                   ? start_dense<DenseThread<Rule, kPass, kPrecision, Float16>>(*work, stream)
+                   : start_dense<DenseThread<Rule, kPass, kPrecision, BFloat16>>(*work, stream);
+      } else if (plan.output_type == kTypeOf<T>) {
+        return start_dense<DenseThread<Rule, kPass, kPrecision, T>>(*work, stream);
       }
-      return start_dense<DenseThread<Rule, kPass, T, T>>(*work, stream);
     }
   }
-  start<StridedThread<Rule, kPass, T>>(strided_work(plan), blocks_for(plan.count, kStridedElements), stream);
+  start<StridedThread<Rule, kPass, kPrecision>>(RuleWork(plan), blocks_for(plan.count, kStridedElements), stream);
 }
 
 struct Launchers {
   using Kernel = Launcher;
-  template <class Rule, rules::Pass kPass, class T> static constexpr Kernel make() {
-    return launch_rule<Rule, kPass, T>;
+  template <class Rule, rules::Pass kPass, Precision kPrecision> static constexpr Kernel make() {
+    return launch_rule<Rule, kPass, kPrecision>;
   }
 };
 

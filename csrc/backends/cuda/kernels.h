@@ -11,16 +11,17 @@ using Launcher = void (*)(const PointwisePlan&, void* stream);
 
 #define GRADOPS_DECLARE_FAMILY(family) const RuleKernels<Launcher>* family();
 #define GRADOPS_FAMILY_KERNELS(family) family(),
-#define GRADOPS_DECLARE_PLATFORM(platform)                                                                        \
-  namespace platform {                                                                                            \
-  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                                                 \
-  void launch(const MatrixPlan& plan, void* stream);                                                              \
-  void launch(const RowPlan& plan, void* workspace, void* stream);                                                \
-  inline void launch(const PointwisePlan& plan, void* stream) {                                                   \
-    static const RuleKernels<Launcher>* families[] = {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)};           \
-    families[plan.kernel.family][plan.kernel.rule].at[kernels::precision_of(plan.output_type)][plan.kernel.pass]( \
-        plan, stream);                                                                                            \
-  }                                                                                                               \
+#define GRADOPS_DECLARE_PLATFORM(platform)                                                              \
+  namespace platform {                                                                                  \
+  GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                                       \
+  void launch(const MatrixPlan& plan, void* stream);                                                    \
+  void launch(const RowPlan& plan, void* workspace, void* stream);                                      \
+  void launch_program(const PointwisePlan& plan, void* stream);                                         \
+  inline void launch(const PointwisePlan& plan, void* stream) {                                         \
+    if (plan.program) return launch_program(plan, stream);                                              \
+    static const RuleKernels<Launcher>* families[] = {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}; \
+    families[plan.kernel.family][plan.kernel.rule].at(plan.precision, plan.kernel.pass)(plan, stream);  \
+  }                                                                                                     \
   }
 GRADOPS_DECLARE_PLATFORM(device)
 GRADOPS_DECLARE_PLATFORM(simulated)

@@ -14,6 +14,7 @@ template <class T> struct OneMatrix {
   GRADOPS_INLINE int64_t columns(int operand) const { return plan.operands[operand].columns; }
   GRADOPS_INLINE bool has(int operand) const { return plan.operands[operand].data != nullptr; }
   GRADOPS_INLINE double option(int k) const { return plan.options[k]; }
+  GRADOPS_INLINE OneMatrix for_rare_path() const { return *this; }
 
   GRADOPS_INLINE void load(int operand, matrices::Block block, V* to) const {
     for_each_entry<T>(operand, block, [=](const T* from, int k) { to[k] = V::load(from); });
@@ -56,6 +57,12 @@ struct MatrixLaunch {
   }
 };
 
-void launch(const MatrixPlan& plan, void* stream) { matrices::launch<MatrixLaunch>(plan, stream); }
+void launch(const MatrixPlan& plan, void* stream) {
+  // A launch costs about as much as some 32 columns take one thread.
+  if (plan.width() <= 32 * plan.count) return matrices::launch<MatrixLaunch>(plan, stream);
+  for (int64_t matrix = 0; matrix < plan.count; ++matrix) {
+    matrices::launch<MatrixLaunch>(plan.part(matrix, 0, plan.width(), 1), stream);
+  }
+}
 
 }  // namespace gradops::backends::cuda::GRADOPS_PLATFORM

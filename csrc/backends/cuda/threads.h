@@ -5,6 +5,12 @@
 
 namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 
+using kernels::Precision;
+
+template <Precision kPrecision>
+using ComputedType =
+    std::conditional_t<kPrecision == kernels::kInteger, int64_t, typename pointwise::NumberFor<kPrecision>::Element>;
+
 template <class T> constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
 template <class To, class From> GRADOPS_INLINE To convert(From x) {
@@ -15,13 +21,13 @@ template <class To, class From> GRADOPS_INLINE To convert(From x) {
   }
 }
 
-template <class Rule, rules::Pass kPass, class T>
+template <class Rule, rules::Pass kPass, Precision kPrecision, class T>
 GRADOPS_INLINE void evaluate(const T* inputs, const double* parameters, T* outputs) {
   if constexpr (std::is_integral_v<T>) {
     outputs[0] = Rule::integer(inputs[0], inputs[1]);
   } else {
-    using V = math::Number<T>;
-    const V numbers[] = {parameters[0], parameters[1]};
+    using V = pointwise::NumberFor<kPrecision>;
+    const V numbers[] = {rules::parameter<Rule, V>(parameters, 0), rules::parameter<Rule, V>(parameters, 1)};
     V in[rules::kInputs<Rule, kPass>], out[rules::kOutputs<kPass>];
     GRADOPS_UNROLL
     for (int k = 0; k < rules::kInputs<Rule, kPass>; ++k) in[k] = V::load(inputs + k);
@@ -32,7 +38,8 @@ GRADOPS_INLINE void evaluate(const T* inputs, const double* parameters, T* outpu
 }
 
 // Each thread takes one packet of every tensor.
-template <class Rule, rules::Pass kPass, class T, class Element> struct DenseThread {
+template <class Rule, rules::Pass kPass, Precision kPrecision, class Element> struct DenseThread {
+  using T = ComputedType<kPrecision>;
   static constexpr int kElements = kPacketBytes / sizeof(Element);
   static constexpr int kInputs = rules::kInputs<Rule, kPass>, kOutputs = rules::kOutputs<kPass>;
 
@@ -53,7 +60,7 @@ template <class Rule, rules::Pass kPass, class T, class Element> struct DenseThr
     GRADOPS_UNROLL
     for (int i = 0; i < kElements; ++i) {
       T outputs[kOutputs];
-      evaluate<Rule, kPass>(inputs[i], work.parameters, outputs);
+      evaluate<Rule, kPass, kPrecision>(inputs[i], work.parameters, outputs);
       GRADOPS_UNROLL
       for (int k = 0; k < kOutputs; ++k) out[k].at[i] = convert<Element>(outputs[k]);
     }
@@ -114,7 +121,7 @@ template <class T> GRADOPS_OUTLINE void store_any(T x, char* to, Type type) {
 }
 
 // The usual types are inline, so that a thread's loads overlap.
-template <class T> GRADOPS_INLINE T load_element(const Input& input, int64_t offset) {
+template <class T> GRADOPS_INLINE T load_element(const pointwise::Source& input, int64_t offset) {
   if (!input.data) return pointwise::number_of<T>(input);
   const char* from = input.data + offset;
   if (input.type == kTypeOf<T>) return *reinterpret_cast<const T*>(from);
@@ -125,56 +132,54 @@ template <class T> GRADOPS_INLINE T load_element(const Input& input, int64_t off
   return load_any<T>(from, input.type);
 }
 
+template <class T> GRADOPS_INLINE void store_element(T x, char* to, Type type) {
+  if (type != kTypeOf<T>) return store_any(x, to, type);
+  *reinterpret_cast<T*>(to) = x;
+}
+
+// Adds the offsets of a position in the first kInputs inputs.
+template <int kInputs, class Work> GRADOPS_INLINE void locate(const Work& work, int64_t position, int64_t* offsets) {
+  GRADOPS_NO_UNROLL
+  for (int d = 0; d < work.dims; ++d) {
+    const int64_t outer =
+        work.needs_64_bits ? position / work.sizes[d] : work.divisors[d].divide(static_cast<uint32_t>(position));
+    const int64_t index = position - outer * work.sizes[d];
+    GRADOPS_UNROLL
+    for (int k = 0; k < kInputs; ++k) offsets[k] += index * work.strides[k][d];
+    position = outer;
+  }
+}
+
 // Any strides and types. Neighbouring threads take neighbouring outputs, so that their stores coalesce.
-template <class Rule, rules::Pass kPass, class T> struct StridedThread {
+template <class Rule, rules::Pass kPass, Precision kPrecision> struct StridedThread {
+  using T = ComputedType<kPrecision>;
   static constexpr int kInputs = rules::kInputs<Rule, kPass>, kOutputs = rules::kOutputs<kPass>;
 
-  GRADOPS_INLINE static void run(const StridedWork& work, unsigned block, unsigned thread) {
-    const PointwisePlan& plan = work.plan;
+  GRADOPS_INLINE static void run(const RuleWork& work, unsigned block, unsigned thread) {
     const int64_t first = int64_t{block} * kBlockThreads * kStridedElements + thread;
-    if (first >= plan.count) return;
+    if (first >= work.count) return;
     T inputs[kStridedElements][kInputs];
     int64_t first_offsets[kStridedElements];
     GRADOPS_UNROLL
     for (int i = 0; i < kStridedElements; ++i) {
       const int64_t position = first + i * kBlockThreads;
-      first_offsets[i] = load(work, position < plan.count ? position : first, inputs[i]);
+      int64_t offsets[kInputs] = {};
+      locate<kInputs>(work, position < work.count ? position : first, offsets);
+      GRADOPS_UNROLL
+      for (int k = 0; k < kInputs; ++k) inputs[i][k] = load_element<T>(work.inputs[k], offsets[k]);
+      first_offsets[i] = offsets[0];
     }
     GRADOPS_UNROLL
     for (int i = 0; i < kStridedElements; ++i) {
       const int64_t position = first + i * kBlockThreads;
-      if (position >= plan.count) return;
+      if (position >= work.count) return;
       T outputs[kOutputs];
-      evaluate<Rule, kPass>(inputs[i], plan.parameters, outputs);
-      const bool scatters = kPass == rules::kForward && plan.scatters;
-      const int64_t offset = scatters ? first_offsets[i] : position * size_of(plan.output_type);
+      evaluate<Rule, kPass, kPrecision>(inputs[i], work.parameters, outputs);
+      const bool scatters = kPass == rules::kForward && work.scatters;
+      const int64_t offset = scatters ? first_offsets[i] : position * size_of(work.output_type);
       GRADOPS_UNROLL
-      for (int k = 0; k < kOutputs; ++k) {
-        if (plan.output_type == kTypeOf<T>) {
-          *reinterpret_cast<T*>(plan.outputs[k] + offset) = outputs[k];
-        } else {
-          store_any(outputs[k], plan.outputs[k] + offset, plan.output_type);
-        }
-      }
+      for (int k = 0; k < kOutputs; ++k) store_element(outputs[k], work.outputs[k] + offset, work.output_type);
     }
-  }
-
-  // Returns the offset in the first input.
-  GRADOPS_INLINE static int64_t load(const StridedWork& work, int64_t position, T* inputs) {
-    const PointwisePlan& plan = work.plan;
-    int64_t offsets[kInputs] = {};
-    GRADOPS_NO_UNROLL
-    for (int d = 0; d < plan.dims; ++d) {
-      const int64_t outer =
-          work.needs_64_bits ? position / plan.sizes[d] : work.divisors[d].divide(static_cast<uint32_t>(position));
-      const int64_t index = position - outer * plan.sizes[d];
-      GRADOPS_UNROLL
-      for (int k = 0; k < kInputs; ++k) offsets[k] += index * plan.inputs[k].strides[d];
-      position = outer;
-    }
-    GRADOPS_UNROLL
-    for (int k = 0; k < kInputs; ++k) inputs[k] = load_element<T>(plan.inputs[k], offsets[k]);
-    return offsets[0];
   }
 };
 

@@ -27,14 +27,10 @@ std::optional<DenseWork> dense_work(const PointwisePlan& plan) {
   return work;
 }
 
-StridedWork strided_work(const PointwisePlan& plan) {
-  StridedWork work{plan, plan.count > INT32_MAX};
-  for (int d = 0; d < plan.dims && !work.needs_64_bits; ++d) {
-    const auto size = static_cast<uint64_t>(plan.sizes[d]);
-    const auto shift = static_cast<uint32_t>(std::bit_width(size - 1));
-    work.divisors[d] = {static_cast<uint32_t>((((uint64_t{1} << shift) - size) << 32) / size + 1), shift};
-  }
-  return work;
+Divisor divisor_of(int64_t size) {
+  const auto divisor = static_cast<uint64_t>(size);
+  const auto shift = static_cast<uint32_t>(std::bit_width(divisor - 1));
+  return {static_cast<uint32_t>((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1), shift};
 }
 
 // With 64 elements a thread, the workspace is under a tenth of a long input. 2^18 threads fill any GPU.

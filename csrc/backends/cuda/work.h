@@ -1,7 +1,8 @@
-// A plan in the two forms that CUDA kernels take. Kernel arguments are copied at each launch, so the common one is
+// A plan in the forms that CUDA kernels take. Kernel arguments are copied at each launch, so the common one is
 // small.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "backends/backend.h"
@@ -30,16 +31,49 @@ struct Divisor {
   }
 };
 
-struct StridedWork {
-  PointwisePlan plan;
-  bool needs_64_bits;  // for positions. Offsets always have 64.
-  Divisor divisors[pointwise::kMostDims];
+Divisor divisor_of(int64_t size);
+
+// A plan with room for so many inputs and dimensions.
+template <int kInputs, int kDims> struct StridedWork {
+  explicit StridedWork(const PointwisePlan& plan)
+      : count(plan.count),
+        dims(plan.dims),
+        output_type(plan.output_type),
+        scatters(plan.scatters),
+        needs_64_bits(plan.count > INT32_MAX) {
+    std::copy_n(plan.sizes, dims, sizes);
+    if (!needs_64_bits) std::transform(sizes, sizes + dims, divisors, divisor_of);
+    for (int k = 0; k < plan.input_count; ++k) {
+      inputs[k] = plan.inputs[k];
+      std::copy_n(plan.inputs[k].strides, dims, strides[k]);
+    }
+    std::copy_n(plan.outputs, plan.output_count, outputs);
+    if (!plan.program) std::copy_n(plan.parameters, rules::kMostParameters, parameters);
+  }
+
+  int64_t count;
+  int dims;
+  Type output_type;
+  bool scatters, needs_64_bits;  // the latter for positions. Offsets always have 64.
+  int64_t sizes[kDims] = {}, strides[kInputs][kDims] = {};
+  Divisor divisors[kDims] = {};
+  pointwise::Source inputs[kInputs] = {};
+  char* outputs[pointwise::Program::kMostOutputs] = {};
+  double parameters[rules::kMostParameters] = {};
 };
 
-static_assert(sizeof(StridedWork) <= 4096, "the limit of a kernel's arguments before CUDA 12.1");
+using RuleWork = StridedWork<rules::kMostInputs, pointwise::kMostDims>;
+
+struct ProgramWork {
+  StridedWork<pointwise::Program::kMostInputs, pointwise::Program::kMostDims> tensors;
+  int input_count, output_count;
+  pointwise::Program program;
+};
+
+static_assert(sizeof(RuleWork) <= 4096 && sizeof(ProgramWork) <= 4096,
+              "the limit of a kernel's arguments before Volta");
 
 std::optional<DenseWork> dense_work(const PointwisePlan& plan);
-StridedWork strided_work(const PointwisePlan& plan);
 
 // The threads that share a row of a reduction. It depends on the length alone, so other rows never change a row's bits.
 int64_t parts_of_row(int64_t length);

@@ -3,7 +3,10 @@
 //   load(k, block, to), store(k, block, from)       a block of operand k, row by row;
 //   load_integers(k, first, count, to)              entries of an int32 vector, and likewise store_integers;
 //   rows(k), columns(k), has(k)                     its size, and whether the call has that operand;
-//   option(k)                                       the call's k-th option as a double.
+//   option(k)                                       the call's k-th option as a double;
+//   for_rare_path()                                 a copy for code that is not inlined.
+// An algorithm that treats the columns of some operands one by one may name those with the bits of kByColumns. Back
+// ends then share the columns of a wide matrix among lanes and threads, and only one of them has the other outputs.
 #pragma once
 
 #include "kernels/matrices/matrix.h"

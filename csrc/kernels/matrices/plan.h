@@ -1,6 +1,8 @@
 // One call on a batch of matrices, reduced to pointers and strides.
 #pragma once
 
+#include <bit>
+
 #include "kernels/types.h"
 
 namespace gradops::kernels::matrices {
@@ -18,7 +20,7 @@ struct Block {
 // A vector is a column, and a number is 1 x 1. Strides count elements.
 struct MatrixOperand {
   void* data;  // null for an output that nobody wants
-  int64_t rows, columns, batch_stride, row_stride, column_stride;
+  int64_t rows, columns, batch_stride, row_stride, column_stride, element_size;
 
   struct Location {
     int64_t offset, down, across;
@@ -37,8 +39,27 @@ struct MatrixPlan {
   int64_t count;
   MatrixOperand operands[kMostMatrices];
   double options[kMostOptions];
+  int by_columns;  // the algorithm's kByColumns, or 0
+  int input_count;
 
   int64_t size() const { return operands[0].rows; }
+  int64_t width() const { return by_columns ? operands[std::countr_zero<unsigned>(by_columns)].columns : 1; }
+
+  // Columns of one matrix, from `first` on, as a batch of `lanes` that each have every lanes-th of them.
+  MatrixPlan part(int64_t matrix, int64_t first, int64_t lanes, int64_t columns_each) const {
+    MatrixPlan part = *this;
+    part.count = lanes;
+    for (int k = 0; k < kMostMatrices; ++k) {
+      MatrixOperand& x = part.operands[k];
+      const bool is_cut = by_columns >> k & 1;
+      if (!x.data) continue;
+      x.data = static_cast<char*>(x.data) + x.locate(matrix, {0, is_cut ? first : 0}).offset * x.element_size;
+      x.batch_stride = is_cut ? x.column_stride : 0;
+      if (is_cut) x.columns = columns_each, x.column_stride *= lanes;
+      if (!is_cut && k >= input_count && first > 0) x.data = nullptr;
+    }
+    return part;
+  }
 };
 
 }  // namespace gradops::kernels::matrices

@@ -71,12 +71,19 @@ Tensors OpNode::unpack() {
   return tensors;
 }
 
-GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) { return backward_(grads, unpack(), wanted()); }
+GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) {
+  return backward_(grads, unpack(), wanted(), [this](size_t k) {
+    return next_edge(k).function->input_metadata(next_edge(k).input_nr).shape_as_dim_vector();
+  });
+}
 
-variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, int wanted) const {
+variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, int wanted,
+                                           decltype(Context::shape_of) shape_of) const {
   variable_list results(derivative->reads.size());
   if (wanted == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
   Context context{op, arguments, Tensors(op.outputs.size()), wanted};
+  context.shape_of = shape_of;
+  for (const Tensor& x : saved) check_storage(op, "a saved tensor", x);
   auto next = saved.begin();
   for (size_t slot = 0; slots >> slot; ++slot) {
     if (!(slots >> slot & 1)) continue;

@@ -33,7 +33,8 @@ class OpNode final : public torch::autograd::Node {
 
   // All but the tensors. Compiled autograd keeps a copy after the node is gone.
   struct Backward {
-    variable_list operator()(const variable_list& grads, Tensors saved, int wanted) const;
+    variable_list operator()(const variable_list& grads, Tensors saved, int wanted,
+                             decltype(Context::shape_of) shape_of = {}) const;
 
     const KernelOp& op;
     const Derivative* derivative;

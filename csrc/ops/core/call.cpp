@@ -16,6 +16,7 @@ c10::Device common_device(const Op& op, Arguments arguments) {
     TORCH_CHECK_TYPE(tensor.defined(), op.title, ": ", name, " must be a tensor, but got None");
     TORCH_CHECK_NOT_IMPLEMENTED(is_dense(tensor), op.title, ": ", name, " has the layout ", tensor.layout(),
                                 ", but only dense tensors are supported");
+    check_storage(op, name, tensor);
     if (tensor.is_cpu() && tensor.dim() == 0) continue;
     TORCH_CHECK(!common || *common == tensor.device(), op.title, ": ", name, " is on the device ", tensor.device(),
                 ", but another argument is on ", *common);
@@ -31,6 +32,20 @@ c10::Device common_device(const Op& op, Arguments arguments) {
 }
 
 }  // namespace
+
+void check_storage(const Op& op, const char* name, const Tensor& x) {
+  using enum c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWithoutOwnData{Python, Functionalize, ZeroTensor, NestedTensor};
+  const c10::TensorImpl& impl = *x.unsafeGetTensorImpl();
+  if (!impl.unsafe_storage() || impl.key_set().has_any(kWithoutOwnData) || impl.is_meta() ||
+      impl.has_symbolic_sizes_strides())
+    return;
+  int64_t end = impl.storage_offset() + (impl.is_contiguous() ? impl.numel() : 1);
+  for (int64_t d = 0; !impl.is_contiguous() && d < impl.dim(); ++d) end += (impl.sizes()[d] - 1) * impl.strides()[d];
+  const size_t needed = end * impl.itemsize(), held = impl.unsafe_storage().nbytes();
+  TORCH_CHECK(needed <= held || impl.numel() == 0, op.title, ": ", name, " needs ", needed,
+              " bytes, but its storage has ", held, ". It was freed or shrunk");
+}
 
 Call::Call(const Op& op, Arguments arguments)
     : op(op), arguments(arguments), device(common_device(op, arguments)), type(output_type(op, arguments)) {}

@@ -7,6 +7,9 @@
 
 namespace gradops::ops::inline core {
 
+// Raises if a tensor reaches beyond its storage. FSDP frees that of a parameter, and keeps its shape.
+void check_storage(const Op& op, const char* name, const Tensor& x);
+
 struct Call {
   Call(const Op& op, Arguments arguments);
 

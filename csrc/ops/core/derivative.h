@@ -1,6 +1,8 @@
 // How an op is differentiated, in both modes.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "ops/core/op.h"
 
 namespace gradops::ops::inline core {
@@ -19,6 +21,8 @@ struct Context {
   c10::SmallVector<IValue, 6> arguments;  // a tensor that was not saved is undefined
   Tensors outputs;
   int wanted;  // a bit for each operand
+  // That of a wanted operand, saved or not. Null outside the autograd engine.
+  c10::function_ref<c10::SymIntArrayRef(size_t operand)> shape_of;
 };
 
 // The leading operands and the leading outputs are differentiable. An undefined gradient or tangent is zero, and at

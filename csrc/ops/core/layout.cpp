@@ -21,10 +21,10 @@ c10::DimVector contiguous_order(size_t rank) {
   return order;
 }
 
-c10::DimVector order_in_memory(const Tensor& tensor) {
-  c10::DimVector order = contiguous_order(tensor.dim());
-  const auto is_faster = [strides = tensor.strides()](int64_t a, int64_t b) { return strides[a] < strides[b]; };
-  if (!tensor.is_contiguous()) std::sort(order.begin(), order.end(), is_faster);
+c10::DimVector order_in_memory(c10::IntArrayRef strides) {
+  c10::DimVector order = contiguous_order(strides.size());
+  std::sort(order.begin(), order.end(),
+            [&](int64_t a, int64_t b) { return std::pair(strides[a], b) < std::pair(strides[b], a); });
   return order;
 }
 

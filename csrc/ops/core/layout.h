@@ -13,7 +13,7 @@ inline bool is_dense(const Tensor& x) { return x.defined() && x.layout() == at::
 
 // An order lists dimensions, from the one that varies fastest.
 c10::DimVector contiguous_order(size_t rank);
-c10::DimVector order_in_memory(const Tensor& tensor);
+c10::DimVector order_in_memory(c10::IntArrayRef strides);
 // That of torch's elementwise result, if the tensors among these operands broadcast to these sizes.
 c10::DimVector elementwise_order(Arguments operands, c10::SymIntArrayRef sizes);
 

@@ -5,6 +5,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/DefaultDtype.h>
 
+#include "ops/core/call.h"
+
 namespace gradops::ops::inline core {
 namespace {
 
@@ -36,6 +38,9 @@ c10::OperatorHandle overload_for_tensors(const std::string& name) {
 
 GRADOPS_RARE void run_in_aten(const Op& op, Stack& stack, const char* suffix) {
   const Arguments given = op.arguments_on(stack), operands = given.slice(0, op.operands.size());
+  for (size_t k = 0; k < operands.size(); ++k) {
+    if (operands[k].isTensor()) check_storage(op, op.operands[k].name, operands[k].toTensor());
+  }
   const c10::OperatorHandle aten = overload_for_tensors(op.for_complex + suffix);
   const Tensor& some = std::find_if(operands.begin(), operands.end(), std::mem_fn(&IValue::isTensor))->toTensor();
   Stack arguments;

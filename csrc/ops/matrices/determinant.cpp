@@ -1,20 +1,30 @@
 // Determinants. Their private ops take a matrix and its LU factors. docs/linalg.md has the formulas.
 #include <ATen/ops/eye.h>
 #include <ATen/ops/linalg_det.h>
-#include <ATen/ops/linalg_lu_solve.h>
 #include <ATen/ops/linalg_svd.h>
 
+#include "ops/matrices/lu.h"
 #include "ops/matrices/zero_rule.h"
-#include "ops/pointwise/expression.h"
 
 namespace gradops::ops::matrices::determinant {
 
 using namespace kernels::matrices;
 
-Tensors large_inverse_transpose(const Call& c) {
-  const Tensor& lu = c["lu"];
-  return {at::linalg_lu_solve(lu, c["pivots"], at::eye(lu.size(-1), lu.options()).expand_as(lu)).mT()};
+Tensors large_determinant(const Call& c) {
+  const LargeLu lu = LargeLu::given(c);
+  if (!lu.is_scaled()) return {};
+  const auto [fraction, exponent] = lu.determinant();
+  return {times_power_of_two(fraction, exponent) + 0};
 }
+
+Tensors large_log_determinant(const Call& c) {
+  const LargeLu lu = LargeLu::given(c);
+  if (!lu.is_scaled()) return {};
+  const auto [fraction, exponent] = lu.determinant();
+  return {fraction.abs().log().add(exponent, math::kLn2), fraction.sign()};
+}
+
+Tensors large_inverse_transpose(const Call& c) { return {LargeLu::given(c).inverse().mT()}; }
 
 // U diag(the product of the other singular values) V^T, with the sign of det(U V^T).
 Tensor cofactors_by_svd(const Tensor& a) {
@@ -27,27 +37,14 @@ Tensor cofactors_by_svd(const Tensor& a) {
   return at::where(is_blank.sum(-2, true) > is_blank, 0, (u * others).matmul(vt) * signs);
 }
 
-// For a determinant that may itself be out of range. Each pivot is scaled so that the product up to it is near 1.
-Tensor times_determinant(const Tensor& x, const Call& c) {
-  using pointwise::Expression;
-  const auto ldexp = [](const Tensor& y, const Tensor& exponent) {
-    return Expression::value("ldexp", {Expression(y), Expression(exponent)}).tensor();
-  };
-  const Tensor lu = c["lu"].clone(), pivots = lu.diagonal(0, -2, -1);
-  const Tensor exponents = pivots.abs().log2().nan_to_num(0, 0, 0).cumsum(-1).round();
-  pivots.copy_(ldexp(pivots, -exponents.diff(1, -1, exponents.narrow(-1, 0, 1) * 0)));
-  const Tensor fraction = call("det", {c["a"], lu, c["pivots"]})[0];
-  return ldexp(x * as_matrices(fraction), as_matrices(exponents.select(-1, -1)));
-}
-
 Tensors large_cofactors(const Call& c) {
-  Tensor inverse = large_inverse_transpose(c)[0];
-  const Tensor det = as_matrices(call("det", c.arguments.vec())[0]);
-  // The last term overflows if det is subnormal.
-  if (std::isfinite((inverse.sum() + (det + 4 / det).sum()).item().toDouble())) return {inverse.mul_(det)};
-  const Tensor a = c["a"].expand_as(inverse);
-  const Tensor singular = has_nonzero(~inverse.isfinite()) & ~has_nonzero(~a.isfinite());
-  return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), times_determinant(inverse, c))};
+  const LargeLu lu = LargeLu::given(c);
+  const Tensor regular = lu.cofactors();
+  if (std::isfinite(regular.sum().item().toDouble())) return {regular};
+  const Tensor a = c["a"].expand_as(regular);
+  const Tensor singular = has_nonzero(~lu.inverse().isfinite()) & ~has_nonzero(~a.isfinite());
+  if (!singular.any().item().toBool()) return {regular};
+  return {at::where(singular, cofactors_by_svd(at::where(singular, a, 0)), regular)};
 }
 
 Stack with_factors(const Tensor& a) {
@@ -63,7 +60,8 @@ Tensor cofactors(Stack operands) {
 Tensor slope_of_det(const Context& c) { return cofactors({c["a"], c["lu"], c["pivots"]}); }
 
 Tensor slope_of_log(const Context& c) {
-  return can_fuse({c["a"]}) ? call("inverse_transpose", {c["lu"], c["pivots"]})[0] : call("inv", {c["a"]})[0].mT();
+  return can_fuse({c["a"]}) ? call("inverse_transpose", {c["a"], c["lu"], c["pivots"]})[0]
+                            : call("inv", {c["a"]})[0].mT();
 }
 
 template <Tensor (*kSlope)(const Context&)> Derivative from_slope() {
@@ -73,13 +71,61 @@ template <Tensor (*kSlope)(const Context&)> Derivative from_slope() {
       [](const Tensors& tangents, const Context& c) { return Tensors{chain(tangents[0], kSlope(c)).sum({-2, -1})}; }};
 }
 
-// Cofactors are linear in each row but their own. So they change by the sum, over i, of the cofactors of A with row i
-// taken from the direction. That needs no inverse and holds at every order, for n times the work. The Hessian of det is
-// symmetric, so both modes take this formula.
+// Cofactors are linear in each row but their own, and so are their derivatives. So each changes by the sum, over i, of
+// its value at A with row i taken from the direction. That needs no inverse, for n times the work.
+template <class At> Tensor change_by_rows(const Tensor& a, const Tensor& direction, At value_at) {
+  const Tensor is_row = identity(a).to(at::kBool).unsqueeze(-1);
+  const Tensor replaced = at::where(is_row, direction.unsqueeze(-3), ZeroRule(direction, a)(a).unsqueeze(-3));
+  return at::where(is_row, 0, value_at(replaced, is_row)).sum(-3);
+}
+
+Tensor cofactors_change_by_rows(const Tensor& a, const Tensor& direction) {
+  return change_by_rows(a, direction, [](const Tensor& b, const Tensor&) { return cofactors(with_factors(b)); });
+}
+
+// det(A) (sum(Y D) Y - Y D^T Y) for Y = A^-T, in double. The terms cancel by the ratio of A's two least singular
+// values. Where that costs a double 13 bits, or would begin to show in a float, the rows' formula takes over.
+Tensors large_cofactors_change(const Call& c) {
+  const Tensor direction = c["direction"].to(at::kDouble);
+  const LargeLu lu = LargeLu::computed(c, c["a"].to(at::kDouble));
+  const Tensor y = lu.inverse().mT(), most = direction.abs().amax({-2, -1});
+  const Tensor change = (y * direction).sum({-2, -1}, true) * y - y.matmul(direction.mT()).matmul(y);
+  const auto [fraction, exponent] = lu.determinant();
+  Tensor result = times_power_of_two(change * as_matrices(fraction), as_matrices(exponent)).to(c.type);
+  const double allowed = c.type == at::kDouble ? 0x1p13 : 0x1p29;
+  const Tensor cancels = ~(y.square().sum({-2, -1}) * most < allowed * change.norm(2, {-2, -1}));
+  if (!cancels.any().item().toBool()) return {result};
+  const c10::List<std::optional<Tensor>> chosen{(cancels & most.ne(0)).unsqueeze(0)};  // a mask needs a dimension
+  const auto pick = [&](const Tensor& x) { return x.expand_as(result).unsqueeze(0).index(chosen); };
+  result.masked_fill_(as_matrices(cancels), 0);
+  result.unsqueeze(0).index_put_(chosen, cofactors_change_by_rows(pick(c["a"]), pick(c["direction"])));
+  return {result};
+}
+
+Tensor second_derivative(const Tensor& a, const Tensor& direction) {
+  return is_small(a) ? cofactors_change_by_rows(a, direction) : call("large_cofactors_change", {a, direction})[0];
+}
+
+Tensor third_derivative(const Context& c, const Tensor& other) {
+  return change_by_rows(c["a"], c["direction"], [&](const Tensor& b, const Tensor& is_row) {
+    return second_derivative(b, at::where(is_row, 0, other.unsqueeze(-3)));
+  });
+}
+
+// The derivatives of det are symmetric in their directions, so both modes take the same formulas.
 Tensors cofactors_change(const Tensors& directions, const Context& c) {
-  const Tensor &a = c["a"], is_row = identity(a).to(at::kBool).unsqueeze(-1);
-  const Tensor replaced = at::where(is_row, directions[0].unsqueeze(-3), ZeroRule(directions[0], a)(a).unsqueeze(-3));
-  return {at::where(is_row, 0, cofactors(with_factors(replaced))).sum(-3)};
+  return {second_derivative(c["a"], directions[0])};
+}
+
+Tensors third_gradients(const Tensors& grads, const Context& c) {
+  return {c.wants(0) ? third_derivative(c, grads[0]) : Tensor(),
+          c.wants(1) ? second_derivative(c["a"], grads[0]) : Tensor()};
+}
+
+Tensors third_tangent(const Tensors& tangents, const Context& c) {
+  if (!tangents[0].defined()) return {second_derivative(c["a"], tangents[1])};
+  const Tensor from_a = third_derivative(c, tangents[0]);
+  return {tangents[1].defined() ? from_a + second_derivative(c["a"], tangents[1]) : from_a};
 }
 
 // The transpose has the same determinant, and LAPACK takes it without a slow transposing copy.
@@ -101,15 +147,18 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot a{"a", "nn"}, det{"det"}, log{"log"}, sign{"sign"}, slope{"slope", "nn"};
   const std::vector<Slot> operands{a, kLu, kPivots};
   const Derivative of_cofactors{{{"a"}}, cofactors_change, cofactors_change};
-  define(library, {.name = "det", .operands = operands, .outputs = {det}}, by<Determinant>(),
+  define(library, {.name = "det", .operands = operands, .outputs = {det}}, by<Determinant>(large_determinant),
          from_slope<slope_of_det>());
-  define(library, {.name = "slogdet", .operands = operands, .outputs = {log, sign}}, by<LogDeterminant>(),
-         from_slope<slope_of_log>());
+  define(library, {.name = "slogdet", .operands = operands, .outputs = {log, sign}},
+         by<LogDeterminant>(large_log_determinant), from_slope<slope_of_log>());
   define(library, {.name = "cofactors", .operands = operands, .outputs = {slope}}, by<Cofactors>(), of_cofactors);
   // The host asks whether a large matrix is singular.
   define(library, {.name = "large_cofactors", .operands = operands, .outputs = {slope}, .may_wait = true},
          by<Cofactors>(large_cofactors), of_cofactors);
-  define(library, {.name = "inverse_transpose", .operands = {kLu, kPivots}, .outputs = {slope}},
+  define(library,
+         {.name = "large_cofactors_change", .operands = {a, {"direction", "nn"}}, .outputs = {slope}, .may_wait = true},
+         without_kernel(large_cofactors_change), {{{"a", "direction"}, {"a"}}, third_gradients, third_tangent});
+  define(library, {.name = "inverse_transpose", .operands = operands, .outputs = {slope}},
          by<InverseTranspose>(large_inverse_transpose));
 
   define_public(library, {.name = "det", .operands = {a}, .outputs = {det}, .for_complex = "aten::linalg_det"},

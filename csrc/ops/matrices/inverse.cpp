@@ -1,6 +1,4 @@
 // The inverse. docs/linalg.md has the formulas.
-#include <ATen/ops/linalg_inv_ex.h>
-
 #include "ops/matrices/lu.h"
 #include "ops/matrices/zero_rule.h"
 
@@ -11,8 +9,8 @@ using namespace kernels::matrices;
 // LAPACK stores by columns, so the inverse of the transpose is stored by rows without a copy.
 Tensors large(const Call& call) {
   const bool by_columns = call.option("by_columns").toBool();
-  const auto [inverse, info] = at::linalg_inv_ex(by_columns ? call["a"] : call["a"].mT());
-  return {by_columns ? inverse : inverse.mT(), info};
+  const LargeLu lu = LargeLu::computed(call, by_columns ? call["a"] : call["a"].mT());
+  return {by_columns ? lu.inverse() : lu.inverse().mT(), lu.stored[2]};
 }
 
 // -X D X

@@ -50,9 +50,13 @@ kernels::matrices::MatrixOperand describe(Tensor& tensor, int64_t rank, c10::Int
     sizes.append(tensor.sizes().begin() + own, tensor.sizes().end());
     return describe(tensor = tensor.expand(sizes).contiguous(), rank, batch);
   }
-  return {const_cast<void*>(tensor.const_data_ptr()), rank > 0 ? tensor.size(own) : 1,
-          rank > 1 ? tensor.size(own + 1) : 1,        merged.empty() ? 0 : merged[0].strides[0],
-          rank > 0 ? tensor.stride(own) : 1,          rank > 1 ? tensor.stride(own + 1) : 1};
+  return {const_cast<void*>(tensor.const_data_ptr()),
+          rank > 0 ? tensor.size(own) : 1,
+          rank > 1 ? tensor.size(own + 1) : 1,
+          merged.empty() ? 0 : merged[0].strides[0],
+          rank > 0 ? tensor.stride(own) : 1,
+          rank > 1 ? tensor.stride(own + 1) : 1,
+          tensor.element_size()};
 }
 
 class MatrixOp final : public KernelOp {
@@ -89,20 +93,20 @@ class MatrixOp final : public KernelOp {
 
   void run(const Call& call, Tensors& results) const override {
     const int64_t size = rank_of(operands[0]) == 0 ? 1 : call.operand(0).size(-rank_of(operands[0]));
-    if (method_.takes_any_size || size <= kernels::matrices::kLargestSize) {
-      run_kernel(call, results);
-    } else {
+    Tensors computed;
+    if (method_.algorithm < 0 || (!method_.takes_any_size && size > kernels::matrices::kLargestSize)) {
       TORCH_CHECK_NOT_IMPLEMENTED(method_.large, title, ": takes sizes up to ", kernels::matrices::kLargestSize,
                                   ", but got ", size);
       const FullPrecision guard;
-      const Tensors computed = method_.large(call);
-      for (size_t k = 0; k < results.size(); ++k) {
+      computed = method_.large(call);
+      for (size_t k = 0; k < computed.size(); ++k) {
         const Tensor &given = computed[k], &wanted = results[k];
         const bool fits =
             given.dtype() == wanted.dtype() && given.sizes() == wanted.sizes() && given.strides() == wanted.strides();
         results[k] = fits ? given : wanted.copy_(given);
       }
     }
+    if (computed.empty()) run_kernel(call, results);
     if (method_.failure) raise_on_failure(call.options()[0].toStringRef(), method_.failure, results.back());
   }
 
@@ -115,6 +119,8 @@ class MatrixOp final : public KernelOp {
     for (size_t k = 0; k < written.size(); ++k) {
       plan.operands[inputs.size() + k] = describe(written[k], rank_of(outputs[k]), batch);
     }
+    plan.by_columns = method_.by_columns;
+    plan.input_count = static_cast<int>(inputs.size());
     read_options(call.options(), plan.options);
     launch(plan, call.device);
     for (size_t k = 0; k < written.size(); ++k) {
@@ -144,7 +150,9 @@ void define(torch::Library& library, Op op, Method method, Derivative derivative
   op.title = "gradops.linalg." + op.name;
   op.name = "_matrices_" + op.name;
   op.promotes = op.takes_halves = false;
-  define_kernels(library, *new MatrixOp(op, {method.algorithm, method.takes_any_size, method.large}, derivative));
+  Method quiet = method;
+  quiet.failure = nullptr;
+  define_kernels(library, *new MatrixOp(op, quiet, derivative));
   if (!method.failure) return;
   op.name += "_or_raise";
   op.options = c10::str("str title", op.options.empty() ? "" : ", ", op.options);

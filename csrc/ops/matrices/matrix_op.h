@@ -16,16 +16,23 @@ inline const Slot kLu{"lu", "nn", {}, Slot::kByColumns}, kPivots{"pivots", "n", 
 struct Method {
   int algorithm;
   bool takes_any_size;
-  // The same outputs through ATen, for sizes over kLargestSize. Without it they are an error.
+  int by_columns;
+  // The same outputs through ATen, for sizes over kLargestSize, or none to run the kernel after all. Without it such
+  // sizes are an error.
   Tensors (*large)(const Call&);
   // If the last output is kInfo: what a number other than 0 there reports.
   const char* failure;
 };
 
 template <class Algorithm> Method by(Tensors (*large)(const Call&) = nullptr, const char* failure = nullptr) {
-  return {kernels::matrices::AllAlgorithms::index_of<Algorithm>(),
-          std::is_base_of_v<kernels::matrices::AnySize, Algorithm>, large, failure};
+  Method method{kernels::matrices::AllAlgorithms::index_of<Algorithm>(),
+                std::is_base_of_v<kernels::matrices::AnySize, Algorithm>, 0, large, failure};
+  if constexpr (requires { Algorithm::kByColumns; }) method.by_columns = Algorithm::kByColumns;
+  return method;
 }
+
+// For an op that only serves large sizes.
+inline Method without_kernel(Tensors (*large)(const Call&)) { return {.algorithm = -1, .large = large}; }
 
 // Defines the private op `_matrices_<name>(operands, options)`. If it can fail, it gets a twin `<name>_or_raise`, which
 // waits for `info`, and whose first option is the title of the error.

@@ -2,7 +2,6 @@
 #include "ops/matrices/solve.h"
 
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/linalg_lu_solve.h>
 
 #include "ops/matrices/lu.h"
 #include "ops/matrices/zero_rule.h"
@@ -21,16 +20,14 @@ struct Columns {
 
 Tensors large(const Call& call) {
   const Columns columns(call.op);
-  Tensors results = factor_large(call);
-  results.insert(results.begin(), columns.undo(at::linalg_lu_solve(results[0], results[1], columns(call["b"]))));
-  return results;
+  const LargeLu lu = LargeLu::computed(call, call["a"]);
+  return {columns.undo(lu.solve(columns(call["b"]))), lu.stored[0], lu.stored[1], lu.stored[2]};
 }
 
 Tensors large_backward(const Call& call) {
   const Columns columns(call.op);
   const Tensor grad = columns(call["grad"]);
-  Tensor x = columns(call["x"]),
-         by_b = at::linalg_lu_solve(call["lu"], call["pivots"], grad, /*left=*/true, /*adjoint=*/true);
+  Tensor x = columns(call["x"]), by_b = LargeLu::given(call).solve(grad, /*transposed=*/true);
   if (!zero_rule_is_idle(grad, by_b) || !zero_rule_is_idle(grad, x)) {
     const Tensor live = has_nonzero(grad);
     by_b = at::where(live, by_b, 0);
@@ -43,10 +40,12 @@ Tensors large_backward(const Call& call) {
 
 Tensors backward(const Tensors& grads, const Context& c) {
   const Columns columns(c.op);
-  if (can_fuse({grads[0], c["x"]})) {
+  // The fused kernel sums over the columns, and so could not share those of a wide matrix.
+  const bool is_wide = !columns.is_vector && less(31, grads[0].sym_size(-1)) && is_small(c["lu"]);
+  if (can_fuse({grads[0], c["x"]}) && !is_wide) {
     const auto name =
         std::string(columns.is_vector ? "solve_vector" : "solve") + (c.wants(0) ? "_backward" : "_backward_b");
-    const Tensors results = call(name, {c["lu"], c["pivots"], grads[0], c["x"]});
+    const Tensors results = call(name, {c["a"], c["lu"], c["pivots"], grads[0], c["x"]});
     return {c.wants(0) ? results[1] : Tensor(), results[0]};
   }
   const Tensor grad = columns(grads[0]), x = columns(c["x"]);
@@ -103,7 +102,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
             .outputs = {x, kLu, kPivots, kInfo},
             .options = "bool by_columns=False"},
            by<Solve>(large, kSingular), {{{"a", "x", "lu", "pivots"}, {"a", "x", "lu", "pivots"}}, backward, tangent});
-    const std::vector<Slot> operands{kLu, kPivots, {"grad", shape}, x};
+    const std::vector<Slot> operands{a, kLu, kPivots, {"grad", shape}, x};
     define(library, {.name = name + "_backward", .operands = operands, .outputs = {by_b, {"by_a", "nn"}}},
            by<SolveBackward>(large_backward));
     define(library, {.name = name + "_backward_b", .operands = operands, .outputs = {by_b}},

@@ -7,7 +7,7 @@
 namespace gradops::ops::matrices {
 
 Tensor chain(const Tensor& factor, const Tensor& x) {
-  return pointwise::chain(pointwise::Expression(factor), pointwise::Expression(x)).tensor();
+  return chain(pointwise::Expression(factor), pointwise::Expression(x)).tensor();
 }
 
 ZeroRule::ZeroRule(const Tensor& direction, const Tensor& result) {

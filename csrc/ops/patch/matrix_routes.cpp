@@ -62,10 +62,11 @@ Tensors with_factors(const Request& r, const char* name) {
 Tensors det(const Request& r) { return takes_square(r) ? with_factors(r, "det") : Tensors(); }
 Tensors slogdet(const Request& r) { return takes_square(r) ? with_factors(r, "slogdet") : Tensors(); }
 
-// In a half type the op would save float32 copies.
+// In a half type the op would save float32 copies. A compiler, which traces with subclasses, can fuse torch's op.
 Tensors cross(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
   if (x.dim() != y.dim() || x.dtype() != y.dtype() || !is_full_precision(x)) return {};
+  if (x.key_set().has(c10::DispatchKey::Python) && !r.settings.is_named) return {};
   return public_op("gradops::cross", r.arguments.vec());
 }
 

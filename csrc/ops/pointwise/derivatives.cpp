@@ -1,59 +1,101 @@
 #include "ops/pointwise/derivatives.h"
 
-#include <ATen/OpMathType.h>
-#include <ATen/ops/scalar_tensor.h>
-
-#include "ops/core/types.h"
-#include "ops/pointwise/expression.h"
+#include "ops/pointwise/fused_op.h"
 #include "ops/pointwise/parameters.h"
+#include "ops/pointwise/summed.h"
 
 namespace gradops::ops::pointwise {
 namespace {
 
 const RuleOp& op_of(const Context& context) { return static_cast<const RuleOp&>(context.op); }
 
-// Runs a backward pass of the context's rule. `grad` also stands in for the tensors that were not saved, and are not
-// read.
-Tensors times_slopes(Pass pass, const Tensor& grad, const Context& context) {
-  const RuleOp& op = op_of(context);
+// The arguments of a backward pass of the context's rule. `grad` also stands in for the tensors that were not saved,
+// and are not read.
+Stack backward_arguments(const Tensor& grad, const Context& context) {
   Stack stack;
   stack.reserve(1 + context.arguments.size());
   stack.emplace_back(grad);
-  for (const IValue& x : Arguments(context.arguments).slice(op.is_backward())) {
-    stack.push_back(x.isTensor() && !x.toTensor().defined() ? stack[0] : x);
-  }
-  return op.rule.ops[pass][op.form]->call(std::move(stack));
+  for (const IValue& x : context.arguments) stack.push_back(x.isTensor() && !x.toTensor().defined() ? stack[0] : x);
+  return stack;
 }
 
-Expression times_slope(int operand, const Tensor& direction, const Context& context) {
-  return direction.defined() ? Expression(times_slopes(pass_for(operand), direction, context)[0]) : 0;
+// The call as a formula, and its inputs.
+std::pair<std::shared_ptr<const Formula>, Arguments> as_formula(const Context& context) {
+  const RuleOp& op = op_of(context);
+  const Arguments arguments = context.arguments;
+  const Rule* shortcut = op.form == kNumberY ? op.rule.shortcut_for(arguments[op.operands.size() - 1]) : nullptr;
+  const size_t inputs = op.operands.size() - (shortcut != nullptr);
+  std::string taken, text = std::to_string(inputs) + ";", returned = " return";
+  for (size_t k = 0; k < inputs; ++k) taken += " $" + std::to_string(k);
+  const auto parameters = read_parameters(op, arguments);
+  for (int k = 0; k < op.rule.info.parameter_count(); ++k) {
+    const IValue& given = arguments[op.operands.size() + k];
+    append_number(taken, given.isScalar() ? given.toScalar().toDouble() : parameters[k]);  // fixes a symbolic one
+  }
+  for (size_t k = 0; k < op.outputs.size(); ++k) {
+    const int pass = op.is_backward() ? pass_for(op.operand_of_output(k)) : 0;
+    text.append(" ")
+        .append((shortcut ? shortcut : &op.rule)->info.name)
+        .append(" " + std::to_string(pass) + taken + ";");
+    returned += " $" + std::to_string(inputs + k);
+  }
+  return {Formula::parse(text + returned), arguments.slice(0, inputs)};
+}
+
+bool is_broadcast(size_t operand, const Tensor& grad, const Context& context) {
+  if (!context.shape_of || context.op.operands.size() == 1 || op_of(context).form != kTensors) return false;
+  const std::optional<c10::IntArrayRef> shape = c10::asIntArrayRefSlowOpt(context.shape_of(operand));
+  return shape && !grad.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+         c10::multiply_integers(*shape) < grad.numel();
+}
+
+GRADOPS_RARE Tensors run_summed_if_possible(const RuleOp& backward, Stack arguments, const Context& context) {
+  if (!can_sum(backward, arguments)) return backward.call(std::move(arguments));
+  c10::SmallVector<c10::IntArrayRef, 4> shapes;
+  for (size_t k = 0; k < backward.outputs.size(); ++k) {
+    shapes.push_back(C10_AS_INTARRAYREF_SLOW(context.shape_of(backward.operand_of_output(k))));
+  }
+  return summed_gradients(backward, arguments, shapes);
 }
 
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
   const RuleOp& op = op_of(context);
   Tensors results(op.operands.size());
   int pass = 0;
+  bool sums = false;
   for (size_t k = 0; k < results.size(); ++k) {
     if (!context.wants(k)) continue;
+    const bool is_summed = is_broadcast(k, grads[0], context);
+    sums |= is_summed;
     if (op.rule.info.reads[k] == rules::kNeither &&
-        op.rule.constant_slope(k, read_parameters(op, context.arguments).data()) == 1) {
+        op.rule.constant_slope(k, read_parameters(op, context.arguments).data()) == 1 &&
+        !(is_summed && can_sum(op, backward_arguments(grads[0], context)))) {
       results[k] = grads[0];
     } else {
       pass |= pass_for(k);
     }
   }
   if (pass == 0) return results;
-  Tensors computed = times_slopes(Pass{pass}, grads[0], context);
+  const RuleOp& backward = *op.rule.ops[pass][op.form];
+  Stack arguments = backward_arguments(grads[0], context);
+  Tensors computed =
+      sums ? run_summed_if_possible(backward, std::move(arguments), context) : backward.call(std::move(arguments));
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
     if (pass & pass_for(k)) results[k] = std::move(computed[next++]);
   }
   return results;
 }
 
+Tensors tangents_by_formula(const Tensors& tangents, const Context& context) {
+  const auto [formula, inputs] = as_formula(context);
+  return formula_tangents(*formula, inputs, tangents, context.outputs);
+}
+
 Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
-  Expression sum = 0;
-  for (size_t k = 0; k < tangents.size(); ++k) sum = sum + times_slope(k, tangents[k], context);
-  return {sum.tensor()};
+  if (!std::has_single_bit<unsigned>(context.wanted)) return tangents_by_formula(tangents, context);
+  const RuleOp& op = op_of(context);
+  const Tensor& tangent = tangents[std::countr_zero<unsigned>(context.wanted)];
+  return op.rule.ops[context.wanted][op.form]->call(backward_arguments(tangent, context));
 }
 
 // With one operand, both modes take the same formula.
@@ -63,80 +105,16 @@ GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Conte
   return of_output.ops[rules::kBackwardX][kTensors]->call({directions[0], context.outputs[0]});
 }
 
-// Differentiates a backward op in the rule's operands. Halves stay in float32, so that a sum is rounded once.
-class SecondOrder {
- public:
-  explicit SecondOrder(const Context& context) : op_(op_of(context)) {
-    if (!op_.rule.curvature) return;
-    const Arguments arguments = context.arguments;
-    options_ = arguments[0].toTensor().options().dtype(at::toOpMathType(output_type(op_, arguments)));
-    grad_ = widen(arguments[0]);
-    if (const Rule* shortcut = op_.form == kNumberY ? op_.rule.shortcut_for(arguments[2]) : nullptr) {
-      hessian_ = shortcut->curvature({widen(arguments[1])});
-      return;
-    }
-    std::vector<Expression> expressions;
-    for (size_t k = 1; k < op_.operands.size(); ++k) expressions.push_back(widen(arguments[k]));
-    const auto parameters = read_parameters(op_, arguments);
-    expressions.insert(expressions.end(), parameters.begin(), parameters.end());
-    hessian_ = op_.rule.curvature(expressions);
-  }
-
-  // direction * grad * d(slope of `output`) / d(operand), under the zero rule.
-  Expression term(size_t output, size_t operand, const Tensor& direction) const {
-    const auto& [xx, xy, xz, yy, yz, zz] = hessian_;
-    const Expression* entries[3][3] = {{&xx, &xy, &xz}, {&xy, &yy, &yz}, {&xz, &yz, &zz}};
-    if (!direction.defined()) return 0;
-    return chain(widen(direction), chain(grad_, *entries[op_.operand_of_output(output)][operand]));
-  }
-
- private:
-  Expression widen(const IValue& input) const {
-    return Expression([input, options = options_] {
-      if (!input.isTensor()) return at::scalar_tensor(input.toScalar(), options);
-      return input.toTensor().to(c10::typeMetaToScalarType(options.dtype()));
-    });
-  }
-
-  const RuleOp& op_;
-  at::TensorOptions options_;
-  Expression grad_ = 0;
-  rules::HessianOfThree<Expression> hessian_{0, 0, 0, 0, 0, 0};
-};
-
-// What a direction at one end of a backward op adds at the other. The op is linear in its `grad`, which is input 0,
-// also where that is zero.
-Expression second_order_term(const SecondOrder& second_order, size_t output, size_t input, const Tensor& direction,
-                             const Context& context) {
-  if (input > 0) return second_order.term(output, input - 1, direction);
-  return times_slope(op_of(context).operand_of_output(output), direction, context);
-}
-
 Tensors gradients_of_backward(const Tensors& grads, const Context& context) {
-  const SecondOrder second_order(context);
-  Tensors results(context.op.operands.size());
-  for (size_t input = 0; input < results.size(); ++input) {
-    if (!context.wants(input)) continue;
-    Expression sum = 0;
-    for (size_t k = 0; k < grads.size(); ++k) sum = sum + second_order_term(second_order, k, input, grads[k], context);
-    results[input] = (sum.is_zero() ? flat(Expression(context.arguments[input].toTensor())) : sum).tensor();
+  const RuleOp& op = op_of(context);
+  const auto [formula, inputs] = as_formula(context);
+  int read = 0, wanted = context.wanted;
+  for (size_t k = 0; k < op.outputs.size(); ++k) read |= op.rule.info.reads[op.operand_of_output(k)];
+  for (size_t k = 1; k < inputs.size(); ++k) {
+    const bool is_stand_in = !(read >> (k - 1) & 1) && inputs[k].is(inputs[0]);
+    if (is_stand_in && context.wants(0)) wanted &= ~(1 << k);  // it would only add zeros to the gradient of `grad`
   }
-  return results;
-}
-
-Tensors tangents_of_backward(const Tensors& tangents, const Context& context) {
-  const SecondOrder second_order(context);
-  Tensors results;
-  for (const Tensor& output : context.outputs) {
-    Expression sum = 0;
-    for (size_t k = 0; k < tangents.size(); ++k) {
-      sum = sum + second_order_term(second_order, results.size(), k, tangents[k], context);
-    }
-    // The copy keeps a later in-place op on the output away from the tangents of the inputs.
-    const Tensor tangent = (sum.is_zero() ? flat(Expression(output)) : sum).tensor();
-    results.push_back(tangent.expand_as(output).to(output.scalar_type(), false, /*copy=*/true));
-  }
-  return results;
+  return formula_gradients(*formula, inputs, grads, wanted);
 }
 
 }  // namespace
@@ -159,7 +137,7 @@ Derivative derivative_of_backward(const rules::Info& info, Pass pass) {
   std::vector<const char*> all{"grad"};
   all.insert(all.end(), info.operands, info.operands + info.operand_count());
   return {
-      {all.size(), all}, gradients_of_backward, tangents_of_backward, std::bitset<rules::kMostOperands>(pass).count()};
+      {all.size(), all}, gradients_of_backward, tangents_by_formula, std::bitset<rules::kMostOperands>(pass).count()};
 }
 
 }  // namespace gradops::ops::pointwise

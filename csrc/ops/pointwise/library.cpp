@@ -1,8 +1,10 @@
 // Registers every rule's ops.
 #include "ops/autograd/define.h"
 #include "ops/autograd/function.h"
+#include "ops/pointwise/fused_op.h"
 #include "ops/pointwise/in_place.h"
 #include "ops/pointwise/spellings.h"
+#include "ops/pointwise/summed.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -50,6 +52,8 @@ TORCH_LIBRARY(gradops, library) {
     define_form(library, rule, kNumberX);
   }
   define_spellings(library);
+  define_fused_ops(library);
+  define_summed_gradients(library);
 }
 
 }  // namespace gradops::ops::pointwise

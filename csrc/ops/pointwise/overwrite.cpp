@@ -28,6 +28,7 @@ const char* why_result_cannot_fit(const RuleOp& op, Arguments arguments) {
   const Tensor& x = operands[0].toTensor();
   bool is_alike = true;
   for (const IValue& y : operands) {
+    if (y.isTensor()) check_storage(op, op.operands[&y - operands.begin()].name, y.toTensor());
     if (y.isTensor() && !is_dense(y.toTensor())) return "an operand is not a dense tensor";
     is_alike &= y.isTensor() ? y.toTensor().scalar_type() == x.scalar_type() : !y.isComplexDouble();
   }

@@ -27,7 +27,7 @@ GRADOPS_RARE double read_parameter(const Op& op, const Parameter& parameter, con
   const auto require = [&](bool holds, const auto&... what) {
     TORCH_CHECK_VALUE(holds, op.title, ": ", parameter.name, " must be ", what..., ", but got ", given);
   };
-  if (given.isNone()) return parameter.kind == Parameter::kLowerBound ? -math::kInfinity : math::kInfinity;
+  if (given.isNone()) return value_of_none(parameter);
   if (parameter.kind == Parameter::kChoice) {
     const std::string& choice = given.toStringRef();
     const auto [first, second] = parameter.choices;
@@ -68,8 +68,9 @@ std::array<double, rules::kMostParameters> read_parameters(const RuleOp& op, Arg
 }
 
 IValue box_parameter(const Parameter& parameter, double value) {
-  if (parameter.kind == Parameter::kChoice) return parameter.choices[static_cast<int>(value)];
-  return parameter.kind == Parameter::kOrder ? IValue(static_cast<int64_t>(value)) : IValue(value);
+  if (parameter.kind == Parameter::kChoice) return parameter.choices[value != 0];
+  const bool is_int = parameter.kind == Parameter::kOrder && std::abs(value) < 0x1p31;
+  return is_int ? IValue(static_cast<int64_t>(value)) : IValue(value);
 }
 
 }  // namespace gradops::ops::pointwise

@@ -1,15 +1,12 @@
 #include "ops/pointwise/rule_op.h"
 
-#include <span>
-
 #include "ops/core/types.h"
 #include "ops/pointwise/derivatives.h"
 #include "ops/pointwise/parameters.h"
+#include "ops/pointwise/planning.h"
 
 namespace gradops::ops::pointwise {
 namespace {
-
-using kernels::pointwise::Input, kernels::pointwise::PointwisePlan;
 
 // With several operands, the public backward op sums over broadcast dimensions, so these passes are private ops. They
 // cannot be overloads of one name: torch's JIT tells overloads apart by their arguments alone.
@@ -43,63 +40,6 @@ Op describe_pass(const Rule& rule, Pass pass, Form form) {
   return op;
 }
 
-void describe_number(Input& input, const c10::Scalar& number) {
-  input.data = nullptr;
-  input.real = number.toDouble();
-  input.integer = number.isIntegral(true) && number.type() != at::kUInt64 ? number.toLong() : 0;
-  input.type = kernels::Type::kFloat64;
-}
-
-// Fills in a plan's dimensions and inputs. On a GPU, a CPU scalar becomes a number.
-void describe_inputs(PointwisePlan& plan, Arguments inputs, const Tensor& output) {
-  const Tensor* tensors[rules::kMostInputs] = {};
-  plan.input_count = static_cast<int>(inputs.size());
-  for (int k = 0; k < plan.input_count; ++k) {
-    Input& input = plan.inputs[k];
-    if (!inputs[k].isTensor()) {
-      describe_number(input, inputs[k].toScalar());
-    } else if (const Tensor& tensor = inputs[k].toTensor(); tensor.device() != output.device()) {
-      describe_number(input, tensor.item());
-    } else {
-      tensors[k] = &tensor;
-      input.data = static_cast<const char*>(tensor.const_data_ptr());
-      input.type = *kernel_type(tensor.scalar_type());
-      input.real = input.integer = 0;
-    }
-    input.dense = tensors[k] != nullptr;
-    input.constant = true;
-  }
-  const auto is_like_output = [&](const Tensor* x) {
-    return !x || (x->is_contiguous() && x->numel() == output.numel());
-  };
-  if (output.is_contiguous() && std::ranges::all_of(tensors, is_like_output)) {  // the usual case, and the cheapest
-    plan.dims = 1;
-    plan.count = plan.sizes[0] = output.numel();
-    for (Input& input : std::span(plan.inputs, plan.input_count)) {
-      input.constant = !input.dense;
-      input.strides[0] = input.dense ? size_of(input.type) : 0;
-    }
-    return;
-  }
-  auto merged = merge<rules::kMostInputs>(order_in_memory(output), output.sizes(), [&](size_t k, int64_t dim) {
-    return tensors[k] ? broadcast_stride(*tensors[k], dim - (output.dim() - tensors[k]->dim())) : 0;
-  });
-  if (merged.empty()) merged.emplace_back();
-  TORCH_INTERNAL_ASSERT(merged.size() <= kernels::pointwise::kMostDims);
-  plan.count = 1;
-  plan.dims = 0;
-  for (const auto& [size, strides] : merged) {
-    for (int k = 0; k < plan.input_count; ++k) {
-      Input& input = plan.inputs[k];
-      input.strides[plan.dims] = strides[k] * size_of(input.type);
-      input.dense &= strides[k] == plan.count || size == 1;
-      input.constant &= strides[k] == 0;
-    }
-    plan.sizes[plan.dims++] = size;
-    plan.count *= size;
-  }
-}
-
 // Only on the CPU: a GPU would have to synchronise, and gives 0 instead.
 GRADOPS_RARE void check_divisor(const Call& call) {
   const IValue& y = call.arguments[1];
@@ -115,9 +55,20 @@ const Rule* Rule::shortcut_for(const IValue& y) const {
   return name ? find_rule(name) : nullptr;
 }
 
+bool Rule::needs_double(const double* parameters) const {
+  using Float = math::Format<float>;
+  for (int k = 0; k < info.parameter_count(); ++k) {
+    const auto kind = info.parameters[k].kind;
+    if (kind == rules::Parameter::kLowerBound || kind == rules::Parameter::kUpperBound) continue;  // only compared
+    const double size = std::abs(parameters[k]);
+    if (size != 0 && std::isfinite(size) && (size < Float::tiny || size > Float::huge)) return true;
+  }
+  return false;
+}
+
 RuleOp::RuleOp(const Rule& rule, Pass pass, Form form)
-    : KernelOp(describe_pass(rule, pass, form),
-               pass == rules::kForward ? derivative_of_value(rule.info) : derivative_of_backward(rule.info, pass)),
+    : ElementwiseOp(describe_pass(rule, pass, form),
+                    pass == rules::kForward ? derivative_of_value(rule.info) : derivative_of_backward(rule.info, pass)),
       rule(rule),
       pass(pass),
       form(form) {
@@ -132,12 +83,16 @@ int RuleOp::operand_of_output(size_t output) const {
   return operand;
 }
 
-c10::SymDimVector RuleOp::frame_of(size_t operand, Arguments arguments) const {
+c10::SymDimVector ElementwiseOp::frame_of(size_t operand, Arguments arguments) const {
   return c10::SymDimVector(arguments[operand].toTensor().sym_sizes());
 }
 
 GRADOPS_HOT KernelOp::Layouts RuleOp::lay_out(const Call& call) const {
   read_parameters(*this, call.arguments);
+  return ElementwiseOp::lay_out(call);
+}
+
+KernelOp::Layouts ElementwiseOp::lay_out(const Call& call) const {
   Layouts layouts(1);
   if (const Tensor* plain = common_plain_tensor(call.operands())) {  // the usual case, and the cheapest
     layouts[0].sizes.append(plain->sizes().begin(), plain->sizes().end());
@@ -153,15 +108,26 @@ GRADOPS_HOT void RuleOp::run(const Call& call, Tensors& results) const {
   const Rule* shortcut = form == kNumberY ? rule.shortcut_for(call.operands().back()) : nullptr;
   const Rule& with_kernel = shortcut ? *shortcut : !is_backward() && rule.info.output_of ? *rule.output_of : rule;
   PointwisePlan plan;
-  plan.kernel = {with_kernel.family, with_kernel.index, pass};
-  plan.output_count = static_cast<int>(results.size());
-  plan.output_type = *kernel_type(call.type);
-  // First, so that a copy-on-write tensor that is overwritten has its own memory before any is read.
-  for (int k = 0; k < plan.output_count; ++k) plan.outputs[k] = static_cast<char*>(results[k].mutable_data_ptr());
-  describe_inputs(plan, call.operands().slice(0, operands.size() - (shortcut != nullptr)), results[0]);
-  plan.scatters = !results[0].is_non_overlapping_and_dense();
-  std::ranges::copy(read_parameters(*this, call.arguments), plan.parameters);
+  describe_tensors(plan, call.operands().slice(0, operands.size() - (shortcut != nullptr)), results, results[0].sizes(),
+                   results[0].strides());
+  choose_kernel(plan, with_kernel, call);
   launch(plan, call.device);
+}
+
+void RuleOp::choose_kernel(PointwisePlan& plan, const Rule& with_kernel, const Call& call) const {
+  plan.kernel = with_kernel.kernel(pass);
+  std::ranges::copy(read_parameters(*this, call.arguments), plan.parameters);
+  // By the types alone, so that strides never change the bits.
+  const auto suits_half_kernel = [&](const IValue& x) {
+    return !x.isTensor() || x.toTensor().scalar_type() == call.type || x.toTensor().dim() == 0;
+  };
+  const bool has_kernel = with_kernel.info.has_half_kernels && !(with_kernel.info.cancels && call.type == at::kHalf);
+  if (rule.needs_double(plan.parameters)) {
+    plan.precision = kernels::kDouble;
+  } else if (kernels::is_half(plan.output_type) && has_kernel && !plan.summed_outputs &&
+             std::ranges::all_of(call.operands(), suits_half_kernel)) {
+    plan.precision = kernels::kHalf;
+  }
 }
 
 // A half type's output is rounded too coarsely to give the slope, unless the op only selects.

@@ -7,7 +7,7 @@ namespace gradops::ops::pointwise {
 
 using rules::Pass;
 
-class Expression;
+class Symbol;
 class RuleOp;
 
 // Which operand of a binary op is a Python number. Each form is an overload.
@@ -22,7 +22,7 @@ struct Rule {
   int family, index;
   bool has_value, has_integer, needs_nonzero_integer_y;
   // Null if the second derivatives are zero. Takes the operands and the parameters.
-  rules::HessianOfThree<Expression> (*curvature)(const std::vector<Expression>&);
+  rules::HessianOfThree<Symbol> (*curvature)(const std::vector<Symbol>&);
   // The value of a partial that reads no operand.
   double (*constant_slope)(int operand, const double* parameters);
   const char* (*shortcut)(double y);
@@ -31,23 +31,38 @@ struct Rule {
 
   // The unary rule that stands in when the second operand is `y`, or null.
   const Rule* shortcut_for(const IValue& y) const;
+  kernels::pointwise::KernelId kernel(Pass pass) const { return {uint8_t(family), uint8_t(index), uint8_t(pass)}; }
+  // Whether float32 cannot hold one of these parameters.
+  bool needs_double(const double* parameters) const;
 };
 
 std::vector<Rule>& all_rules();
 // Null if there is none.
 const Rule* find_rule(std::string_view name);
+const Rule& rule_named(std::string_view name);
 
-// Its operands are the incoming gradient, in a backward pass, and the rule's. They all broadcast.
-class RuleOp final : public KernelOp {
+// An op whose operands all broadcast to its outputs.
+class ElementwiseOp : public KernelOp {
  public:
-  RuleOp(const Rule& rule, Pass pass, Form form);
+  using KernelOp::KernelOp;
 
   const char* kind() const override { return "pointwise"; }
   c10::SymDimVector frame_of(size_t operand, Arguments arguments) const override;
   Layouts lay_out(const Call& call) const override;
+};
+
+// Its operands are the incoming gradient, in a backward pass, and the rule's.
+class RuleOp final : public ElementwiseOp {
+ public:
+  RuleOp(const Rule& rule, Pass pass, Form form);
+
+  Layouts lay_out(const Call& call) const override;
   // An output may be the first operand itself, with any strides.
   void run(const Call& call, Tensors& outputs) const override;
   const Derivative& derivative_for(const Tensor& output) const override;
+
+  // Completes a plan whose tensors are described.
+  void choose_kernel(kernels::pointwise::PointwisePlan& plan, const Rule& with_kernel, const Call& call) const;
 
   bool is_backward() const { return pass != rules::kForward; }
   // In a backward pass: the rule's operand whose gradient an output is.

@@ -3,22 +3,22 @@
 
 #include "all_rules.h"
 #include "families.h"
-#include "ops/pointwise/expression.h"
+#include "ops/pointwise/symbol.h"
 
 namespace gradops::ops::pointwise {
 namespace {
 
-using Curvature = rules::HessianOfThree<Expression>;
+using Curvature = rules::HessianOfThree<Symbol>;
 
-Curvature padded(const Expression& xx) { return {xx, 0, 0, 0, 0, 0}; }
-Curvature padded(const rules::Hessian<Expression>& h) { return {h.xx, h.xy, 0, h.yy, 0, 0}; }
+Curvature padded(const Symbol& xx) { return {xx, 0, 0, 0, 0, 0}; }
+Curvature padded(const rules::Hessian<Symbol>& h) { return {h.xx, h.xy, 0, h.yy, 0, 0}; }
 [[maybe_unused]] Curvature padded(const Curvature& h) { return h; }
 
 template <class R, size_t... kArguments> Rule describe(int family, int index, std::index_sequence<kArguments...>) {
   Rule rule{R::info, family, index, rules::kHasPass<R, rules::kForward>, rules::kHasInteger<R>};
   rule.needs_nonzero_integer_y = requires { R::needs_nonzero_integer_y; };
-  if constexpr (requires(std::vector<Expression> e) { R::curvature(e[kArguments]...); }) {
-    rule.curvature = [](const std::vector<Expression>& e) { return padded(R::curvature(e[kArguments]...)); };
+  if constexpr (requires(std::vector<Symbol> e) { R::curvature(e[kArguments]...); }) {
+    rule.curvature = [](const std::vector<Symbol>& e) { return padded(R::curvature(e[kArguments]...)); };
   }
   if constexpr (std::ranges::count(R::info.reads, rules::kNeither) > 0) {
     rule.constant_slope = [](int operand, const double* parameters) {
@@ -61,6 +61,12 @@ GRADOPS_RARE const Rule* find_rule(std::string_view name) {
   }();
   const auto found = by_name->find(name);
   return found == by_name->end() ? nullptr : found->second;
+}
+
+const Rule& rule_named(std::string_view name) {
+  const Rule* found = find_rule(name);
+  TORCH_CHECK(found, "gradops has no rule named ", name);
+  return *found;
 }
 
 }  // namespace gradops::ops::pointwise

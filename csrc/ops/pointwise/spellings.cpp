@@ -1,6 +1,7 @@
 #include "ops/pointwise/spellings.h"
 
 #include "ops/autograd/function.h"
+#include "ops/pointwise/summed.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -28,7 +29,11 @@ Stack clip_backward(Stack given) {
 }  // namespace
 
 Tensors operand_gradients(const RuleOp& backward, const Stack& arguments) {
-  Tensors gradients = backward.call(arguments);
+  c10::SmallVector<c10::IntArrayRef, 4> shapes;
+  for (size_t k = 0; k < backward.outputs.size() && can_sum(backward, arguments); ++k) {
+    shapes.push_back(arguments[1 + backward.operand_of_output(k)].toTensor().sizes());
+  }
+  Tensors gradients = shapes.empty() ? backward.call(arguments) : summed_gradients(backward, arguments, shapes);
   for (size_t k = 0; k < gradients.size(); ++k) {
     gradients[k] = like_operand(gradients[k], arguments[1 + backward.operand_of_output(k)].toTensor());
   }

@@ -1,4 +1,6 @@
 // The private ops of format 1, which stored programs name. Each is an alias for today's op.
+#include <ATen/ops/ones_like.h>
+
 #include "ops/core/registration.h"
 #include "ops/matrices/matrix_op.h"
 #include "ops/rows/row_op.h"
@@ -37,13 +39,24 @@ Tensor to_stored(const Tensor& present, const Slot& slot, at::ScalarType type) {
 Stack call_as_stored(const std::string& name, Arguments operands, const Stack& options = {}) {
   const KernelOp& op = matrices::op_named(name);
   Stack arguments;
-  for (const IValue& x : operands) arguments.emplace_back(to_present(x.toTensor(), op.operands[arguments.size()]));
+  for (const IValue& x : operands) {
+    const Slot& slot = op.operands[arguments.size()];
+    check_storage(op, slot.name, x.toTensor());
+    arguments.emplace_back(to_present(x.toTensor(), slot));
+  }
   arguments.insert(arguments.end(), options.begin(), options.end());
   Stack results;
   for (const Tensor& y : op.call(std::move(arguments))) {
     results.emplace_back(to_stored(y, op.outputs[results.size()], operands[0].toTensor().scalar_type()));
   }
   return results;
+}
+
+// These got only the factors. A matrix of ones is well scaled, and so leaves those as they are.
+Stack without_matrix(Stack arguments) {
+  arguments.pop_back();
+  arguments.insert(arguments.begin(), at::ones_like(arguments[0].toTensor()));
+  return arguments;
 }
 
 void define_matrix_alias(torch::Library& library, const std::string& name, const std::vector<Slot>& operands,
@@ -80,11 +93,12 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define_matrix_alias(library, "_slogdet", {a, lu, pivots}, 2, "slogdet");
   define_matrix_alias(library, "_cofactors", {a, lu, pivots}, 1, "large_cofactors");
   define_matrix_alias(library, "_cofactors_ex", {a, lu, pivots}, 1, "cofactors");
-  define_matrix_alias(library, "_inverse_transpose", {lu, pivots}, 1, "inverse_transpose");
+  define_composite(library, schema_of("_inverse_transpose", {lu, pivots}, "str title", 1),
+                   [](Stack given) { return call_as_stored("inverse_transpose", without_matrix(std::move(given))); });
   define_matrix_alias(library, "_trace", {x}, 1, "trace");
   define_matrix_alias(library, "_cross", {x, y}, 1, "cross");
   define_composite(library, schema_of("_solve_backward", {lu, pivots, grad, x}, "str title", 2), [](Stack given) {
-    const Stack both = call_as_stored("solve_backward", Arguments(given).slice(0, 4));
+    const Stack both = call_as_stored("solve_backward", without_matrix(std::move(given)));
     return Stack{both[1], both[0]};
   });
   define_composite(library, schema_of("_cross_backward", {grad, x, y}, "str title", 2), [](Stack given) {

@@ -118,6 +118,14 @@ class Switch:
             block.within = ()
             self.changed()
 
+    @contextlib.contextmanager
+    def switched_off(self) -> Iterator[None]:
+        self.begin(self.off, owner := object())
+        try:
+            yield
+        finally:
+            self.end(owner)
+
     def _block_to_end(self, owner: object, generator: FrameType | None) -> Block:
         """The owner's latest. If it has several, a generator ends its own, and so does a task."""
         here, thread = self._seen_here.get(), threading.get_ident()

@@ -37,11 +37,16 @@ def test_higher_orders(op, order):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_halves_round_once_on_every_bit_pattern(target, op, dtype):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+def test_halves_follow_float64_on_every_bit_pattern(target, op, dtype):
+    info, every = torch.finfo(dtype), torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     operands = [every.to(target), every[torch.randperm(2**16)].to(target)][: len(op.domains)]
-    in_float32 = value_and_gradients(op, [x.float() for x in operands])
-    assert_same(value_and_gradients(op, operands), [y.to(dtype) for y in in_float32])
+    wide = [x.double() for x in operands]
+    for got, exact in zip(value_and_gradients(op, operands), value_and_gradients(op, wide), strict=True):
+        assert_same(got.isnan(), exact.isnan())
+        got, exact = (y.double().nan_to_num(0).clamp(-info.max, info.max) for y in (got, exact))
+        errors = (got - exact).abs() / (info.eps * 2 ** exact.abs().clamp(min=info.tiny).log2().floor())
+        errors[(exact.abs() < info.tiny) & (got.abs() <= info.tiny) & (dtype == torch.bfloat16)] = 0  # as in ulps()
+        assert errors.max() <= 1, [x[errors.argmax()].item() for x in operands]
 
 
 def size_for_errors(function, operands):
@@ -132,11 +137,11 @@ def test_mod_is_exact_for_any_bits(target, dtype):
     torch.testing.assert_close(gradops.mod(x.to(target), y.to(target)).cpu(), exact, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("n", [0, 1, 2, 7, 30, 200])
+@pytest.mark.parametrize("n", [0, 1, 2, 7, 30, 121, 200])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
 def test_polygamma_of_any_order(target, n, dtype):
-    x = torch.tensor([-7.3, -0.2, 1e-3, 0.9, 5.5, 40, 77, 1e4], dtype=dtype, device=target)
+    x = torch.tensor([-7.3, -0.2, 1e-3, 0.9, 5.5, 40, 77, 108.5, 1e4], dtype=dtype, device=target)
     for point, got in zip(x.tolist(), gradops.polygamma(n, x).tolist(), strict=True):
         with mp.workdps(60):
             exact = mp.psi(n, point)
-        assert ulps(got, exact, abs(exact), dtype) <= 32 + 2 * n, point
+        assert ulps(got, exact, abs(exact), dtype) <= 32, point

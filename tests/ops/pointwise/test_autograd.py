@@ -90,7 +90,8 @@ def test_func_transforms(device, op, dtype):
     assert_same(list(func.vjp(op, *operands)[1](ones)), slopes)
     assert_same(list(func.vmap(func.grad(op, every))(*operands)), slopes)
     assert_same(list(func.grad(lambda *xs: func.vmap(op)(*xs).sum(), every)(*operands)), slopes)
-    assert_same(func.jvp(op, operands, (ones,) * len(operands)), (value, sum(slopes)))
+    terms = slopes if len(slopes) == 1 else op.backward(ones.float(), *operands)  # their sum rounds once
+    assert_same(func.jvp(op, operands, (ones,) * len(operands)), (value, sum(terms).to(dtype)))
     if op.highest_order > 1:
         assert_same(func.vmap(func.hessian(op))(*operands), computed(op, operands, 2)[0])
     assert_same(func.functionalize(op)(*operands), value)

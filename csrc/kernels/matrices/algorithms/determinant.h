@@ -6,38 +6,76 @@
 
 namespace gradops::kernels::matrices {
 
-// The determinant from the operands a, lu and pivots. The exponents add up apart, so nothing overflows on the way.
-template <class V, class Io> GRADOPS_INLINE math::Scaled<V> scaled_determinant(Io& io) {
-  math::Scaled<V> product{1, 0};
-  for (int64_t k = 0; k < io.columns(1); ++k) {
-    const auto multiply = [&](V factor, V other) {
-      const auto regular = (factor != 0) & math::is_finite(factor);
-      const math::Scaled<V> parts = math::split(abs(factor));
-      product = {other * select(regular, flip_sign(parts.fraction, factor), factor),
-                 product.exponent + select(regular, parts.exponent, 0)};
-    };
-    V pivot;
-    io.load_integers(2, k, 1, &pivot);
-    multiply(product.fraction, select(pivot == static_cast<double>(k + 1), 1, -1));
-    multiply(load_entry<V>(io, 1, k, k), product.fraction);
-  }
-  return product;
-}
+// A product of pivots. The exponents add up apart, so nothing overflows on the way.
+template <class V> struct PivotProduct : math::Scaled<V> {
+  Extremes<V> sizes;
 
-// a, lu, pivots -> det
-struct Determinant : AnySize {
-  GRADOPS_MATRIX_ALGORITHM run(S, Io& io) {
-    const auto [fraction, exponent] = scaled_determinant<V>(io);
+  GRADOPS_INLINE explicit PivotProduct(V exponent) : math::Scaled<V>{1, exponent} {}
+
+  // The k-th entry of U's diagonal, and the row that it came from.
+  GRADOPS_INLINE void add(int64_t k, V entry, V pivot) {
+    sizes.add(abs(entry));
+    multiply(this->fraction, select(pivot == static_cast<double>(k + 1), 1, -1));
+    multiply(entry, this->fraction);
+  }
+
+  // The operand `first` holds the factors, and the next one the pivots.
+  template <class Io> GRADOPS_INLINE void add_all(int64_t n, Io& io, int first) {
+    for (int64_t k = 0; k < n; ++k) {
+      V pivot;
+      io.load_integers(first + 1, k, 1, &pivot);
+      add(k, load_entry<V>(io, first, k, k), pivot);
+    }
+  }
+
+ private:
+  GRADOPS_INLINE void multiply(V factor, V other) {
+    const auto regular = (factor != 0) & math::is_finite(factor);
+    const math::Scaled<V> parts = math::split(abs(factor));
+    this->fraction = other * select(regular, flip_sign(parts.fraction, factor), factor);
+    this->exponent = this->exponent + select(regular, parts.exponent, 0);
+  }
+};
+
+// a, lu, pivots -> what Result::store makes of the determinant. Over the largest size it only multiplies the pivots.
+template <class Result> struct OfDeterminant {
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    PivotProduct<V> product(0);
+    product.add_all(n, io, 1);
+    Result::store(product.fraction, product.exponent, io);
+    if (n <= kLargestSize) correct<OfDeterminant, V>(n, io, ~product.sizes.are_level());
+  }
+
+  GRADOPS_FINISH(Factors& lu, Io& io) {
+    PivotProduct<V> product(lu.scaling.total);
+    for (int k = 0; k < lu.factors.n; ++k) product.add(k, lu.factors(k, k), lu.pivots[k]);
+    Result::store(product.fraction, product.exponent, io);
+  }
+};
+
+struct Value {
+  template <class V, class Io> GRADOPS_INLINE static void store(V fraction, V exponent, Io& io) {
     store_number(io, 3, math::scale_far(fraction, exponent) + 0);  // + 0 turns -0 into 0
   }
 };
 
-// a, lu, pivots -> log |det|, sign
-struct LogDeterminant : AnySize {
-  GRADOPS_MATRIX_ALGORITHM run(S, Io& io) {
-    const auto [fraction, exponent] = scaled_determinant<V>(io);
+struct LogAndSign {
+  template <class V, class Io> GRADOPS_INLINE static void store(V fraction, V exponent, Io& io) {
     store_number(io, 3, fma(exponent, math::kLn2, math::log(abs(fraction))));
     store_number(io, 4, math::sign(fraction));
+  }
+};
+
+using Determinant = OfDeterminant<Value>;
+using LogDeterminant = OfDeterminant<LogAndSign>;
+
+// lu, pivots -> the determinant's fraction and exponent
+struct DeterminantParts : AnySize {
+  GRADOPS_MATRIX_ALGORITHM run(S, Io& io) {
+    PivotProduct<V> product(0);
+    product.add_all(io.rows(0), io, 0);
+    store_number(io, 2, product.fraction);
+    store_number(io, 3, product.exponent);
   }
 };
 
@@ -70,6 +108,11 @@ struct Cofactors {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
     lu.load(io, 1);
+    finish_and_correct<Cofactors>(lu, io);
+  }
+
+  GRADOPS_FINISH(Factors& lu, Io& io) {
+    const S n = lu.factors.n;
     auto& u = lu.factors;
     const Balance<V, S> balance(u);
     V before[S::kCapacity], after = 1;  // products of U's diagonal, the first with the sign of P
@@ -88,22 +131,30 @@ struct Cofactors {
       after = after * u(j, j);
     }
     lu.undo_lower_transposed(c);
+    if constexpr (kIsScaled<Factors>) {
+      const Scaling<V, S>& by = lu.scaling;
+      c.fill([&](int i, int j) { return math::scale_far(c(i, j), by.total - by.of_row[i] - by.of_column[j]); });
+    }
     io.store(3, c.block(), c.at);
   }
 };
 
-// lu, pivots -> a^-T
+// a, lu, pivots -> a^-T
 struct InverseTranspose {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
-    lu.load(io, 0);
-    Matrix<V, S> x(n);
+    lu.load(io, 1);
+    finish_and_correct<InverseTranspose>(lu, io);
+  }
+
+  GRADOPS_FINISH(Factors& lu, Io& io) {
+    Matrix<V, S> x(lu.factors.n);
     x.fill([](int i, int j) { return V(i == j); });
     lu.solve_transposed(x);
-    io.store(2, x.block(), x.at);
+    io.store(3, x.block(), x.at);
   }
 };
 
-using determinant_algorithms = List<Determinant, LogDeterminant, Cofactors, InverseTranspose>;
+using determinant_algorithms = List<Determinant, LogDeterminant, DeterminantParts, Cofactors, InverseTranspose>;
 
 }  // namespace gradops::kernels::matrices

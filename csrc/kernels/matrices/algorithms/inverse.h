@@ -10,8 +10,13 @@ struct Invert {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
     io.load(0, lu.factors.block(), lu.factors.at);
-    store_integer(io, 2, lu.factor());
-    Matrix<V, S> x(n);
+    lu.factor();
+    finish_and_correct<Invert>(lu, io);
+  }
+
+  GRADOPS_FINISH(Factors& lu, Io& io) {
+    store_integer(io, 2, lu.info());
+    Matrix<V, S> x(lu.factors.n);
     x.fill([](int i, int j) { return V(i == j); });
     lu.solve(x);
     io.store(1, x.block(), x.at);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/matrices/algorithm.h"
+#include "kernels/matrices/scaling.h"
 
 namespace gradops::kernels::matrices {
 
@@ -12,10 +13,9 @@ template <class V, class S> struct Lu {
 
   GRADOPS_INLINE explicit Lu(S n) : factors(n) {}
 
-  // Factors the matrix that `factors` holds. Returns LAPACK's info: the first zero pivot, counted from 1.
-  GRADOPS_INLINE V factor() {
+  // Factors the matrix that `factors` holds.
+  GRADOPS_INLINE void factor() {
     auto& a = factors;
-    V info = 0;
     for (int k = 0; k < a.n; ++k) {
       V largest = abs(a(k, k)), pivot = k + 1;
       for (int i = k + 1; i < a.n; ++i) {
@@ -23,14 +23,31 @@ template <class V, class S> struct Lu {
         largest = max(abs(a(i, k)), largest);
       }
       a.swap_rows(k, pivots[k] = pivot);
-      info = select((largest == 0) & (info == 0), k + 1, info);
       const V divisor = select(largest == 0, 1, a(k, k));  // the column is all zeros then
       for (int i = k + 1; i < a.n; ++i) {
         const V multiplier = a(i, k) = a(i, k) / divisor;  // a reciprocal would miss that two rows are equal
         for (int j = k + 1; j < a.n; ++j) a(i, j) = fma(-multiplier, a(k, j), a(i, j));
       }
     }
-    return info;
+  }
+
+  // As in LAPACK: the first zero pivot, counted from 1.
+  GRADOPS_INLINE V info() {
+    V first = 0;
+    for (int k = factors.n - 1; k >= 0; --k) first = select(factors(k, k) == 0, k + 1, first);
+    return first;
+  }
+
+  // The lanes whose matrix may be badly scaled. A large row with a small pivot shows only beside the diagonal.
+  GRADOPS_INLINE typename V::Mask suspects() {
+    Extremes<V> sizes;
+    for (int k = 0; k < factors.n; ++k) {
+      V in_row = 0;
+      for (int j = k + 1; j < factors.n; ++j) in_row = max(abs(factors(k, j)), in_row);
+      sizes.add(abs(factors(k, k)));
+      sizes.most = max(in_row, sizes.most);
+    }
+    return ~sizes.are_level();
   }
 
   GRADOPS_INLINE void solve(Matrix<V, S>& b) {
@@ -62,14 +79,60 @@ template <class V, class S> struct Lu {
   }
 };
 
+// The factors of a scaled matrix, which solve for the matrix itself.
+template <class V, class S> struct ScaledLu : Lu<V, S> {
+  using Lu<V, S>::Lu;
+  Scaling<V, S> scaling;
+
+  GRADOPS_INLINE void solve(Matrix<V, S>& b) {
+    scaling.around(b, scaling.of_row, scaling.of_column, [&] { Lu<V, S>::solve(b); });
+  }
+  GRADOPS_INLINE void solve_transposed(Matrix<V, S>& b) {
+    scaling.around(b, scaling.of_column, scaling.of_row, [&] { Lu<V, S>::solve_transposed(b); });
+  }
+};
+
+template <class Lu> constexpr bool kIsScaled = requires(Lu lu) { lu.scaling; };
+
+template <class Algorithm, class V, class S, class Io>
+GRADOPS_OUTLINE void finish_again_scaled(S n, Io io, typename V::Mask suspects) {
+  ScaledLu<V, S> lu(n);
+  io.load(0, lu.factors.block(), lu.factors.at);
+  if (!lu.scaling.scale(lu.factors, suspects)) return;
+  lu.factor();
+  Algorithm::template finish<V, S>(lu, io);
+}
+
+// Where operand 0 is badly scaled, Algorithm::finish replaces its results, from the factors of the scaled matrix. The
+// other lanes get the same bits again.
+template <class Algorithm, class V, class S, class Io>
+GRADOPS_INLINE void correct(S n, Io& io, typename V::Mask suspects) {
+  if (!any(suspects)) [[likely]]
+    return;
+  // One copy serves all sizes on the CPU. A CUDA kernel would reserve the largest size's stack.
+  using Bounded = std::conditional_t<V::lanes == 1, S, Size<kLargestSize>>;
+  finish_again_scaled<Algorithm, V>(Bounded{n}, io.for_rare_path(), suspects);
+}
+
+template <class Algorithm, class V, class S, class Io> GRADOPS_INLINE void finish_and_correct(Lu<V, S>& lu, Io& io) {
+  const auto suspects = lu.suspects();
+  Algorithm::template finish<V, S>(lu, io);
+  correct<Algorithm, V>(lu.factors.n, io, suspects);
+}
+
+// The part of an algorithm that takes an Lu or a ScaledLu.
+#define GRADOPS_FINISH template <class V, class S, class Factors, class Io> GRADOPS_INLINE static void finish
+
 // a -> lu, pivots, info
 struct Factor {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
     io.load(0, lu.factors.block(), lu.factors.at);
-    store_integer(io, 3, lu.factor());
+    lu.factor();
     lu.store(io, 1);
+    finish_and_correct<Factor>(lu, io);
   }
+  GRADOPS_FINISH(Factors& lu, Io& io) { store_integer(io, 3, lu.info()); }
 };
 
 using lu_algorithms = List<Factor>;

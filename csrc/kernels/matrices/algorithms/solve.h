@@ -7,13 +7,20 @@ namespace gradops::kernels::matrices {
 
 // a, b -> x, lu, pivots, info
 struct Solve {
+  static constexpr int kByColumns = 0b110;
+
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
     io.load(0, lu.factors.block(), lu.factors.at);
-    store_integer(io, 5, lu.factor());
-    lu.store(io, 3);
+    lu.factor();
+    if (io.has(3)) lu.store(io, 3);
+    finish_and_correct<Solve>(lu, io);
+  }
+
+  GRADOPS_FINISH(Factors& lu, Io& io) {
+    if (io.has(5)) store_integer(io, 5, lu.info());
     for_each_run<S>(io.columns(1), [&](int64_t first, auto columns) {
-      Matrix<V, S> x(n, columns);
+      Matrix<V, S> x(lu.factors.n, columns);
       io.load(1, x.block(first), x.at);
       lu.solve(x);
       io.store(2, x.block(first), x.at);
@@ -21,28 +28,33 @@ struct Solve {
   }
 };
 
-// lu, pivots, grad, x -> the gradient of b, and that of a if it is wanted
+// a, lu, pivots, grad, x -> the gradient of b, and that of a if it is wanted
 struct SolveBackward {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
-    lu.load(io, 0);
+    lu.load(io, 1);
+    finish_and_correct<SolveBackward>(lu, io);
+  }
+
+  GRADOPS_FINISH(Factors& lu, Io& io) {
+    const S n = lu.factors.n;
     Matrix<V, S> by_a(n);
     by_a.fill([](int, int) { return V(0); });
-    for_each_run<S>(io.columns(2), [&](int64_t first, auto columns) {
+    for_each_run<S>(io.columns(3), [&](int64_t first, auto columns) {
       Matrix<V, S> g(n, columns), x(n, columns);
-      io.load(2, g.block(first), g.at);
+      io.load(3, g.block(first), g.at);
       const auto live = g.is_nonzero();
       lu.solve_transposed(g);
       g.keep(live);
-      io.store(4, g.block(first), g.at);
-      if (!io.has(5)) return;
-      io.load(3, x.block(first), x.at);
+      io.store(5, g.block(first), g.at);
+      if (!io.has(6)) return;
+      io.load(4, x.block(first), x.at);
       x.keep(live);
       by_a.fill([&](int i, int j) {
         return add_products(by_a(i, j), 0, columns, [&](int m) { return -g(i, m); }, [&](int m) { return x(j, m); });
       });
     });
-    if (io.has(5)) io.store(5, by_a.block(), by_a.at);
+    if (io.has(6)) io.store(6, by_a.block(), by_a.at);
   }
 };
 

@@ -1,0 +1,121 @@
+// Copies strided rows into a buffer, and back. Compiled once for each instruction set.
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cpu/halves.h"
+
+namespace gradops::backends::cpu::GRADOPS_TARGET {
+namespace {
+
+constexpr int64_t kWidest = sizeof(Floats);
+static_assert(kWidest <= kSlack);
+
+template <class E, int64_t kBytes> struct Chunk {
+  typedef E Vector __attribute__((vector_size(kBytes)));
+};
+
+// Whole registers, whatever the length: a row overruns into the next one's place, which that one then puts right.
+template <class E, int64_t kBytes, bool kIsOneChunk> void gather_in_chunks(const StridedRows rows, char* to) {
+  using Vector = typename Chunk<E, kBytes>::Vector;
+  const int64_t bytes = rows.length * sizeof(E),
+                covered = kIsOneChunk ? kBytes : (bytes + kBytes - 1) / kBytes * kBytes;
+  if (rows.step == 0) {
+#pragma GCC unroll 4
+    for (int64_t r = 0; r < rows.count; ++r, to += bytes) {
+      const Vector copies = Vector{} + load_vector<E>(rows.first + rows.offsets[r]);
+      for (int64_t i = 0; i < covered; i += kBytes) store_vector(copies, to + i);
+    }
+    return;
+  }
+  const int64_t last_safe = rows.end - rows.first - covered;
+#pragma GCC unroll 4
+  for (int64_t r = 0; r < rows.count; ++r, to += bytes) {
+    const char* from = rows.first + rows.offsets[r];
+    if (rows.offsets[r] > last_safe) [[unlikely]] {
+      std::memcpy(to, from, bytes);
+    } else {
+      for (int64_t i = 0; i < covered; i += kBytes) store_vector(load_vector<Vector>(from + i), to + i);
+    }
+  }
+}
+
+// 16 bytes from each of as many columns, where the rows are neighbours in memory.
+template <class E> GRADOPS_INLINE void transpose_square(const char* from, int64_t step, char* to, int64_t row_bytes) {
+  using Vector = typename Chunk<E, 16>::Vector;
+  constexpr int n = 16 / sizeof(E);
+  Vector square[n];
+  GRADOPS_ALWAYS_UNROLL
+  for (int k = 0; k < n; ++k) square[k] = load_vector<Vector>(from + k * step);
+  GRADOPS_ALWAYS_UNROLL
+  for (int round = 1; round < n; round *= 2) {  // each moves one bit of the register's number into the lane's
+    Vector mixed[n];
+    [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      GRADOPS_ALWAYS_UNROLL
+      for (int k = 0; k < n / 2; ++k) {
+        mixed[2 * k] = __builtin_shufflevector(square[k], square[k + n / 2], (kLane / 2 + kLane % 2 * n)...);
+        mixed[2 * k + 1] =
+            __builtin_shufflevector(square[k], square[k + n / 2], (n / 2 + kLane / 2 + kLane % 2 * n)...);
+      }
+    }(std::make_integer_sequence<int, n>{});
+    GRADOPS_ALWAYS_UNROLL
+    for (int k = 0; k < n; ++k) square[k] = mixed[k];
+  }
+  GRADOPS_ALWAYS_UNROLL
+  for (int k = 0; k < n; ++k) store_vector(square[k], to + k * row_bytes);
+}
+
+template <class E> void gather_strided(const StridedRows rows, char* to) {
+  constexpr int64_t size = sizeof(E), n = 16 / size;
+  const int64_t bytes = rows.length * size;
+  for (int64_t r = 0; r < rows.count;) {
+    const char* from = rows.first + rows.offsets[r];
+    bool are_neighbours = size > 1 && rows.length >= n && r + n <= rows.count;
+    for (int k = 1; k < n && are_neighbours; ++k) are_neighbours = rows.offsets[r + k] == rows.offsets[r] + k * size;
+    if (are_neighbours) {
+      for (int64_t i = 0; i < rows.length; i += n) {
+        const int64_t at = std::min(i, rows.length - n);  // the last square may overlap the one before
+        if constexpr (size > 1)
+          transpose_square<E>(from + at * rows.step, rows.step, to + r * bytes + at * size, bytes);
+      }
+      r += n;
+    } else {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < rows.length; ++i) std::memcpy(to + r * bytes + i * size, from + i * rows.step, size);
+      ++r;
+    }
+  }
+}
+
+template <class Visit> void with_word(int64_t size, Visit visit) {
+  size == 4 ? visit(uint32_t{}) : size == 8 ? visit(uint64_t{}) : size == 2 ? visit(uint16_t{}) : visit(uint8_t{});
+}
+
+void gather(const StridedRows& rows, char* to) {
+  with_word(rows.size, [&]<class E>(E) {
+    const int64_t bytes = rows.length * rows.size;
+    if (rows.step > rows.size) return gather_strided<E>(rows, to);
+    if (bytes <= 16) return gather_in_chunks<E, 16, true>(rows, to);
+    bytes <= kWidest ? gather_in_chunks<E, kWidest, true>(rows, to) : gather_in_chunks<E, kWidest, false>(rows, to);
+  });
+}
+
+void scatter(const char* from, const StridedRows& given) {
+  with_word(given.size, [&, rows = given]<class E>(E) {
+    const int64_t bytes = rows.length * sizeof(E);
+    for (int64_t r = 0; r < rows.count; ++r, from += bytes) {
+      char* to = rows.first + rows.offsets[r];
+      if (rows.step == sizeof(E) && bytes >= kWidest) {
+        for (int64_t i = 0; i < bytes - kWidest; i += kWidest) store_vector(load_vector<Words>(from + i), to + i);
+        store_vector(load_vector<Words>(from + bytes - kWidest), to + bytes - kWidest);
+      } else {
+        for (int64_t i = 0; i < rows.length; ++i) std::memcpy(to + i * rows.step, from + i * sizeof(E), sizeof(E));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+constinit const RowCopies kRowCopies{gather, scatter};
+
+}  // namespace gradops::backends::cpu::GRADOPS_TARGET

@@ -1,0 +1,40 @@
+// What Inductor's C++ loops call. Inductor defines these macros for the instruction set that it has picked.
+#pragma once
+
+#if defined(CPU_CAPABILITY_AVX512)
+#define GRADOPS_TARGET_avx512
+#elif defined(CPU_CAPABILITY_AVX2)
+#define GRADOPS_TARGET_avx2
+#endif
+
+#include "step.h"
+
+namespace gradops::compiled {
+
+// A scalar fills a register. It so meets the same instructions as a vector, and the compiler has half as much to do.
+template <class Family, int kIndex, int kPass, class T, class... Scalars>
+GRADOPS_INLINE T on_scalars(Scalars... scalars) {
+  using V = math::Number<T, 1>;
+  const V arguments[] = {V(static_cast<T>(scalars))...};
+  return step<RuleAt<Family, kIndex>, kPass>(arguments).uniform();
+}
+
+// A Vector is one of at::vec. The compiler keeps the arrays in registers.
+template <class Family, int kIndex, int kPass, class T, class Vector, class... Rest>
+GRADOPS_INLINE Vector on_vectors(const Vector& first, const Rest&... rest) {
+  constexpr int count = 1 + sizeof...(rest), lanes = Vector::size(), registers = lanes / math::Number<T, 1>::lanes;
+  using V = math::Number<T, (registers < math::kRegistersPerNumber ? registers : math::kRegistersPerNumber)>;
+  static_assert(lanes % V::lanes == 0);
+  alignas(64) T given[count][lanes], result[lanes];
+  int stored = 0;
+  first.store(given[stored++]);
+  (rest.store(given[stored++]), ...);
+  for (int lane = 0; lane < lanes; lane += V::lanes) {
+    V arguments[count];
+    for (int k = 0; k < count; ++k) arguments[k] = V::load(given[k] + lane);
+    step<RuleAt<Family, kIndex>, kPass>(arguments).store(result + lane);
+  }
+  return Vector::loadu(result);
+}
+
+}  // namespace gradops::compiled
