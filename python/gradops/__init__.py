@@ -12,6 +12,8 @@ from gradops._helpers.flat import flatten, unflatten_like
 from gradops._helpers.jacobian import hvp, jvp, jvp_diff, vjp
 from gradops._helpers.version import torch_version
 from gradops._integrations import dtensor as _dtensor
+from gradops._integrations import inductor as _inductor
+from gradops._integrations import onnx as _onnx
 from gradops._ops.activations import (
     clip,
     gelu,
@@ -229,3 +231,5 @@ if _typing.TYPE_CHECKING:
 
 _moved.register()
 _dtensor.register()
+_inductor.register()
+_onnx.register()

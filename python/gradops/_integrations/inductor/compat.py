@@ -1,0 +1,125 @@
+"""The private parts of Inductor that gradops uses. All are looked up at import, so that a missing one shows early."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import partitioners
+from torch._inductor.codecache import FxGraphHashDetails
+from torch._inductor.codegen.cpp import CppOverrides, CppScheduling, CppVecOverrides
+from torch._inductor.ir import IndexingConstant, TensorBox
+from torch._inductor.lowering import (
+    add_layout_constraint,
+    broadcast_tensors,
+    fallback_handler,
+    lowerings,
+    make_pointwise,
+    maybe_copy_cpu_scalar,
+    to_dtype,
+)
+from torch._inductor.ops_handler import OpCounterCSE
+from torch._inductor.virtualized import ops
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], decorate: Callable[[Any], Any] = lambda f: f) -> None:
+    """The wrapper gets the function that it replaces as its first argument."""
+    stock = getattr(owner, name)
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    replacement.__name__ = name
+    setattr(owner, name, decorate(replacement))
+
+
+# Hooks
+
+
+def add_to_cache_keys(key: Callable[[], str]) -> None:
+    """The key of AOTAutograd's cache has these details too."""
+
+    def initialise(stock: Any, details: Any, *args: Any, **kwargs: Any) -> None:
+        stock(details, *args, **kwargs)
+        details.gradops = key()
+
+    _wrap(FxGraphHashDetails, "__init__", initialise)
+
+
+def spell_assembly_in_cpp(prefix: str, spell: Callable[[str, Sequence[object], bool], str]) -> None:
+    """Only Triton has inline assembly, but all of Inductor's analyses know it. So it carries our calls in C++ too."""
+    for overrides in [CppVecOverrides, CppOverrides]:
+
+        def generate(stock: Any, *inputs: Any, asm: str, overrides: Any = overrides, **options: Any) -> Any:
+            if asm.startswith(prefix):
+                return spell(asm, inputs, overrides is CppVecOverrides)
+            return stock(overrides(), *inputs, asm=asm, **options)
+
+        _wrap(overrides, "inline_asm_elementwise", generate, staticmethod)
+
+
+def edit_cpp_kernels(edit: Callable[[str], str]) -> None:
+    _wrap(CppScheduling, "define_kernel", lambda stock, self, text, *a, **k: stock(self, edit(text), *a, **k))
+
+
+def count_as_costly(is_costly: Callable[[str], bool]) -> None:
+    """On the CPU, Inductor then stores a result that is broadcast or used twice, as it does that of exp."""
+
+    def count(stock: Any, counter: Any, *inputs: Any, asm: str, **options: Any) -> Any:
+        if is_costly(asm):
+            counter._used_ops.add("exp")
+        return stock(counter, *inputs, asm=asm, **options)
+
+    _wrap(OpCounterCSE, "inline_asm_elementwise", count)
+
+
+def allow_recomputation(overloads: Callable[[], Iterable[Any]]) -> None:
+    """The backward graph may then compute these again, where that saves memory."""
+
+    def classify(stock: Any) -> Any:
+        kinds, packets = stock(), [op.overloadpacket for op in overloads()]
+        kinds.fusible_ops.update(packets)
+        kinds.recomputable_ops.update(packets)
+        return kinds
+
+    _wrap(partitioners, "get_default_op_list", classify)
+
+
+def set_lowering(op: Any, lower: Callable[[Sequence[Any]], Any]) -> None:
+    """`lower` gets all arguments, in order. If it returns None, the graph calls the op's kernel."""
+    call_kernel, declared = fallback_handler(op, add_to_fallback_set=False), op._schema.arguments
+
+    def lowering(*args: Any, **kwargs: Any) -> Any:
+        result = lower([*args, *(kwargs.get(x.name, x.default_value) for x in declared[len(args) :])])
+        return call_kernel(*args, **kwargs) if result is None else result
+
+    add_layout_constraint(op, None)  # our kernels take any strides
+    lowerings[op] = lowering
+
+
+# Within a lowering
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, TensorBox)
+
+
+def pointwise(
+    function: Callable[..., Any], tensors: list[Any], device: torch.device, computed: torch.dtype, dtype: torch.dtype
+) -> Any:
+    """`function` takes and gives one element, of the type `computed`."""
+    inputs = broadcast_tensors(*(to_dtype(maybe_copy_cpu_scalar(x, device), computed) for x in tensors))
+    return to_dtype(make_pointwise(function)(*inputs), dtype)
+
+
+def number(x: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    if isinstance(x, int | float):
+        return ops.constant(float(x), dtype)
+    return IndexingConstant(index=x, dtype=dtype, device=device).make_loader()([])
+
+
+def converted(value: Any, dtype: torch.dtype) -> Any:
+    return ops.to_dtype(value, dtype)
+
+
+def assembly(values: list[Any], text: str, constraints: str | None, dtype: torch.dtype) -> Any:
+    return ops.inline_asm_elementwise(*values, asm=text, constraints=constraints, dtype=dtype)

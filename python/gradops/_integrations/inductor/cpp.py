@@ -1,0 +1,27 @@
+"""The text of a step in Inductor's C++ loops. csrc/compiled/loops.h has the functions that it calls."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from gradops._integrations.inductor import conditions
+from gradops._integrations.inductor.steps import Step
+
+
+def template_arguments(step: Step, dtype: torch.dtype) -> str:
+    element = "double" if dtype == torch.float64 else "float"
+    return f"gradops::rules::{step.rule.family}, /* {step.rule.name} */ {step.rule.index}, {step.kind}, {element}"
+
+
+def call(template: str, arguments: Sequence[object], are_vectors: bool) -> str:
+    function = "on_vectors" if are_vectors else "on_scalars"
+    return f"gradops::compiled::{function}<{template}>({', '.join(map(str, arguments))})"
+
+
+def with_includes(source: str) -> str:
+    """Inductor caches a library by its source, so that names the build."""
+    families = sorted(set(re.findall(r"gradops::rules::(\w+)", source)))
+    headers = ["compiled/loops.h", *(f"rules/{family}.h" for family in families)]
+    includes = "".join(f'#include "{conditions.HEADERS / header}"\n' for header in headers)
+    return f"// gradops {conditions.build_id()}\n{includes}{source}" if families else source
