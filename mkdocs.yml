@@ -26,6 +26,7 @@ nav:
       - recipes.md
       - patch.md
       - audit.md
+      - compile.md
       - reductions.md
       - linalg.md
       - gamma.md

@@ -1,6 +1,6 @@
 """Race gradops, torch.compile and JAX's jit against eager torch: forward + backward of one op, on one core.
 
-The last row is a chain of five ops, which the compilers fuse and gradops does not.
+The last row is a chain of five ops, which the compilers fuse and eager gradops does not.
 """
 
 import os

@@ -110,3 +110,7 @@ def test_extreme_input_benchmark_runs():
 def test_forward_and_backward_allocate_only_their_results():
     output = output_of("benchmarks/scaling.py", "--ops", "tanh", "hypot", "--sizes", "5000")
     assert re.findall(r"^\| (\w+) .* ns, (\d+)", output, re.MULTILINE) == [("tanh", "2"), ("hypot", "3")]
+
+
+def test_training_step_benchmark_runs():
+    assert "| a gradient penalty |" in output_of("benchmarks/training_steps.py", "--eager", "--seconds", "0")

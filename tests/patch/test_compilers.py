@@ -223,3 +223,26 @@ def test_fx_records_a_replaced_function_as_torch_would():
     with gradops.patch():
         traced = torch.fx.symbolic_trace(lambda x, p: F.normalize(x, p))
     assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [F.normalize]
+
+
+def test_a_compiler_keeps_the_cross_product_that_it_can_fuse():
+    def graph_under(scope):
+        with scope:
+            return str(torch.export.export(Cross(), (leaf(1, 2, 3),)).graph)
+
+    class Cross(nn.Module):
+        def forward(self, x):
+            return torch.linalg.cross(x, x.flip(0))
+
+    assert "gradops" not in graph_under(gradops.patch())
+    assert "gradops" in graph_under(gradops.patch(only="cross"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+def test_torchscript_takes_the_registered_ops():
+    def activation(x):
+        return torch.ops.gradops.pow(torch.ops.gradops.softplus(x, 2.0), 3)
+
+    x = leaf(-30, 1)
+    assert_same(value_and_gradients(torch.jit.script(activation), [x]), value_and_gradients(activation, [x]))

@@ -12,23 +12,35 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
   constexpr int64_t size = V::is_for_halves ? 2 : sizeof(T);
   const Span span = shared;  // a local copy, which the stores cannot alias
   const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
+  constexpr int parts = V::lanes > kRowUnit && !V::is_for_halves ? V::lanes / kRowUnit : 1;
+  constexpr int part_lanes = V::lanes / parts, part_registers = math::kRegistersPerNumber / parts;
   const char* from[inputs];
-  int64_t steps[inputs];
+  int64_t steps[inputs], left_in_row = span.row_length;
 #pragma GCC unroll 4
   for (int k = 0; k < inputs; ++k) {
     from[k] = static_cast<const char*>(span.inputs[k]);
-    steps[k] = span.advances[k] ? V::lanes * size : 0;
+    steps[k] = span.advances[k] ? part_lanes * size : 0;
   }
   for (int64_t i = 0; i < span.count; i += V::lanes) {
-    V in[inputs], out[outputs];
+    V in[inputs] = {}, out[outputs];
+#pragma GCC unroll 2
+    for (int part = 0; part < parts; ++part) {
 #pragma GCC unroll 4
-    for (int k = 0; k < inputs; ++k) {
-      if constexpr (V::is_for_halves) {
-        in[k] = steps[k] ? load_halves(from[k], span.is_bfloat16) : V::load(reinterpret_cast<const T*>(from[k]));
-      } else {
-        in[k] = V::load(reinterpret_cast<const T*>(from[k]));
+      for (int k = 0; k < inputs; ++k) {
+        if constexpr (V::is_for_halves) {
+          in[k] = steps[k] ? load_halves(from[k], span.is_bfloat16) : V::load(reinterpret_cast<const T*>(from[k]));
+        } else {
+          const auto loaded = math::Number<T, part_registers>::load(reinterpret_cast<const T*>(from[k]));
+#pragma GCC unroll 4
+          for (int r = 0; r < part_registers; ++r) in[k].r[part * part_registers + r] = loaded.r[r];
+        }
+        from[k] += steps[k];
       }
-      from[k] += steps[k];
+      if (!V::is_for_halves && (left_in_row -= part_lanes) == 0) [[unlikely]] {
+        left_in_row = shared.row_length;
+#pragma GCC unroll 4
+        for (int k = 0; k < inputs; ++k) from[k] += shared.gaps[k];
+      }
     }
     rules::evaluate<Rule, kPass>(in, parameters, out);
 #pragma GCC unroll 3

@@ -9,6 +9,9 @@ namespace gradops::backends::cpu {
 // A multiple of every instruction set's lanes.
 constexpr int64_t kGroup = 32;
 
+// What a kernel of floats or doubles loads at a time divides this.
+constexpr int64_t kRowUnit = 16;
+
 // Contiguous data in the kernel's own type, or in a 16-bit type for a kernel of kHalf. `count` is a multiple of kGroup.
 struct Span {
   int64_t count;
@@ -17,6 +20,8 @@ struct Span {
   void* outputs[rules::kMostOutputs];
   const double* parameters;
   bool is_bfloat16;
+  // Except for a kernel of kHalf or kInteger, the inputs may be rows with gaps of so many bytes between them.
+  int64_t row_length, gaps[rules::kMostInputs];  // a multiple of kRowUnit, or 0 for no rows
 };
 
 using Kernel = void (*)(const Span&);

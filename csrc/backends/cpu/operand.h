@@ -53,6 +53,19 @@ template <class T> class Operand {
   // Then `read` gives kGroup copies of one T.
   bool is_constant() const { return is_constant_; }
 
+  // Whether a kernel could take this tile's rows where they are, by skipping `gap` bytes after each.
+  bool has_whole_rows(const Tile& tile) const {
+    return !is_contiguous_ && tiling_->last == 1 && type_ == kTypeOf<T> && strides_[0] == sizeof(T) &&
+           tile.length % kRowUnit == 0 && tile.size % kGroup == 0;
+  }
+  int64_t gap(const Tile& tile) const { return strides_[1] - tile.length * strides_[0]; }
+
+  char* locate(const Tile& tile) const {
+    char* first = data_;
+    for (int d = 0; d < tiling_->plan.dims; ++d) first += tile.starts[d] * strides_[d];
+    return first;
+  }
+
   const char* repeat(T number) {
     std::fill_n(reinterpret_cast<T*>(buffer_), kGroup, number);
     return buffer_;
@@ -91,12 +104,6 @@ template <class T> class Operand {
   }
 
  private:
-  char* locate(const Tile& tile) const {
-    char* first = data_;
-    for (int d = 0; d < tiling_->plan.dims; ++d) first += tile.starts[d] * strides_[d];
-    return first;
-  }
-
   StridedRows rows(const Tile& tile) {
     if (!has_offsets_) find_offsets();
     return {locate(tile), end_, offsets_, tile.size / tile.length, tile.length, strides_[0], size_of(type_)};

@@ -1,4 +1,4 @@
-// One thread's work on an elementwise plan. Kernels take contiguous data of their own type. Anything else passes
+// One thread's work on an elementwise plan. Kernels take contiguous rows of their own type. Anything else passes
 // through buffers, so every element meets the same instructions, whatever its position, stride or thread.
 #pragma once
 
@@ -94,13 +94,22 @@ template <class T> class Worker {
       memory_.interpreter.load(plan, target);
     } else {
       kernel_ = target.kernel(plan.kernel, plan.precision);
+      takes_rows_ = plan.precision != kernels::kHalf && !std::is_integral_v<T>;
     }
   }
 
   // An output that is to be summed stays in its buffer.
   void run(const Tile& tile) {
+    row_length_ = 0;
     for (int k = 0; k < plan_.input_count; ++k) {
-      if (plan_.inputs[k].data) inputs_[k] = memory_.inputs[k].read(tile, target_);
+      Operand<T>& input = memory_.inputs[k];
+      gaps_[k] = 0;
+      if (!plan_.inputs[k].data) continue;
+      if (takes_rows_ && input.has_whole_rows(tile)) {
+        inputs_[k] = input.locate(tile), gaps_[k] = input.gap(tile), row_length_ = tile.length;
+      } else {
+        inputs_[k] = input.read(tile, target_);
+      }
     }
     for (int k = 0; k < plan_.output_count; ++k) {
       outputs_[k] = is_summed(k) ? memory_.outputs[k].buffer() : memory_.outputs[k].destination(tile);
@@ -134,8 +143,10 @@ template <class T> class Worker {
 
   void compute(const char* const* inputs, char* const* outputs, int64_t count) {
     if (plan_.program) return memory_.interpreter.run(inputs, advances_, outputs, count);
-    Span span{count, {}, {}, {}, plan_.parameters, native_ == Type::kBFloat16};
-    for (int k = 0; k < plan_.input_count; ++k) span.inputs[k] = inputs[k], span.advances[k] = advances_[k];
+    Span span{count, {}, {}, {}, plan_.parameters, native_ == Type::kBFloat16, row_length_, {}};
+    for (int k = 0; k < plan_.input_count; ++k) {
+      span.inputs[k] = inputs[k], span.advances[k] = advances_[k], span.gaps[k] = gaps_[k];
+    }
     for (int k = 0; k < plan_.output_count; ++k) span.outputs[k] = outputs[k];
     kernel_(span);
   }
@@ -166,7 +177,8 @@ template <class T> class Worker {
   const Type native_;
   Memory& memory_;
   Kernel kernel_ = nullptr;
-  int64_t dense_[pointwise::kMostDims];
+  bool takes_rows_ = false;
+  int64_t dense_[pointwise::kMostDims], row_length_, gaps_[Program::kMostInputs];
   const char* inputs_[Program::kMostInputs];
   bool advances_[Program::kMostInputs];
   char* outputs_[Program::kMostOutputs];

@@ -64,6 +64,20 @@ def test_operands_that_are_transposed_to_each_other(target, dtype, shape):
             assert_same(gradops.inplace.div_(x, y), quotient)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("shape", [(2, 16), (131, 16), (45, 48), (33, 64), (3, 1040), (5, 3, 32)], ids=str)
+def test_rows_that_are_read_in_place(target, dtype, shape):
+    """Each operand has other gaps between its rows, and an odd count of them leaves half a group."""
+    op, width = BY_NAME["atan2"], shape[-1]
+    x, y = op.operands((*shape[:-1], 2 * width + 1), dtype, target)
+    grad = torch.randn(width, dtype=dtype, device=target).expand(shape)
+    for operands in [[x[..., :width], y[..., 1 : width + 1].contiguous()], [x[..., -width:], y[..., 1 : width + 1]]]:
+        expected = value_and_gradients(op, [x.contiguous() for x in operands], grad.contiguous())
+        assert_same(value_and_gradients(op, operands, grad), expected)
+    quotient = gradops.div(*(x.contiguous() for x in operands))
+    assert_same(gradops.inplace.div_(*operands), quotient)
+
+
 def test_thread_count_does_not_matter(op):
     operands = [x[:, 1:] for x in op.operands((211, 337), torch.float32)]
     assert_same_at_any_thread_count(op, operands)

@@ -14,6 +14,12 @@ def template_arguments(step: Step, dtype: torch.dtype) -> str:
     return f"gradops::rules::{step.rule.family}, /* {step.rule.name} */ {step.rule.index}, {step.kind}, {element}"
 
 
+def is_costly(template: str) -> bool:
+    return template.startswith("gradops::") and not re.match(
+        r"gradops::rules::(arithmetic|piecewise|from_output),", template
+    )
+
+
 def call(template: str, arguments: Sequence[object], are_vectors: bool) -> str:
     function = "on_vectors" if are_vectors else "on_scalars"
     return f"gradops::compiled::{function}<{template}>({', '.join(map(str, arguments))})"
