@@ -35,6 +35,13 @@ void convert(const Target& target, const char* from, Type from_type, char* to, T
   });
 }
 
+// One input of a Span.
+struct Source {
+  const char* first;
+  bool advances;
+  int64_t gap = 0;
+};
+
 // The kernel computes in T, and takes elements of the type `native`.
 template <class T> class Operand {
  public:
@@ -50,27 +57,28 @@ template <class T> class Operand {
     }
   }
 
-  // Then `read` gives kGroup copies of one T.
   bool is_constant() const { return is_constant_; }
-
-  // Whether a kernel could take this tile's rows where they are, by skipping `gap` bytes after each.
-  bool has_whole_rows(const Tile& tile) const {
-    return !is_contiguous_ && tiling_->last == 1 && type_ == kTypeOf<T> && strides_[0] == sizeof(T) &&
-           tile.length % kRowUnit == 0 && tile.size % kGroup == 0;
-  }
-  int64_t gap(const Tile& tile) const { return strides_[1] - tile.length * strides_[0]; }
-
-  char* locate(const Tile& tile) const {
-    char* first = data_;
-    for (int d = 0; d < tiling_->plan.dims; ++d) first += tile.starts[d] * strides_[d];
-    return first;
-  }
 
   const char* repeat(T number) {
     std::fill_n(reinterpret_cast<T*>(buffer_), kGroup, number);
     return buffer_;
   }
 
+  // Whether a kernel can take rows of kRowUnit elements, or of a multiple, without their being copied.
+  bool has_plain_rows() const {
+    return !is_contiguous_ && !is_constant_ && type_ == kTypeOf<T> && (strides_[0] == sizeof(T) || strides_[0] == 0);
+  }
+
+  // For a tile of two dimensions. A row that repeats one number is kRowUnit copies of it.
+  Source read_rows(const Tile& tile, const Target& target) {
+    if (strides_[0] != 0) return {locate(tile), true, strides_[1] - tile.length * strides_[0]};
+    if (!has_offsets_) find_offsets();
+    target.rows.gather({locate(tile), end_, offsets_, tile.layers, kRowUnit, 0, sizeof(T)}, buffer_);
+    buffered_ = nullptr;
+    return {buffer_, false, kRowUnit * sizeof(T)};
+  }
+
+  // A constant gives kGroup copies of one T.
   const char* read(const Tile& tile, const Target& target) {
     const char* from = locate(tile);
     if (is_contiguous_ && !is_constant_ && type_ == native_) return from;
@@ -104,6 +112,12 @@ template <class T> class Operand {
   }
 
  private:
+  char* locate(const Tile& tile) const {
+    char* first = data_;
+    for (int d = 0; d < tiling_->plan.dims; ++d) first += tile.starts[d] * strides_[d];
+    return first;
+  }
+
   StridedRows rows(const Tile& tile) {
     if (!has_offsets_) find_offsets();
     return {locate(tile), end_, offsets_, tile.size / tile.length, tile.length, strides_[0], size_of(type_)};

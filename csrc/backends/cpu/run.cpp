@@ -45,7 +45,7 @@ void run_by_columns(const MatrixPlan& plan, const Target& target) {
 }  // namespace
 
 void run(const PointwisePlan& plan) {
-  const Target& chosen = current_target();
+  const Target& chosen = target_for(plan);
   if (chosen.substitute && !plan.summed_outputs) return chosen.substitute->run_pointwise(plan);
   const Target& target = chosen.substitute ? available_targets()[0] : chosen;
   if (plan.precision == kernels::kInteger) return run_in<int64_t>(plan, target);

@@ -27,8 +27,11 @@ template <class T> class Summing {
     Worker<T> worker(plan_, tiling_, target_);
     Totals totals[rules::kMostOutputs];
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t group = task / segments_, segment = task % segments_;
-      const int64_t first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
+      int64_t group = task, first = 0, last = tiles_;
+      if (segments_ > 1) {  // else a task may be one tile, beside which divisions count
+        const int64_t segment = task % segments_;
+        group = task / segments_, first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
+      }
       const Tile whole = tile(group, 0);
       for (int64_t index = first; index < last; ++index) {
         const Tile next = index == 0 ? whole : tile(group, index);
@@ -87,11 +90,11 @@ template <class T> class Summing {
   // Returns how many sums are left.
   int64_t fold(Totals& totals, const Tile& whole) const {
     for (int64_t i = 0; kIsDouble && i < whole.size; ++i) totals.sums[i] += totals.errors[i];
-    int64_t outer = 1, inner = whole.size;
+    int64_t outer = 1;
     for (int d = tiling_.last; d >= 0; --d) {
       const int64_t extent = d == tiling_.last ? whole.layers : tiling_.extents[d];
-      inner /= extent;
       if (is_summed(d)) {
+        const int64_t inner = std::accumulate(tiling_.extents, tiling_.extents + d, int64_t{1}, std::multiplies());
         target_.sums.fold(totals.sums, outer, extent, inner);
       } else {
         outer *= extent;

@@ -1,6 +1,8 @@
 #include "backends/cpu/targets.h"
 
+#include <algorithm>
 #include <atomic>
+#include <span>
 #include <stdexcept>
 
 namespace gradops::backends::cpu {
@@ -41,6 +43,22 @@ std::vector<Target>& all_targets() {
 
 std::atomic<size_t> current_index = 0;
 
+// Intel's first CPUs with AVX-512, which lack VBMI, lower their clock for half a millisecond after each use of it.
+bool is_slowed_by_avx512() {
+#ifdef __x86_64__
+  return available_targets()[0].name == "avx512" && !__builtin_cpu_supports("avx512vbmi");
+#else
+  return false;
+#endif
+}
+
+// The rules of these families are a few instructions, and so are bound by memory.
+bool is_light(pointwise::KernelId id) {
+  using namespace portable;
+  static const RuleKernels<Kernel>* const kLight[] = {arithmetic(), piecewise(), from_output()};
+  return std::ranges::count(kLight, available_targets()[2].families[id.family]) > 0;
+}
+
 }  // namespace
 
 const std::vector<Target>& available_targets() { return all_targets(); }
@@ -50,6 +68,15 @@ void add_target(const std::string& name, const HostBackend& substitute) {
 }
 
 const Target& current_target() { return available_targets()[current_index]; }
+
+const Target& target_for(const PointwisePlan& plan) {
+  static const bool is_slowed = is_slowed_by_avx512();
+  if (!is_slowed || current_index != 0 || kernels::is_half(plan.output_type)) return current_target();
+  const bool suits_avx2 = plan.program ? std::ranges::all_of(std::span(plan.program->steps, plan.program->step_count),
+                                                             is_light, &pointwise::Program::Step::kernel)
+                                       : is_light(plan.kernel);
+  return available_targets()[suits_avx2];
+}
 
 void use_target(const std::string& name) {
   std::string choices;

@@ -26,6 +26,8 @@ struct Target {
 // The targets that this CPU can run, the fastest first.
 const std::vector<Target>& available_targets();
 const Target& current_target();
+// The current target, unless a narrower one gives the same bits sooner.
+const Target& target_for(const PointwisePlan& plan);
 void use_target(const std::string& name);
 
 // While the library loads: offers another back end after the instruction sets.

@@ -29,14 +29,14 @@ template <class T> class Interpreter {
     }
   }
 
-  void run(const char* const* inputs, const bool* advances, char* const* outputs, int64_t count) {
+  void run(const Source* inputs, char* const* outputs, int64_t count) {
     bool moves[Program::kSlots] = {};
-    std::copy_n(advances, plan_->input_count, moves);
+    for (int k = 0; k < plan_->input_count; ++k) moves[k] = inputs[k].advances;
     std::fill(moves + Program::kFirstOutput, moves + Program::kFirstConstant, true);
     const Program& program = *plan_->program;
     for (int64_t start = 0; start < count; start += kPiece) {
       for (int k = 0; k < plan_->input_count; ++k) {
-        slots_[k] = reinterpret_cast<T*>(const_cast<char*>(inputs[k])) + (advances[k] ? start : 0);
+        slots_[k] = reinterpret_cast<T*>(const_cast<char*>(inputs[k].first)) + (moves[k] ? start : 0);
       }
       for (int k = 0; k < plan_->output_count; ++k) {
         slots_[Program::kFirstOutput + k] = reinterpret_cast<T*>(outputs[k]) + start;
@@ -71,19 +71,28 @@ template <class T> class Worker {
  public:
   // The most elements of a tile.
   static int64_t capacity_for(const PointwisePlan& plan) {
-    const auto is_direct = [&](const Input& x) { return x.constant || (x.dense && x.type == native_type(plan)); };
-    const bool needs_no_buffer = plan.dims == 1 && plan.output_type == native_type(plan) && !plan.summed_outputs &&
-                                 std::all_of(plan.inputs, plan.inputs + plan.input_count, is_direct);
-    return needs_no_buffer ? 8192 : kBufferBytes / sizeof(T);  // few enough to be shared evenly among threads
+    constexpr int64_t kBuffered = kBufferBytes / sizeof(T), kDirect = 8192;  // few enough for threads to share evenly
+    const bool by_rows = plan.dims == 2 && takes_rows(plan) && plan.count % kGroup == 0 && !plan.scatters;
+    const auto is_direct = [&](const Input& x) {
+      return x.constant || (x.type == native_type(plan) && (x.dense || (by_rows && x.strides[0] <= size_of(x.type))));
+    };
+    if ((plan.dims > 1 && !by_rows) || plan.output_type != native_type(plan) || plan.summed_outputs ||
+        !std::all_of(plan.inputs, plan.inputs + plan.input_count, is_direct)) {
+      return kBuffered;
+    }
+    return by_rows ? std::min(kDirect, kBuffered / kRowUnit * plan.sizes[0]) : kDirect;
   }
 
   Worker(const PointwisePlan& plan, const Tiling& tiling, const Target& target)
-      : plan_(plan), target_(target), native_(native_type(plan)), memory_(thread_memory()) {
+      : plan_(plan),
+        target_(target),
+        native_(native_type(plan)),
+        takes_rows_(tiling.last == 1 && tiling.counts[0] == 1 && takes_rows(plan)),
+        memory_(thread_memory()) {
     for (int k = 0; k < plan.input_count; ++k) {
       const Input& input = plan.inputs[k];
       memory_.inputs[k].describe(tiling, input.data, input.type, input.strides, native_);
-      advances_[k] = !memory_.inputs[k].is_constant();
-      if (!input.data) inputs_[k] = memory_.inputs[k].repeat(pointwise::number_of<T>(input));
+      if (!input.data) inputs_[k] = {memory_.inputs[k].repeat(pointwise::number_of<T>(input)), false};
     }
     for (int64_t d = 0, step = size_of(plan.output_type); d < plan.dims; step *= plan.sizes[d++]) dense_[d] = step;
     const int64_t* strides = plan.scatters ? plan.inputs[0].strides : dense_;
@@ -94,27 +103,24 @@ template <class T> class Worker {
       memory_.interpreter.load(plan, target);
     } else {
       kernel_ = target.kernel(plan.kernel, plan.precision);
-      takes_rows_ = plan.precision != kernels::kHalf && !std::is_integral_v<T>;
     }
   }
 
   // An output that is to be summed stays in its buffer.
   void run(const Tile& tile) {
+    const int64_t rest = tile.size % kGroup;
     row_length_ = 0;
     for (int k = 0; k < plan_.input_count; ++k) {
       Operand<T>& input = memory_.inputs[k];
-      gaps_[k] = 0;
-      if (!plan_.inputs[k].data) continue;
-      if (takes_rows_ && input.has_whole_rows(tile)) {
-        inputs_[k] = input.locate(tile), gaps_[k] = input.gap(tile), row_length_ = tile.length;
-      } else {
-        inputs_[k] = input.read(tile, target_);
+      if (takes_rows_ && rest == 0 && input.has_plain_rows()) {
+        inputs_[k] = input.read_rows(tile, target_), row_length_ = tile.length;
+      } else if (plan_.inputs[k].data) {
+        inputs_[k] = {input.read(tile, target_), !input.is_constant()};
       }
     }
     for (int k = 0; k < plan_.output_count; ++k) {
       outputs_[k] = is_summed(k) ? memory_.outputs[k].buffer() : memory_.outputs[k].destination(tile);
     }
-    const int64_t rest = tile.size % kGroup;
     if (tile.size > rest) compute(inputs_, outputs_, tile.size - rest);
     if (rest > 0) compute_rest(tile.size - rest, rest);
     for (int k = 0; k < plan_.output_count; ++k) {
@@ -141,11 +147,15 @@ template <class T> class Worker {
     return plan.precision == kernels::kHalf ? plan.output_type : kTypeOf<T>;
   }
 
-  void compute(const char* const* inputs, char* const* outputs, int64_t count) {
-    if (plan_.program) return memory_.interpreter.run(inputs, advances_, outputs, count);
+  static bool takes_rows(const PointwisePlan& plan) {
+    return !plan.program && plan.precision != kernels::kHalf && !std::is_integral_v<T> && plan.sizes[0] % kRowUnit == 0;
+  }
+
+  void compute(const Source* inputs, char* const* outputs, int64_t count) {
+    if (plan_.program) return memory_.interpreter.run(inputs, outputs, count);
     Span span{count, {}, {}, {}, plan_.parameters, native_ == Type::kBFloat16, row_length_, {}};
     for (int k = 0; k < plan_.input_count; ++k) {
-      span.inputs[k] = inputs[k], span.advances[k] = advances_[k], span.gaps[k] = gaps_[k];
+      span.inputs[k] = inputs[k].first, span.advances[k] = inputs[k].advances, span.gaps[k] = inputs[k].gap;
     }
     for (int k = 0; k < plan_.output_count; ++k) span.outputs[k] = outputs[k];
     kernel_(span);
@@ -158,12 +168,13 @@ template <class T> class Worker {
   // Padding with a real element keeps the kernel off its slow paths.
   template <class E> void compute_padded(int64_t start, int64_t count) {
     alignas(64) E from[Program::kMostInputs][kGroup], to[Program::kMostOutputs][kGroup];
-    const char* inputs[Program::kMostInputs];
+    Source inputs[Program::kMostInputs];
     char* outputs[Program::kMostOutputs];
     for (int k = 0; k < plan_.input_count; ++k) {
-      inputs[k] = advances_[k] ? reinterpret_cast<const char*>(from[k]) : inputs_[k];
-      if (!advances_[k]) continue;
-      const E* first = reinterpret_cast<const E*>(inputs_[k]) + start;
+      inputs[k] = inputs_[k];
+      if (!inputs[k].advances) continue;
+      inputs[k].first = reinterpret_cast<const char*>(from[k]);
+      const E* first = reinterpret_cast<const E*>(inputs_[k].first) + start;
       std::fill_n(from[k], kGroup, *first);
       std::memcpy(from[k], first, count * sizeof(E));
     }
@@ -175,12 +186,11 @@ template <class T> class Worker {
   const PointwisePlan& plan_;
   const Target& target_;
   const Type native_;
+  const bool takes_rows_;
   Memory& memory_;
   Kernel kernel_ = nullptr;
-  bool takes_rows_ = false;
-  int64_t dense_[pointwise::kMostDims], row_length_, gaps_[Program::kMostInputs];
-  const char* inputs_[Program::kMostInputs];
-  bool advances_[Program::kMostInputs];
+  int64_t dense_[pointwise::kMostDims], row_length_;
+  Source inputs_[Program::kMostInputs];
   char* outputs_[Program::kMostOutputs];
 };
 

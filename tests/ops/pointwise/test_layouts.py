@@ -65,13 +65,16 @@ def test_operands_that_are_transposed_to_each_other(target, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-@pytest.mark.parametrize("shape", [(2, 16), (131, 16), (45, 48), (33, 64), (3, 1040), (5, 3, 32)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 16), (131, 16), (600, 16), (200, 160), (45, 48), (33, 64), (3, 1040), (5, 3, 32)], ids=str
+)
 def test_rows_that_are_read_in_place(target, dtype, shape):
     """Each operand has other gaps between its rows, and an odd count of them leaves half a group."""
     op, width = BY_NAME["atan2"], shape[-1]
     x, y = op.operands((*shape[:-1], 2 * width + 1), dtype, target)
     grad = torch.randn(width, dtype=dtype, device=target).expand(shape)
-    for operands in [[x[..., :width], y[..., 1 : width + 1].contiguous()], [x[..., -width:], y[..., 1 : width + 1]]]:
+    for second in [y[..., :width].contiguous(), y[..., :1].expand(shape), y[..., 1 : width + 1]]:
+        operands = [x[..., -width:], second]
         expected = value_and_gradients(op, [x.contiguous() for x in operands], grad.contiguous())
         assert_same(value_and_gradients(op, operands, grad), expected)
     quotient = gradops.div(*(x.contiguous() for x in operands))
