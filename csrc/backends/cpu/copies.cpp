@@ -27,16 +27,16 @@ template <class E, int64_t kBytes, bool kIsOneChunk> void gather_in_chunks(const
     }
     return;
   }
+  // No stride is negative, so the last row lies furthest.
   const int64_t last_safe = rows.end - rows.first - covered;
+  const int64_t safe_rows = rows.offsets[rows.count - 1] <= last_safe ? rows.count
+      : std::find_if(rows.offsets, rows.offsets + rows.count, [&](int64_t at) { return at > last_safe; }) - rows.offsets;
 #pragma GCC unroll 4
-  for (int64_t r = 0; r < rows.count; ++r, to += bytes) {
+  for (int64_t r = 0; r < safe_rows; ++r, to += bytes) {
     const char* from = rows.first + rows.offsets[r];
-    if (rows.offsets[r] > last_safe) [[unlikely]] {
-      std::memcpy(to, from, bytes);
-    } else {
-      for (int64_t i = 0; i < covered; i += kBytes) store_vector(load_vector<Vector>(from + i), to + i);
-    }
+    for (int64_t i = 0; i < covered; i += kBytes) store_vector(load_vector<Vector>(from + i), to + i);
   }
+  for (int64_t r = safe_rows; r < rows.count; ++r, to += bytes) std::memcpy(to, rows.first + rows.offsets[r], bytes);
 }
 
 // 16 bytes from each of as many columns, where the rows are neighbours in memory.

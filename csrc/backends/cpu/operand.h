@@ -26,9 +26,11 @@ void convert(const Target& target, const char* from, Type from_type, char* to, T
   }
   with_element<c10::Half, c10::BFloat16>(other, [&]<class E>(E*) {
     if (widens) {
+#pragma omp simd
       for (int64_t i = done; i < count; ++i)
         reinterpret_cast<T*>(to)[i] = static_cast<T>(reinterpret_cast<const E*>(from)[i]);
     } else {
+#pragma omp simd
       for (int64_t i = done; i < count; ++i)
         reinterpret_cast<E*>(to)[i] = static_cast<E>(reinterpret_cast<const T*>(from)[i]);
     }
@@ -120,7 +122,7 @@ template <class T> class Operand {
 
   StridedRows rows(const Tile& tile) {
     if (!has_offsets_) find_offsets();
-    return {locate(tile), end_, offsets_, tile.size / tile.length, tile.length, strides_[0], size_of(type_)};
+    return {locate(tile), end_, offsets_, tile.rows, tile.length, strides_[0], size_of(type_)};
   }
 
   // All tiles have their rows at the same offsets.

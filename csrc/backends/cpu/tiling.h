@@ -11,7 +11,8 @@ namespace gradops::backends::cpu {
 // A box in a plan's dimensions. A buffer holds its elements one after another, dimension 0 fastest.
 struct Tile {
   int64_t starts[pointwise::kMostDims];
-  int64_t length, layers, size;  // its extent in dimension 0 and in Tiling::last, and its elements
+  int64_t length, layers;  // its extent in dimension 0 and in Tiling::last
+  int64_t rows, size;  // how many rows of that length it has, and elements
 };
 
 struct Tiling {
@@ -43,8 +44,9 @@ struct Tiling {
     }
     tile.length = std::min(extents[0], plan.sizes[0] - tile.starts[0]);
     tile.layers = std::min(extents[last], plan.sizes[last] - tile.starts[last]);
-    tile.size = tile.length;
-    for (int d = 1; d <= last; ++d) tile.size *= d == last ? tile.layers : extents[d];
+    tile.rows = 1;
+    for (int d = 1; d <= last; ++d) tile.rows *= d == last ? tile.layers : extents[d];
+    tile.size = tile.rows * tile.length;
     return tile;
   }
 
