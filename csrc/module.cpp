@@ -59,6 +59,7 @@ void add_rules(py::module_& module) {
       .def_readonly("has_wide_parameter", &RuleDescription::has_wide_parameter)
       .def_readonly("aliases", &RuleDescription::aliases)
       .def_readonly("parameters", &RuleDescription::parameters)
+      .def_readonly("reads", &RuleDescription::reads)
       .def_readonly("ops", &RuleDescription::ops);
   module.def("rules", &describe_rules);
   module.def("shortcut_of_rule", &shortcut_of_rule);

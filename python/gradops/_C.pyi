@@ -17,6 +17,7 @@ class Rule:
     has_wide_parameter: bool
     aliases: list[str]
     parameters: list[tuple[float, list[str]]]
+    reads: list[int]
     ops: list[tuple[str, str, int]]
 
 class RoutedOp:

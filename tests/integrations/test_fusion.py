@@ -141,6 +141,20 @@ def test_reductions_fuse_and_keep_the_zero_rule(device):
     assert not opaque_calls(sources)
 
 
+def test_the_patch_also_fuses_what_is_not_differentiated():
+    """So the backward formula of the loss shares its sigmoid with the model."""
+
+    def loss(x):
+        return F.binary_cross_entropy_with_logits(x, counts.lgamma(), reduction="none") * x.sigmoid()
+
+    counts, operands = torch.rand(64) + 3, [torch.randn(64)]
+    with gradops.patch():
+        results, (forward, backward) = compile_and_run(loss, operands)
+    torch.testing.assert_close(results, value_and_gradients(loss, operands))
+    assert "/* lgamma */" in forward
+    assert ".neg().exp()" not in backward
+
+
 def test_higher_orders_and_forward_mode(device):
     def derivatives(x):
         slope = torch.func.grad(lambda x: (gradops.mish(x) * gradops.softplus(x, 0.3)).sum())
@@ -161,6 +175,15 @@ def test_a_patched_graph_saves_no_more_than_a_stock_one():
         return sum(sizes)
 
     assert 0 < gradops.patch()(saved_bytes)() <= saved_bytes()
+
+
+def test_a_patched_backward_pass_allocates_no_more_than_a_stock_one():
+    def allocations():
+        operands = list(torch.randn(3, 64, 64))
+        _, (_, backward) = compile_and_run(lambda x, a, b: (F.silu(x @ a) * (x @ b)) @ x, operands)
+        return len(re.findall(r"buf\d+ = empty_strided", backward))
+
+    assert 0 < gradops.patch()(allocations)() <= allocations()
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,11 @@ template <class E, int64_t kBytes, bool kIsOneChunk> void gather_in_chunks(const
   }
   // No stride is negative, so the last row lies furthest.
   const int64_t last_safe = rows.end - rows.first - covered;
-  const int64_t safe_rows = rows.offsets[rows.count - 1] <= last_safe ? rows.count
-      : std::find_if(rows.offsets, rows.offsets + rows.count, [&](int64_t at) { return at > last_safe; }) - rows.offsets;
+  const int64_t safe_rows = rows.offsets[rows.count - 1] <= last_safe
+                                ? rows.count
+                                : std::find_if(rows.offsets, rows.offsets + rows.count, [&](int64_t at) {
+                                    return at > last_safe;
+                                  }) - rows.offsets;
 #pragma GCC unroll 4
   for (int64_t r = 0; r < safe_rows; ++r, to += bytes) {
     const char* from = rows.first + rows.offsets[r];

@@ -12,7 +12,7 @@ namespace gradops::backends::cpu {
 struct Tile {
   int64_t starts[pointwise::kMostDims];
   int64_t length, layers;  // its extent in dimension 0 and in Tiling::last
-  int64_t rows, size;  // how many rows of that length it has, and elements
+  int64_t rows, size;      // how many rows of that length it has, and elements
 };
 
 struct Tiling {

@@ -1,5 +1,6 @@
 #include "ops/patch/offer.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/autograd/modes.h"
@@ -16,13 +17,13 @@ bool is_subclass(const IValue& x) { return x.isTensor() && x.toTensor().key_set(
 thread_local int recomputations = 0;
 
 // Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
-// and so do the elementwise ops that a compiler could fuse.
+// and so do the elementwise ops of subclasses. A compiler gets all of these, so that it computes a shared value once.
 bool wants_values(const Route& route, Arguments arguments) {
-  const auto is_backward_formula = [] {
-    return torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled() && recomputations == 0;
-  };
-  return route.changes == Changes::kValues && !is_backward_formula() &&
-         !(route.is_pointwise && std::ranges::any_of(arguments, is_subclass));
+  if (route.changes != Changes::kValues) return false;
+  if (route.is_pointwise && std::ranges::any_of(arguments, is_subclass)) {
+    return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
+  }
+  return torch::autograd::get_current_graph_task_id() < 0 || at::GradMode::is_enabled() || recomputations > 0;
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ std::vector<RuleDescription> describe_rules() {
     RuleDescription& described = all.emplace_back();
     described = {info.name, kFamilies[rule.family], rule.index, info.operand_count(), {}, info.wide_parameter};
     if (info.output_of) described.output_of = info.output_of;
+    described.reads.assign(info.reads, info.reads + info.operand_count());
     described.aliases = names_in(info.aliases);
     for (const rules::Parameter& parameter : c10::ArrayRef(info.parameters, info.parameter_count())) {
       described.parameters.emplace_back(value_of_none(parameter), names_in(parameter.choices));

@@ -16,6 +16,8 @@ struct RuleDescription {
   std::vector<std::string> aliases;
   // For each parameter: the number that stands for None, and the strings that stand for 0, 1 and so on.
   std::vector<std::tuple<double, std::vector<std::string>>> parameters;
+  // For each operand, a bit for each operand that its partial reads.
+  std::vector<int> reads;
   // The name, the overload and the pass of each of its ops.
   std::vector<std::tuple<std::string, std::string, int>> ops;
 };

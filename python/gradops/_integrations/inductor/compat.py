@@ -7,13 +7,12 @@ import torch
 from torch._functorch import partitioners
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.codegen.cpp import CppOverrides, CppScheduling, CppVecOverrides
-from torch._inductor.ir import IndexingConstant, TensorBox
+from torch._inductor.ir import IndexingConstant, Pointwise, TensorBox
 from torch._inductor.lowering import (
     add_layout_constraint,
     broadcast_tensors,
     fallback_handler,
     lowerings,
-    make_pointwise,
     maybe_copy_cpu_scalar,
     to_dtype,
 )
@@ -106,9 +105,16 @@ def is_tensor(x: Any) -> bool:
 def pointwise(
     function: Callable[..., Any], tensors: list[Any], device: torch.device, computed: torch.dtype, dtype: torch.dtype
 ) -> Any:
-    """`function` takes and gives one element, of the type `computed`."""
+    """`function` gives one element of the type `computed`. Its argument loads that element of one of the tensors."""
     inputs = broadcast_tensors(*(to_dtype(maybe_copy_cpu_scalar(x, device), computed) for x in tensors))
-    return to_dtype(make_pointwise(function)(*inputs), dtype)
+    loaders = {id(x): broadcast.make_loader() for x, broadcast in zip(tensors, inputs, strict=True)}
+
+    def element(index: Any) -> Any:
+        return function(lambda x: loaders[id(x)](index))
+
+    return to_dtype(
+        Pointwise.create(device=device, dtype=computed, inner_fn=element, ranges=inputs[0].get_size()), dtype
+    )
 
 
 def number(x: Any, dtype: torch.dtype, device: torch.device) -> Any:

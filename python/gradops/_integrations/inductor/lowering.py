@@ -37,12 +37,14 @@ def _lower(op: Any, steps_of: Callable[..., tuple[list[Step], list[Step]]], argu
     is_double = dtype == torch.float64 or any(step.needs_double() for step in steps)
     computed = torch.float64 if is_double else torch.float32
 
-    def compute(output: Step, *loaded: Any) -> Any:
-        values = {id(x): value for x, value in zip(tensors, loaded, strict=True)}
+    def compute(output: Step, load: Callable[[Any], Any]) -> Any:
+        values: dict[int, Any] = {}
 
         def value_of(x: Any) -> Any:
-            if isinstance(x, Step) and id(x) not in values:
+            if id(x) not in values and isinstance(x, Step):
                 values[id(x)] = _emit(x, list(map(value_of, _arguments_of(x, computed))), computed, device)
+            elif id(x) not in values and compat.is_tensor(x):
+                values[id(x)] = load(x)
             return values[id(x)] if id(x) in values else compat.number(x, computed, device)
 
         return value_of(output)
@@ -65,7 +67,7 @@ def _result_type(op: Any, arguments: Sequence[Any]) -> torch.dtype:
 
 
 def _arguments_of(step: Step, dtype: torch.dtype) -> list[Any]:
-    arguments = [*step.inputs, *step.parameters]
+    arguments = [*step.read_inputs(), *step.parameters]
     if step.rule.has_wide_parameter:
         arguments.append(0 if dtype == torch.float64 else arguments[-1] - ctypes.c_float(arguments[-1]).value)
     return arguments

@@ -21,6 +21,13 @@ class Step:
     inputs: Sequence[Any]  # the op's own arguments, numbers, or earlier steps
     parameters: Sequence[Any]
 
+    def read_inputs(self) -> list[Any]:
+        """The gradient stands in for an operand that the partial ignores, whose memory Inductor can then reuse."""
+        if not self.kind:
+            return list(self.inputs)
+        (grad, *operands), reads = self.inputs, self.rule.reads[self.kind.bit_length() - 1]
+        return [grad, *(x if reads >> k & 1 else grad for k, x in enumerate(operands))]
+
     def needs_double(self) -> bool:
         known = [x if isinstance(x, int | float) else 1 for x in self.parameters]
         return _C.rule_needs_double(self.rule.name, known)
