@@ -65,9 +65,10 @@ template <class V> GRADOPS_INLINE V digamma_less_log_of(V a, LogParts<V> x) {
 
 // g / x where the series serves, since x may underflow there, and g elsewhere. `gap` is digamma(a + 1) - log(x).
 // kTimesShape multiplies the result by a, by leaving out a division: that removes the pole at a = 0 exactly.
+// `share` scales the fraction's terms that lack this pole.
 template <bool kTimesShape, class N, class V>
-GRADOPS_INLINE N quantile_slope_in(const GammaRegions<V>& regions, N a, N x, N gap) {
-  const N w = 1 / a, factor_over_a = kTimesShape ? N(1) : w, factor = kTimesShape ? a : N(1);
+GRADOPS_INLINE N quantile_slope_in(const GammaRegions<V>& regions, N a, N x, N gap, N share = 1) {
+  const N w = 1 / a, factor_over_a = kTimesShape ? N(1) : w, factor = kTimesShape ? a : share;
   N y = 0;
   if (!all(regions.uniform)) {
     // With x >= a + reach, these depths give exp(-18) and exp(-39).
@@ -120,9 +121,11 @@ template <class V> struct QuantileCurvatures {
 };
 
 // The partial in a is taken along `step`.
-template <bool kTimesShape, class V> GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p, V step = 1) {
+template <bool kTimesShape, class V>
+GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p, V step = 1, V share = 1) {
   const Dual<V> gap{digamma_less_log_of(p.a, p.log_x), trigamma(p.a + 1) * step, -1};
-  const Dual<V> slope = quantile_slope_in<kTimesShape, Dual<V>>(p.regions(), {p.a, step, 0}, {p.x, 0, p.x}, gap);
+  const Dual<V> slope =
+      quantile_slope_in<kTimesShape, Dual<V>>(p.regions(), {p.a, step, 0}, {p.x, 0, p.x}, gap, {share, 0, 0});
   return select((p.a > 0) & (p.x >= 0), slope, Dual<V>{kNan, kNan, kNan});
 }
 
@@ -131,10 +134,11 @@ template <class V> GRADOPS_OUTLINE QuantileCurvatures<V> quantile_curvatures(Gam
   const V growth = given.growth();
   // Or 1 / a^2 would underflow before it meets x.
   const V step = select(p.a > 1 / p.kLeastShape, min(V(V::huge), p.a), 1);
-  const auto [y, by_shape, by_log_x] = dual_quantile_slope<false>(p, step);
+  // At large x the partial in x is 1 / (a x^2) + 1 / x, of which only the first term may grow.
+  const auto [y, by_shape, by_log_x] = dual_quantile_slope<false>(p, step, 1 / growth);
   const auto over_x = p.regions().series;
   return {select(over_x, p.x * by_shape, by_shape) / step * growth * growth,
-          select(over_x, y + by_log_x, by_log_x / p.x) * growth,
+          select(over_x, (y + by_log_x) * growth, by_log_x / (p.x / growth)),
           select(over_x, by_shape, by_shape / p.x) / step * growth * growth,
           select(over_x, by_log_x, (by_log_x - y) / p.x) * growth};
 }

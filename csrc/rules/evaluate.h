@@ -43,12 +43,12 @@ template <int kOperand, class Slopes> GRADOPS_INLINE auto partial(Slopes slopes)
   }
 }
 
-template <class Rule, int kOperand, class... V>
-GRADOPS_INLINE auto far_slope(V... arguments)
-  requires(
-      kIsAlgebraic<Rule> || requires { Rule::far_slope(arguments...); } ||
-      requires { Rule::template far_slope<kOperand>(arguments...); })
-{
+// It asks for the address and not for a call, since nvcc loses a pack of arguments within `requires`.
+template <class Rule, int kOperand, class V>
+constexpr bool kHasFarSlope = kIsAlgebraic<Rule> || requires { &Rule::template far_slope<V>; } ||
+                              requires { &Rule::template far_slope<kOperand, V>; };
+
+template <class Rule, int kOperand, class... V> GRADOPS_INLINE auto far_slope(V... arguments) {
   if constexpr (kIsAlgebraic<Rule>) {
     return partial<kOperand>(Rule::slope(Far<V>(arguments)...));
   } else if constexpr (kOperands<Rule> == 1) {
@@ -68,7 +68,7 @@ template <class Rule, int kOperand, class V, class... Rest> GRADOPS_OUTLINE V fa
 template <class Rule, int kOperand, class V, class... Rest>
 GRADOPS_INLINE V times_slope(V grad, V slope, Rest... arguments) {
   const V product = chain<Rule>(grad, slope);
-  if constexpr (requires { far_slope<Rule, kOperand>(arguments...); }) {
+  if constexpr (kHasFarSlope<Rule, kOperand, V>) {
     const auto small = abs(slope)<V::tiny, large = abs(slope)> V::huge;
     if (any(small | large)) [[unlikely]] {
       const auto lost = (small & (abs(grad) > 1)) | (large & (abs(grad) < 1) & (grad != 0));

@@ -41,7 +41,10 @@ struct GammaImplicitGrad : OnlyFirstPartials {
     const auto partials = math::quantile_curvatures(point.raised());
     const Far<V> growth = point.growth();
     const Far<V> by_shape = Far<V>::choose(x < 1, Far(partials.log_by_shape) * Far(x), Far(partials.by_shape));
-    return only_where(x > 0, kOperand == 0 ? by_shape * growth * growth : Far(partials.by_x) * growth);
+    if constexpr (kOperand == 0) return only_where(x > 0, by_shape * growth * growth);
+    // For a raised shape, the partial in x overflows only under these x. Far beyond them, only a part of it grows.
+    return only_where((x > 0) & ((x < math::by_type<V>(0x1p11, 0x1p26)) | (point.growth() == 1)),
+                      Far(partials.by_x) * growth);
   }
 };
 

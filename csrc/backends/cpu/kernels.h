@@ -56,6 +56,8 @@ struct Sums {
   void (*add_doubles)(const double* terms, double* sums, double* errors, int64_t count);
   // Sums an array of the shape (outer, length, inner) over its middle, in place, into one of (outer, inner).
   void (*fold)(double* array, int64_t outer, int64_t length, int64_t inner);
+  // What add_floats and then fold would give for an array of the shape (rows, length, 1).
+  void (*sum_rows)(const float* terms, double* sums, int64_t rows, int64_t length);
 };
 
 // Up to this length a reduction gives each row a lane, even if that takes transposing them.

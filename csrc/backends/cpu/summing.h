@@ -26,12 +26,12 @@ template <class T> class Summing {
   void run(int64_t begin, int64_t end) {
     Worker<T> worker(plan_, tiling_, target_);
     Totals totals[rules::kMostOutputs];
+    if constexpr (!kIsDouble) {
+      if (tiles_ == 1 && plan_.summed_dims == 1) return run_whole_rows(worker, totals[0].sums, begin, end);
+    }
     for (int64_t task = begin; task < end; ++task) {
-      int64_t group = task, first = 0, last = tiles_;
-      if (segments_ > 1) {  // else a task may be one tile, beside which divisions count
-        const int64_t segment = task % segments_;
-        group = task / segments_, first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
-      }
+      const int64_t group = task / segments_, segment = task % segments_;
+      const int64_t first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
       const Tile whole = tile(group, 0);
       for (int64_t index = first; index < last; ++index) {
         const Tile next = index == 0 ? whole : tile(group, index);
@@ -75,6 +75,19 @@ template <class T> class Summing {
   bool is_summed(int dim) const { return plan_.summed_dims >> dim & 1; }
   Tile tile(int64_t group, int64_t index) const { return tiling_.tile(group, index, plan_.summed_dims); }
   double* partial_sums(int output, int64_t task) { return partial_sums_.data() + (output * tasks() + task) * width_; }
+
+  // The usual case of a scale for each row. A tile has all the terms of its sums.
+  void run_whole_rows(Worker<T>& worker, double* sums, int64_t begin, int64_t end) const {
+    for (int64_t index = begin; index < end; ++index) {
+      const Tile whole = tiling_.tile(index);
+      worker.run(whole);
+      for (int k = 0; k < plan_.output_count; ++k) {
+        if (!worker.is_summed(k)) continue;
+        target_.sums.sum_rows(worker.terms(k), sums, whole.rows, whole.length);
+        store(sums, whole.rows, k, whole);
+      }
+    }
+  }
 
   // The first `fresh` totals start from zero.
   void add(const T* terms, int64_t count, Totals& totals, int64_t fresh) const {

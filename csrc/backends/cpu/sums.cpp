@@ -44,16 +44,18 @@ void add_doubles(const double* terms, double* sums, double* errors, int64_t coun
   add(rest, sums + i, errors + i);
 }
 
+GRADOPS_INLINE Raw widen(const double* from) { return V::R::load(from); }
+
 // Eight running sums, and then their halves, in registers of any width.
-GRADOPS_INLINE double sum_of_long_row(const double* row, int64_t length) {
+template <class T> GRADOPS_INLINE double sum_of_long_row(const T* row, int64_t length) {
   constexpr int registers = 8 / V::lanes;
   Raw sums[registers];
   GRADOPS_ALWAYS_UNROLL
-  for (int k = 0; k < registers; ++k) sums[k] = V::R::load(row + k * V::lanes);
+  for (int k = 0; k < registers; ++k) sums[k] = widen(row + k * V::lanes);
   int64_t i = 8;
   for (; i + 8 <= length; i += 8) {
     GRADOPS_ALWAYS_UNROLL
-    for (int k = 0; k < registers; ++k) sums[k] += V::R::load(row + i + k * V::lanes);
+    for (int k = 0; k < registers; ++k) sums[k] += widen(row + i + k * V::lanes);
   }
 #if defined(GRADOPS_TARGET_avx512)
   const auto four =
@@ -70,15 +72,22 @@ GRADOPS_INLINE double sum_of_long_row(const double* row, int64_t length) {
 }
 
 // kLength is the length, or 0 for any.
-template <int64_t kLength> void fold_short_rows(double* array, int64_t rows, int64_t given) {
+template <int64_t kLength, class T> void sum_short_rows(const T* terms, double* sums, int64_t rows, int64_t given) {
   const int64_t length = kLength ? kLength : given;
 #pragma GCC unroll 4
   for (int64_t r = 0; r < rows; ++r) {
-    double total = array[r * length];
+    double total = terms[r * length];
     GRADOPS_ALWAYS_UNROLL
-    for (int64_t i = 1; i < length; ++i) total += array[r * length + i];
-    array[r] = total;
+    for (int64_t i = 1; i < length; ++i) total += terms[r * length + i];
+    sums[r] = total;
   }
+}
+
+template <class T> void sum_rows(const T* terms, double* sums, int64_t rows, int64_t length) {
+  if (length == 2) return sum_short_rows<2>(terms, sums, rows, length);
+  if (length == 3) return sum_short_rows<3>(terms, sums, rows, length);
+  if (length < 8) return sum_short_rows<0>(terms, sums, rows, length);
+  for (int64_t r = 0; r < rows; ++r) sums[r] = sum_of_long_row(terms + r * length, length);
 }
 
 GRADOPS_INLINE void add_to(double* sums, const double* terms, int64_t count) {
@@ -88,13 +97,7 @@ GRADOPS_INLINE void add_to(double* sums, const double* terms, int64_t count) {
 }
 
 void fold(double* array, int64_t outer, int64_t length, int64_t inner) {
-  if (inner == 1) {
-    if (length == 2) return fold_short_rows<2>(array, outer, length);
-    if (length == 3) return fold_short_rows<3>(array, outer, length);
-    if (length < 8) return fold_short_rows<0>(array, outer, length);
-    for (int64_t r = 0; r < outer; ++r) array[r] = sum_of_long_row(array + r * length, length);
-    return;
-  }
+  if (inner == 1) return sum_rows(array, array, outer, length);
   for (int64_t r = 0; r < outer; ++r) {
     double* block = array + r * length * inner;
     if (length * inner < 32) {  // too few for a register
@@ -114,6 +117,6 @@ void fold(double* array, int64_t outer, int64_t length, int64_t inner) {
 
 }  // namespace
 
-constinit const Sums kSums{add_floats, add_doubles, fold};
+constinit const Sums kSums{add_floats, add_doubles, fold, sum_rows<float>};
 
 }  // namespace gradops::backends::cpu::GRADOPS_TARGET

@@ -90,7 +90,8 @@ def test_func_transforms(device, op, dtype):
     assert_same(list(func.vjp(op, *operands)[1](ones)), slopes)
     assert_same(list(func.vmap(func.grad(op, every))(*operands)), slopes)
     assert_same(list(func.grad(lambda *xs: func.vmap(op)(*xs).sum(), every)(*operands)), slopes)
-    terms = slopes if len(slopes) == 1 else op.backward(ones.float(), *operands)  # their sum rounds once
+    wide = [x.to(torch.promote_types(dtype, torch.float32)) for x in (ones, *operands)]
+    terms = slopes if len(slopes) == 1 else op.backward(*wide)  # their sum rounds once
     assert_same(func.jvp(op, operands, (ones,) * len(operands)), (value, sum(terms).to(dtype)))
     if op.highest_order > 1:
         assert_same(func.vmap(func.hessian(op))(*operands), computed(op, operands, 2)[0])

@@ -118,3 +118,14 @@ def test_a_slope_from_the_output_has_the_range_of_the_output():
     x, grad = torch.tensor(-120.0), torch.tensor(1e30)
     assert value_and_gradients(gradops.exp, [x], grad)[1] == 0
     assert BY_NAME["exp"].backward(grad, x)[0].item() == pytest.approx(1e30 * math.exp(-120), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_implicit_gradient_at_a_tiny_shape_and_a_huge_draw(target, dtype):
+    """There it is (1 / a + log x + 0.58) (1 - 1 / x), so either term of its partial in x may be the larger."""
+    a = 8 * torch.finfo(dtype).tiny
+    for x in [2.0**60, a**-0.5, 2**-9 / a, 1 / a, torch.finfo(dtype).max / 16]:
+        operands = [torch.tensor(v, dtype=dtype, device=target) for v in (1, a, x)]
+        x = operands[2].item()
+        by_x = gradops.gamma_implicit_grad_backward(*operands)[1].item()
+        assert by_x == pytest.approx(1 / x + 1 / (a * x) / x, rel=16 * torch.finfo(dtype).eps, abs=0)
