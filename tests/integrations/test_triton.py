@@ -18,7 +18,6 @@ if not _build_info.CUDA:
 
 triton = pytest.importorskip("triton")
 
-FAMILIES = sorted({rule.family for rule in _C.rules()})
 H100 = SimpleNamespace(
     name="H100",
     major=9,
@@ -35,7 +34,7 @@ def assert_compiles_without_spills(folder, text, signature, constants, architect
     """`text` is one function. It runs in four warps."""
     from triton.backends.compiler import GPUTarget
 
-    path = folder / "kernel.py"
+    path = folder / f"kernel_{len(text)}.py"  # Python caches the source of a path
     path.write_text(f"import triton\nimport triton.language as tl\n@triton.jit\n{text}")
     function = runpy.run_path(str(path))[re.match(r"def (\w+)", text)[1]]
     source = triton.compiler.ASTSource(function, signature, constants)
@@ -47,27 +46,34 @@ def assert_compiles_without_spills(folder, text, signature, constants, architect
 
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_triton_compiles_every_step(tmp_path, family, dtype, architecture):
+@pytest.mark.parametrize("rule", _C.rules(), ids=lambda rule: rule.name)
+def test_triton_compiles_every_step(tmp_path, rule, dtype, architecture):
     from gradops._integrations.inductor import ptx
 
-    lines = ["def steps(data):", "at = data + tl.arange(0, 128)"]
-    for rule in (rule for rule in _C.rules() if rule.family == family):
-        for kind in sorted({kinds for _, _, kinds in rule.ops} & {0, 1, 2, 4} - ({0} if rule.output_of else set())):
-            count = rule.operand_count + bool(kind) + len(rule.parameters) + rule.has_wide_parameter
-            text, constraints = ptx.assembly(family, rule.index, kind, dtype), ptx.constraints(count, dtype)
-            inputs = ", ".join(f"tl.load(at + {128 * k})" for k in range(count))
-            result = f"tl.inline_asm_elementwise({text!r}, {constraints!r}, [{inputs}], at.dtype.element_ty, True, 1)"
-            lines.append(f"tl.store(at, {result})")
-    assert len(lines) > 2
-    signature = {"data": f"*fp{8 * dtype.itemsize}"}
-    assert_compiles_without_spills(tmp_path, "\n    ".join(lines), signature, {}, architecture)
+    def statement(kind):
+        count = rule.operand_count + bool(kind) + len(rule.parameters) + rule.has_wide_parameter
+        text, constraints = ptx.assembly(rule.family, rule.index, kind, dtype), ptx.constraints(count, dtype)
+        inputs = ", ".join(f"tl.load(at + {128 * k})" for k in range(count))
+        result = f"tl.inline_asm_elementwise({text!r}, {constraints!r}, [{inputs}], at.dtype.element_ty, True, 1)"
+        return f"tl.store(at, {result})"
+
+    kinds = {kind for _, _, kind in rule.ops} & ({1} if rule.output_of else {0, 1, 2, 4})
+    assert kinds
+    for of_pass in filter(None, [kinds & {0}, kinds - {0}]):
+        lines = ["def steps(data):", "at = data + tl.arange(0, 128)", *map(statement, sorted(of_pass))]
+        signature = {"data": f"*fp{8 * dtype.itemsize}"}
+        assert_compiles_without_spills(tmp_path, "\n    ".join(lines), signature, {}, architecture)
 
 
 @pytest.fixture
 def _pretended_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: H100)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "_get_device_properties", lambda index: H100, raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (H100.major, H100.minor))
+    monkeypatch.setattr("torch._inductor.scheduler.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "none")
 
 
 def generated_code(function, *descriptions):
