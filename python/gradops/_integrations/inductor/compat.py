@@ -1,11 +1,14 @@
 """The private parts of Inductor that gradops uses. All are looked up at import, so that a missing one shows early."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch._functorch import partitioners
-from torch._inductor.codecache import FxGraphHashDetails
+from torch._inductor import cpp_builder
+from torch._inductor.codecache import AotCodeCompiler, CppCodeCache, FxGraphHashDetails
 from torch._inductor.codegen.cpp import CppOverrides, CppScheduling, CppVecOverrides
 from torch._inductor.ir import IndexingConstant, Pointwise, TensorBox
 from torch._inductor.lowering import (
@@ -58,6 +61,26 @@ def spell_assembly_in_cpp(prefix: str, spell: Callable[[str, Sequence[object], b
 
 def edit_cpp_kernels(edit: Callable[[str], str]) -> None:
     _wrap(CppScheduling, "define_kernel", lambda stock, self, text, *a, **k: stock(self, edit(text), *a, **k))
+
+
+def compile_as_cpp_20(marker: str) -> None:
+    """For the sources that hold the marker. Inductor does so for all of them after torch 2.11."""
+    if cpp_builder._get_cpp_std_cflag() != ["std=c++17"]:
+        return
+    is_marked = ContextVar("gradops.is_marked", default=False)
+
+    def build(stock: Any, owner: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+        token = is_marked.set(any(isinstance(x, str) and marker in x for x in (first, *args, *kwargs.values())))
+        if is_marked.get() and isinstance(first, str):  # its bindings use this macro, but define it only before C++20
+            first = f"#define unlikely(x) (x)\n{first}"
+        try:
+            return stock(owner, first, *args, **kwargs)
+        finally:
+            is_marked.reset(token)
+
+    _wrap(cpp_builder, "_get_cpp_std_cflag", lambda stock, *a: stock("c++20") if is_marked.get() else stock(*a))
+    for owner, name in [(CppCodeCache, "load_async"), (AotCodeCompiler, "compile")]:
+        setattr(owner, name, classmethod(partial(build, getattr(owner, name).__func__)))
 
 
 def count_as_costly(is_costly: Callable[[str], bool]) -> None:

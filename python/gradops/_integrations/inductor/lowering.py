@@ -17,6 +17,7 @@ def attach() -> None:
     compat.add_to_cache_keys(lambda: f"{conditions.build_id()} {conditions.is_wanted()}")
     compat.spell_assembly_in_cpp("gradops::", cpp.call)
     compat.edit_cpp_kernels(cpp.with_includes)
+    compat.compile_as_cpp_20("gradops::compiled::")
     compat.count_as_costly(cpp.is_costly)
     all_ops = dict(elementwise_ops())
     compat.allow_recomputation(lambda: all_ops if conditions.is_wanted() else [])
