@@ -155,6 +155,13 @@ def test_the_patch_also_fuses_what_is_not_differentiated():
     assert ".neg().exp()" not in backward
 
 
+def test_the_patch_keeps_the_norm_for_its_gradient():
+    compiled, x = torch.compile(lambda x: x.norm(dim=-1)), torch.tensor([[3e-30, 4e-30], [3e30, 4e30]])
+    assert not value_and_gradients(compiled, [x])[1].any()
+    with gradops.patch():
+        torch.testing.assert_close(value_and_gradients(compiled, [x])[1], torch.tensor([[0.6, 0.8]] * 2))
+
+
 def test_higher_orders_and_forward_mode(device):
     def derivatives(x):
         slope = torch.func.grad(lambda x: (gradops.mish(x) * gradops.softplus(x, 0.3)).sum())
