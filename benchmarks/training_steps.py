@@ -43,17 +43,17 @@ def beta_regression(raw: Tensor, shares: Tensor) -> Tensor:
 
 def spherical_flow(x: Tensor, shift: Tensor) -> Tensor:
     radius = x.norm(dim=-1, keepdim=True)
-    return (torch.atan2(x + shift, radius).sin() * radius.tanh() - radius.log1p()).sum()
+    return torch.sum(torch.atan2(x + shift, radius).sin() * radius.tanh() - radius.log1p())
 
 
 def rigid_elements(deformations: Tensor) -> Tensor:
     a = deformations / 8 + torch.eye(3)
-    return (torch.linalg.inv(a).square().sum((1, 2)) + (torch.linalg.det(a) - 1) ** 2).mean()
+    return torch.mean(torch.linalg.inv(a).square().sum((1, 2)) + (torch.linalg.det(a) - 1) ** 2)
 
 
 def gradient_penalty(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     score = F.mish(F.mish(x @ first / 6) @ second / 6).sum()
-    return (torch.autograd.grad(score, x, create_graph=True)[0].norm(dim=-1) - 1).square().mean()
+    return torch.mean((torch.autograd.grad(score, x, create_graph=True)[0].norm(dim=-1) - 1).square())
 
 
 def alone(op: Callable[..., Tensor]) -> Loss:
@@ -68,11 +68,15 @@ STEPS: dict[str, tuple[Loss, list[tuple[int, ...]]]] = {
     "elastic elements": (rigid_elements, [(32768, 3, 3)]),
     "a gradient penalty": (gradient_penalty, [(8192, 32), (32, 32), (32, 32)]),
 }
+ROW_OPS: dict[str, Loss] = {"norm": torch.norm, "normalize": F.normalize, "logsumexp": torch.logsumexp}
 ROW_AND_MATRIX_OPS: dict[str, tuple[Loss, list[tuple[int, ...]]]] = {
-    f"{name}, rows of {width}": (alone(partial(op, dim=-1)), [(2**20 // width, width)])
-    for name, op in [("norm", torch.norm), ("normalize", F.normalize), ("logsumexp", torch.logsumexp)]
-    for width in (3, 768)
-} | {f"{op.__name__[7:]}, 3 x 3": (alone(op), [(2**15, 3, 3)]) for op in (torch.linalg.inv, torch.linalg.det)}
+    **{
+        f"{name}, rows of {width}": (alone(partial(op, dim=-1)), [(2**20 // width, width)])
+        for name, op in ROW_OPS.items()
+        for width in (3, 768)
+    },
+    **{f"{name}, 3 x 3": (alone(getattr(torch.linalg, name)), [(2**15, 3, 3)]) for name in ("inv", "det")},
+}
 
 
 def step(loss: Loss, operands: list[Tensor], scope: Callable[[], Any]) -> None:

@@ -114,7 +114,7 @@ def set_lowering(op: Any, lower: Callable[[Sequence[Any]], Any]) -> None:
         result = lower([*args, *(kwargs.get(x.name, x.default_value) for x in declared[len(args) :])])
         return call_kernel(*args, **kwargs) if result is None else result
 
-    add_layout_constraint(op, None)  # our kernels take any strides
+    add_layout_constraint(op, None)  # type: ignore[arg-type]  # our kernels take any strides
     lowerings[op] = lowering
 
 
