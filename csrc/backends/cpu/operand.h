@@ -127,10 +127,11 @@ template <class T> class Operand {
 
   // All tiles have their rows at the same offsets.
   void find_offsets() {
-    offsets_[0] = 0;
-    for (int64_t d = 1, known = 1; d <= tiling_->last; known *= tiling_->extents[d++]) {
-      for (int64_t layer = 1; layer < tiling_->extents[d]; ++layer) {
-        for (int64_t r = 0; r < known; ++r) offsets_[layer * known + r] = offsets_[r] + layer * strides_[d];
+    int64_t known = tiling_->last > 0 ? tiling_->extents[1] : 1;
+    for (int64_t r = 0, stride = known > 1 ? strides_[1] : 0; r < known; ++r) offsets_[r] = r * stride;
+    for (int d = 2; d <= tiling_->last; known *= tiling_->extents[d++]) {
+      for (int64_t layer = 1, layers = tiling_->extents[d], stride = strides_[d]; layer < layers; ++layer) {
+        for (int64_t r = 0; r < known; ++r) offsets_[layer * known + r] = offsets_[r] + layer * stride;
       }
     }
     end_ = data_ + size_of(type_);

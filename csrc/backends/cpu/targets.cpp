@@ -71,7 +71,10 @@ const Target& current_target() { return available_targets()[current_index]; }
 
 const Target& target_for(const PointwisePlan& plan) {
   static const bool is_slowed = is_slowed_by_avx512();
-  if (!is_slowed || current_index != 0 || kernels::is_half(plan.output_type)) return current_target();
+  if (!is_slowed || current_index != 0) return current_target();
+  // On so few elements the wider registers save under a microsecond, and the lower clock costs the model over ten.
+  if (plan.count <= 2048) return available_targets()[1];
+  if (kernels::is_half(plan.output_type)) return current_target();
   const bool suits_avx2 = plan.program ? std::ranges::all_of(std::span(plan.program->steps, plan.program->step_count),
                                                              is_light, &pointwise::Program::Step::kernel)
                                        : is_light(plan.kernel);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -30,7 +31,7 @@ std::vector<std::string> start_routing(Interpreter interpreter);
 
 // After a block or an installation has begun or ended. `is_idle` if none is left in the whole process. `known`
 // may give this thread's settings, to spare the question.
-void settings_changed(bool is_idle, std::optional<std::string> known);
+void settings_changed(bool is_idle, std::optional<std::string_view> known);
 const std::string& words_in_force();
 
 // +1 as a checkpoint begins to run its forward code again in this thread, and -1 as it ends.

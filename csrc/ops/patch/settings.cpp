@@ -72,11 +72,16 @@ const Settings& settings_in_force() {
   return cache.situation == now ? *cache.settings : refresh(now);
 }
 
-void settings_changed(bool nothing_is_left, std::optional<std::string> known) {
+GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::string_view> known) {
   ++changes;
   is_idle = nothing_is_left;
   // With CUDA, a backward pass that follows at once must find the settings to inherit.
-  if (known || backends::cuda::kBuilt) refresh(situation(), nothing_is_left ? "" : std::move(known));
+  if (!known && !backends::cuda::kBuilt) return;
+  if (!backends::cuda::kBuilt && cache.settings && cache.settings->words == known) {
+    cache.situation = situation();  // as in a loop that opens a block for each step
+  } else {
+    refresh(situation(), nothing_is_left ? "" : std::optional<std::string>(known));
+  }
 }
 
 const std::string& words_in_force() { return is_idle ? interned("")->words : settings_in_force().words; }

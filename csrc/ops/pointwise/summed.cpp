@@ -1,6 +1,7 @@
 #include "ops/pointwise/summed.h"
 
 #include <ATen/ExpandUtils.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
@@ -24,7 +25,29 @@ Layout layout_in_order(c10::IntArrayRef shape, c10::IntArrayRef strides) {
       is_contiguous ? contiguous_order(shape.size()) : order_in_memory(strides.slice(strides.size() - shape.size())));
 }
 
-// `summed` has a bit for each output of the named op that is summed to `shape`.
+// `summed` has a bit for each output of the op that is summed to `shape`.
+Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shape, int summed) {
+  const Layout whole = op.lay_out(call)[0];
+  const auto sizes = C10_AS_INTARRAYREF_SLOW(whole.sizes), strides = C10_AS_INTARRAYREF_SLOW(whole.strides);
+  TORCH_CHECK_VALUE(!call.device.is_cuda() && at::is_expandable_to(shape, sizes) && c10::multiply_integers(sizes) > 0,
+                    op.title, ": cannot sum the shape ", sizes, " to ", shape, " on ", call.device);
+  const Layout reduced = layout_in_order(shape, strides);
+  Tensors results;
+  for (size_t k = 0; k < op.outputs.size(); ++k) {
+    results.push_back((summed >> k & 1 ? reduced : whole).allocate(call.type, call.device));
+  }
+  if (call.device.is_cpu()) {
+    PointwisePlan plan;
+    describe_tensors(plan, call.operands(), results, sizes, strides, summed);
+    op.choose_kernel(plan, op.rule, call);
+    launch(plan, call.device);
+  }
+  for (size_t k = 0; k < results.size(); ++k) {
+    if (summed >> k & 1 && !results[k].is_contiguous()) results[k] = results[k].contiguous();
+  }
+  return results;
+}
+
 void run_summed(c10::DispatchKeySet, Stack& stack) {
   const Stack given = torch::jit::pop(stack, 5);
   const auto* op = dynamic_cast<const RuleOp*>(&kernel_op(given[0].toStringRef()));
@@ -38,25 +61,7 @@ void run_summed(c10::DispatchKeySet, Stack& stack) {
   for (const IValue& x : given[2].toListRef()) {
     arguments.push_back(box_parameter(op->rule.info.parameters[arguments.size() - op->operands.size()], x.toDouble()));
   }
-  const Call call(*op, arguments);
-  const Layout whole = op->lay_out(call)[0];
-  const auto sizes = C10_AS_INTARRAYREF_SLOW(whole.sizes), strides = C10_AS_INTARRAYREF_SLOW(whole.strides);
-  TORCH_CHECK_VALUE(!call.device.is_cuda() && at::is_expandable_to(shape, sizes) && c10::multiply_integers(sizes) > 0,
-                    op->title, ": cannot sum the shape ", sizes, " to ", c10::IntArrayRef(shape), " on ", call.device);
-  const Layout reduced = layout_in_order(shape, strides);
-  Tensors results;
-  for (size_t k = 0; k < op->outputs.size(); ++k) {
-    results.push_back((summed >> k & 1 ? reduced : whole).allocate(call.type, call.device));
-  }
-  if (call.device.is_cpu()) {
-    PointwisePlan plan;
-    describe_tensors(plan, call.operands(), results, sizes, strides, summed);
-    op->choose_kernel(plan, op->rule, call);
-    launch(plan, call.device);
-  }
-  c10::List<Tensor> list;
-  for (size_t k = 0; k < results.size(); ++k) list.push_back(summed >> k & 1 ? results[k].contiguous() : results[k]);
-  stack.emplace_back(std::move(list));
+  stack.emplace_back(at::TensorList(compute_summed(*op, Call(*op, arguments), shape, static_cast<int>(summed))));
 }
 
 }  // namespace
@@ -82,7 +87,6 @@ Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::Array
   const Call call(backward, arguments);
   const int64_t count = c10::multiply_integers(backward.broadcast(call)).expect_int();
   const auto is_whole = [&](size_t k) { return c10::multiply_integers(shapes[k]) == count; };
-  const auto parameters = read_parameters(backward, arguments);
   Tensors results(shapes.size());
   // One pass for each shape that is summed. The first also makes the whole gradients, but for the half types, whose
   // own kernels give other bits.
@@ -100,7 +104,10 @@ Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::Array
       }
       const RuleOp& op = *backward.rule.ops[pass][kTensors];
       Tensors computed;
-      if (sums) {
+      if (sums && !c10::impl::dispatch_mode_enabled()) {  // only a mode needs to see an op
+        computed = compute_summed(op, Call(op, arguments), shapes[first], summed);
+      } else if (sums) {
+        const auto parameters = read_parameters(backward, arguments);
         const Tensors operands = tensors_of(call.operands());
         Stack stack{op.name, at::TensorList(operands), c10::ArrayRef(parameters.data(), op.rule.info.parameter_count()),
                     shapes[first], summed};

@@ -1,4 +1,7 @@
 import numbers
+import sys
+
+from torch.compiler import is_dynamo_compiling
 
 from gradops import _compat
 from gradops._audit.mode import AUDITS
@@ -31,5 +34,6 @@ class audit(Scope):
 
     @_compat.never_compiled_alone
     def __enter__(self) -> Report:
-        self._begin()
+        if not is_dynamo_compiling():
+            self._switch.begin(self._settings, self, sys._getframe(1))
         return self.report

@@ -1,5 +1,8 @@
+import sys
 from collections.abc import Iterable
 from typing import Any
+
+from torch.compiler import is_dynamo_compiling
 
 from gradops import _compat
 from gradops._patch import switch
@@ -51,13 +54,13 @@ class patch(Scope):
         vars(self).update(state)
         switch.start()
 
-    def _begin_in_graph(self) -> None:
-        switch.begin_in_graph(self._words)
-
     def _end_in_graph(self) -> None:
         switch.end_in_graph()
 
     @_compat.never_compiled_alone
     def __enter__(self) -> "patch":
-        self._begin()
+        if is_dynamo_compiling():
+            switch.begin_in_graph(self._words)
+        else:
+            self._switch.begin(self._words, self, sys._getframe(1))
         return self

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from gradops import _compat
 from gradops._scopes.switch import Switch
@@ -25,22 +26,12 @@ class Scope(abc.ABC):
     def _settings(self) -> Any:
         """Those of a block that begins now."""
 
-    def _begin_in_graph(self) -> None:  # noqa: B027
-        """Takes the place of a block's beginning in code that torch.compile traces."""
-
     def _end_in_graph(self) -> None:  # noqa: B027
-        """And of its end."""
-
-    def _begin(self) -> None:
-        """For `__enter__` to call."""
-        if torch.compiler.is_dynamo_compiling():
-            self._begin_in_graph()
-        else:
-            self._switch.begin(self._settings, self, sys._getframe(2))
+        """Takes the place of a block's end in code that torch.compile traces."""
 
     @_compat.never_compiled_alone
     def __exit__(self, *exception: object) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             self._end_in_graph()
         else:
             self._switch.end(self, sys._getframe(1))
