@@ -1,15 +1,22 @@
 # The CUDA back end, and its simulator. Both add to `ops` and to `kernel_libraries`.
 if(GRADOPS_CUDA OR GRADOPS_CUDA_SIMULATOR)
-  target_sources(ops PRIVATE csrc/backends/cuda/work.cpp)
+  file(GLOB cuda_host_sources CONFIGURE_DEPENDS csrc/backends/cuda/*/*.cpp)
+  file(GLOB cuda_kernel_sources CONFIGURE_DEPENDS csrc/backends/cuda/*/*.cu)
+  target_sources(ops PRIVATE ${cuda_host_sources})
 endif()
 
 if(GRADOPS_CUDA_SIMULATOR)
-  family_sources(simulator_sources backends/cuda/family.h simulated.cpp)
-  foreach(name matrices programs rows)
-    file(CONFIGURE OUTPUT generated/${name}.simulated.cpp CONTENT "#include \"backends/cuda/${name}.cu\"\n")
+  family_sources(simulator_sources backends/cuda/pointwise/family.h simulated.cpp)
+  foreach(source IN LISTS cuda_kernel_sources)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${CMAKE_SOURCE_DIR}/csrc)
+    cmake_path(GET source STEM name)
+    file(CONFIGURE OUTPUT generated/${name}.simulated.cpp CONTENT "#include \"${source}\"\n")
     list(APPEND simulator_sources ${CMAKE_BINARY_DIR}/generated/${name}.simulated.cpp)
   endforeach()
-  add_library(kernels_simulated OBJECT ${simulator_sources} csrc/backends/simulator/simulator.cpp)
+  file(GLOB simulator_itself CONFIGURE_DEPENDS csrc/backends/simulator/*.cpp)
+  target_sources(ops PRIVATE ${simulator_itself})
+  set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_DEFINITIONS GRADOPS_CUDA_SIMULATOR)
+  add_library(kernels_simulated OBJECT ${simulator_sources})
   target_include_directories(kernels_simulated SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
   if(NOT GRADOPS_SANITIZE)
     target_compile_options(kernels_simulated PRIVATE -Og)  # the same bits as -O2, in half the time to compile
@@ -28,11 +35,10 @@ if(GRADOPS_CUDA)
     message(FATAL_ERROR "nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, but torch has CUDA ${GRADOPS_TORCH_CUDA}. "
                         "Point CUDA_HOME at a matching toolkit, or set GRADOPS_CUDA=0.")
   endif()
-  family_sources(cuda_sources backends/cuda/family.h cu)
-  add_library(kernels_cuda OBJECT ${cuda_sources} csrc/backends/cuda/matrices.cu csrc/backends/cuda/rows.cu
-                                  csrc/backends/cuda/programs.cu)
+  family_sources(cuda_sources backends/cuda/pointwise/family.h cu)
+  add_library(kernels_cuda OBJECT ${cuda_kernel_sources} ${cuda_sources})
   # --fmad=false is -ffp-contract=off: the formulas' own fma calls stay. Division and roots are IEEE by default.
-  target_compile_options(kernels_cuda PRIVATE ${GRADOPS_CUDA_ARCH_FLAGS} --fmad=false --resource-usage)
+  target_compile_options(kernels_cuda PRIVATE ${GRADOPS_CUDA_ARCH_FLAGS} --fmad=false)
   # The oldest architecture of CUDA 13. Triton compiles this PTX for the GPU at hand.
   family_sources(triton_sources compiled/triton.h triton.cu)
   add_library(for_triton OBJECT ${triton_sources})

@@ -1,8 +1,10 @@
 // The Python module. Loading it registers the ops; its functions describe them, and steer the build and the patch.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "backends/cpu/targets.h"
+#include "backends/simulator/grid.h"
 #include "ops/core/python.h"
 #include "ops/patch/python.h"
 #include "ops/pointwise/python.h"
@@ -57,6 +59,7 @@ void add_rules(py::module_& module) {
       .def_readonly("operand_count", &RuleDescription::operand_count)
       .def_readonly("output_of", &RuleDescription::output_of)
       .def_readonly("has_wide_parameter", &RuleDescription::has_wide_parameter)
+      .def_readonly("is_light", &RuleDescription::is_light)
       .def_readonly("aliases", &RuleDescription::aliases)
       .def_readonly("parameters", &RuleDescription::parameters)
       .def_readonly("reads", &RuleDescription::reads)
@@ -65,6 +68,20 @@ void add_rules(py::module_& module) {
   module.def("shortcut_of_rule", &shortcut_of_rule);
   module.def("rule_needs_double", &rule_needs_double);
 }
+
+#ifdef GRADOPS_CUDA_SIMULATOR
+void add_simulator(py::module_& module) {
+  using namespace gradops::backends::simulator;
+  py::class_<Launch>(module, "SimulatedLaunch")
+      .def_readonly("kernel", &Launch::kernel)
+      .def_property_readonly("blocks", [](const Launch& launch) { return launch.grid.blocks; })
+      .def_property_readonly("threads", [](const Launch& launch) { return launch.grid.threads; })
+      .def_property_readonly("shared_bytes", [](const Launch& launch) { return launch.grid.shared_bytes; })
+      .def_property_readonly("argument", [](const Launch& launch) { return py::bytes(launch.argument); })
+      .def_readonly("sectors", &Launch::sectors);
+  module.def("count_simulated_launches", &count_launches);
+}
+#endif
 
 }  // namespace
 
@@ -86,6 +103,9 @@ PYBIND11_MODULE(_C, module) {
   };
   add_patch(module);
   add_rules(module);
+#ifdef GRADOPS_CUDA_SIMULATOR
+  add_simulator(module);
+#endif
   module.def("instruction_set", [] { return cpu::current_target().name; });
   module.def("use_instruction_set", &cpu::use_target);
   module.def("instruction_sets", [] {

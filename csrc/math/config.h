@@ -16,9 +16,11 @@
 
 #ifdef __CUDA_ARCH__
 #define GRADOPS_UNROLL _Pragma("unroll")
+#define GRADOPS_UNROLL_TWICE _Pragma("unroll 2")
 #define GRADOPS_NO_UNROLL _Pragma("unroll 1")
 #else
 #define GRADOPS_UNROLL
+#define GRADOPS_UNROLL_TWICE
 #define GRADOPS_NO_UNROLL
 #endif
 

@@ -139,5 +139,6 @@ struct Flat {
 
 using arithmetic = Family<Neg, Abs, Add, Sub, Mul, Div, Mod, Copysign, Rad2deg, Deg2rad, Times, Comparison<true>,
                           Comparison<false>, Select, Flat>;
+template <> inline constexpr bool kIsLight<arithmetic> = true;
 
 }  // namespace gradops::rules

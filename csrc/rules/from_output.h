@@ -49,5 +49,6 @@ struct RsqrtFromOutput : FromOutput {
 
 using from_output =
     Family<SigmoidFromOutput, TanhFromOutput, TanFromOutput, Expm1FromOutput, ReciprocalFromOutput, RsqrtFromOutput>;
+template <> inline constexpr bool kIsLight<from_output> = true;
 
 }  // namespace gradops::rules

@@ -105,5 +105,6 @@ struct AbsFlatAtNan {
 };
 
 using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Between, Clip, SmoothL1, SmoothL1Loss, AbsFlatAtNan>;
+template <> inline constexpr bool kIsLight<piecewise> = true;
 
 }  // namespace gradops::rules

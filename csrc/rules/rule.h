@@ -103,6 +103,8 @@ template <class E> struct HessianOfThree {
 
 // Each family's header ends in the list of its rules.
 template <class... Rules> struct Family {};
+// Whether its rules are a few instructions each, so that their loops are bound by memory.
+template <class Family> constexpr bool kIsLight = false;
 
 // For use in `curvature`: another rule's value, or its slope in operand kOperand. Beside these, an expression has
 // arithmetic, comparisons, select, and chain(a, b), a product that is 0 wherever a is.

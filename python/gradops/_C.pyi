@@ -15,6 +15,7 @@ class Rule:
     operand_count: int
     output_of: str | None
     has_wide_parameter: bool
+    is_light: bool
     aliases: list[str]
     parameters: list[tuple[float, list[str]]]
     reads: list[int]

@@ -178,15 +178,10 @@ template <class T, bool kInline> class Lanes {
 struct MatrixLoop {
   template <class Algorithm, class Size, class T>
   GRADOPS_OUTLINE static void run(const MatrixPlan& plan, int64_t begin, int64_t end) {
-    // A constant size gains little beside the cost of moving the matrices, so one bounded copy serves most sizes.
-    if constexpr (Size::kCapacity == 8) {
-      run<Algorithm, matrices::Size<matrices::kLargestSize>, T>(plan, begin, end);
-    } else {
-      using Io = Lanes<T, Size::kCapacity <= 4 || std::is_base_of_v<matrices::AnySize, Algorithm>>;
-      for (int64_t first = begin; first < end; first += Io::kLanes) {
-        Io io(plan, first, end - first);
-        Algorithm::template run<typename Io::V>(Size{static_cast<int>(plan.size())}, io);
-      }
+    using Io = Lanes<T, Size::kCapacity <= 4 || std::is_base_of_v<matrices::AnySize, Algorithm>>;
+    for (int64_t first = begin; first < end; first += Io::kLanes) {
+      Io io(plan, first, end - first);
+      Algorithm::template run<typename Io::V>(Size{static_cast<int>(plan.size())}, io);
     }
   }
 };

@@ -46,7 +46,8 @@ void run_by_columns(const MatrixPlan& plan, const Target& target) {
 
 void run(const PointwisePlan& plan) {
   const Target& chosen = target_for(plan);
-  if (chosen.substitute && !plan.summed_outputs) return chosen.substitute->run_pointwise(plan);
+  const bool suits_gpu = !plan.summed_outputs || plan.dims <= pointwise::kMostGpuDims;
+  if (chosen.substitute && suits_gpu) return chosen.substitute->run_pointwise(plan);
   const Target& target = chosen.substitute ? available_targets()[0] : chosen;
   if (plan.precision == kernels::kInteger) return run_in<int64_t>(plan, target);
   plan.precision == kernels::kDouble ? run_in<double>(plan, target) : run_in<float>(plan, target);

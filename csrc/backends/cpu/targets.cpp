@@ -52,12 +52,7 @@ bool is_slowed_by_avx512() {
 #endif
 }
 
-// The rules of these families are a few instructions, and so are bound by memory.
-bool is_light(pointwise::KernelId id) {
-  using namespace portable;
-  static const RuleKernels<Kernel>* const kLight[] = {arithmetic(), piecewise(), from_output()};
-  return std::ranges::count(kLight, available_targets()[2].families[id.family]) > 0;
-}
+bool is_light(pointwise::KernelId id) { return available_targets()[0].families[id.family][id.rule].is_light; }
 
 }  // namespace
 

@@ -1,57 +1,134 @@
-// All that differs between a GPU and the simulator, which runs the same threads one after another on the host.
+// All that differs between a GPU and the simulator. A team is an aligned group of 1, 2, 4, 8, 16 or 32 threads.
 #pragma once
 
-#include "backends/cuda/work.h"
+#include "backends/cuda/grid.h"
+#include "math/config.h"
 
-#ifdef __CUDACC__
+#ifndef __CUDACC__
+#include "backends/simulator/platform.h"
+#else
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #define GRADOPS_PLATFORM device
+
+// The formulas are compiled for the host too, and so is all that they call. There these do nothing.
+#ifdef __CUDA_ARCH__
+#define GRADOPS_ON_GPU(Result, ...) __VA_ARGS__
+#else
+#define GRADOPS_ON_GPU(Result, ...) Result()
+#endif
 
 namespace gradops::backends::cuda::device {
 
 using Float16 = __half;
 using BFloat16 = __nv_bfloat16;
 
-GRADOPS_INLINE void require_alignment(const void*) {}  // the hardware does
+GRADOPS_INLINE unsigned thread_index() { return GRADOPS_ON_GPU(unsigned, threadIdx.x); }
+GRADOPS_INLINE unsigned block_index() { return GRADOPS_ON_GPU(unsigned, blockIdx.x); }
+GRADOPS_INLINE unsigned block_threads() { return GRADOPS_ON_GPU(unsigned, blockDim.x); }
+
+extern __shared__ __align__(kPacketBytes) char shared_bytes[];
+template <class T> GRADOPS_INLINE T* shared_memory() {
+  return reinterpret_cast<T*>(GRADOPS_ON_GPU(intptr_t, shared_bytes));
+}
+
+GRADOPS_INLINE unsigned lanes_of(int team) { return ~0u >> (kWarp - team) << (thread_index() & (kWarp - team)); }
+
+// All threads of the team or the block must make the same call.
+GRADOPS_INLINE void sync_team([[maybe_unused]] int team) { GRADOPS_ON_GPU(void, __syncwarp(lanes_of(team))); }
+GRADOPS_INLINE void sync_block() { GRADOPS_ON_GPU(void, __syncthreads()); }
+GRADOPS_INLINE bool any_in_team([[maybe_unused]] bool x, [[maybe_unused]] int team) {
+  return GRADOPS_ON_GPU(bool, __any_sync(lanes_of(team), x));
+}
+GRADOPS_INLINE bool any_in_block([[maybe_unused]] bool x) { return GRADOPS_ON_GPU(bool, __syncthreads_or(x)); }
+// The x of that member of the team, or of the one whose number differs from this thread's in those bits.
+template <class T>
+GRADOPS_INLINE T shuffle([[maybe_unused]] T x, [[maybe_unused]] int member, [[maybe_unused]] int team) {
+  return GRADOPS_ON_GPU(T, __shfl_sync(lanes_of(team), x, member, team));
+}
+template <class T>
+GRADOPS_INLINE T shuffle_xor([[maybe_unused]] T x, [[maybe_unused]] int bits, [[maybe_unused]] int team) {
+  return GRADOPS_ON_GPU(T, __shfl_xor_sync(lanes_of(team), x, bits));
+}
+
+// All traffic with global memory goes through these two, so that the simulator can count it.
+template <class T> GRADOPS_INLINE T read(const T* from) {
+  GRADOPS_ON_GPU(void, __builtin_assume(__isGlobal(from)));
+  return *from;
+}
+template <class T> GRADOPS_INLINE void write(T* to, T x) {
+  GRADOPS_ON_GPU(void, __builtin_assume(__isGlobal(to)));
+  *to = x;
+}
+
+// A condition that only the simulator checks.
+GRADOPS_INLINE void require(bool, const char*) {}
+
+// The halves in the low and the high bits of a word. A pair is narrowed by one instruction.
+template <class Half> GRADOPS_INLINE float widen(uint32_t word, bool high) {
+  if constexpr (std::is_same_v<Half, Float16>) {
+    return __half2float(__ushort_as_half(high ? word >> 16 : word));
+  } else {
+    return GRADOPS_ON_GPU(float, __uint_as_float(high ? word & 0xffff0000 : word << 16));
+  }
+}
+template <class Half> GRADOPS_INLINE uint32_t narrow(float low, float high) {
+  const auto bits_of = [](auto pair) { return *reinterpret_cast<const uint32_t*>(&pair); };
+  return std::is_same_v<Half, Float16> ? bits_of(__floats2half2_rn(low, high))
+                                       : bits_of(__floats2bfloat162_rn(low, high));
+}
+
+// A kernel that names how many of its largest blocks must fit a multiprocessor gets so few registers that they do.
+template <class Thread> constexpr int kLeastBlocks = 0;
+template <class Thread>
+  requires(Thread::kLeastBlocks > 0)
+constexpr int kLeastBlocks<Thread> = Thread::kLeastBlocks;
 
 // __grid_constant__ lets a thread index the arguments where they lie, without a private copy.
 template <class Thread, class Work>
-__global__ __launch_bounds__(kBlockThreads) void kernel(const __grid_constant__ Work work) {
-  Thread::run(work, blockIdx.x, threadIdx.x);
+__global__ __launch_bounds__(Thread::kMostThreads,
+                             kLeastBlocks<Thread>) void kernel(const __grid_constant__ Work work) {
+  Thread::run(work);
 }
 
-template <class Thread, class Work> void start(const Work& work, unsigned blocks, void* stream) {
-  kernel<Thread><<<blocks, kBlockThreads, 0, static_cast<cudaStream_t>(stream)>>>(work);
+// These ignore errors, since the check after a plan's launches finds the last one.
+inline int attribute_of_gpu(cudaDeviceAttr attribute) {
+  int gpu = 0, value = 0;
+  cudaGetDevice(&gpu);
+  cudaDeviceGetAttribute(&value, attribute, gpu);
+  return value;
+}
+
+inline int most_shared_bytes() { return attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+
+// The limit is always raised to the same value, since other threads may be launching this kernel too.
+template <class Thread, class Work> auto* kernel_for(const Grid& grid) {
+  auto* function = kernel<Thread, Work>;
+  if (grid.shared_bytes > kPlainSharedBytes) {
+    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes());
+  }
+  return function;
+}
+
+// How many such blocks the GPU holds at once.
+template <class Thread, class Work> int resident_blocks(const Grid& grid) {
+  int each = 0;
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel_for<Thread, Work>(grid), grid.threads, grid.shared_bytes);
+  return each * attribute_of_gpu(cudaDevAttrMultiProcessorCount);
+}
+
+template <class Thread, class Work> void start(const Work& work, const Grid& grid, const Stream& stream) {
+  cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = 1;
+  const cudaLaunchConfig_t configuration{.gridDim = static_cast<unsigned>(grid.blocks),
+                                         .blockDim = grid.threads,
+                                         .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                         .stream = static_cast<cudaStream_t>(stream.handle),
+                                         .attrs = &cooperative,
+                                         .numAttrs = grid.is_cooperative};
+  cudaLaunchKernelEx(&configuration, kernel_for<Thread, Work>(grid), work);
 }
 
 }  // namespace gradops::backends::cuda::device
-
-#else
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
-#include <stdexcept>
-
-#define GRADOPS_PLATFORM simulated
-
-namespace gradops::backends::cuda::simulated {
-
-using Float16 = c10::Half;
-using BFloat16 = c10::BFloat16;
-
-inline void require_alignment(const void* packet) {
-  if (reinterpret_cast<uintptr_t>(packet) % kPacketBytes != 0) throw std::logic_error("misaligned address");
-}
-
-// Backwards, since a GPU promises no order either.
-template <class Thread, class Work> void start(const Work& work, unsigned blocks, void*) {
-  if (blocks == 0) throw std::logic_error("invalid configuration argument");
-  for (unsigned block = blocks; block-- > 0;) {
-    for (unsigned thread = kBlockThreads; thread-- > 0;) Thread::run(work, block, thread);
-  }
-}
-
-}  // namespace gradops::backends::cuda::simulated
 #endif

@@ -6,15 +6,19 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda/kernels.h"
-#include "backends/cuda/work.h"
 
 namespace gradops::backends::cuda {
 namespace {
 
-// The plan travels as the kernel's argument. With no copy and no wait, a CUDA graph can capture the launch.
-template <class... Arguments> void launch_on(int device, const Arguments&... arguments) {
+// The plan travels as the kernel's argument. With no copy and no wait, a CUDA graph can capture the launch. The
+// allocator lends freed memory only to later work on the same stream, so the workspace needs no wait either.
+template <class Plan> void launch_on(int device, const Plan& plan) {
   const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
-  device::launch(arguments..., c10::cuda::getCurrentCUDAStream().stream());
+  c10::DataPtr workspace;
+  const auto lend = [&](size_t bytes) {
+    return (workspace = c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+  };
+  device::launch(plan, {c10::cuda::getCurrentCUDAStream().stream(), lend});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
@@ -22,12 +26,6 @@ template <class... Arguments> void launch_on(int device, const Arguments&... arg
 
 void run(const PointwisePlan& plan, int device) { launch_on(device, plan); }
 void run(const MatrixPlan& plan, int device) { launch_on(device, plan); }
-
-// The allocator lends freed memory only to later work on the same stream, so the launches need not be waited for.
-void run(const RowPlan& plan, int device) {
-  const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
-  const c10::DataPtr workspace = c10::cuda::CUDACachingAllocator::get()->allocate(workspace_bytes(plan));
-  launch_on(device, plan, workspace.get());
-}
+void run(const RowPlan& plan, int device) { launch_on(device, plan); }
 
 }  // namespace gradops::backends::cuda

@@ -1,20 +1,23 @@
-// Runs plans on host memory with the CUDA kernels' own code, thread by thread. Tests choose it like an instruction set.
-#include <vector>
+// Runs plans on host memory with the CUDA kernels' own code. Tests choose it like an instruction set.
+#include <memory>
 
 #include "backends/cpu/targets.h"
 #include "backends/cuda/kernels.h"
-#include "backends/cuda/work.h"
 
 namespace gradops::backends::simulator {
 namespace {
 
-constexpr HostBackend kSimulator{[](const PointwisePlan& plan) { cuda::simulated::launch(plan, nullptr); },
-                                 [](const MatrixPlan& plan) { cuda::simulated::launch(plan, nullptr); },
-                                 [](const RowPlan& plan) {
-                                   std::vector<unsigned char> workspace(cuda::workspace_bytes(plan),
-                                                                        0xff);  // NaN, wherever it is read too early
-                                   cuda::simulated::launch(plan, workspace.data(), nullptr);
-                                 }};
+template <class Plan> void run(const Plan& plan) {
+  static constexpr std::align_val_t kAlignment{512};  // that of torch's CUDA allocator
+  std::shared_ptr<char> workspace;
+  const auto lend = [&](size_t bytes) {
+    workspace.reset(new (kAlignment) char[bytes], [](char* memory) { operator delete[](memory, kAlignment); });
+    return std::fill_n(workspace.get(), bytes, '\xff') - bytes;  // NaN, wherever it is read too early
+  };
+  cuda::simulated::launch(plan, {nullptr, lend, /*filling_threads=*/1 << 11, /*reach=*/1 << 22});
+}
+
+constexpr HostBackend kSimulator{run, run, run};
 
 [[maybe_unused]] const bool kIsOffered = (cpu::add_target("cuda-simulator", kSimulator), true);
 

@@ -4,7 +4,8 @@
 //   load_integers(k, first, count, to)              entries of an int32 vector, and likewise store_integers;
 //   rows(k), columns(k), has(k)                     its size, and whether the call has that operand;
 //   option(k)                                       the call's k-th option as a double;
-//   for_rare_path()                                 a copy for code that is not inlined.
+//   for_rare_path()                                 a copy for code that only some matrices reach.
+// size.h says how it may write to its matrices.
 // An algorithm that treats the columns of some operands one by one may name those with the bits of kByColumns. Back
 // ends then share the columns of a wide matrix among lanes and threads, and only one of them has the other outputs.
 #pragma once
@@ -18,6 +19,14 @@ namespace gradops::kernels::matrices {
 
 // The base of the algorithms that hold no matrix, and so take any size.
 struct AnySize {};
+
+// What an algorithm holds at once, and so what a GPU reserves: two matrices unless it names more, and some vectors.
+template <class Algorithm>
+constexpr int kMatricesOf = [] {
+  if constexpr (requires { Algorithm::kMatrices; }) return Algorithm::kMatrices;
+  return 2;
+}();
+constexpr int kMostVectors = 7;
 
 template <class V, class Io> GRADOPS_INLINE V load_entry(Io& io, int operand, int64_t row, int64_t column) {
   V entry;
@@ -35,11 +44,12 @@ template <class V, class Io> GRADOPS_INLINE void store_integer(Io& io, int opera
 
 // Calls visit(first, count) for each run of columns that fits in a Matrix. One column, the usual case, gets code of
 // its own, in which the count is a constant.
-template <class S, class Visit> GRADOPS_INLINE void for_each_run(int64_t columns, Visit visit) {
-  if (columns == 1) return visit(0, Size<1>{1});
-  for (int64_t first = 0; first < columns; first += S::kCapacity) {
-    visit(first, columns - first < S::kCapacity ? static_cast<int>(columns - first) : S::kCapacity);
+template <class S, class Visit> GRADOPS_INLINE void for_each_run(S n, int64_t columns, Visit visit) {
+  if constexpr (!S::kIsShared) {
+    if (columns == 1) return visit(0, Size<1>{1});
   }
+  for (int64_t first = 0; first < columns; first += n.columns_of_run(columns))
+    visit(first, n.columns_of_run(columns - first));
 }
 
 }  // namespace gradops::kernels::matrices

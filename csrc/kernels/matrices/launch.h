@@ -5,6 +5,7 @@
 
 namespace gradops::kernels::matrices {
 
+// Over 4, a constant size gains little beside the cost of moving the matrices.
 template <class Launch, class T> struct InSizeOfPlan {
   template <class Algorithm, class... Arguments> static void run(const MatrixPlan& plan, Arguments... arguments) {
     if constexpr (!std::is_base_of_v<AnySize, Algorithm>) {
@@ -12,7 +13,6 @@ template <class Launch, class T> struct InSizeOfPlan {
       if (n == 2) return Launch::template run<Algorithm, Size<2>, T>(plan, arguments...);
       if (n == 3) return Launch::template run<Algorithm, Size<3>, T>(plan, arguments...);
       if (n == 4) return Launch::template run<Algorithm, Size<4>, T>(plan, arguments...);
-      if (n <= 8) return Launch::template run<Algorithm, Size<8>, T>(plan, arguments...);
     }
     Launch::template run<Algorithm, Size<kLargestSize>, T>(plan, arguments...);
   }

@@ -1,17 +1,11 @@
-// Small matrices of Numbers: one matrix a SIMD lane or a CUDA thread. Lanes never branch apart, so rows swap by select.
+// Small matrices of Numbers: one for each SIMD lane, CUDA thread or team. Lanes never branch apart, so rows swap by
+// select.
 #pragma once
 
-#include "kernels/matrices/plan.h"
+#include "kernels/matrices/size.h"
 #include "math/basic.h"
 
 namespace gradops::kernels::matrices {
-
-// The size is a compile-time constant up to 4, where a matrix fits in registers, and only bounded beyond.
-template <int kCapacity_> struct Size {
-  static constexpr int kCapacity = kCapacity_;
-  int n;
-  GRADOPS_INLINE operator int() const { return kCapacity <= 4 ? kCapacity : n; }
-};
 
 // start + the sum of a(m) b(m) over m in [begin, end).
 template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int begin, int end, A a, B b) {
@@ -22,9 +16,9 @@ template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int 
 // Adds the sum of a(m) b(m, j) over m in [begin, end) to each entry j of a row. Four at a time share the loads of a,
 // and hide each other's latency.
 template <class S, class V, class A, class B>
-GRADOPS_INLINE void add_rows(V* row, int columns, int begin, int end, A a, B b) {
+GRADOPS_INLINE void add_rows(S n, V* row, int columns, int begin, int end, A a, B b) {
   int j = 0;
-  for (; S::kCapacity > 4 && j + 4 <= columns; j += 4) {
+  for (; !S::kIsShared && S::kCapacity > 4 && j + 4 <= columns; j += 4) {
     V s0 = row[j], s1 = row[j + 1], s2 = row[j + 2], s3 = row[j + 3];
     for (int m = begin; m < end; ++m) {
       const V factor = a(m);
@@ -35,45 +29,57 @@ GRADOPS_INLINE void add_rows(V* row, int columns, int begin, int end, A a, B b) 
     }
     row[j] = s0, row[j + 1] = s1, row[j + 2] = s2, row[j + 3] = s3;
   }
-  for (; j < columns; ++j) row[j] = add_products(row[j], begin, end, a, [&](int m) { return b(m, j); });
+  for (const int k : n.share(j, columns)) row[k] = add_products(row[k], begin, end, a, [&](int m) { return b(m, k); });
 }
 
-template <class V, class S> struct Matrix {
+// It is square, or has its number of columns in an int or a Size.
+template <class V, class S, class Columns = S> struct Matrix {
   S n;
-  int columns;
-  V at[S::kCapacity * S::kCapacity];
+  Columns columns;
+  typename S::template Array<V, S::kCapacity * S::kCapacity> at;
 
-  GRADOPS_INLINE Matrix(S n, int columns) : n(n), columns(columns) {}
+  GRADOPS_INLINE Matrix(S n, Columns columns) : n(n), columns(columns), at(n, n * S::pitch(columns)) {}
   GRADOPS_INLINE explicit Matrix(S n) : Matrix(n, n) {}
-  GRADOPS_INLINE V& operator()(int i, int j) { return at[i * columns + j]; }
+  GRADOPS_INLINE V& operator()(int i, int j) { return at[i * S::pitch(columns) + j]; }
   GRADOPS_INLINE Block block(int64_t first_column = 0, bool transposed = false) const {
     return {0, first_column, n, columns, transposed};
   }
 
-  template <class Entry> GRADOPS_INLINE void fill(Entry entry) {
-    for (int i = 0; i < n; ++i) {
-      for (int j = 0; j < columns; ++j) (*this)(i, j) = entry(i, j);
+  // Each member of a team takes a column.
+  template <class Visit> GRADOPS_INLINE void for_each_entry(Visit visit) const {
+    if constexpr (S::kIsShared) {
+      for (const int j : n.share(0, columns)) {
+        for (int i = 0; i < n; ++i) visit(i, j);
+      }
+    } else {
+      for (int i = 0; i < n; ++i) {
+        for (int j = 0; j < columns; ++j) visit(i, j);
+      }
     }
+  }
+
+  template <class Entry> GRADOPS_INLINE void fill(Entry entry) {
+    for_each_entry([&](int i, int j) { (*this)(i, j) = entry(i, j); });
   }
 
   // The product of the square matrices whose entries a and b give.
   template <class A, class B> GRADOPS_INLINE void multiply(A a, B b) {
     for (int i = 0; i < n; ++i) {
-      for (int j = 0; j < n; ++j) (*this)(i, j) = 0;
-      add_rows<S>(&(*this)(i, 0), n, 0, n, [&](int m) { return a(i, m); }, b);
+      for (const int j : n.share(0, n)) (*this)(i, j) = 0;
+      add_rows(n, &(*this)(i, 0), n, 0, n, [&](int m) { return a(i, m); }, b);
     }
   }
 
-  GRADOPS_INLINE typename V::Mask is_nonzero() const {
+  GRADOPS_INLINE typename V::Mask is_nonzero() {
     auto nonzero = V(0) != 0;
-    for (int k = 0; k < n * columns; ++k) nonzero = nonzero | (at[k] != 0);
-    return nonzero;
+    for_each_entry([&](int i, int j) { nonzero = nonzero | ((*this)(i, j) != 0); });
+    return n.anywhere(nonzero);
   }
 
   // The zero rule, for a whole matrix: only the lanes whose gradient was not zero keep their result.
   GRADOPS_INLINE void keep(typename V::Mask lanes) {
     if (all(lanes)) return;
-    for (int k = 0; k < n * columns; ++k) at[k] = select(lanes, at[k], 0);
+    fill([&](int i, int j) { return select(lanes, (*this)(i, j), 0); });
   }
 
   // Swaps row k with the row, at or below it, whose number counted from 1 is `pivot`.
@@ -82,7 +88,7 @@ template <class V, class S> struct Matrix {
     for (int i = k + 1; i < n; ++i) {
       const auto chosen = pivot == i + 1;
       if (!any(chosen)) continue;
-      for (int j = 0; j < columns; ++j) {
+      for (const int j : n.share(0, columns)) {
         const V upper = (*this)(k, j), lower = (*this)(i, j);
         (*this)(k, j) = select(chosen, lower, upper);
         (*this)(i, j) = select(chosen, upper, lower);
@@ -92,15 +98,16 @@ template <class V, class S> struct Matrix {
 };
 
 // Overwrites b with T^-1 b, for the triangular T whose entries `entry` gives.
-template <bool kLower, bool kUnitDiagonal, class V, class S, class Entry>
-GRADOPS_INLINE void substitute(Entry entry, Matrix<V, S>& b) {
+template <bool kLower, bool kUnitDiagonal, class V, class S, class C, class Entry>
+GRADOPS_INLINE void substitute(Entry entry, Matrix<V, S, C>& b) {
   for (int step = 0; step < b.n; ++step) {
     const int i = kLower ? step : b.n - 1 - step, begin = kLower ? 0 : i + 1, end = kLower ? i : b.n;
-    add_rows<S>(
-        &b(i, 0), b.columns, begin, end, [&](int m) { return -entry(i, m); }, [&](int m, int j) { return b(m, j); });
+    add_rows(
+        b.n, &b(i, 0), b.columns, begin, end, [&](int m) { return -entry(i, m); },
+        [&](int m, int j) { return b(m, j); });
     if constexpr (!kUnitDiagonal) {
       const V inverse = 1 / entry(i, i);
-      for (int j = 0; j < b.columns; ++j) b(i, j) = b(i, j) * inverse;
+      for (const int j : b.n.share(0, b.columns)) b(i, j) = b(i, j) * inverse;
     }
   }
 }

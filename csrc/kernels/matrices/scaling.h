@@ -30,8 +30,11 @@ template <class V> GRADOPS_OUTLINE V exponent_of(V x) {
 // a(i, j) = scaled(i, j) 2^(of_row[i] + of_column[j]), where each row and column of `scaled` has a largest entry
 // near 1.
 template <class V, class S> struct Scaling {
-  V of_row[S::kCapacity], of_column[S::kCapacity], total;
+  Vector<V, S> of_row, of_column;
+  V total;
   typename V::Mask lanes;  // the exponents are 0 in the others
+
+  GRADOPS_INLINE explicit Scaling(S n) : of_row(n, n), of_column(n, n) {}
 
   // Scales `a` in those of the candidate lanes that need it, unless an entry would underflow. Returns whether any did.
   GRADOPS_INLINE bool scale(Matrix<V, S>& a, typename V::Mask candidates) {
@@ -42,23 +45,24 @@ template <class V, class S> struct Scaling {
         in_row = max(abs(a(i, j)), in_row), in_column = max(abs(a(j, i)), in_column);
         candidates = candidates & math::is_finite(a(i, j));
       }
-      of_row[i] = in_row;
+      a.n.set(of_row[i], in_row);
       rows.add(in_row), columns.add(in_column);
     }
     lanes = candidates & ~(rows.are_level() & columns.are_moderate());
     if (!any(lanes)) return false;
-    for (int i = 0; i < a.n; ++i) {
+    for (const int i : a.n.share(0, a.n)) {
       const V size = select(rows.are_even(), rows.most, of_row[i]);  // even rows keep the pivots that they had
       of_row[i] = select(size == 0, 0, exponent_of(size));
     }
     for (int j = 0; j < a.n; ++j) {
-      const Range range = range_of_column(a, j, of_row);
-      of_column[j] = range.top;
+      const Exponents range = range_of_column(a, j, of_row);
+      a.n.set(of_column[j], range.top);
       lanes = lanes & (range.top - range.bottom < V::bias - 1);
     }
     total = 0;
     for (int k = 0; k < a.n; ++k) {
-      of_row[k] = select(lanes, of_row[k], 0), of_column[k] = select(lanes, of_column[k], 0);
+      a.n.set(of_row[k], select(lanes, of_row[k], 0));
+      a.n.set(of_column[k], select(lanes, of_column[k], 0));
       total = total + of_row[k] + of_column[k];
     }
     a.fill([&](int i, int j) { return math::scale_far(a(i, j), -of_row[i] - of_column[j]); });
@@ -66,9 +70,10 @@ template <class V, class S> struct Scaling {
   }
 
   // b <- 2^-after solve(2^-before b). On the way, each column's range is centred on 1.
-  template <class Solve> GRADOPS_INLINE void around(Matrix<V, S>& b, const V* before, const V* after, Solve solve) {
-    V centres[S::kCapacity];
-    for (int j = 0; j < b.columns; ++j) {
+  template <class C, class Solve>
+  GRADOPS_INLINE void around(Matrix<V, S, C>& b, const V* before, const V* after, Solve solve) {
+    Vector<V, S> centres(b.n, b.columns);
+    for (const int j : b.n.share(0, b.columns)) {
       const auto [bottom, top] = range_of_column(b, j, before);
       centres[j] = select(lanes, max(floor(0.5 * (top + bottom)), top - (V::bias - 1)), 0);
     }
@@ -78,12 +83,12 @@ template <class V, class S> struct Scaling {
   }
 
  private:
-  struct Range {
+  struct Exponents {
     V bottom, top;
   };
 
   // Of the exponents of the entries that are not zero, less those of their rows. Zeros if there is none.
-  GRADOPS_INLINE static Range range_of_column(Matrix<V, S>& a, int j, const V* of_rows) {
+  template <class C> GRADOPS_INLINE static Exponents range_of_column(Matrix<V, S, C>& a, int j, const V* of_rows) {
     V bottom = math::kInfinity, top = -math::kInfinity;
     for (int i = 0; i < a.n; ++i) {
       const V exponent = exponent_of(a(i, j)) - of_rows[i];

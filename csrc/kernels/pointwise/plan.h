@@ -10,6 +10,8 @@ namespace gradops::kernels::pointwise {
 
 // Every dimension of a plan has two elements or more, so no output that fits in memory has more.
 constexpr int kMostDims = 44;
+// What a CUDA kernel's arguments hold. A plan with more takes several launches, and cannot have summed outputs.
+constexpr int kMostGpuDims = 16;
 
 struct Source {
   const char* data;  // null for a number, which is then in `real` and `integer`
@@ -37,7 +39,7 @@ struct PointwisePlan {
   char* outputs[Program::kMostOutputs];
   Type output_type;
   bool scatters;  // the one output is not dense after all: it is input 0, overwritten
-  // On the CPU: a bit for each output that is summed over some dimensions, and a bit for each of those dimensions. Such
+  // A bit for each output that is summed over some dimensions, and a bit for each of those dimensions. Such
   // an output is dense in the others.
   int summed_outputs;
   uint64_t summed_dims;
@@ -52,6 +54,7 @@ template <class T> GRADOPS_INLINE T number_of(const Source& input) {
 // A back end's kernels for one rule. Null where the rule has no such pass.
 template <class Kernel> struct RuleKernels {
   Kernel all[kPrecisions * rules::kPasses];
+  bool is_light;
   Kernel at(Precision precision, int pass) const { return all[precision * rules::kPasses + pass]; }
 };
 
@@ -73,14 +76,15 @@ constexpr typename Maker::Kernel kernel_or_null() {
 }
 
 template <class Maker, class Rule, int... kIndex>
-constexpr RuleKernels<typename Maker::Kernel> kernels_of_rule(std::integer_sequence<int, kIndex...>) {
-  return {{kernel_or_null<Maker, Rule, rules::Pass{kIndex % rules::kPasses}, Precision{kIndex / rules::kPasses}>()...}};
+constexpr RuleKernels<typename Maker::Kernel> kernels_of_rule(std::integer_sequence<int, kIndex...>, bool is_light) {
+  return {{kernel_or_null<Maker, Rule, rules::Pass{kIndex % rules::kPasses}, Precision{kIndex / rules::kPasses}>()...},
+          is_light};
 }
 
 template <class Maker, class... Rules>
 const RuleKernels<typename Maker::Kernel>* kernels_of_family(rules::Family<Rules...>) {
-  static constexpr RuleKernels<typename Maker::Kernel> table[] = {
-      kernels_of_rule<Maker, Rules>(std::make_integer_sequence<int, kPrecisions * rules::kPasses>{})...};
+  static constexpr RuleKernels<typename Maker::Kernel> table[] = {kernels_of_rule<Maker, Rules>(
+      std::make_integer_sequence<int, kPrecisions * rules::kPasses>{}, rules::kIsLight<rules::Family<Rules...>>)...};
   return table;
 }
 

@@ -1,11 +1,11 @@
 // The vocabulary of row algorithms. Each is written for one row, and reaches its operands through a back end's Io:
 //   fold<Op>(wanted, f)  the Sum or the Max of the Values that f gives for the elements. f takes one element of each
 //                        of the first one, two or three input rows. Lanes outside the mask `wanted` may be skipped;
-//   map(f)               writes those Values to the output rows, in their order;
+//   map(f)               writes those Values to the output rows, in their order. No fold or map may follow it;
 //   number(k)            the k-th of the inputs that have one number a row;
 //   store(y, k)          writes the k-th output, if that has one number a row. Such outputs follow the output rows;
 //   option(k), type()    the call's k-th option as a double, and the type of its tensors.
-// An algorithm must ask for the same folds whatever the data, since a GPU needs a launch for each.
+// An algorithm must ask for the same folds whatever the data, since the threads of a GPU meet in each.
 #pragma once
 
 #include "kernels/registry.h"

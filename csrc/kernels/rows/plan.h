@@ -6,8 +6,7 @@
 
 namespace gradops::kernels::rows {
 
-// An algorithm has up to this many folds, and each gives up to this many values.
-constexpr int kMostFolds = 5, kMostValues = 3;
+constexpr int kMostValues = 3;  // of a fold
 
 // The places of the operands in a plan: the input rows, the inputs with one number a row, and the outputs of both
 // kinds.
@@ -28,6 +27,7 @@ struct RowPlan {
   int64_t outer, inner, length;
   RowOperand operands[kPlaces];
   double options[kMostOptions];
+  int row_places;  // a bit for each place that has rows
 
   GRADOPS_INLINE int64_t rows() const { return outer * inner; }
   GRADOPS_INLINE int64_t offset(int place, int64_t row) const {

@@ -1,4 +1,5 @@
 // Describes each rule struct to the generic code.
+#include <span>
 #include <utility>
 
 #include "all_rules.h"
@@ -38,6 +39,7 @@ template <class... Rs> void add_family(std::vector<Rule>& all, int family, rules
   (all.push_back(
        describe<Rs>(family, index++, std::make_index_sequence<rules::kOperands<Rs> + rules::kParameters<Rs>>{})),
    ...);
+  for (Rule& rule : std::span(all).last(sizeof...(Rs))) rule.is_light = rules::kIsLight<rules::Family<Rs...>>;
 }
 
 }  // namespace

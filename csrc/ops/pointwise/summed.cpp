@@ -25,18 +25,30 @@ Layout layout_in_order(c10::IntArrayRef shape, c10::IntArrayRef strides) {
       is_contiguous ? contiguous_order(shape.size()) : order_in_memory(strides.slice(strides.size() - shape.size())));
 }
 
+// A GPU sums in one launch, with 32-bit offsets. The gradient of a CPU scalar has to move, and so is summed apart.
+bool suits_gpu(Arguments operands) {
+  c10::DimVector sizes;
+  for (const IValue& operand : operands) {
+    const Tensor& x = operand.toTensor();
+    if (!x.is_cuda() || x.storage().nbytes() > INT32_MAX) return false;
+    sizes = at::infer_size_dimvector(sizes, x.sizes());
+  }
+  return sizes.size() <= kernels::pointwise::kMostGpuDims && c10::multiply_integers(sizes) <= INT32_MAX / 8;
+}
+
 // `summed` has a bit for each output of the op that is summed to `shape`.
 Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shape, int summed) {
   const Layout whole = op.lay_out(call)[0];
   const auto sizes = C10_AS_INTARRAYREF_SLOW(whole.sizes), strides = C10_AS_INTARRAYREF_SLOW(whole.strides);
-  TORCH_CHECK_VALUE(!call.device.is_cuda() && at::is_expandable_to(shape, sizes) && c10::multiply_integers(sizes) > 0,
+  TORCH_CHECK_VALUE(at::is_expandable_to(shape, sizes) && c10::multiply_integers(sizes) > 0 &&
+                        (!call.device.is_cuda() || suits_gpu(call.operands())),
                     op.title, ": cannot sum the shape ", sizes, " to ", shape, " on ", call.device);
   const Layout reduced = layout_in_order(shape, strides);
   Tensors results;
   for (size_t k = 0; k < op.outputs.size(); ++k) {
     results.push_back((summed >> k & 1 ? reduced : whole).allocate(call.type, call.device));
   }
-  if (call.device.is_cpu()) {
+  if (!call.device.is_meta()) {
     PointwisePlan plan;
     describe_tensors(plan, call.operands(), results, sizes, strides, summed);
     op.choose_kernel(plan, op.rule, call);
@@ -75,12 +87,15 @@ void define_summed_gradients(torch::Library& library) {
 bool can_sum(const RuleOp& backward, Arguments arguments) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers{Python, Functionalize, FuncTorchBatched, FuncTorchGradWrapper, Batched};
-  return backward.form == kTensors && std::ranges::all_of(arguments, [&](const IValue& argument) {
-           if (!argument.isTensor()) return argument.isDouble() || argument.isInt();
-           const Tensor& x = argument.toTensor();
-           return x.defined() && x.is_cpu() && is_dense(x) && !x.key_set().has_any(kWrappers) && !x.is_complex() &&
-                  x.numel() > 0 && can_fuse({x});
-         });
+  const auto is_plain = [&](const IValue& argument) {
+    if (!argument.isTensor()) return argument.isDouble() || argument.isInt();
+    const Tensor& x = argument.toTensor();
+    return x.defined() && is_dense(x) && !x.key_set().has_any(kWrappers) && !x.is_complex() && x.numel() > 0 &&
+           can_fuse({x});
+  };
+  if (backward.form != kTensors || !std::ranges::all_of(arguments, is_plain)) return false;
+  const Arguments operands = arguments.slice(0, backward.operands.size());
+  return std::ranges::all_of(operands, [](const IValue& x) { return x.toTensor().is_cpu(); }) || suits_gpu(operands);
 }
 
 Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::ArrayRef<c10::IntArrayRef> shapes) {

@@ -9,7 +9,7 @@ namespace gradops::ops::pointwise {
 
 void define_summed_gradients(torch::Library& library);
 
-// Whether the op can take these arguments of a backward pass. It has no derivative, and runs on the CPU alone.
+// Whether the op can take these arguments of a backward pass. It has no derivative.
 bool can_sum(const RuleOp& backward, Arguments arguments);
 
 // The pass's gradients, of which the k-th is summed to shapes[k].

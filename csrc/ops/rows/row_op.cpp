@@ -31,6 +31,7 @@ struct Walk {
     plan.length = along[0].size;
     for (int k = 0; k < kPlaces; ++k) {
       if (!tensors[k].defined()) continue;
+      plan.row_places |= has_rows[k] << k;
       plan.operands[k] = {static_cast<char*>(const_cast<void*>(tensors[k].const_data_ptr())),
                           *kernel_type(tensors[k].scalar_type()), across[1].strides[k], across[0].strides[k],
                           along[0].strides[k]};

@@ -21,15 +21,15 @@ struct Cholesky {
       const V pivot = reduced(j), root = sqrt(pivot), inverse = 1 / root;
       info = select(~(pivot > 0) & (info == 0), j + 1, info);
       const auto has_stopped = (info != 0) & as_lapack;
-      a(j, j) = select(has_stopped, select(info == j + 1, pivot, a(j, j)), root);
-      for (int i = j + 1; i < n; ++i) {
+      n.set(a(j, j), select(has_stopped, select(info == j + 1, pivot, a(j, j)), root));
+      for (const int i : n.share(j + 1, n)) {
         a(i, j) = select(has_stopped, a(i, j), reduced(i) * inverse);
         a(j, i) = 0;
       }
     }
     io.store(1, whole, a.at);
     if (any(info != 0) && io.option(1) == 0) {  // an overflow may end in NaN too, and is always a failure
-      io.load(0, whole, a.at);
+      io.for_rare_path().load(0, whole, a.at);
       for (int i = 0; i < n; ++i) {
         for (int j = 0; j <= i; ++j) info = select(a(i, j) == a(i, j), info, 0);
       }
@@ -46,7 +46,7 @@ struct CholeskyBackward {
     io.load(1, l.block(), l.at);
     const auto live = g.is_nonzero();
     for (int i = 0; i < n; ++i) {  // row i is not read again
-      for (int j = 0; j <= i; ++j) {
+      for (const int j : n.share(0, i + 1)) {
         g(j, i) = g(i, j) =
             0.5 * add_products(V(0), i, n, [&](int m) { return l(m, i); }, [&](int m) { return g(m, j); });
       }
@@ -55,7 +55,7 @@ struct CholeskyBackward {
     // The second solve, from the right, needs only one triangle, and mirroring it makes the result exactly symmetric.
     for (int j = n - 1; j >= 0; --j) {
       const V inverse = 1 / l(j, j);
-      for (int i = 0; i <= j; ++i) {
+      for (const int i : n.share(0, j + 1)) {
         g(j, i) = g(i, j) =
             inverse * add_products(g(i, j), j + 1, n, [&](int m) { return -g(i, m); }, [&](int m) { return l(m, j); });
       }

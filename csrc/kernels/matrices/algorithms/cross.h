@@ -31,10 +31,10 @@ struct Cross : AnySize {
 // grad, v -> grad x v under the zero rule, or v x grad with the option `reversed`
 struct CrossBackward : AnySize {
   GRADOPS_MATRIX_ALGORITHM run(S, Io& io) {
-    Matrix<V, Size<3>> g({3}, 1), v({3}, 1), result({3}, 1);
+    Matrix<V, Size<3>, Size<1>> g({3}, {1}), v({3}, {1}), result({3}, {1});
     io.load(0, g.block(), g.at);
     io.load(1, v.block(), v.at);
-    io.option(0) != 0 ? cross(v.at, g.at, result.at) : cross(g.at, v.at, result.at);
+    io.option(0) != 0 ? cross<V>(v.at, g.at, result.at) : cross<V>(g.at, v.at, result.at);
     result.keep(g.is_nonzero());
     io.store(2, result.block(), result.at);
   }

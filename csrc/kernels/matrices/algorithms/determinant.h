@@ -82,23 +82,24 @@ struct DeterminantParts : AnySize {
 // Scales the columns and then the rows of an upper triangle by powers of two, to a largest entry near 1. Products of
 // its entries then stay in range.
 template <class V, class S> struct Balance {
-  V of_column[S::kCapacity], of_row[S::kCapacity], total = 0;  // exponents
+  Vector<V, S> of_column, of_row;  // exponents
+  V total = 0;
 
-  GRADOPS_INLINE explicit Balance(Matrix<V, S>& u) {
-    for (int j = 0; j < u.n; ++j) of_column[j] = scale(&u(0, j), u.n, j + 1);
-    for (int i = 0; i < u.n; ++i) of_row[i] = scale(&u(i, i), 1, u.n - i);
+  GRADOPS_INLINE explicit Balance(Matrix<V, S>& u) : of_column(u.n, u.n), of_row(u.n, u.n) {
+    for (const int j : u.n.share(0, u.n)) of_column[j] = scale(&u(0, j), S::pitch(u.n), j + 1);
+    for (const int i : u.n.share(0, u.n)) of_row[i] = scale(&u(i, i), 1, u.n - i);
+    for (int k = 0; k < u.n; ++k) total = total + of_column[k] + of_row[k];
   }
   GRADOPS_INLINE V cofactor(V scaled, int i, int j) const {
     return math::scale_far(scaled, total - of_row[i] - of_column[j]);
   }
 
  private:
-  GRADOPS_INLINE V scale(V* first, int step, int count) {
+  GRADOPS_INLINE static V scale(V* first, int step, int count) {
     V largest = 0;
     for (int k = 0; k < count; ++k) largest = max(abs(first[k * step]), largest);
     const V exponent = math::moderate_exponent(largest), factor = math::power_of_two(-exponent);
     for (int k = 0; k < count; ++k) first[k * step] = first[k * step] * factor;
-    total = total + exponent;
     return exponent;
   }
 };
@@ -115,20 +116,21 @@ struct Cofactors {
     const S n = lu.factors.n;
     auto& u = lu.factors;
     const Balance<V, S> balance(u);
-    V before[S::kCapacity], after = 1;  // products of U's diagonal, the first with the sign of P
-    before[0] = 1;
-    for (int k = 0; k < n; ++k) before[0] = select(lu.pivots[k] == k + 1, before[0], -before[0]);
-    for (int k = 1; k < n; ++k) before[k] = before[k - 1] * u(k - 1, k - 1);
+    Vector<V, S> before(n, n), after(n, n);  // products of U's diagonal, the first with the sign of P
+    V product = 1;
+    for (int k = n - 1; k >= 0; product = product * u(k, k), --k) n.set(after[k], product);
+    product = 1;
+    for (int k = 0; k < n; ++k) product = select(lu.pivots[k] == k + 1, product, -product);
+    for (int k = 0; k < n; product = product * u(k, k), ++k) n.set(before[k], product);
     Matrix<V, S> c(n);
     c.fill([](int i, int j) { return V(i == j); });
-    for (int j = n - 1; j >= 0; --j) {
+    for (const int j : n.share(0, n)) {
       for (int i = j - 1; i >= 0; --i) {  // U^-1 (i, j) times U's diagonal from i to j
         V sum = 0;
         for (int k = j; k > i; --k) sum = fma(sum, u(k, k), -u(i, k) * c(j, k));
         c(j, i) = sum;
       }
-      for (int i = 0; i <= j; ++i) c(j, i) = balance.cofactor(c(j, i) * before[i] * after, j, i);
-      after = after * u(j, j);
+      for (int i = 0; i <= j; ++i) c(j, i) = balance.cofactor(c(j, i) * before[i] * after[j], j, i);
     }
     lu.undo_lower_transposed(c);
     if constexpr (kIsScaled<Factors>) {

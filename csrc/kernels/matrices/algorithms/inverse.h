@@ -25,6 +25,8 @@ struct Invert {
 
 // grad, inverse -> the gradient of a
 struct InvertBackward {
+  static constexpr int kMatrices = 3;
+
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Matrix<V, S> g(n), x(n), t(n);
     io.load(0, g.block(), g.at);

@@ -9,9 +9,9 @@ namespace gradops::kernels::matrices {
 // P A = L U with partial pivoting, packed as LAPACK packs it.
 template <class V, class S> struct Lu {
   Matrix<V, S> factors;
-  V pivots[S::kCapacity];
+  Vector<V, S> pivots;
 
-  GRADOPS_INLINE explicit Lu(S n) : factors(n) {}
+  GRADOPS_INLINE explicit Lu(S n) : factors(n), pivots(n, n) {}
 
   // Factors the matrix that `factors` holds.
   GRADOPS_INLINE void factor() {
@@ -22,9 +22,10 @@ template <class V, class S> struct Lu {
         pivot = select(abs(a(i, k)) > largest, i + 1, pivot);
         largest = max(abs(a(i, k)), largest);
       }
-      a.swap_rows(k, pivots[k] = pivot);
+      a.n.set(pivots[k], pivot);
+      a.swap_rows(k, pivot);
       const V divisor = select(largest == 0, 1, a(k, k));  // the column is all zeros then
-      for (int i = k + 1; i < a.n; ++i) {
+      for (const int i : a.n.share(k + 1, a.n)) {
         const V multiplier = a(i, k) = a(i, k) / divisor;  // a reciprocal would miss that two rows are equal
         for (int j = k + 1; j < a.n; ++j) a(i, j) = fma(-multiplier, a(k, j), a(i, j));
       }
@@ -50,20 +51,20 @@ template <class V, class S> struct Lu {
     return ~sizes.are_level();
   }
 
-  GRADOPS_INLINE void solve(Matrix<V, S>& b) {
+  template <class C> GRADOPS_INLINE void solve(Matrix<V, S, C>& b) {
     const auto entry = [&](int i, int j) { return factors(i, j); };
     for (int k = 0; k < b.n; ++k) b.swap_rows(k, pivots[k]);
     substitute<true, true>(entry, b);
     substitute<false, false>(entry, b);
   }
 
-  GRADOPS_INLINE void solve_transposed(Matrix<V, S>& b) {
+  template <class C> GRADOPS_INLINE void solve_transposed(Matrix<V, S, C>& b) {
     substitute<true, false>([&](int i, int j) { return factors(j, i); }, b);
     undo_lower_transposed(b);
   }
 
   // b <- P^T L^-T b
-  GRADOPS_INLINE void undo_lower_transposed(Matrix<V, S>& b) {
+  template <class C> GRADOPS_INLINE void undo_lower_transposed(Matrix<V, S, C>& b) {
     substitute<false, true>([&](int i, int j) { return factors(j, i); }, b);
     for (int k = b.n - 1; k >= 0; --k) b.swap_rows(k, pivots[k]);
   }
@@ -81,18 +82,19 @@ template <class V, class S> struct Lu {
 
 // The factors of a scaled matrix, which solve for the matrix itself.
 template <class V, class S> struct ScaledLu : Lu<V, S> {
-  using Lu<V, S>::Lu;
   Scaling<V, S> scaling;
 
-  GRADOPS_INLINE void solve(Matrix<V, S>& b) {
+  GRADOPS_INLINE explicit ScaledLu(S n) : Lu<V, S>(n), scaling(n) {}
+
+  template <class C> GRADOPS_INLINE void solve(Matrix<V, S, C>& b) {
     scaling.around(b, scaling.of_row, scaling.of_column, [&] { Lu<V, S>::solve(b); });
   }
-  GRADOPS_INLINE void solve_transposed(Matrix<V, S>& b) {
+  template <class C> GRADOPS_INLINE void solve_transposed(Matrix<V, S, C>& b) {
     scaling.around(b, scaling.of_column, scaling.of_row, [&] { Lu<V, S>::solve_transposed(b); });
   }
 };
 
-template <class Lu> constexpr bool kIsScaled = requires(Lu lu) { lu.scaling; };
+template <class Lu> constexpr bool kIsScaled = requires(Lu& lu) { lu.scaling; };
 
 template <class Algorithm, class V, class S, class Io>
 GRADOPS_OUTLINE void finish_again_scaled(S n, Io io, typename V::Mask suspects) {
@@ -109,9 +111,7 @@ template <class Algorithm, class V, class S, class Io>
 GRADOPS_INLINE void correct(S n, Io& io, typename V::Mask suspects) {
   if (!any(suspects)) [[likely]]
     return;
-  // One copy serves all sizes on the CPU. A CUDA kernel would reserve the largest size's stack.
-  using Bounded = std::conditional_t<V::lanes == 1, S, Size<kLargestSize>>;
-  finish_again_scaled<Algorithm, V>(Bounded{n}, io.for_rare_path(), suspects);
+  finish_again_scaled<Algorithm, V>(n.for_rare_path(), io.for_rare_path(), suspects);
 }
 
 template <class Algorithm, class V, class S, class Io> GRADOPS_INLINE void finish_and_correct(Lu<V, S>& lu, Io& io) {

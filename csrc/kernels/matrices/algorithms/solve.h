@@ -19,8 +19,8 @@ struct Solve {
 
   GRADOPS_FINISH(Factors& lu, Io& io) {
     if (io.has(5)) store_integer(io, 5, lu.info());
-    for_each_run<S>(io.columns(1), [&](int64_t first, auto columns) {
-      Matrix<V, S> x(lu.factors.n, columns);
+    for_each_run(lu.factors.n, io.columns(1), [&](int64_t first, auto columns) {
+      Matrix<V, S, decltype(columns)> x(lu.factors.n, columns);
       io.load(1, x.block(first), x.at);
       lu.solve(x);
       io.store(2, x.block(first), x.at);
@@ -30,6 +30,8 @@ struct Solve {
 
 // a, lu, pivots, grad, x -> the gradient of b, and that of a if it is wanted
 struct SolveBackward {
+  static constexpr int kMatrices = 4;
+
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Lu<V, S> lu(n);
     lu.load(io, 1);
@@ -40,8 +42,8 @@ struct SolveBackward {
     const S n = lu.factors.n;
     Matrix<V, S> by_a(n);
     by_a.fill([](int, int) { return V(0); });
-    for_each_run<S>(io.columns(3), [&](int64_t first, auto columns) {
-      Matrix<V, S> g(n, columns), x(n, columns);
+    for_each_run(n, io.columns(3), [&](int64_t first, auto columns) {
+      Matrix<V, S, decltype(columns)> g(n, columns), x(n, columns);
       io.load(3, g.block(first), g.at);
       const auto live = g.is_nonzero();
       lu.solve_transposed(g);

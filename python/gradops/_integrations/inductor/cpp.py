@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gradops import _C
 from gradops._integrations.inductor import conditions
 from gradops._integrations.inductor.steps import Step
 
@@ -14,10 +15,11 @@ def template_arguments(step: Step, dtype: torch.dtype) -> str:
     return f"gradops::rules::{step.rule.family}, /* {step.rule.name} */ {step.rule.index}, {step.kind}, {element}"
 
 
+_LIGHT = tuple({f"gradops::rules::{rule.family}," for rule in _C.rules() if rule.is_light})
+
+
 def is_costly(template: str) -> bool:
-    return template.startswith("gradops::") and not re.match(
-        r"gradops::rules::(arithmetic|piecewise|from_output),", template
-    )
+    return template.startswith("gradops::") and not template.startswith(_LIGHT)
 
 
 def call(template: str, arguments: Sequence[object], are_vectors: bool) -> str:

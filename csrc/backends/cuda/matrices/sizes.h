@@ -1,0 +1,76 @@
+// The two ways in which a GPU holds a matrix: in one thread's registers, or in shared memory for a team of threads.
+// kernels/matrices/size.h says what a size offers.
+#pragma once
+
+#include "backends/cuda/platform.h"
+#include "kernels/matrices/size.h"
+
+namespace gradops::backends::cuda::GRADOPS_PLATFORM {
+
+// Every index must be a constant, so these take only operands with one column or with n.
+template <int kSize> struct ThreadSize : matrices::Size<kSize> {
+  GRADOPS_INLINE ThreadSize columns_of_run(int64_t) const { return *this; }
+  GRADOPS_INLINE ThreadSize for_rare_path() const { return *this; }
+};
+
+// The part of shared memory that holds a team's arrays, as a stack. It counts in elements.
+struct Arena {
+  int first, top, end;
+};
+
+class TeamSize {
+ public:
+  static constexpr bool kIsShared = true;
+  static constexpr int kCapacity = matrices::kLargestSize;
+
+  GRADOPS_INLINE TeamSize(int n, int team, Arena* arena) : n_(n), team_(team), arena_(arena) {}
+  GRADOPS_INLINE operator int() const { return n_; }
+  GRADOPS_INLINE int team() const { return team_; }
+  GRADOPS_INLINE int member() const { return thread_index() & (team_ - 1); }
+
+  template <class V, int> struct Array {
+    GRADOPS_INLINE Array(TeamSize n, int count) : arena(n.arena_), first(arena->top) {
+      require((arena->top += count) <= arena->end, "the algorithm holds more matrices than its kMatrices");
+      sync_team(n.team_);  // a slower member may still read the array that was here
+    }
+    GRADOPS_INLINE ~Array() { arena->top = first; }
+    Array(const Array&) = delete;
+    GRADOPS_INLINE operator V*() const { return shared_memory<V>() + first; }
+
+    Arena* const arena;
+    const int first;
+  };
+
+  // The members meet before and after the loop.
+  struct Share {
+    GRADOPS_INLINE Share(matrices::Range range, int team) : range(range), team(team) { sync_team(team); }
+    GRADOPS_INLINE ~Share() { sync_team(team); }
+    GRADOPS_INLINE auto begin() const { return range.begin(); }
+    GRADOPS_INLINE auto end() const { return range.end(); }
+
+    const matrices::Range range;
+    const int team;
+  };
+  GRADOPS_INLINE Share share(int begin, int end) const { return {{begin + member(), end, team_}, team_}; }
+
+  template <class V> GRADOPS_INLINE void set(V& place, V value) const {
+    for ([[maybe_unused]] const int once : share(0, 1)) place = value;
+  }
+  template <class Mask> GRADOPS_INLINE Mask anywhere(Mask mask) const { return {{any_in_team(any(mask), team_)}}; }
+
+  // With an odd pitch, the entries of a column lie in different banks.
+  GRADOPS_INLINE static int pitch(int columns) { return columns | 1; }
+  GRADOPS_INLINE int columns_of_run(int64_t left) const { return left < team_ ? static_cast<int>(left) : team_; }
+
+  // The usual path is over by then, so its arrays make room.
+  GRADOPS_INLINE TeamSize for_rare_path() const {
+    arena_->top = arena_->first;
+    return *this;
+  }
+
+ private:
+  int n_, team_;
+  Arena* arena_;
+};
+
+}  // namespace gradops::backends::cuda::GRADOPS_PLATFORM

@@ -1,0 +1,185 @@
+// What one thread sees of its row: the Io of kernels/rows/algorithm.h.
+#pragma once
+
+#include "backends/cuda/rows/mover.h"
+#include "backends/cuda/rows/trees.h"
+#include "kernels/rows/algorithm.h"
+
+namespace gradops::backends::cuda::GRADOPS_PLATFORM {
+
+// With kIsWhole, a row is one chunk. That usual case has a kernel of its own, which keeps little in registers.
+// A team past the last row only keeps the others company.
+template <class T, bool kIsWhole> class RowTeam {
+ public:
+  using V = math::Number<T>;
+
+  GRADOPS_INLINE explicit RowTeam(const RowWork& work) : work_(work) {
+    if constexpr (kIsWhole) load(0);
+  }
+
+  template <class Op, class F> GRADOPS_INLINE auto fold(typename V::Mask mask, F f) {
+    using Result = rows::ValuesOf<V, F>;
+    Result result = filled<Result>(Op::kIdentity);
+    const bool is_wanted = any(mask) && is_real();
+    if constexpr (kIsWhole) {
+      const bool has_segments = work_.width > kSegment;  // if not, the team needs nothing of the others
+      if (!(has_segments ? any_in_block(is_wanted) : is_wanted)) return result;
+      result = fold_chunk<Op>(f, work_.width, has_segments);
+    } else if (any_in_block(is_wanted)) {
+      GrowingTree<Op, V> trees[Result::kCount];
+      for_each_chunk([&](unsigned chunk) {
+        Result leaves = fold_chunk<Op>(f, work_.length_of(chunk), true);
+        for_each(leaves, [&](V& x, int k) { trees[k].add(x); });
+      });
+      for_each(result, [&](V& x, int k) { x = trees[k].root(); });
+    }
+    if (!kIsWhole && work_.parts > 1) join_parts<Op>(result);
+    return result;
+  }
+
+  // A result takes the place of the element that it came from.
+  template <class F> GRADOPS_INLINE void map(F f) {
+    using Result = rows::ValuesOf<V, F>;
+    for_each_chunk([&](unsigned chunk) {
+      const unsigned first = seat() * work_.pitch, end = first + (is_real() ? work_.length_of(chunk) : 0);
+      sync_block();  // a slower member may still be folding
+      GRADOPS_UNROLL_TWICE
+      for (unsigned i = first + member(); i < end; i += team()) {
+        Result results = apply(f, i);
+        for_each(results, [&](V& y, int k) { y.store(&element(k, i)); });
+      }
+      sync_block();
+      GRADOPS_NO_UNROLL
+      for (int k = 0; k < Result::kCount; ++k) move<false>(rows::kFirstOutput + k, k, chunk);
+    });
+  }
+
+  GRADOPS_INLINE double option(int k) const { return work_.plan.options[k]; }
+  GRADOPS_INLINE Type type() const { return work_.plan.type; }
+
+  GRADOPS_INLINE V number(int k) const {
+    if (!is_real()) return 0;
+    const rows::RowOperand& operand = work_.plan.operands[rows::kFirstNumber + k];
+    const int64_t offset = work_.plan.offset(rows::kFirstNumber + k, row());
+    const T x = operand.type == kTypeOf<T> ? read(reinterpret_cast<const T*>(operand.data) + offset)
+                                           : read_any<T>(operand.data + offset * size_of(operand.type), operand.type);
+    return V::load(&x);
+  }
+
+  GRADOPS_INLINE void store(V y, int k) const {
+    const int place = rows::kFirstOutput + k;
+    if (member() != 0 || part() != 0 || !is_real() || !work_.plan.operands[place].data) return;
+    const int64_t offset = work_.plan.offset(place, row());
+    with_data<T>(work_.plan, place,
+                 [=]<class Element>(Element* data) { write(data + offset, convert<Element>(y.uniform())); });
+  }
+
+ private:
+  static constexpr unsigned kNoChunk = ~0u;
+
+  GRADOPS_INLINE unsigned team() const { return 1u << work_.team_bits; }
+  GRADOPS_INLINE unsigned member() const { return thread_index() & (team() - 1); }
+  GRADOPS_INLINE unsigned seat() const { return thread_index() >> work_.team_bits; }
+  GRADOPS_INLINE unsigned part() const { return kIsWhole ? 0 : block_index() % work_.parts; }
+  GRADOPS_INLINE unsigned group() const { return kIsWhole ? block_index() : block_index() / work_.parts; }
+  GRADOPS_INLINE int64_t row() const { return uint64_t{group()} * work_.rows + seat(); }
+  GRADOPS_INLINE bool is_real() const { return seat() < work_.rows_of(group()); }
+
+  GRADOPS_INLINE T& element(int buffer, unsigned i) const {
+    return shared_memory<T>()[work_.buffers[buffer] + skewed(i)];
+  }
+  GRADOPS_INLINE T& sum_of_segment(int value, unsigned segment) const {
+    return shared_memory<T>()[(seat() * rows::kMostValues + value) * kWarp + segment];
+  }
+
+  template <class F> GRADOPS_INLINE auto apply(F f, unsigned i) const {
+    return rows::apply_to_elements<V>(f, [&](int k) { return V::load(&element(k, i)); });
+  }
+
+  template <class Result, class Visit> GRADOPS_INLINE static void for_each(Result& result, Visit visit) {
+    GRADOPS_UNROLL
+    for (int k = 0; k < Result::kCount; ++k) visit(result.at[k], k);
+  }
+  template <class Result> GRADOPS_INLINE static Result filled(double x) {
+    Result result;
+    for_each(result, [=](V& value, int) { value = x; });
+    return result;
+  }
+
+  template <bool kLoads> GRADOPS_INLINE void move(int place, int buffer, unsigned chunk) const {
+    if (work_.paths[place] == Path::kNone) return;
+    kIsWhole ? move_chunk<kLoads, T>(work_, place, buffer, group(), 0)
+             : move_chunk_apart<kLoads, T>(work_, place, buffer, group(), chunk);
+  }
+
+  GRADOPS_INLINE void load(unsigned chunk) {
+    GRADOPS_NO_UNROLL
+    for (int k = 0; k < rows::kMostRows; ++k) move<true>(rows::kFirstRow + k, k, chunk);
+    sync_block();
+    loaded_ = chunk;
+  }
+
+  // Calls visit for each chunk of this block's part of the rows, once shared memory holds it.
+  template <class Visit> GRADOPS_INLINE void for_each_chunk(Visit visit) {
+    if (kIsWhole) return visit(0);
+    const unsigned first = part() * work_.chunks_of_part;
+    GRADOPS_NO_UNROLL
+    for (unsigned chunk = first; chunk < first + work_.chunks_of_part && chunk < work_.chunks; ++chunk) {
+      if (loaded_ != chunk) {
+        sync_block();
+        load(chunk);
+      }
+      visit(chunk);
+    }
+  }
+
+  // Every member gets the result. The sums of the segments are next written after the barrier of another fold or chunk.
+  template <class Op, class F> GRADOPS_INLINE auto fold_chunk(F f, unsigned count, bool has_segments) const {
+    using Result = rows::ValuesOf<V, F>;
+    Result total = filled<Result>(Op::kIdentity);
+    const unsigned row = seat() * work_.pitch, segments = (count + kSegment - 1) / kSegment;
+    GRADOPS_NO_UNROLL
+    for (unsigned s = member() / kWarp; s < segments; s += (team() + kWarp - 1) / kWarp) {
+      total = filled<Result>(Op::kIdentity);
+      const unsigned end = row + (s + 1 < segments ? (s + 1) * kSegment : count);
+      GRADOPS_UNROLL_TWICE
+      for (unsigned i = row + s * kSegment + member() % kWarp; i < end; i += work_.lanes) {
+        const Result terms = apply(f, i);
+        for_each(total, [&](V& x, int k) { x = Op::combine(x, terms.at[k]); });
+      }
+      for_each(total, [&](V& x, int k) {
+        x = join_lanes<Op>(x, work_.lanes);
+        if (has_segments && member() % kWarp == 0) x.store(&sum_of_segment(k, s));
+      });
+    }
+    if (has_segments) sync_block();
+    for_each(total, [&](V& x, int k) {
+      x = has_segments ? join_numbers<Op, V>(segments, [&](int s) { return sum_of_segment(k, s); })
+                       : from_lane(x, 0, work_.lanes);
+    });
+    return total;
+  }
+
+  // Folds take turns at two arrays, since a block may be a fold ahead of another but not two.
+  template <class Op, class Result> GRADOPS_INLINE void join_parts(Result& result) {
+    parity_ ^= 1;
+    const auto results_of = [&](int value) {
+      const auto of_row = static_cast<unsigned>(row()) * 2 + parity_;
+      return static_cast<T*>(work_.partial_results) + (of_row * rows::kMostValues + value) * work_.parts;
+    };
+    if (member() == 0) for_each(result, [&](V& x, int k) { write(results_of(k) + part(), x.uniform()); });
+    sync_grid();
+    GRADOPS_NO_UNROLL
+    for (int k = 0; k < Result::kCount && member() < kWarp; ++k) {
+      const T total = join_results_of_parts<Op>(results_of(k), work_.parts);
+      if (member() == 0) sum_of_segment(k, 0) = total;
+    }
+    sync_block();
+    for_each(result, [&](V& x, int k) { x = V::load(&sum_of_segment(k, 0)); });
+  }
+
+  const RowWork& work_;
+  unsigned loaded_ = kNoChunk, parity_ = 0;
+};
+
+}  // namespace gradops::backends::cuda::GRADOPS_PLATFORM
