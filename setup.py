@@ -16,11 +16,14 @@ ROOT = Path(__file__).resolve().parent
 DESCRIBE_TORCH = """
 print(json.dumps({"version": torch.__version__, "folder": torch.__path__[0], "cuda": torch.version.cuda}))
 """
-# torch reads TORCH_CUDA_ARCH_LIST, or else looks at the GPUs that are present.
+# torch reads TORCH_CUDA_ARCH_LIST, or else looks at the GPUs that are present. With neither, the build serves every GPU
+# from Volta on that this torch does. Code for the oldest of a generation runs on all of it, and PTX on later ones.
 ARCHITECTURE_FLAGS = """
 from torch.utils.cpp_extension import _get_cuda_arch_flags
 if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
-    os.environ["TORCH_CUDA_ARCH_LIST"] = "8.0;9.0+PTX"
+    numbers = [int(name.split("_")[1].rstrip("af")) for name in torch._C._cuda_getArchFlags().split()]
+    oldest = {number // 10: number % 10 for number in sorted(numbers, reverse=True) if number >= 70}
+    os.environ["TORCH_CUDA_ARCH_LIST"] = ";".join(f"{major}.{oldest[major]}" for major in sorted(oldest)) + "+PTX"
 print(";".join(_get_cuda_arch_flags()))
 """
 

@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=16384, help="1 means no batch dimension")
     parser.add_argument("--sizes", type=int, nargs="+", default=[2, 3, 4, 6, 8, 16])
     parser.add_argument("--ops", nargs="+", default=NAMES, choices=[case.name for case in linalg_table.CASES])
+    parser.add_argument("--columns", type=int, help="the right-hand sides of solve; the default is a vector")
     parser.add_argument("--seconds", type=float, default=0.2, help="time spent on each cell")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -31,6 +32,8 @@ def main() -> None:
         case = next(case for case in linalg_table.CASES if case.name == name)
         for n in options.sizes:
             operands = case.operands(n, batch, getattr(torch, options.dtype), options.device)
+            if name == "solve" and options.columns:
+                operands[1] = operands[1].new_empty(*batch, n, options.columns).normal_()
             steps = map(partial(training_step, operands=operands), (case.in_torch, case))
             theirs, ours = best_seconds(list(steps), options.seconds, options.device)
             ratios.append(theirs / ours)

@@ -25,10 +25,12 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--shrink", type=int, default=1, help="divides the sizes, for a quick run")
+    parser.add_argument("--grow", type=int, default=1, help="multiplies the largest size, to exceed a cache")
     parser.add_argument("--seconds", type=float, default=0.2, help="time spent on each cell")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    shapes = [([max(size // options.shrink, min(size, 3)) for size in shape], dim) for shape, dim in SHAPES]
+    grown = [([size * options.grow if size == max(shape) else size for size in shape], dim) for shape, dim in SHAPES]
+    shapes = [([max(size // options.shrink, min(size, 3)) for size in shape], dim) for shape, dim in grown]
 
     print(f"{describe_machine(options.device)}; {options.dtype}\n")
     print("| op |" + "".join(f" {' x '.join(map(str, shape))}, dim {dim} |" for shape, dim in shapes))

@@ -11,6 +11,7 @@ import torch
 from gradops import _C
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
+import cuda_table as cuda_table
 import gamma_truth as gamma_truth
 import linalg_table as linalg_table
 import op_table as op_table

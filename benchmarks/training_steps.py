@@ -47,7 +47,7 @@ def spherical_flow(x: Tensor, shift: Tensor) -> Tensor:
 
 
 def rigid_elements(deformations: Tensor) -> Tensor:
-    a = deformations / 8 + torch.eye(3)
+    a = deformations / 8 + torch.eye(3, device=deformations.device)
     return torch.mean(torch.linalg.inv(a).square().sum((1, 2)) + (torch.linalg.det(a) - 1) ** 2)
 
 
@@ -57,7 +57,9 @@ def gradient_penalty(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def alone(op: Callable[..., Tensor]) -> Loss:
-    return lambda x, *rest: (op(x + 3 * torch.eye(3) if x.dim() == 3 else x, *rest) * 0.3).square().sum()
+    return lambda x, *rest: (
+        (op(x + 3 * torch.eye(3, device=x.device) if x.dim() == 3 else x, *rest) * 0.3).square().sum()
+    )
 
 
 STEPS: dict[str, tuple[Loss, list[tuple[int, ...]]]] = {
@@ -91,7 +93,7 @@ def race(loss: Loss, operands: list[Tensor], seconds: float) -> tuple[float, flo
         start = time.perf_counter()
         each()
         first_calls.append(time.perf_counter() - start)
-    stock, patched = best_seconds(steps, seconds, "cpu")
+    stock, patched = best_seconds(steps, seconds, operands[0].device.type)
     return stock / patched, first_calls[1] / first_calls[0]
 
 
@@ -99,19 +101,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", action="store_true", help="time single row and matrix ops instead")
     parser.add_argument("--eager", action="store_true", help="compile nothing")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--grow", type=int, default=1, help="multiplies the batches, which are the sizes over 1,000")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1, help="time spent on each cell")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    print(f"{describe_machine('cpu')}; float32\n")
+    print(f"{describe_machine(options.device)}; float32\n")
     print("| step | eager | compiled | time to compile |\n| --- | ---: | ---: | ---: |")
     rows = []
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         if not options.eager:  # the first compilation also imports Inductor and precompiles its header
-            step(torch.compile(lambda x: x.cos().sum()), [torch.ones(64, requires_grad=True)], contextlib.nullcontext)
+            ones = torch.ones(64, device=options.device, requires_grad=True)
+            step(torch.compile(lambda x: x.cos().sum()), [ones], contextlib.nullcontext)
         for name, (loss, shapes) in (ROW_AND_MATRIX_OPS if options.rows else STEPS).items():
-            operands = [torch.randn(shape, requires_grad=True) for shape in shapes]
+            grown = [[size * options.grow if size > 1000 else size for size in shape] for shape in shapes]
+            operands = [torch.randn(shape, device=options.device, requires_grad=True) for shape in grown]
             row = [race(loss, operands, options.seconds)[0]]
             if not options.eager and loss is not gradient_penalty:
                 torch.compiler.reset()

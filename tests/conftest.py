@@ -11,6 +11,15 @@ GPUS = ["cuda"] if _build_info.CUDA and torch.cuda.is_available() else []
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test over 2^31 elements, which takes 14 GB")
+    parser.addoption(
+        "--fail-aloud", action="store_true", help="print each failure at once, for a run that may be cut off"
+    )
+
+
+def pytest_exception_interact(node, call):
+    if node.config.getoption("--fail-aloud"):
+        reason = " ".join(call.excinfo.exconly().split())[:300]
+        node.config.get_terminal_writer().line(f"\nFAILED {node.nodeid}: {reason}")
 
 
 def pytest_pycollect_makeitem(obj):

@@ -1,9 +1,15 @@
 // What the ops ask of a back end.
 #pragma once
 
-#include "kernels/matrices/plan.h"
 #include "kernels/pointwise/plan.h"
-#include "kernels/rows/plan.h"
+
+// Only declared, so that a change to them does not compile the elementwise kernels again.
+namespace gradops::kernels::rows {
+struct RowPlan;
+}
+namespace gradops::kernels::matrices {
+struct MatrixPlan;
+}
 
 namespace gradops::backends {
 

@@ -1,6 +1,8 @@
 // Small tools on numbers: polynomials, classification, and exact work on exponents.
 #pragma once
 
+#include <type_traits>
+
 #include "number.h"
 
 namespace gradops::math {
@@ -18,6 +20,19 @@ template <class V, class... Rest> GRADOPS_INLINE V polynomial(V x, double c0, Re
     return fma(polynomial(x, rest...), x, c0);
   } else {
     return polynomial(x, rest...) * x + c0;
+  }
+}
+
+// Whether V may use a GPU's estimates. They leave a half type's activations bound by memory.
+template <class V> constexpr bool kEstimates = V::is_for_halves && requires { &V::R::estimate_exp2; };
+
+// a / b for a b from 2^-126 to 2^126.
+template <class V> GRADOPS_INLINE V moderate_quotient(std::type_identity_t<V> a, V b) {
+  if constexpr (kEstimates<V>) {
+    b.r[0] = V::R::estimate_reciprocal(b.r[0]);
+    return a * b;
+  } else {
+    return a / b;
   }
 }
 

@@ -17,16 +17,14 @@ template <class V> GRADOPS_INLINE Scaled<V> gaussian(V a, double rate) {
   return exp_scaled(exact_product(-rate * a, a));
 }
 
-// The normal distribution's tail over exp(-a^2 / 2), for finite a >= 0.
-template <class V> GRADOPS_INLINE V scaled_normal_tail(V a) {
-  const V u = 1 / (a + 4);
-  return u * fitted::scaled_normal_tail(fma(u, -8, 1));
-}
+// The normal distribution's tail over exp(-a^2 / 2), for finite a >= 0. The fit is in u = 1 / (a + 4).
+template <class V> GRADOPS_INLINE V scaled_normal_tail_at(V u) { return u * fitted::scaled_normal_tail(fma(u, -8, 1)); }
+template <class V> GRADOPS_INLINE V scaled_normal_tail(V a) { return scaled_normal_tail_at(1 / (a + 4)); }
 
 // gelu'(-a) over exp(-a^2 / 2), up to where that underflows. The root is a factor, so nothing cancels near it.
 template <class V> GRADOPS_INLINE V scaled_gelu_slope(V a) {
   const Wide<V> root = wide_constant<V>(kGeluTurn, kGeluTurnRest);
-  return ((root.high - a) + root.low) * fitted::gelu_slope_ratio(1 - 8 / (a + 4));
+  return ((root.high - a) + root.low) * fitted::gelu_slope_ratio(1 - moderate_quotient(8, a + 4));
 }
 
 // erfinv(x) / x and erfinv'(x) (1 - x^2) are smooth in w = -log(1 - x^2) in the centre, and in sqrt(w) in the tails

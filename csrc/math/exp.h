@@ -31,7 +31,13 @@ template <class V> GRADOPS_INLINE V exp_reduced(V r) { return fma(fma(fitted::ex
 // exp(x). The caller keeps |x| within about kExpLimit.
 template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(V x) {
   const auto [n, r] = reduce_by_ln2(x);
-  return {exp_reduced(r), n};
+  if constexpr (kEstimates<V>) {
+    V fraction;
+    fraction.r[0] = V::R::estimate_exp2(fma(x, kLog2E, -n).r[0]);
+    return {fraction, n};
+  } else {
+    return {exp_reduced(r), n};
+  }
 }
 
 // exp multiplies the relative error of its argument by |x|, so an argument that was computed must be wide.
@@ -108,6 +114,6 @@ template <class V> GRADOPS_INLINE Scaled<V> exp2_scaled(V x) {
 }
 
 // The logistic function of x, given e = exp(-|x|).
-template <class V> GRADOPS_INLINE V logistic(V x, V e) { return select(x < 0, e, 1) / (1 + e); }
+template <class V> GRADOPS_INLINE V logistic(V x, V e) { return moderate_quotient(select(x < 0, e, 1), 1 + e); }
 
 }  // namespace gradops::math

@@ -22,13 +22,13 @@ template <class V> GRADOPS_INLINE SinhCosh<V> sinh_cosh(V x) {
 
 template <class V> GRADOPS_INLINE V tanh(V x) {
   const V t = expm1_moderate(2 * min(V(20), abs(x)));  // tanh(20) rounds to 1
-  return flip_sign(t / (t + 2), x);
+  return flip_sign(moderate_quotient(t, t + 2), x);
 }
 
 // 4 e / (1 + e)^2 with e = exp(-2 |x|). The 4 comes before the scaling, because e is subnormal before the result is.
 template <class V> GRADOPS_INLINE V sech_squared(V x) {
   const V four_e = decay(x + x).times(4);
-  return four_e / fma(four_e, fma(four_e, 1.0 / 16, 0.5), 1);
+  return moderate_quotient(four_e, fma(four_e, fma(four_e, 1.0 / 16, 0.5), 1));
 }
 
 // log(1 + t^2 / (2 + 2 t)) for t = expm1(|x|). From where exp(-2 |x|) is under half an ulp, it is |x| - ln 2.

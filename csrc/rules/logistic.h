@@ -10,7 +10,7 @@ namespace gradops::rules {
 struct Sigmoid {
   static constexpr Info info{.name = "sigmoid", .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::logistic(x, math::decay(x).value()); }
-  GRADOPS_FORMULA V slope_from_decay(V e) { return e / fma(e, e + 2, 1); }
+  GRADOPS_FORMULA V slope_from_decay(V e) { return math::moderate_quotient(e, fma(e, e + 2, 1)); }
   GRADOPS_FORMULA V slope(V x) { return slope_from_decay(math::decay(x).value()); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(-abs(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Tanh>(0.5 * x) * slope_of<Sigmoid>(x); }
@@ -89,13 +89,14 @@ struct Mish {
     const V near = math::clamp(x, -math::kExpLimit<V>, kLinearFrom);
     const auto growth = math::exp_scaled(near);
     const V e = growth.value();
-    return select(x > kLinearFrom, x, growth.times(near * ((e + 2) / fma(e, e + 2, 2))));
+    return select(x > kLinearFrom, x, growth.times(near * math::moderate_quotient(e + 2, fma(e, e + 2, 2))));
   }
   GRADOPS_FORMULA V slope(V x) {
     const V near = math::clamp(x, -math::kExpLimit<V>, kLinearFrom);
     const auto growth = math::exp_scaled(near);
     const V e = growth.value(), divisor = fma(e, e + 2, 2);
-    return select(x > kLinearFrom, 1, growth.times(fma(e + 2, divisor, near * fma(e, 4, 4)) / (divisor * divisor)));
+    return select(x > kLinearFrom, 1,
+                  growth.times(math::moderate_quotient(fma(e + 2, divisor, near * fma(e, 4, 4)), divisor * divisor)));
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where(x < -2, Far(1 + x) * math::far_exp(x)); }
   // sech(softplus)^2 sigmoid (2 + x (1 - sigmoid - 2 sigmoid tanh(softplus))). The small factor comes in as its
@@ -114,12 +115,12 @@ struct Silu {
   GRADOPS_FORMULA V value(V x) {
     const V a = min(V(math::kExpLimit<V>), abs(x));
     const auto fall = math::exp_of_negative(-a);
-    return copysign(max(V(0), x) - fall.times(a / (1 + fall.value())), x);
+    return copysign(max(V(0), x) - fall.times(math::moderate_quotient(a, 1 + fall.value())), x);
   }
   GRADOPS_FORMULA V slope(V x) {
     const V a = min(V(math::kExpLimit<V>), abs(x));
     const auto fall = math::exp_of_negative(-a);
-    const V e = fall.value(), mirrored = fall.times((1 - a + e) / fma(e, e + 2, 1));
+    const V e = fall.value(), mirrored = fall.times(math::moderate_quotient(1 - a + e, fma(e, e + 2, 1)));
     return select(x < 0, mirrored, 1 - mirrored);
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return Mish::far_slope(x); }

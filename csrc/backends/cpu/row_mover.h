@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/tiles.h"
+#include "kernels/rows/plan.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 

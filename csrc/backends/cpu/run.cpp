@@ -4,6 +4,8 @@
 #include <ATen/Parallel.h>
 
 #include "backends/cpu/summing.h"
+#include "kernels/matrices/plan.h"
+#include "kernels/rows/plan.h"
 
 namespace gradops::backends::cpu {
 namespace {

@@ -33,23 +33,20 @@ template <class T> GRADOPS_INLINE T* shared_memory() {
   return reinterpret_cast<T*>(GRADOPS_ON_GPU(intptr_t, shared_bytes));
 }
 
-GRADOPS_INLINE unsigned lanes_of(int team) { return ~0u >> (kWarp - team) << (thread_index() & (kWarp - team)); }
-
-// All threads of the team or the block must make the same call.
-GRADOPS_INLINE void sync_team([[maybe_unused]] int team) { GRADOPS_ON_GPU(void, __syncwarp(lanes_of(team))); }
+// All threads of the warp or the block must make the same call. Masks for parts of a warp would make its teams take
+// turns.
+GRADOPS_INLINE void sync_warp() { GRADOPS_ON_GPU(void, __syncwarp()); }
 GRADOPS_INLINE void sync_block() { GRADOPS_ON_GPU(void, __syncthreads()); }
-GRADOPS_INLINE bool any_in_team([[maybe_unused]] bool x, [[maybe_unused]] int team) {
-  return GRADOPS_ON_GPU(bool, __any_sync(lanes_of(team), x));
-}
+GRADOPS_INLINE unsigned lanes_where([[maybe_unused]] bool x) { return GRADOPS_ON_GPU(unsigned, __ballot_sync(~0u, x)); }
+GRADOPS_INLINE bool any_in_warp([[maybe_unused]] bool x) { return GRADOPS_ON_GPU(bool, __any_sync(~0u, x)); }
 GRADOPS_INLINE bool any_in_block([[maybe_unused]] bool x) { return GRADOPS_ON_GPU(bool, __syncthreads_or(x)); }
-// The x of that member of the team, or of the one whose number differs from this thread's in those bits.
+// The x of that member of this thread's team, or of the lane whose number differs from this one's in those bits.
 template <class T>
 GRADOPS_INLINE T shuffle([[maybe_unused]] T x, [[maybe_unused]] int member, [[maybe_unused]] int team) {
-  return GRADOPS_ON_GPU(T, __shfl_sync(lanes_of(team), x, member, team));
+  return GRADOPS_ON_GPU(T, __shfl_sync(~0u, x, member, team));
 }
-template <class T>
-GRADOPS_INLINE T shuffle_xor([[maybe_unused]] T x, [[maybe_unused]] int bits, [[maybe_unused]] int team) {
-  return GRADOPS_ON_GPU(T, __shfl_xor_sync(lanes_of(team), x, bits));
+template <class T> GRADOPS_INLINE T shuffle_xor([[maybe_unused]] T x, [[maybe_unused]] int bits) {
+  return GRADOPS_ON_GPU(T, __shfl_xor_sync(~0u, x, bits));
 }
 
 // All traffic with global memory goes through these two, so that the simulator can count it.

@@ -22,14 +22,15 @@ struct Thread {
   Place place;
   Fiber* fiber = nullptr;  // from its start to its end
   bool waits = false;
-  int group = 0, source = 0;
+  int source = 0;
   uint64_t value = 0, result = 0;
   Site site;
   std::vector<std::pair<uint64_t, std::pair<uintptr_t, size_t>>> accesses;  // by site
 };
 
 bool is_same(const Site& a, const Site& b) {
-  return a.line() == b.line() && a.column() == b.column() && std::strcmp(a.file_name(), b.file_name()) == 0;
+  return a.line() == b.line() && a.column() == b.column() &&
+         (a.file_name() == b.file_name() || std::strcmp(a.file_name(), b.file_name()) == 0);
 }
 
 std::string describe(const char* reason, const Site& site) {
@@ -55,7 +56,7 @@ int64_t count_sectors(std::span<const Thread> warp) {
 class Scheduler {
  public:
   void run(const Kernel& kernel, const cuda::Grid& grid, const void* argument) {
-    kernel_ = &kernel, argument_ = argument;
+    kernel_ = &kernel, argument_ = argument, is_cooperative_ = grid.is_cooperative;
     std::vector<unsigned> blocks(grid.blocks);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::ranges::shuffle(blocks, random_);
@@ -64,14 +65,15 @@ class Scheduler {
       run_blocks(grid, std::span(blocks).subspan(first, together));
   }
 
-  uint64_t meet(int group, uint64_t value, int source, Site site) {
+  uint64_t meet(Group group, uint64_t value, int source, Site site) {
+    if (group == Group::kGrid && !is_cooperative_) fail("only a cooperative grid can wait for all its blocks", site);
     Thread& self = *current_;
-    const size_t size = group == kWholeGrid ? threads_.size() : group == kWholeBlock ? self.place.block_threads : group;
-    if (group > 0 && (group > kWarp || !std::has_single_bit(size) || source >= group))
-      fail("no such team or member", site);
+    const size_t size = group == Group::kWarp    ? kWarp
+                        : group == Group::kBlock ? self.place.block_threads
+                                                 : threads_.size();
     const size_t index = &self - threads_.data(), first = index - index % size;
-    self.waits = true, self.group = group, self.value = value, self.source = source, self.site = site;
-    int& arrived = arrivals_[first * kKindsOfGroup + (group < 0 ? kKindsOfGroup + group : std::countr_zero(size))];
+    self.waits = true, self.value = value, self.source = source, self.site = site;
+    int& arrived = arrivals_[first + static_cast<int>(group)];
     if (static_cast<size_t>(++arrived) == size) {
       arrived = 0;
       release(std::span(threads_).subspan(first, size), site);
@@ -93,8 +95,6 @@ class Scheduler {
   std::vector<Launch>* launches = nullptr;  // while they are counted
 
  private:
-  static constexpr int kKindsOfGroup = 8;  // six sizes of teams, the block and the grid
-
   void run_blocks(const cuda::Grid& grid, std::span<const unsigned> blocks) {
     std::vector<std::vector<char>> shared;  // all NaN, and with no spare byte to hide from the sanitizer
     threads_.clear();
@@ -104,7 +104,7 @@ class Scheduler {
       for (unsigned thread = 0; thread < count; ++thread)
         threads_.push_back({{thread, block, count, memory, launches != nullptr}});
     }
-    arrivals_.assign(threads_.size() * kKindsOfGroup, 0);
+    arrivals_.assign(threads_.size(), 0);
     for (Thread& thread : threads_) ready_.push_back(&thread);
     while (!ready_.empty() && failure_.empty()) {
       std::swap(ready_[random_() % ready_.size()], ready_.back());
@@ -151,10 +151,11 @@ class Scheduler {
 
   const Kernel* kernel_;
   const void* argument_;
+  bool is_cooperative_;
   std::vector<Thread> threads_;
   std::vector<Thread*> ready_;
   Thread* current_;
-  std::vector<int> arrivals_;
+  std::vector<int> arrivals_;  // of each group, at its first thread plus its kind
   std::vector<std::unique_ptr<Fiber>> fibers_;
   std::vector<Fiber*> idle_;
   std::minstd_rand random_;
@@ -190,9 +191,7 @@ std::vector<Launch> count_launches(const std::function<void()>& work) {
   return launches;
 }
 
-uint64_t meet(int group, uint64_t value, int source, Site site) {
-  return group == 1 ? value : scheduler.meet(group, value, source, site);
-}
+uint64_t meet(Group group, uint64_t value, int source, Site site) { return scheduler.meet(group, value, source, site); }
 void count_access(const void* address, size_t bytes, Site site) { scheduler.count_access(address, bytes, site); }
 void fail(const char* reason, Site site) { scheduler.fail(reason, site); }
 

@@ -4,7 +4,7 @@
 //   load_integers(k, first, count, to)              entries of an int32 vector, and likewise store_integers;
 //   rows(k), columns(k), has(k)                     its size, and whether the call has that operand;
 //   option(k)                                       the call's k-th option as a double;
-//   for_rare_path()                                 a copy for code that only some matrices reach.
+//   for_rare_path()                                 a copy for code that is not inlined.
 // size.h says how it may write to its matrices.
 // An algorithm that treats the columns of some operands one by one may name those with the bits of kByColumns. Back
 // ends then share the columns of a wide matrix among lanes and threads, and only one of them has the other outputs.

@@ -78,16 +78,23 @@ template <class V, class S, class Columns = S> struct Matrix {
 
   // The zero rule, for a whole matrix: only the lanes whose gradient was not zero keep their result.
   GRADOPS_INLINE void keep(typename V::Mask lanes) {
-    if (all(lanes)) return;
+    if (!n.holds_for_some(~lanes)) return;
     fill([&](int i, int j) { return select(lanes, (*this)(i, j), 0); });
   }
 
   // Swaps row k with the row, at or below it, whose number counted from 1 is `pivot`.
   GRADOPS_INLINE void swap_rows(int k, V pivot) {
-    if (all(pivot == k + 1)) return;
-    for (int i = k + 1; i < n; ++i) {
+    if (!n.holds_for_some(pivot != k + 1)) return;
+    if constexpr (S::kIsShared) {  // shared memory takes an index that is no constant
+      const int i = pivot.uniform() > k && pivot.uniform() <= n ? static_cast<int>(pivot.uniform()) - 1 : k;
+      for (const int j : n.share(0, columns)) {
+        const V upper = (*this)(k, j);
+        (*this)(k, j) = (*this)(i, j), (*this)(i, j) = upper;
+      }
+    }
+    for (int i = k + 1; i < n && !S::kIsShared; ++i) {
       const auto chosen = pivot == i + 1;
-      if (!any(chosen)) continue;
+      if (!n.holds_for_some(chosen)) continue;
       for (const int j : n.share(0, columns)) {
         const V upper = (*this)(k, j), lower = (*this)(i, j);
         (*this)(k, j) = select(chosen, lower, upper);

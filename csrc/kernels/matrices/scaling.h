@@ -49,7 +49,7 @@ template <class V, class S> struct Scaling {
       rows.add(in_row), columns.add(in_column);
     }
     lanes = candidates & ~(rows.are_level() & columns.are_moderate());
-    if (!any(lanes)) return false;
+    if (!a.n.holds_for_some(lanes)) return false;
     for (const int i : a.n.share(0, a.n)) {
       const V size = select(rows.are_even(), rows.most, of_row[i]);  // even rows keep the pivots that they had
       of_row[i] = select(size == 0, 0, exponent_of(size));
@@ -66,7 +66,7 @@ template <class V, class S> struct Scaling {
       total = total + of_row[k] + of_column[k];
     }
     a.fill([&](int i, int j) { return math::scale_far(a(i, j), -of_row[i] - of_column[j]); });
-    return any(lanes);
+    return a.n.holds_for_some(lanes);
   }
 
   // b <- 2^-after solve(2^-before b). On the way, each column's range is centred on 1.

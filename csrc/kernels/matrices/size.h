@@ -3,6 +3,7 @@
 //   in a loop over share(begin, end)   whose steps the members divide. No step may touch what another writes;
 //   with set(place, value)             which one member does for all.
 // anywhere(mask) is the or of what the members found in their steps.
+// The matrices in the lanes of a register, or in a warp, go together. So it branches only on holds_for_some(mask).
 #pragma once
 
 #include "kernels/matrices/plan.h"
@@ -41,6 +42,7 @@ template <int kCapacity_> struct Size {
   GRADOPS_INLINE Range share(int begin, int end) const { return {begin, end, 1}; }
   template <class V> GRADOPS_INLINE void set(V& place, V value) const { place = value; }
   template <class Mask> GRADOPS_INLINE Mask anywhere(Mask mask) const { return mask; }
+  template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any(mask); }
 
   // From one row of a matrix to the next.
   GRADOPS_INLINE static int pitch(int columns) { return columns; }

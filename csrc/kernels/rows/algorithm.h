@@ -10,6 +10,7 @@
 
 #include "kernels/registry.h"
 #include "kernels/rows/folds.h"
+#include "kernels/rows/plan.h"
 
 #define GRADOPS_ROW_ALGORITHM template <class V, class Io> GRADOPS_INLINE static void
 

@@ -1,10 +1,11 @@
 // The two ways to fold a row into a number.
 #pragma once
 
-#include "kernels/rows/plan.h"
 #include "math/wide.h"
 
 namespace gradops::kernels::rows {
+
+constexpr int kMostValues = 3;
 
 template <class V, int N> struct Values {
   static_assert(N <= kMostValues);

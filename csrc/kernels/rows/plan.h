@@ -6,8 +6,6 @@
 
 namespace gradops::kernels::rows {
 
-constexpr int kMostValues = 3;  // of a fold
-
 // The places of the operands in a plan: the input rows, the inputs with one number a row, and the outputs of both
 // kinds.
 constexpr int kMostRows = 3, kMostNumbers = 3, kMostResults = 2;

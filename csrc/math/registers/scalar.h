@@ -25,6 +25,23 @@ template <class T> struct Register {
   GRADOPS_INLINE static T splat(T x) { return x; }
   GRADOPS_INLINE static T fma(T a, T b, T c) { return ::fma(a, b, c); }
   GRADOPS_INLINE static T sqrt(T x) { return ::sqrt(x); }
+  // A GPU estimates these to 2 ulp of a float in one instruction, for a normal x and a normal result.
+  GRADOPS_INLINE static T estimate_reciprocal(T x) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
+  }
+  GRADOPS_INLINE static T estimate_exp2(T x) {
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return ::exp2f(x);
+#endif
+  }
   GRADOPS_INLINE static T floor(T x) { return ::floor(x); }
   GRADOPS_INLINE static T round(T x) { return ::rint(x); }
   GRADOPS_INLINE static T min(T a, T b) { return a < b ? a : b; }

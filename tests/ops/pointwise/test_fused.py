@@ -100,7 +100,7 @@ def test_the_gradient_of_a_broadcast_operand_is_an_accurate_sum(target, name, sh
     got = threads(1)(value_and_gradients)(op, operands, grad)
     assert_same(threads(3)(value_and_gradients)(op, operands, grad), got)
     wide = value_and_gradients(op.in_torch, [x.double() for x in operands], grad.double())
-    ulps = 16 if dtype == torch.float64 or target == "cuda" else 4 if dtype == torch.float32 else 1
+    ulps = 16 if dtype == torch.float64 else 4 if dtype == torch.float32 else 1
     torch.testing.assert_close([y.double() for y in got[1:]], wide[1:], rtol=ulps * torch.finfo(dtype).eps, atol=1e-7)
 
 

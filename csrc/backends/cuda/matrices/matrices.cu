@@ -20,8 +20,8 @@ struct MatrixWork {
   int64_t parts, columns_of_part;
 };
 
-// `kIsAlone`: the team cannot count on the rest of its warp. A team past the last matrix reads that one.
-template <class T, bool kIsAlone = false> struct MatrixTeam {
+// The Io of kernels/matrices/algorithm.h. A team past the last matrix only keeps the others company.
+template <class T> struct MatrixTeam {
   using V = math::Number<T>;
 
   const MatrixWork& work;
@@ -39,7 +39,7 @@ template <class T, bool kIsAlone = false> struct MatrixTeam {
            (first_column == 0 || is_cut(operand) || operand < work.plan.input_count);
   }
   GRADOPS_INLINE double option(int k) const { return work.plan.options[k]; }
-  GRADOPS_INLINE MatrixTeam<T, true> for_rare_path() const { return {work, matrix, first_column}; }
+  GRADOPS_INLINE MatrixTeam for_rare_path() const { return *this; }
 
   template <class To> GRADOPS_INLINE void load(int operand, Block block, To&& to) const {
     move<true, T>(operand, block, to);
@@ -71,18 +71,12 @@ template <class T, bool kIsAlone = false> struct MatrixTeam {
   // To or from the array that starts at `first` in shared memory. The other teams of the warp have theirs alike.
   template <bool kLoads, class Element>
   GRADOPS_INLINE void move_shared(int operand, Block block, int first, int pitch) const {
-    const int before = kIsAlone ? 0 : thread_index() % kWarp >> work.team_bits,
-              teams = kIsAlone ? 1 : kWarp >> work.team_bits;
+    const int before = thread_index() % kWarp >> work.team_bits, teams = kWarp >> work.team_bits;
     const int64_t left = work.plan.count - (matrix - before);
-    Blocks blocks{left < teams ? left < 0 ? 0 : static_cast<int>(left) : teams,
-                  block.rows,
-                  block.columns,
-                  {},
-                  first - before * work.room,
-                  work.room,
-                  pitch};
+    const int count = left < teams ? static_cast<int>(left) : teams;
+    Blocks blocks{count, block.rows, block.columns, {}, first - before * work.room, work.room, pitch};
     Element* data = locate<Element>(operand, matrix - before, block, blocks.in_global);
-    move_blocks<kLoads, T>(data, blocks, kIsAlone ? team() : kWarp);
+    move_blocks<kLoads, T>(data, blocks);
   }
 
   template <bool kLoads, class Element, int kCount>
@@ -94,7 +88,7 @@ template <class T, bool kIsAlone = false> struct MatrixTeam {
   template <bool kLoads, class Element>
   GRADOPS_INLINE void move(int operand, Block block, std::conditional_t<kLoads, V*, const V*> entries) const {
     const int count = block.rows * block.columns;
-    if (!kIsAlone && count > 1) {
+    if (count > 1) {
       const int first = thread_index() * work.room;
       V* const own = shared_memory<V>() + first;
       if constexpr (kLoads) move_shared<true, Element>(operand, block, first, block.columns);

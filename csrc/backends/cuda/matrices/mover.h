@@ -29,8 +29,7 @@ struct SmallDivisor {
   unsigned divisor, multiplier;
 };
 
-template <bool kLoads, class T, class Element>
-GRADOPS_OUTLINE void move_blocks(Element* data, Blocks blocks, int lanes) {
+template <bool kLoads, class T, class Element> GRADOPS_OUTLINE void move_blocks(Element* data, Blocks blocks) {
   constexpr int kInFlight = 4;
   const unsigned entries = blocks.rows * blocks.columns, count = blocks.matrices * entries;
   if (count == 0) return;
@@ -39,14 +38,14 @@ GRADOPS_OUTLINE void move_blocks(Element* data, Blocks blocks, int lanes) {
   const int64_t to_line = by_rows ? blocks.in_global.row : blocks.in_global.column,
                 to_entry = by_rows ? blocks.in_global.column : blocks.in_global.row;
   const int to_shared_line = by_rows ? blocks.pitch : 1, to_shared_entry = by_rows ? 1 : blocks.pitch;
-  sync_team(lanes);
+  sync_warp();
   GRADOPS_NO_UNROLL
-  for (unsigned first = thread_index() & (lanes - 1); first < count; first += kInFlight * lanes) {
+  for (unsigned first = thread_index() % kWarp; first < count; first += kInFlight * kWarp) {
     [[maybe_unused]] Element loaded[kInFlight];
     T* shared[kInFlight] = {};
     GRADOPS_UNROLL
     for (int k = 0; k < kInFlight; ++k) {
-      unsigned entry = first + k * lanes;
+      unsigned entry = first + k * kWarp;
       if (entry >= count) break;
       const unsigned matrix = of_matrix.take_from(entry), line = of_line.take_from(entry);
       Element* global = data + (matrix * blocks.in_global.matrix + line * to_line + entry * to_entry);
@@ -56,10 +55,10 @@ GRADOPS_OUTLINE void move_blocks(Element* data, Blocks blocks, int lanes) {
     }
     GRADOPS_UNROLL
     for (int k = 0; k < kInFlight; ++k) {
-      if (kLoads && first + k * lanes < count) *shared[k] = static_cast<T>(loaded[k]);
+      if (kLoads && first + k * kWarp < count) *shared[k] = static_cast<T>(loaded[k]);
     }
   }
-  sync_team(lanes);
+  sync_warp();
 }
 
 }  // namespace gradops::backends::cuda::GRADOPS_PLATFORM

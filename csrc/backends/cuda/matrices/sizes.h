@@ -1,5 +1,5 @@
 // The two ways in which a GPU holds a matrix: in one thread's registers, or in shared memory for a team of threads.
-// kernels/matrices/size.h says what a size offers.
+// The matrices of a warp never branch apart. kernels/matrices/size.h says what a size offers.
 #pragma once
 
 #include "backends/cuda/platform.h"
@@ -10,6 +10,7 @@ namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 // Every index must be a constant, so these take only operands with one column or with n.
 template <int kSize> struct ThreadSize : matrices::Size<kSize> {
   GRADOPS_INLINE ThreadSize columns_of_run(int64_t) const { return *this; }
+  template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any_in_warp(any(mask)); }
   GRADOPS_INLINE ThreadSize for_rare_path() const { return *this; }
 };
 
@@ -31,7 +32,7 @@ class TeamSize {
   template <class V, int> struct Array {
     GRADOPS_INLINE Array(TeamSize n, int count) : arena(n.arena_), first(arena->top) {
       require((arena->top += count) <= arena->end, "the algorithm holds more matrices than its kMatrices");
-      sync_team(n.team_);  // a slower member may still read the array that was here
+      sync_warp();  // a slower member may still read the array that was here
     }
     GRADOPS_INLINE ~Array() { arena->top = first; }
     Array(const Array&) = delete;
@@ -42,21 +43,19 @@ class TeamSize {
   };
 
   // The members meet before and after the loop.
-  struct Share {
-    GRADOPS_INLINE Share(matrices::Range range, int team) : range(range), team(team) { sync_team(team); }
-    GRADOPS_INLINE ~Share() { sync_team(team); }
-    GRADOPS_INLINE auto begin() const { return range.begin(); }
-    GRADOPS_INLINE auto end() const { return range.end(); }
-
-    const matrices::Range range;
-    const int team;
+  struct Share : matrices::Range {
+    GRADOPS_INLINE explicit Share(Range range) : Range(range) { sync_warp(); }
+    GRADOPS_INLINE ~Share() { sync_warp(); }
   };
-  GRADOPS_INLINE Share share(int begin, int end) const { return {{begin + member(), end, team_}, team_}; }
+  GRADOPS_INLINE Share share(int begin, int end) const { return Share({begin + member(), end, team_}); }
 
   template <class V> GRADOPS_INLINE void set(V& place, V value) const {
     for ([[maybe_unused]] const int once : share(0, 1)) place = value;
   }
-  template <class Mask> GRADOPS_INLINE Mask anywhere(Mask mask) const { return {{any_in_team(any(mask), team_)}}; }
+  template <class Mask> GRADOPS_INLINE Mask anywhere(Mask mask) const {
+    return {{lanes_where(any(mask)) >> (thread_index() & (kWarp - team_)) << (kWarp - team_) != 0}};
+  }
+  template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any_in_warp(any(mask)); }
 
   // With an odd pitch, the entries of a column lie in different banks.
   GRADOPS_INLINE static int pitch(int columns) { return columns | 1; }

@@ -1,5 +1,5 @@
 // One kernel runs any program. All threads take the same step, so they never branch apart on it. A thread keeps its
-// slots in shared memory. No other thread reads them, so it waits at no barrier.
+// slots in shared memory. No other thread reads them, so the steps need no barrier.
 #include <algorithm>
 
 #include "all_rules.h"
@@ -13,9 +13,8 @@ using pointwise::Program;
 // Its slots are numbered without gaps: the inputs, the outputs and the temporaries that it has.
 struct ProgramWork {
   PointwiseWork pointwise;
-  int input_count, output_count;
+  int input_count, output_count, slots;
   Program program;
-  AnyNumber constants[Program::kMostConstants];
 };
 static_assert(sizeof(ProgramWork) <= 4096, "the limit of a kernel's arguments before CUDA 12.1");
 
@@ -70,18 +69,27 @@ template <Precision kPrecision> struct ProgramThread {
     return shared_memory<Slot>()[number * block_threads() + thread_index()];
   }
 
+  // The block's threads share the constants, which follow their slots.
+  GRADOPS_INLINE static Slot& constant(const ProgramWork& work, int k) {
+    return shared_memory<Slot>()[work.slots * block_threads() + k];
+  }
+
   GRADOPS_INLINE static Quad<T> value_of(const ProgramWork& work, int number) {
+    const Slot* place =
+        number < Program::kFirstConstant ? &slot(number) : &constant(work, number - Program::kFirstConstant);
     Quad<T> quad;
-    if (number < Program::kFirstConstant) {
-      Slot(slot(number)).unpack(quad.at);
-    } else {
-      for (T& x : quad.at) x = work.constants[number - Program::kFirstConstant].as<T>();
-    }
+    Slot(*place).unpack(quad.at);
     return quad;
   }
 
   GRADOPS_INLINE static void run(const ProgramWork& work) {
     const Operands& operands = work.pointwise.operands;
+    static_assert(Program::kMostConstants <= kWarp);
+    if (const int k = thread_index(); k < work.program.constant_count) {
+      const T x = static_cast<T>(work.program.constants[k]);
+      constant(work, k) = Slot::of(Quad<T>{{x, x, x, x}}.at);
+    }
+    sync_block();
     with_own_quad(work.pointwise, [&](const Offsets& offsets, int count) {
       LoadedQuad<T> loaded[Program::kMostInputs];
       GRADOPS_UNROLL
@@ -114,25 +122,23 @@ template <Precision kPrecision> struct ProgramThread {
 
 template <class Thread>
 void start_program(const PointwisePlan& plan, const PointwiseWork& piece, const Stream& stream) {
-  ProgramWork work{piece, plan.input_count, plan.output_count, *plan.program};
-  int slots = plan.input_count + plan.output_count;
+  ProgramWork work{piece, plan.input_count, plan.output_count, plan.input_count + plan.output_count, *plan.program};
   const auto renumber = [&](uint8_t& slot) {
     if (slot >= Program::kFirstConstant) return;
     if (slot >= Program::kFirstTemporary) slot -= Program::kMostOutputs - plan.output_count;
     if (slot >= Program::kFirstOutput) slot -= Program::kMostInputs - plan.input_count;
-    slots = std::max(slots, slot + 1);
+    work.slots = std::max(work.slots, slot + 1);
   };
   for (int s = 0; s < work.program.step_count; ++s) {
     std::ranges::for_each(work.program.steps[s].inputs, renumber);
     renumber(work.program.steps[s].output);
   }
-  for (int k = 0; k < work.program.constant_count; ++k) {
-    work.constants[k] = in_precision(plan.precision, work.program.constants[k]);
-  }
-  const int bytes = slots * sizeof(typename Thread::Slot);
+  const auto bytes_for = [&](int threads) {
+    return static_cast<int>((threads * work.slots + work.program.constant_count) * sizeof(typename Thread::Slot));
+  };
   int threads = Thread::kMostThreads;
-  while (threads * bytes > kPlainSharedBytes) threads /= 2;
-  start<Thread>(work, {divide_up(piece.walk.count, threads), threads, threads * bytes}, stream);
+  while (bytes_for(threads) > kPlainSharedBytes) threads /= 2;
+  start<Thread>(work, {divide_up(piece.walk.count, threads), threads, bytes_for(threads)}, stream);
 }
 
 void launch_program(const PointwisePlan& plan, const Stream& stream) {

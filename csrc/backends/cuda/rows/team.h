@@ -22,8 +22,8 @@ template <class T, bool kIsWhole> class RowTeam {
     Result result = filled<Result>(Op::kIdentity);
     const bool is_wanted = any(mask) && is_real();
     if constexpr (kIsWhole) {
-      const bool has_segments = work_.width > kSegment;  // if not, the team needs nothing of the others
-      if (!(has_segments ? any_in_block(is_wanted) : is_wanted)) return result;
+      const bool has_segments = work_.width > kSegment;  // if not, a warp needs nothing of the others
+      if (!(has_segments ? any_in_block(is_wanted) : any_in_warp(is_wanted))) return result;
       result = fold_chunk<Op>(f, work_.width, has_segments);
     } else if (any_in_block(is_wanted)) {
       GrowingTree<Op, V> trees[Result::kCount];

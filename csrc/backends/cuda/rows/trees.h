@@ -27,7 +27,7 @@ template <class Op, class V> GRADOPS_INLINE V join_lanes(V x, int lanes) {
   for (int distance = 1; distance < kWarp; distance *= 2) {
     if (distance >= lanes) break;
     V other;
-    other.r[0] = shuffle_xor(x.r[0], distance, lanes);
+    other.r[0] = shuffle_xor(x.r[0], distance);
     x = Op::combine(x, other);
   }
   return x;

@@ -6,6 +6,8 @@
 
 #include "backends/backend.h"
 #include "backends/cuda/grid.h"
+#include "kernels/rows/folds.h"
+#include "kernels/rows/plan.h"
 
 namespace gradops::backends::cuda {
 

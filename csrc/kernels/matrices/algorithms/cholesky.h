@@ -28,8 +28,8 @@ struct Cholesky {
       }
     }
     io.store(1, whole, a.at);
-    if (any(info != 0) && io.option(1) == 0) {  // an overflow may end in NaN too, and is always a failure
-      io.for_rare_path().load(0, whole, a.at);
+    if (n.holds_for_some(info != 0) && io.option(1) == 0) {  // an overflow may end in NaN too, and is always a failure
+      io.load(0, whole, a.at);
       for (int i = 0; i < n; ++i) {
         for (int j = 0; j <= i; ++j) info = select(a(i, j) == a(i, j), info, 0);
       }

@@ -109,7 +109,7 @@ GRADOPS_OUTLINE void finish_again_scaled(S n, Io io, typename V::Mask suspects) 
 // other lanes get the same bits again.
 template <class Algorithm, class V, class S, class Io>
 GRADOPS_INLINE void correct(S n, Io& io, typename V::Mask suspects) {
-  if (!any(suspects)) [[likely]]
+  if (!n.holds_for_some(suspects)) [[likely]]
     return;
   finish_again_scaled<Algorithm, V>(n.for_rare_path(), io.for_rare_path(), suspects);
 }

@@ -1,10 +1,12 @@
 """PyTorch's CUDA conventions. The other files cover the kernels' results, on a GPU and in the simulator."""
 
+import re
+
 import linalg_table
 import pytest
 import reduction_table
 import torch
-from helpers import assert_same, value_and_gradients
+from helpers import assert_runs, assert_same, value_and_gradients
 from op_table import FLOAT_TYPES
 from torch.utils._python_dispatch import TorchDispatchMode
 from truth import hard_points
@@ -51,7 +53,10 @@ def test_same_bits_as_the_cpu(target, op, dtype):
         _C.use_instruction_set("avx2")
         expected = value_and_gradients(op, [view(x) for x in operands])
         _C.use_instruction_set(name)
-        assert_same([y.cpu() for y in value_and_gradients(op, [view(x.to(target)) for x in operands])], expected)
+        got = [y.cpu() for y in value_and_gradients(op, [view(x.to(target)) for x in operands])]
+        if dtype.itemsize == 2 and "cuda" in (target, name[:4]):  # a GPU's estimates may round to the neighbour
+            got = [torch.where(y.nextafter(x) == x, x, y) for y, x in zip(got, expected, strict=True)]
+        assert_same(got, expected)
 
 
 def test_no_synchronisation(gpu, op):
@@ -139,3 +144,13 @@ def test_a_device_that_is_not_the_current_one(gpu):
     x = torch.rand(1000)
     assert_same(gradops.tanh(x.to("cuda:1")).cpu(), gradops.tanh(x.to("cuda:0")).cpu())
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="needs a CUDA torch, and no GPU")
+def test_a_build_without_a_gpu_serves_every_gpu_of_torch(pytestconfig):
+    script = (pytestconfig.rootpath / "setup.py").read_text().split('ARCHITECTURE_FLAGS = """')[1].split('"""')[0]
+    flags = assert_runs(f"import os, torch{script}", TORCH_CUDA_ARCH_LIST="")
+    built = [int(number) for number in re.findall(r"code=sm_(\d+)", flags)]
+    for gpu in map(int, re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags())):
+        assert gpu < 70 or any(number // 10 == gpu // 10 and number <= gpu for number in built), (gpu, flags)
+    assert f"code=compute_{max(built)}" in flags

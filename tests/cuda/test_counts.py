@@ -1,0 +1,83 @@
+"""The launches and the memory traffic of the CUDA kernels, as the simulator counts them."""
+
+import re
+
+import linalg_table
+import pytest
+import reduction_table
+import torch
+from cuda_table import CASES, HAS_SIMULATOR, SECTOR, distinct_bytes, simulator
+from helpers import ran_on_gradops, value_and_gradients
+from op_table import STOCK_OPS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import gradops
+from gradops import _C
+
+pytestmark = pytest.mark.skipif(not HAS_SIMULATOR, reason="gradops was built without the CUDA simulator")
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_launches_and_sectors(case):
+    launches, traffic, _, _ = case.count()
+    assert len(launches) == case.launches
+    assert 1 <= traffic <= case.traffic
+
+
+@pytest.mark.parametrize(("batch", "n", "columns"), [(1, 16, 4096), (1, 3, 4096), (4, 8, 1000), (128, 16, 1)])
+def test_few_matrices_fill_the_gpu(batch, n, columns):
+    a, b = torch.randn(batch, n, n), torch.randn(batch, n, columns)
+    with simulator():
+        (launch,) = _C.count_simulated_launches(lambda: gradops.linalg.solve_ex(a, b))
+    assert launch.blocks * launch.threads >= 2048
+
+
+class TorchTraffic(TorchDispatchMode):
+    """The least that torch's own ops take: one launch each, which moves each of its tensors once."""
+
+    launches = bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.namespace == "aten" and not function.is_view and "empty" not in function.name():
+            tensors = [x for x in tree_leaves([args, result]) if torch.is_tensor(x) and x.numel() > 1]
+            self.launches += bool(tensors)
+            self.bytes += distinct_bytes(tensors)
+            if re.search("inv|solve|cholesky|det", function.name()):  # cuSOLVER and cuBLAS work on a copy
+                self.launches += 1
+                self.bytes += 2 * args[0].nbytes
+        return result
+
+
+def cost_of(step):
+    with simulator(), TorchTraffic() as traffic:
+        launches = _C.count_simulated_launches(step)
+    return traffic.launches + len(launches), traffic.bytes + SECTOR * sum(launch.sectors for launch in launches)
+
+
+ROUTED = [
+    *((op, lambda op: op.operands((64, 64))) for op in STOCK_OPS),
+    *((case, lambda case: case.random((64, 256))) for case in reduction_table.CASES if case.options.get("dim") == -1),
+    *(
+        (case, lambda case: case.operands(8, (64,)))
+        for case in linalg_table.CASES
+        if case.batched and "dim" not in case.options
+    ),
+]
+
+
+@pytest.mark.parametrize(("case", "make_operands"), ROUTED, ids=[str(case) for case, _ in ROUTED])
+def test_the_patch_moves_no_more_bytes_in_no_more_launches(case, make_operands):
+    operands = [x.float().requires_grad_() for x in make_operands(case)]
+    with gradops.patch():
+        if not ran_on_gradops(value := case.in_torch(*operands)):
+            pytest.skip("the patch leaves it to torch")
+    grad = torch.rand_like(value)
+    for step in [
+        lambda: value_and_gradients(case.in_torch, operands, grad),
+        torch.no_grad()(lambda: case.in_torch(*operands)),
+    ]:
+        (stock_launches, stock_bytes), (launches, moved) = cost_of(step), cost_of(gradops.patch()(step))
+        assert launches <= stock_launches
+        assert moved <= 1.02 * stock_bytes  # only ours are counted in whole sectors, even for one number a row
