@@ -5,6 +5,7 @@ torch has no angle_between, so that races the usual acos of cosine_similarity.
 
 import argparse
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,6 +18,9 @@ SHAPES = [((2**20, 3), 1), ((2**16, 32), 1), ((4096, 768), 1), ((2, 2**21), 1), 
 
 def usual_angle(u: Tensor, v: Tensor, dim: int) -> Tensor:
     return torch.cosine_similarity(u, v, dim).acos()
+
+
+USUAL: dict[str, Callable[..., Tensor]] = {"angle_between": usual_angle, "logcumsumexp": torch.logcumsumexp}
 
 
 def main() -> None:
@@ -39,7 +43,7 @@ def main() -> None:
     for name in reduction_table.NAMES:
         for shape, dim in shapes:
             case = reduction_table.Case(name, {"dim": dim})
-            stock = partial(usual_angle, dim=dim) if name == "angle_between" else case.in_torch
+            stock = partial(USUAL[name], dim=dim) if name in USUAL else case.in_torch
             operands = case.random(shape, getattr(torch, options.dtype), options.device)
             steps = [training_step(function, operands) for function in (stock, case)]
             theirs, ours = best_seconds(steps, options.seconds, options.device)

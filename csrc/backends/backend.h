@@ -7,6 +7,9 @@
 namespace gradops::kernels::rows {
 struct RowPlan;
 }
+namespace gradops::kernels::pairs {
+struct PairPlan;
+}
 namespace gradops::kernels::matrices {
 struct MatrixPlan;
 }
@@ -18,6 +21,7 @@ namespace rows = kernels::rows;
 namespace matrices = kernels::matrices;
 using kernels::Type, kernels::kTypeOf, kernels::size_of, kernels::with_element;
 using kernels::matrices::MatrixPlan;
+using kernels::pairs::PairPlan;
 using kernels::pointwise::Input, kernels::pointwise::PointwisePlan, kernels::pointwise::RuleKernels;
 using kernels::rows::RowPlan;
 
@@ -26,6 +30,7 @@ struct HostBackend {
   void (*run_pointwise)(const PointwisePlan&);
   void (*run_matrices)(const MatrixPlan&);
   void (*run_rows)(const RowPlan&);
+  void (*run_pairs)(const PairPlan&);
 };
 
 }  // namespace gradops::backends

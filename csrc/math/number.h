@@ -2,6 +2,8 @@
 // up to four SIMD registers of them on the CPU, where independent registers hide each other's latency.
 #pragma once
 
+#include <math.h>
+
 #include "config.h"
 #include "format.h"
 #include GRADOPS_TARGET_HEADER
@@ -105,7 +107,13 @@ template <class T, int K = kRegistersPerNumber, bool kForHalves = false> struct 
   // These two return b if either is NaN. Write min(limit, x) to let a NaN pass.
   GRADOPS_INLINE friend N min(N a, N b) { GRADOPS_RETURN_EACH(N, R::min(a.r[k], b.r[k])); }
   GRADOPS_INLINE friend N max(N a, N b) { GRADOPS_RETURN_EACH(N, R::max(a.r[k], b.r[k])); }
-  GRADOPS_INLINE friend N abs(N a) { return from_bits(a.bits() & ~sign_mask); }
+  GRADOPS_INLINE friend N abs(N a) {
+    if constexpr (lanes == 1) {  // free on a GPU, unlike the mask
+      GRADOPS_RETURN_EACH(N, ::fabs(a.r[k]));
+    } else {
+      return from_bits(a.bits() & ~sign_mask);
+    }
+  }
   GRADOPS_INLINE friend Mask sign_bit(N a) { GRADOPS_RETURN_EACH(Mask, R::sign_bit(a.r[k])); }
   // a, negated where b has its sign bit set.
   GRADOPS_INLINE friend N flip_sign(N a, N b) { return from_bits(a.bits() ^ (b.bits() & sign_mask)); }

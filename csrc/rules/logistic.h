@@ -131,6 +131,39 @@ struct Silu {
   }
 };
 
-using logistic = Family<Sigmoid, LogSigmoid, SharpSigmoid, Softplus, Softsign, Mish, Silu>;
+// (1 - target) softplus(x) + weight target softplus(-x). A term whose factor is 0 is 0 at an infinite x too.
+struct LogitLoss {
+  static constexpr Info info{.name = "_logit_loss",
+                             .operands = {"x", "target", "weight"},
+                             .reads = {kAll, Reads(kX | kZ), kBoth},
+                             .has_half_kernels = false};
+  GRADOPS_FORMULA V times(V factor, V x) { return select((factor == 0) & (x == x), 0, factor * x); }
+  GRADOPS_FORMULA V value(V x, V target, V weight) {
+    const V of_no = 1 - target, of_yes = weight * target;
+    return fma(of_no + of_yes, math::log1p_unit(math::decay(x).value()), times(select(x < 0, of_yes, of_no), abs(x)));
+  }
+  GRADOPS_FORMULA ThreePartials<V> slope(V x, V target, V weight) {
+    const V e = math::decay(x).value(), bend = math::log1p_unit(e);
+    return {fma(1 - target, select(x < 0, e, 1), -weight * target * select(x < 0, 1, e)) / (1 + e),
+            fma(weight - 1, bend, times(select(x < 0, weight, 1), -x)), times(target, bend + max(V(0), -x))};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V x, V target, V weight)
+    requires(kOperand == 0)
+  {
+    return only_where(((x > 20) & (target == 1)) | ((x < -20) & (weight * target == 0)),
+                      Far(select(x < 0, 1 - target, -weight)) * math::far_exp(-abs(x)));
+  }
+  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E x, E target, E weight) {
+    const E no = value_of<Sigmoid>(-x);
+    return {(1 - target + weight * target) * slope_of<Sigmoid>(x),
+            -value_of<Sigmoid>(x) - weight * no,
+            -target * no,
+            0,
+            -value_of<LogSigmoid>(x),
+            0};
+  }
+};
+
+using logistic = Family<Sigmoid, LogSigmoid, SharpSigmoid, Softplus, Softsign, Mish, Silu, LogitLoss>;
 
 }  // namespace gradops::rules

@@ -45,6 +45,7 @@ from gradops._ops.arithmetic import (
 )
 from gradops._ops.backward import add_backwards as _add_backwards
 from gradops._ops.log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
+from gradops._ops.losses import binary_cross_entropy_with_logits, cross_entropy
 from gradops._ops.powers import (
     cbrt,
     exp,
@@ -63,7 +64,17 @@ from gradops._ops.powers import (
     sqrt_with_gradeps,
     square,
 )
-from gradops._ops.reductions import angle_between, logsumexp, norm, normalize
+from gradops._ops.reductions import (
+    angle_between,
+    cdist,
+    cosine_similarity,
+    log_softmax,
+    logcumsumexp,
+    logsumexp,
+    norm,
+    normalize,
+    softmax,
+)
 from gradops._ops.special import (
     digamma,
     erf,
@@ -139,14 +150,18 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "binary_cross_entropy_with_logits",
     "bitwise_left_shift",
     "bitwise_right_shift",
     "cbrt",
+    "cdist",
     "clamp",
     "clip",
     "copysign",
     "cos",
     "cosh",
+    "cosine_similarity",
+    "cross_entropy",
     "deg2rad",
     "degrees",
     "digamma",
@@ -177,7 +192,9 @@ __all__ = [
     "log_cosh",
     "log_ndtr",
     "log_sigmoid",
+    "log_softmax",
     "logaddexp",
+    "logcumsumexp",
     "logit",
     "logsumexp",
     "mish",
@@ -204,6 +221,7 @@ __all__ = [
     "sinc",
     "sinh",
     "smooth_l1",
+    "softmax",
     "softplus",
     "softrelu",
     "softsign",

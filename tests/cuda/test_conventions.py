@@ -82,7 +82,7 @@ def test_graph_capture(gpu, op):
     assert_same(results, value_and_gradients(op, operands))
 
 
-PRIMITIVE_CASES = pytest.mark.parametrize("case", linalg_table.CASES + reduction_table.CASES, ids=str)
+PRIMITIVE_CASES = pytest.mark.parametrize("case", linalg_table.CASES + reduction_table.ALL_CASES, ids=str)
 CHECKS_INFO = ("inv", "inverse", "solve", "gesv", "cholesky", "potrf")
 
 

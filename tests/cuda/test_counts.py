@@ -56,13 +56,14 @@ def cost_of(step):
     return traffic.launches + len(launches), traffic.bytes + SECTOR * sum(launch.sectors for launch in launches)
 
 
+ROW_CASES = [reduction_table.Case(name, {"dim": -1}) for name in reduction_table.NAMES if name != "logcumsumexp"]
 ROUTED = [
     *((op, lambda op: op.operands((64, 64))) for op in STOCK_OPS),
-    *((case, lambda case: case.random((64, 256))) for case in reduction_table.CASES if case.options.get("dim") == -1),
+    *((case, lambda case: case.random((64, 256))) for case in ROW_CASES),
     *(
         (case, lambda case: case.operands(8, (64,)))
         for case in linalg_table.CASES
-        if case.batched and "dim" not in case.options
+        if case.batched and case.options.get("dim") != -2
     ),
 ]
 

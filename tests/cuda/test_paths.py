@@ -101,8 +101,10 @@ def test_a_row_has_the_same_bits_however_it_is_shared(run, name, count, length, 
     case = reduction_table.Case(name, {"dim": -1})
     operands = case.random((count, length), dtype)
     grad = torch.randn_like(case(*operands))
+    grad = grad.abs() if name == "logcumsumexp" else grad  # its sums would cancel
+    ulps = 16 + (dtype == torch.float64) * length**0.5  # there the reference has the error of its plain sums
     got = run(step_of(case), grad, *operands)
-    assert_near(got, step_of(case.in_torch)(*(x.double() for x in [grad, *operands])), ulps=16)
+    assert_near(got, step_of(case.in_torch)(*(x.double() for x in [grad, *operands])), ulps)
     assert_same(run(step_of(case), grad, *(x.T.contiguous().T for x in operands)), got)
     assert_same(run(step_of(case), grad[-1], *(x[-1] for x in operands)), [y[-1] for y in got])
 

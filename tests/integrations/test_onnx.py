@@ -75,6 +75,9 @@ def test_tails_numbers_integers_and_other_spellings():
 def test_rows_and_matrices_of_any_batch_size():
     def model(x, y):
         rows = [gradops.norm(x), gradops.norm(x, -1), gradops.normalize(x * (y[..., :1] > 0)), gradops.logsumexp(x, 1)]
+        rows += [gradops.softmax(x), gradops.log_softmax(x, 1), gradops.logcumsumexp(x, 1), gradops.cdist(x, y)]
+        rows += [gradops.cosine_similarity(x, y), gradops.binary_cross_entropy_with_logits(x, y.sigmoid())]
+        rows += [gradops.cross_entropy(x.flatten(1), y.flatten(1).argmax(1))]
         matrices = [linalg.det(x), *linalg.slogdet(x), linalg.trace(x), linalg.tril(x), linalg.triu(x, 1)]
         return [*rows, gradops.angle_between(x, y), *matrices, linalg.cross(x, y[0]), linalg.diag(x[0])]
 

@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.parametrize("case", linalg_table.CASES + reduction_table.CASES, ids=str)
+pytestmark = pytest.mark.parametrize("case", linalg_table.CASES + reduction_table.ALL_CASES, ids=str)
 
 
 @pytest.mark.parametrize("n", [1, 3, 5, 17])
@@ -111,10 +111,12 @@ def test_compiles_once_for_all_batches(device, case):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(case, backend=counter, fullgraph=True, dynamic=True)
+    counts = []  # a float among the arguments makes Dynamo start its first compilation again
     for n, batch in [(4, 7), (5, 40)]:
         operands = case.operands(n, (batch,), device=device)
         torch.testing.assert_close(value_and_gradients(compiled, operands), value_and_gradients(case, operands))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    assert counts[1] == counts[0] > 0
 
 
 def test_export(tmp_path, case):

@@ -26,7 +26,7 @@ def test_ops_functions_and_rows_match():
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("gradops::")
     }
-    rows = {op.name for op in OPS} | set(ALIASES) | {case.name for case in reduction_table.CASES}
+    rows = {op.name for op in OPS} | set(ALIASES) | {case.name for case in reduction_table.ALL_CASES}
     expected = rows | {f"{name}_backward" for name in rows}
     assert {name for name in names if not name.startswith("_")} == expected | set(gradops.linalg.__all__) | set(
         gradops.inplace.__all__

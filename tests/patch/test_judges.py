@@ -27,6 +27,7 @@ ROUTED = """
     diag tril triu trace cross linalg.cross linalg.inv linalg.inv_ex linalg.solve linalg.solve_ex cholesky
     linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet
     logsumexp norm linalg.norm linalg.vector_norm linalg.matrix_norm
+    softmax log_softmax softmin logcumsumexp cosine_similarity cdist cross_entropy binary_cross_entropy_with_logits
     tanhshrink local_response_norm gaussian_nll_loss multilabel_soft_margin_loss normalize
 """
 # gradops has no rounding modes or other norms, builds diag of torch's ops, and leaves low thresholds to torch.
@@ -110,7 +111,9 @@ def test_every_type_is_kept(info):
                         got = info.op(sample.input, *sample.args, **sample.kwargs)
                 for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
                     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-                if not any(map(is_float, tree_leaves([sample.input, sample.args, sample.kwargs]))):
+                if not sample.kwargs.get("dtype") and not any(
+                    map(is_float, tree_leaves([sample.input, sample.args, sample.kwargs]))
+                ):
                     assert_same(got, expected)
 
 
@@ -172,6 +175,10 @@ def test_strides_aliasing_and_saved_memory_are_those_of_torch(info, dtype):
             except (RuntimeError, TypeError):
                 continue
             *got, saved = outcome(function, arguments, gradops.patch())
+            if info.name == "cdist":  # torch's is a view of its own temporary
+                expected[1] = [False]
+            if info.name.endswith(".cross_entropy") and "weight" in sample.kwargs:  # one weight for each label
+                allowed += sample.args[0].numel() * dtype.itemsize
             assert got == expected, sample
             assert saved <= allowed, sample
 

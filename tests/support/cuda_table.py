@@ -122,6 +122,9 @@ ROWS = [
     Case("normalize, rows of 768, backward", lambda: gradients(gradops.normalize, rand(256, 768))),
     Case("logsumexp, rows of 8,191", lambda: call(gradops.logsumexp, rand(32, 8191), dim=1)),
     Case("logsumexp, rows of 8,191, backward", lambda: gradients(partial(gradops.logsumexp, dim=1), rand(32, 8191))),
+    Case("softmax, rows of 1,024", lambda: call(gradops.softmax, rand(128, 1024))),
+    Case("softmax, rows of 1,024, backward", lambda: gradients(gradops.softmax, rand(128, 1024))),
+    Case("logcumsumexp, rows of 1,024", lambda: call(gradops.logcumsumexp, rand(128, 1024), dim=1)),
     Case("logsumexp, rows of 50,257", lambda: call(gradops.logsumexp, rand(16, 50257), dim=1), traffic=2.1),
 ]
 MATRICES = [

@@ -28,6 +28,12 @@ OPS = {
     "normalize": RowOp(lambda x, dim=-1: F.normalize(x, dim=dim), [{}, {"dim": -2}]),
     "logsumexp": RowOp(torch.logsumexp, [{"dim": -1}, {"dim": (-2, -1), "keepdim": True}]),
     "angle_between": RowOp(stock_angle, [{}, {"dim": -2}], operands=2),
+    "softmax": RowOp(lambda x, dim=-1: x.softmax(dim), [{}, {"dim": -2}]),
+    "log_softmax": RowOp(lambda x, dim=-1: x.log_softmax(dim), [{}, {"dim": -2}]),
+    "logcumsumexp": RowOp(lambda x, dim: x.exp().cumsum(dim).log(), [{"dim": -1}, {"dim": -2}]),
+    "cosine_similarity": RowOp(
+        lambda u, v, dim=-1: F.cosine_similarity(u, v, dim, eps=0), [{}, {"dim": -2}], operands=2
+    ),
 }
 
 
@@ -63,3 +69,34 @@ class Case:
 
 CASES = [Case(name, options) for name, op in OPS.items() for options in op.calls]
 NAMES = list(OPS)
+
+
+def stock_distances(x, y):
+    return (x.unsqueeze(-2) - y.unsqueeze(-3)).square().sum(-1).sqrt()
+
+
+def stock_with_logits(x, target, reduction):
+    """torch's own op lacks some nestings of the modes."""
+    return (1 - target) * x.exp().log1p() + target * (-x).exp().log1p()
+
+
+@dataclass(frozen=True)
+class PairCase(Case):
+    """An op of two tensors that takes no `dim`."""
+
+    def in_torch(self, *operands):
+        stock = {"cdist": stock_distances, "cross_entropy": F.cross_entropy}.get(self.name, stock_with_logits)
+        return stock(*operands, **self.options)
+
+    def operands(self, n, batch=(), dtype=torch.float64, device="cpu", grad=False):
+        x, y = torch.randn(2, *batch, n + 1, n + 2, dtype=torch.float64)
+        y = y[..., :n, :].contiguous() if self.name == "cdist" else y.sigmoid()
+        return [z.to(device, dtype).clone().requires_grad_(grad) for z in (x, y)]
+
+
+ALL_CASES = [
+    *CASES,
+    PairCase("cdist"),
+    PairCase("cross_entropy", {"reduction": "none"}),
+    PairCase("binary_cross_entropy_with_logits", {"reduction": "none"}),
+]

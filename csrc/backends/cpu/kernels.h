@@ -60,11 +60,6 @@ struct Sums {
   void (*sum_rows)(const float* terms, double* sums, int64_t rows, int64_t length);
 };
 
-// Up to this length a reduction gives each row a lane, even if that takes transposing them.
-constexpr int64_t kShortRow = 128;
-// A long row is summed in segments of this length, which threads may share.
-constexpr int64_t kSegment = 16384;
-
 struct RowSchedule {
   bool along;  // the lanes hold neighbouring elements of one long row
   // Calls task(context, i) for each i under `count`, on many threads. Null if the threads share the rows instead.
@@ -77,6 +72,7 @@ struct RowSchedule {
   GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                \
   void run_matrices(const MatrixPlan&, int64_t begin, int64_t end);              \
   void run_rows(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end); \
+  void run_pairs(const PairPlan&, int64_t begin, int64_t end);                   \
   extern const RowCopies kRowCopies;                                             \
   extern const Sums kSums;                                                       \
   extern const HalfConversions kFloat16, kBFloat16;                              \

@@ -1,6 +1,7 @@
 // Moves rows of any strides and float type to and from contiguous registers' worth of T.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "backends/cpu/kernels.h"
@@ -40,7 +41,12 @@ template <class T> class RowMover {
 
   // The input that has one number a row, in the plan's type or an integer one.
   GRADOPS_INLINE void load_numbers(int place, T* lanes) const {
-    plan_.operands[place].type == plan_.type ? load(place, 0, 1, lanes) : load_other_numbers(place, lanes);
+    const rows::RowOperand& operand = plan_.operands[place];
+    if (along_ && operand.type == kTypeOf<T>) {
+      std::fill_n(lanes, kLanes, reinterpret_cast<const T*>(operand.data)[plan_.offset(place, row_)]);
+      return;
+    }
+    operand.type == plan_.type ? load(place, 0, 1, lanes) : load_other_numbers(place, lanes);
   }
 
   GRADOPS_OUTLINE void store(int place, int64_t first, int count, T* buffer) const {
@@ -57,8 +63,13 @@ template <class T> class RowMover {
     const Type type = plan_.operands[place].type;
     with_element<uint16_t, uint16_t>(type, [&]<class Element>(Element*) {
       const auto* data = reinterpret_cast<const Element*>(plan_.operands[place].data);
+      if (along_ || evenly_spaced_ >= kLanes) {
+        const int64_t first = plan_.offset(place, row_), step = along_ ? 0 : plan_.operands[place].inner_stride;
+        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = static_cast<T>(data[first + lane * step]);
+        return;
+      }
       for (int lane = 0; lane < kLanes; ++lane)
-        lanes[lane] = static_cast<T>(data[plan_.offset(place, row_ + (along_ || lane >= left_ ? 0 : lane))]);
+        lanes[lane] = static_cast<T>(data[plan_.offset(place, row_ + (lane < left_ ? lane : 0))]);
     });
   }
 

@@ -1,46 +1,82 @@
-// The one loop of the row ops. Compiled once for each instruction set.
+// The loop of the row ops, beside that of tiny_rows.h. Compiled once for each instruction set.
 //
 // The order of a row's additions depends on its length alone, so no stride and no count of threads changes a bit. A
-// short row is one chain of terms. In a long one, element i joins chain i mod kLanes. Each chain is summed kDepth terms
+// short row is one chain of terms. In a long one, element i joins chain i mod kLanes. Each chain is summed kChain terms
 // at a time into a compensated total; a tree joins the chains of a segment; and the segments' sums are compensated too.
 #include <memory>
+#include <utility>
 
-#include "backends/cpu/row_mover.h"
+#include "backends/cpu/row_lengths.h"
+#include "backends/cpu/tiny_rows.h"
 #include "kernels/rows/launch.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 namespace {
-
-using rows::Values;
 
 template <class T> class RowLanes {
  public:
   using V = math::Number<T, 1>;
   static constexpr int kLanes = V::lanes;
 
-  RowLanes(const RowPlan& plan, const RowSchedule& schedule, int64_t row, int64_t left)
-      : plan_(plan),
+  RowLanes(const RowPlan& plan, const RowSchedule& schedule, int64_t row, int64_t left, std::unique_ptr<T[]>& scratch)
+      : scratch_(scratch),
+        plan_(plan),
         schedule_(schedule),
         mover_(plan, schedule.along, row, left),
         steps_(schedule.along ? (plan.length + kLanes - 1) / kLanes : plan.length),
-        segment_steps_(schedule.along ? kSegment / kLanes : kSegment) {
-    if (is_tiny()) stage(staged_, 0, static_cast<int>(steps_));
-  }
+        segment_steps_(schedule.along ? kSegment / kLanes : kSegment) {}
 
   template <class Op, class F> GRADOPS_INLINE auto fold(typename V::Mask wanted, F f) {
-    auto total = filled<rows::ValuesOf<V, F>>(Op::kIdentity);
-    if (!any(wanted)) return total;
-    if (!is_tiny()) return fold_segments<Op>(f);
-    for (int i = 0; i < steps_; ++i) combine<Op>(total, staged_.apply(f, i));
-    return total;
+    return any(wanted) ? fold_segments<Op>(f) : filled<rows::ValuesOf<V, F>>(Op::kIdentity);
   }
 
   template <class F> GRADOPS_INLINE void map(F f) {
-    if (is_tiny()) return map_steps(f, staged_, 0, static_cast<int>(steps_));
-    map_segments(f);
+    for_all_parts([&](const Staged& staged, int64_t first, int count)
+                      __attribute__((always_inline)) { map_steps(f, staged, first, count); });
+  }
+
+  template <class F> GRADOPS_INLINE auto keep(F f) {
+    if (!scratch_) scratch_.reset(new T[steps_ * kLanes]);
+    const auto keep_steps = [&](const Staged& staged, int64_t first, int count) __attribute__((always_inline)) {
+      const Steps steps = steps_of(staged);
+      const F own = f;
+      T* const to = scratch_.get() + first * kLanes;
+      // While it computes, the next row of x arrives, and this row of the second input and of the output.
+      const T *next = steps.from[0] + plan_.operands[rows::kFirstRow].inner_stride * schedule_.along,
+              *output = mover_.in_place(rows::kFirstOutput, first, count);
+      for (int i = 0; i < count; ++i) {
+        __builtin_prefetch(next + i * kLanes, 0, 2);
+        __builtin_prefetch(steps.from[1] + i * kLanes, 0, 2);
+        __builtin_prefetch((output ? output : to) + i * kLanes, 1, 2);
+        steps.apply(own, i).store(to + i * kLanes);
+      }
+    };
+    for_all_parts(keep_steps);
+    kept_ = scratch_.get();
+    return [](rows::Entry<V> entry) { return entry.kept; };
+  }
+
+  // Each lane goes through a row of its own.
+  template <bool kBackwards, class Leaf, class Finish> GRADOPS_INLINE void scan(Leaf leaf, Finish finish) {
+    using Run = std::invoke_result_t<Leaf, rows::Entry<V>>;
+    rows::Prefix<Run, 5> before;
+    Run chain = Run::empty();
+    int length = 0;
+    const auto next = [&](rows::Entry<V> entry) __attribute__((always_inline)) {
+      if (length++ == rows::kScanChain) before.add(std::exchange(chain, Run::empty())), length = 1;
+      chain = join(chain, leaf(entry));
+      return finish(join(before.total, chain), entry);
+    };
+    for (int64_t done = 0; done < steps_; done += kMostSteps) {
+      const int count = static_cast<int>(std::min<int64_t>(steps_ - done, kMostSteps));
+      const int64_t first = kBackwards ? steps_ - done - count : done;
+      stage(staged_, first, count);
+      map_steps<kBackwards>(next, staged_, first, count);
+    }
   }
 
   double option(int k) const { return plan_.options[k]; }
+  int64_t length() const { return plan_.length; }
   Type type() const { return plan_.type; }
 
   GRADOPS_INLINE V number(int k) const {
@@ -57,21 +93,45 @@ template <class T> class RowLanes {
   }
 
  private:
-  static constexpr int kDepth = 16, kMostSteps = RowMover<T>::kMostSteps;
-  static_assert(kMostSteps % (kDepth * kLanes) == 0 && kMostSteps >= kShortRow);
+  static constexpr int kMostSteps = RowMover<T>::kMostSteps;
+  static_assert(kMostSteps % (kChain * kLanes) == 0);
 
   // Some steps of the input rows. A row that fits is moved once for all folds.
   struct Staged {
     int64_t first = -1;
     const T* from[rows::kMostRows];
     alignas(64) T buffers[rows::kMostRows][kMostSteps * kLanes];
-
-    template <class F> GRADOPS_INLINE auto apply(F f, int step) const {
-      return rows::apply_to_elements<V>(f, [&](int k) { return V::load(from[k] + step * kLanes); });
-    }
   };
 
-  bool is_tiny() const { return plan_.length <= kDepth; }
+  // Those of the elements of each step.
+  struct Indices {
+    V first;
+    T step;
+    GRADOPS_INLINE V at(int i) const { return fma(V(static_cast<T>(i)), step, first); }
+  };
+  GRADOPS_INLINE Indices indices_from(int64_t first) const {
+    const V start = static_cast<T>(first);
+    return schedule_.along ? Indices{fma(start, kLanes, V::load(kLaneNumbers<T>)), kLanes} : Indices{start, 1};
+  }
+
+  // Where the operands of some steps are. The stores cannot alias a copy of this.
+  struct Steps {
+    const T* from[rows::kMostRows];
+    const T* kept;
+    Indices indices;
+
+    template <class F> GRADOPS_INLINE auto apply(F f, int step) const {
+      return rows::apply_to_elements<V>(f, [&](int k) {
+        return k == rows::kIndex ? indices.at(step) : V::load((k == rows::kKept ? kept : from[k]) + step * kLanes);
+      });
+    }
+  };
+  // Until something is kept, any memory will do for what nobody reads.
+  GRADOPS_INLINE Steps steps_of(const Staged& staged) const {
+    return {{staged.from[0], staged.from[1], staged.from[2]},
+            kept_ ? kept_ + staged.first * kLanes : staged.from[0],
+            indices_from(staged.first)};
+  }
 
   GRADOPS_INLINE void stage(Staged& staged, int64_t first, int count) const {
     if (staged.first == first) return;
@@ -84,18 +144,6 @@ template <class T> class RowLanes {
         staged.from[k] = staged.buffers[k];
       }
     }
-  }
-
-  template <class Result> GRADOPS_INLINE static Result filled(double x) {
-    Result result;
-#pragma GCC unroll 3
-    for (int k = 0; k < Result::kCount; ++k) result.at[k] = x;
-    return result;
-  }
-
-  template <class Op, int N> GRADOPS_INLINE static void combine(Values<V, N>& total, const Values<V, N>& terms) {
-#pragma GCC unroll 3
-    for (int k = 0; k < N; ++k) total.at[k] = Op::combine(total.at[k], terms.at[k]);
   }
 
   // Calls visit(first, count) for each part of a segment, once that is staged.
@@ -137,26 +185,27 @@ template <class T> class RowLanes {
   template <class Op, class F>
   GRADOPS_OUTLINE __attribute__((flatten)) auto fold_segment(F f, int64_t segment, Staged& staged) const {
     using Result = rows::ValuesOf<V, F>;
-    const int chains = schedule_.along || plan_.length <= kShortRow ? 1 : kLanes;  // along a row, each lane is one
+    const int chains = schedule_.along || is_short(plan_.length) ? 1 : kLanes;  // along a row, each lane is one
     math::Wide<V> totals[Result::kCount][kLanes];
     for (auto& of_value : totals) {
       for (int chain = 0; chain < chains; ++chain) of_value[chain] = {Op::kIdentity, 0};
     }
     for_each_part(segment, staged, [&](int64_t first, int count) {
+      const Steps steps = steps_of(staged);
       const int ragged = schedule_.along && first + count == steps_ ? count - 1 : -1;
-      for (int block = 0; block < count; block += kDepth * chains) {
-        const int end = block + kDepth * chains < count ? block + kDepth * chains : count;
+      for (int block = 0; block < count; block += kChain * chains) {
+        const int end = block + kChain * chains < count ? block + kChain * chains : count;
         for (int chain = 0; chain < chains; ++chain) {
           Result part = filled<Result>(Op::kIdentity);
           for (int i = block + chain; i < end; i += chains) {
-            Result terms = staged.apply(f, i);
+            Result terms = steps.apply(f, i);
             if (i == ragged) [[unlikely]] {
-#pragma GCC unroll 3
+#pragma GCC unroll 4
               for (V& term : terms.at) term = select(real_lanes_of_last_step(), term, Op::kIdentity);
             }
             combine<Op>(part, terms);
           }
-#pragma GCC unroll 3
+#pragma GCC unroll 4
           for (int k = 0; k < Result::kCount; ++k) totals[k][chain] = Op::add(totals[k][chain], part.at[k]);
         }
       }
@@ -167,13 +216,11 @@ template <class T> class RowLanes {
   }
 
   GRADOPS_INLINE typename V::Mask real_lanes_of_last_step() const {
-    static constexpr T kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return V::load(kIndices) < static_cast<double>(plan_.length - (steps_ - 1) * kLanes);
+    return V::load(kLaneNumbers<T>) < static_cast<double>(plan_.length - (steps_ - 1) * kLanes);
   }
 
   template <class Op> GRADOPS_OUTLINE V join_chains(const math::Wide<V>* totals, int chains) const {
-    if (schedule_.along)
-      return join_lanes<Op, kLanes / 2>(Op::result(totals[0]), std::make_integer_sequence<int, kLanes>{});
+    if (schedule_.along) return join_lanes<Op>(Op::result(totals[0]));
     V sums[kLanes];
     sums[0] = Op::result(totals[0]);
     for (int chain = 1; chain < chains; ++chain) sums[chain] = Op::result(totals[chain]);
@@ -183,27 +230,16 @@ template <class T> class RowLanes {
     return sums[0];
   }
 
-  // The same tree, which leaves its result in every lane.
-  template <class Op, int kHalf, int... kLane>
-  GRADOPS_INLINE static V join_lanes(V x, std::integer_sequence<int, kLane...> lanes) {
-    V other;
-    other.r[0] = __builtin_shufflevector(x.r[0], x.r[0], (kLane ^ kHalf)...);
-    if constexpr (kHalf == 1) {
-      return Op::combine(x, other);
-    } else {
-      return join_lanes<Op, kHalf / 2>(Op::combine(x, other), lanes);
-    }
-  }
-
-  template <class F> GRADOPS_OUTLINE void map_segments(F f) {
-    const auto map_segment = [&](int64_t segment, Staged& staged) __attribute__((noinline, flatten)) {
-      for_each_part(segment, staged, [&](int64_t first, int count) { map_steps(f, staged, first, count); });
+  template <class Visit> GRADOPS_INLINE void for_all_parts(Visit visit) {
+    const auto visit_segment = [&](int64_t segment, Staged& staged) __attribute__((noinline, flatten)) {
+      for_each_part(segment, staged, [&](int64_t first, int count) { visit(staged, first, count); });
     };
-    if (schedule_.share) return share_segments(map_segment);
-    for (int64_t segment = 0; segment < segments(); ++segment) map_segment(segment, staged_);
+    if (schedule_.share) return share_segments(visit_segment);
+    for (int64_t segment = 0; segment < segments(); ++segment) visit_segment(segment, staged_);
   }
 
-  template <class F> GRADOPS_INLINE void map_steps(F f, const Staged& staged, int64_t first, int count) const {
+  template <bool kBackwards = false, class F>
+  GRADOPS_INLINE void map_steps(F f, const Staged& staged, int64_t first, int count) const {
     constexpr int outputs = rows::ValuesOf<V, F>::kCount;
     alignas(64) T buffers[outputs][kMostSteps * kLanes];
     T* to[outputs];
@@ -211,11 +247,12 @@ template <class T> class RowLanes {
     for (int k = 0; k < outputs; ++k) {
       if (!(to[k] = mover_.in_place(rows::kFirstOutput + k, first, count))) to[k] = buffers[k];
     }
-    const T* const from[] = {staged.from[0], staged.from[1], staged.from[2]};  // the stores cannot alias a copy
-    for (int i = 0; i < count * kLanes; i += kLanes) {
-      const auto results = rows::apply_to_elements<V>(f, [&](int k) { return V::load(from[k] + i); });
+    const Steps steps = steps_of(staged);
+    for (int n = 0; n < count; ++n) {
+      const int i = kBackwards ? count - 1 - n : n;
+      const auto results = steps.apply(f, i);
 #pragma GCC unroll 2
-      for (int k = 0; k < outputs; ++k) results.at[k].store(to[k] + i);
+      for (int k = 0; k < outputs; ++k) results.at[k].store(to[k] + i * kLanes);
     }
 #pragma GCC unroll 2
     for (int k = 0; k < outputs; ++k) {
@@ -224,6 +261,8 @@ template <class T> class RowLanes {
     }
   }
 
+  std::unique_ptr<T[]>& scratch_;  // outlives the rows
+  const T* kept_ = nullptr;
   const RowPlan& plan_;
   const RowSchedule& schedule_;
   const RowMover<T> mover_;
@@ -233,11 +272,31 @@ template <class T> class RowLanes {
 
 struct RowLoop {
   template <class Algorithm, class T>
-  GRADOPS_OUTLINE __attribute__((flatten)) static void run(const RowPlan& plan, const RowSchedule* schedule,
-                                                           int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; row += schedule->along ? 1 : RowLanes<T>::kLanes) {
-      RowLanes<T> io(plan, *schedule, row, end - row);
-      Algorithm::template run<typename RowLanes<T>::V>(io);
+  static void run(const RowPlan& plan, const RowSchedule* schedule, int64_t begin, int64_t end) {
+    if (!schedule->along && TinyRows<T, false>::suits(plan))
+      return run_tiny<Algorithm, TinyRows<T, false>>(plan, begin, end);
+    if constexpr (!std::is_base_of_v<rows::Scanning, Algorithm>) {
+      if (schedule->along && TinyRows<T, true>::suits(plan))
+        return run_tiny<Algorithm, TinyRows<T, true>>(plan, begin, end);
+    }
+    run_others<Algorithm, RowLanes<T>>(plan, *schedule, begin, end);
+  }
+
+  template <class Algorithm, class Io>
+  GRADOPS_OUTLINE __attribute__((flatten)) static void run_tiny(const RowPlan& plan, int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; row += Io::kRows) {
+      Io io(plan, row, end - row);
+      Algorithm::template run<typename Io::V>(io);
+    }
+  }
+
+  template <class Algorithm, class Io>
+  GRADOPS_OUTLINE __attribute__((flatten)) static void run_others(const RowPlan& plan, const RowSchedule& schedule,
+                                                                  int64_t begin, int64_t end) {
+    std::unique_ptr<typename Io::V::Element[]> scratch;
+    for (int64_t row = begin; row < end; row += schedule.along ? 1 : Io::kLanes) {
+      Io io(plan, schedule, row, end - row, scratch);
+      Algorithm::template run<typename Io::V>(io);
     }
   }
 };

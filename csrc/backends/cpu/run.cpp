@@ -3,8 +3,10 @@
 
 #include <ATen/Parallel.h>
 
+#include "backends/cpu/row_lengths.h"
 #include "backends/cpu/summing.h"
 #include "kernels/matrices/plan.h"
+#include "kernels/pairs/plan.h"
 #include "kernels/rows/plan.h"
 
 namespace gradops::backends::cpu {
@@ -65,15 +67,23 @@ void run(const MatrixPlan& plan) {
                    [&](int64_t begin, int64_t end) { target.run_matrices(plan, begin, end); });
 }
 
+void run(const PairPlan& plan) {
+  const Target& target = current_target();
+  if (target.substitute) return target.substitute->run_pairs(plan);
+  const int64_t groups = (plan.columns + kGroup - 1) / kGroup, grain = 4 * kGrain / (kGroup * plan.steps_of_task) + 1;
+  at::parallel_for(0, plan.batch * plan.rows * groups, grain,
+                   [&](int64_t begin, int64_t end) { target.run_pairs(plan, begin, end); });
+}
+
 void run(const RowPlan& plan) {
   const Target& target = current_target();
   if (target.substitute) return target.substitute->run_rows(plan);
-  const bool along =
-      plan.length > kShortRow && (plan.operands[rows::kFirstRow].step == 1 || plan.rows() < kMostLanes / 2);
+  const bool along = !plan.scans && !is_short(plan.length) &&
+                     (plan.operands[rows::kFirstRow].step == 1 || plan.rows() < kMostLanes / 2);
   const int64_t together = along ? 1 : kMostLanes, groups = (plan.rows() + together - 1) / together;
   RowSchedule schedule{along, nullptr};
   // With under four groups a thread, some threads would stand idle for long.
-  if (plan.length >= 4 * kSegment && groups < 4 * at::get_num_threads()) {
+  if (!plan.scans && plan.length >= 4 * kSegment && groups < 4 * at::get_num_threads()) {
     schedule.share = [](int64_t count, void* context, void (*task)(void*, int64_t)) {
       at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) task(context, i);

@@ -8,5 +8,6 @@ namespace gradops::backends::cpu {
 void run(const PointwisePlan& plan);
 void run(const MatrixPlan& plan);
 void run(const RowPlan& plan);
+void run(const PairPlan& plan);
 
 }  // namespace gradops::backends::cpu

@@ -19,7 +19,8 @@ namespace {
                        kRowCopies,                                        \
                        kSums,                                             \
                        run_matrices,                                      \
-                       run_rows});                                        \
+                       run_rows,                                          \
+                       run_pairs});                                       \
   }
 
 std::vector<Target> detect_targets() {

@@ -16,6 +16,7 @@ struct Target {
   Sums sums;
   void (*run_matrices)(const MatrixPlan&, int64_t begin, int64_t end);
   void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
+  void (*run_pairs)(const PairPlan&, int64_t begin, int64_t end);
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 
   Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {

@@ -27,5 +27,6 @@ template <class Plan> void launch_on(int device, const Plan& plan) {
 void run(const PointwisePlan& plan, int device) { launch_on(device, plan); }
 void run(const MatrixPlan& plan, int device) { launch_on(device, plan); }
 void run(const RowPlan& plan, int device) { launch_on(device, plan); }
+void run(const PairPlan& plan, int device) { launch_on(device, plan); }
 
 }  // namespace gradops::backends::cuda

@@ -14,5 +14,6 @@ constexpr bool kBuilt = false;
 void run(const PointwisePlan& plan, int device);
 void run(const MatrixPlan& plan, int device);
 void run(const RowPlan& plan, int device);
+void run(const PairPlan& plan, int device);
 
 }  // namespace gradops::backends::cuda

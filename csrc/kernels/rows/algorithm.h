@@ -1,16 +1,23 @@
 // The vocabulary of row algorithms. Each is written for one row, and reaches its operands through a back end's Io:
 //   fold<Op>(wanted, f)  the Sum or the Max of the Values that f gives for the elements. f takes one element of each
-//                        of the first one, two or three input rows. Lanes outside the mask `wanted` may be skipped;
+//                        of the first one, two or three input rows, or an Entry. Lanes outside `wanted` may be skipped;
 //   map(f)               writes those Values to the output rows, in their order. No fold or map may follow it;
+//   keep(f)              a function of an Entry that gives f's number again. The CPU computes that only once. An
+//                        algorithm may keep one;
+//   scan<kBackwards>(leaf, finish)
+//                        writes finish(run, entry), where `run` joins leaf(entry) of the entries up to this one.
+//                        scan.h has the details. An algorithm that scans derives from Scanning, and does nothing else;
 //   number(k)            the k-th of the inputs that have one number a row;
 //   store(y, k)          writes the k-th output, if that has one number a row. Such outputs follow the output rows;
-//   option(k), type()    the call's k-th option as a double, and the type of its tensors.
+//   option(k)            the call's k-th option as a double;
+//   type(), length()     the type of its tensors, and the length of its rows.
 // An algorithm must ask for the same folds whatever the data, since the threads of a GPU meet in each.
 #pragma once
 
 #include "kernels/registry.h"
 #include "kernels/rows/folds.h"
 #include "kernels/rows/plan.h"
+#include "kernels/rows/scan.h"
 
 #define GRADOPS_ROW_ALGORITHM template <class V, class Io> GRADOPS_INLINE static void
 
@@ -23,12 +30,24 @@ template <class Op, class Io, class F> GRADOPS_INLINE auto fold(Io& io, F f) {
   return io.template fold<Op>(typename Io::V(0) == 0, f);
 }
 
+// Only one element of a unit vector or a softmax is over this, whatever the rounding. Under it, 1 - y and 1 - y^2 lose
+// at most two bits.
+constexpr double kDominant = 0.75;
+
 // The zero rule.
 template <class V> GRADOPS_INLINE V chain(V grad, V slope) { return select(grad != 0, grad * slope, 0); }
 
-// For back ends: calls f with as many of the elements get(0), get(1) and get(2) as it takes.
+// The elements of the input rows at one place. In float32 the index is exact up to 2^24.
+template <class V> struct Entry {
+  V first, second, third, index, kept;
+};
+constexpr int kIndex = kMostRows, kKept = kIndex + 1;
+
+// For back ends: calls f with as many of the elements get(0), get(1) and get(2) as it takes, or with a whole Entry.
 template <class V, class F, class Get> GRADOPS_INLINE auto apply_to_elements(F f, Get get) {
-  if constexpr (std::is_invocable_v<F, V>) {
+  if constexpr (std::is_invocable_v<F, Entry<V>>) {
+    return f(Entry<V>{get(0), get(1), get(2), get(kIndex), get(kKept)});
+  } else if constexpr (std::is_invocable_v<F, V>) {
     return f(get(0));
   } else if constexpr (std::is_invocable_v<F, V, V>) {
     return f(get(0), get(1));

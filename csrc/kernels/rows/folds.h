@@ -5,7 +5,7 @@
 
 namespace gradops::kernels::rows {
 
-constexpr int kMostValues = 3;
+constexpr int kMostValues = 4;
 
 template <class V, int N> struct Values {
   static_assert(N <= kMostValues);

@@ -25,6 +25,7 @@ struct RowPlan {
   int64_t outer, inner, length;
   RowOperand operands[kPlaces];
   double options[kMostOptions];
+  bool scans;
   int row_places;  // a bit for each place that has rows
 
   GRADOPS_INLINE int64_t rows() const { return outer * inner; }

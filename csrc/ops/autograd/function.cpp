@@ -70,16 +70,16 @@ void define_function(torch::Library& library, Op op, Function function) {
   implement_autocast(library, both.op);
 }
 
-Tensors KernelCall::gradients(const Call& caller, const Tensor& grad) && {
+Tensors KernelCall::gradients(const Call& caller, const Tensor& grad, int wanted) && {
   TORCH_CHECK_NOT_IMPLEMENTED(op.derivative.backward, caller.op.title, ": the op has no derivative");
   op.complete(arguments);
   check_grad(caller, grad, op.lay_out(Call(op, arguments))[0].sizes);
-  const int all = (1 << op.derivative.reads.size()) - 1;
-  const bool reads_outputs = op.derivative.saved_for(all) >> op.operands.size();
+  wanted &= (1 << op.derivative.reads.size()) - 1;
+  const bool reads_outputs = op.derivative.saved_for(wanted) >> op.operands.size();
   Tensors grads(op.derivative.outputs);
   grads[0] = grad;
-  return op.derivative.backward(grads,
-                                {op, arguments, reads_outputs ? op.call(arguments) : Tensors(op.outputs.size()), all});
+  return op.derivative.backward(
+      grads, {op, arguments, reads_outputs ? op.call(arguments) : Tensors(op.outputs.size()), wanted});
 }
 
 Function calling(std::function<KernelCall(const Call&)> kernel_call) {

@@ -19,8 +19,8 @@ void define_function(torch::Library& library, Op op, Function function);
 // The arguments with which a public op calls an op with kernels.
 struct KernelCall {
   Tensors outputs() && { return op.call(std::move(arguments)); }
-  // Those of the op's differentiable operands, if `grad` is that of its first output.
-  Tensors gradients(const Call& caller, const Tensor& grad) &&;
+  // Those of the op's differentiable operands that have a bit in `wanted`, if `grad` is that of its first output.
+  Tensors gradients(const Call& caller, const Tensor& grad, int wanted = ~0) &&;
 
   const KernelOp& op;
   Stack arguments;

@@ -36,6 +36,15 @@ GRADOPS_HOT void compute(const KernelOp& op, Stack& stack) {
   for (Tensor& output : outputs) stack.emplace_back(std::move(output));
 }
 
+void take_outputs(const Tensors& computed, Tensors& outputs) {
+  for (size_t k = 0; k < computed.size(); ++k) {
+    const Tensor &given = computed[k], &wanted = outputs[k];
+    const bool fits =
+        given.dtype() == wanted.dtype() && given.sizes() == wanted.sizes() && given.strides() == wanted.strides();
+    outputs[k] = fits ? given : wanted.copy_(given);
+  }
+}
+
 void read_options(Arguments options, double (&numbers)[kernels::kMostOptions]) {
   int count = 0;
   for (const IValue& option : options) {

@@ -50,6 +50,9 @@ template <class Plan> void launch(const Plan& plan, c10::Device device) {
   }
 }
 
+// For a `run` that has computed its outputs with other ops. They are copied where their type or layout differs.
+void take_outputs(const Tensors& computed, Tensors& outputs);
+
 // Copies the options that are numbers or flags into a plan, in their order.
 void read_options(Arguments options, double (&numbers)[kernels::kMostOptions]);
 

@@ -99,12 +99,7 @@ class MatrixOp final : public KernelOp {
                                   ", but got ", size);
       const FullPrecision guard;
       computed = method_.large(call);
-      for (size_t k = 0; k < computed.size(); ++k) {
-        const Tensor &given = computed[k], &wanted = results[k];
-        const bool fits =
-            given.dtype() == wanted.dtype() && given.sizes() == wanted.sizes() && given.strides() == wanted.strides();
-        results[k] = fits ? given : wanted.copy_(given);
-      }
+      take_outputs(computed, results);
     }
     if (computed.empty()) run_kernel(call, results);
     if (method_.failure) raise_on_failure(call.options()[0].toStringRef(), method_.failure, results.back());
@@ -147,7 +142,7 @@ void check_shapes(const Call& call) {
 }
 
 void define(torch::Library& library, Op op, Method method, Derivative derivative) {
-  op.title = "gradops.linalg." + op.name;
+  if (op.title.empty()) op.title = "gradops.linalg." + op.name;
   op.name = "_matrices_" + op.name;
   op.promotes = op.takes_halves = false;
   Method quiet = method;
@@ -168,7 +163,7 @@ void define_public(torch::Library& library, Op op, Function function) {
     op.options = with_kernels.options;
     function = calling([&](const Call& call) { return KernelCall{with_kernels, call.arguments.vec()}; });
   }
-  op.title = "gradops.linalg." + op.name;
+  if (op.title.empty()) op.title = "gradops.linalg." + op.name;
   op.takes_halves = false;
   const auto checked = [](auto inner) {
     return [inner](const Call& call, const auto&... rest) {

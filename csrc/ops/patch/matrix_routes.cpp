@@ -19,11 +19,6 @@ bool takes_square(const Request& r) {
          (r.settings.is_named || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
 }
 
-Tensors public_op(const char* name, Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-  return tensors_of(arguments);
-}
-
 Tensors inverse(const Request& r) {
   return takes_square(r) ? matrices::call("inv", {r.tensor(0), /*by_columns=*/true}) : Tensors();
 }
@@ -70,6 +65,13 @@ Tensors cross(const Request& r) {
   return public_op("gradops::cross", r.arguments.vec());
 }
 
+Tensors cdist(const Request& r) {
+  const Tensor &x = r.tensor(0), &y = r.tensor(1);
+  const IValue& mode = r.arguments[3];
+  const bool is_usual = r.arguments[2].toDouble() == 2 && (mode.isNone() || (mode.toInt() >= 0 && mode.toInt() <= 2));
+  return is_usual && is_full_precision(x) && x.dtype() == y.dtype() ? public_op("gradops::cdist", {x, y}) : Tensors();
+}
+
 Tensors tril(const Request& r) {
   return r.arguments[1].isInt() ? public_op("gradops::tril", r.arguments.vec()) : Tensors();
 }
@@ -90,6 +92,7 @@ void add_matrix_routes(Table& table) {
   table.add({"det", "linalg_det"}, {"_linalg_det"}, det);
   table.add({"slogdet", "linalg_slogdet logdet"}, {"_linalg_slogdet"}, slogdet);
   table.add({"cross", "linalg_cross"}, {"linalg_cross"}, cross);
+  table.add({"cdist"}, {"cdist"}, cdist);
 
   const auto on_request = [](const char* name) { return RoutedOp{.name = name, .is_only_on_request = true}; };
   table.add(on_request("diag"), {}, nullptr);  // ours is made of the same ops as torch's

@@ -36,10 +36,12 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_trace
   const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites);
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, differentiated};
 
+  const bool casts_on_cuda = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA);
   const Unrouted unrouted;
   const c10::impl::ExcludeDispatchKeyGuard autocast_has_run(c10::autocast_dispatch_keyset);
   try {
-    return {route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced}),
+    return {route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced,
+                           is_traced, casts_on_cuda}),
             differentiated};
   } catch (const c10::OutOfMemoryError&) {
     throw;  // no fault of the arguments

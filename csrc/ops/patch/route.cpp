@@ -7,6 +7,11 @@ IValue Request::find(std::string_view name) const {
   return index ? arguments[*index] : IValue();
 }
 
+Tensors public_op(const char* name, Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return tensors_of(arguments);
+}
+
 void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
   ops.push_back(std::move(op));
   add_more(overloads, adapter, changes);
@@ -34,6 +39,8 @@ const Table& table() {
     add_pointwise_routes(*table);
     add_row_routes(*table);
     add_matrix_routes(*table);
+    add_loss_routes(*table);
+    add_attention_routes(*table);
     return table;
   }();
   return *all;

@@ -21,6 +21,8 @@ struct Request {
   Arguments arguments;
   bool is_differentiated;  // now, or perhaps when a trace is run
   bool is_ordinary;        // no subclass, transform, mode or tracer has to see the ops
+  bool is_traced = false;
+  bool casts_on_cuda = false;  // autocast is on, and would reach the ops within this one
 };
 
 // Returns the outputs, or none to leave the call to torch. So does an error from a check.
@@ -55,5 +57,10 @@ const Table& table();
 void add_pointwise_routes(Table& table);
 void add_row_routes(Table& table);
 void add_matrix_routes(Table& table);
+void add_loss_routes(Table& table);
+void add_attention_routes(Table& table);
+
+// Calls the op of gradops with that full name.
+Tensors public_op(const char* name, Stack arguments);
 
 }  // namespace gradops::ops::patch

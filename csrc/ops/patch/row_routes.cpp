@@ -23,7 +23,8 @@ Stack along(Stack given) {
 std::optional<c10::OperatorHandle> along_op;
 
 Tensors reduce(const Request& r, const char* name, const Tensor& x, const IValue& option = {}) {
-  Stack arguments{x, name, r.find("dim"), r.find("keepdim").isBool() && r.find("keepdim").toBool(), option};
+  const IValue dim = r.find("dim"), dims = dim.isInt() ? IValue(std::vector{dim.toInt()}) : dim;
+  Stack arguments{x, name, dims, r.find("keepdim").isBool() && r.find("keepdim").toBool(), option};
   if (r.is_ordinary) return tensors_of(along(std::move(arguments)));
   rows::read_dims(name, arguments[2], x.dim());  // so that an error leads back to torch
   along_op->callBoxed(arguments);
@@ -45,6 +46,25 @@ Tensors logsumexp(const Request& r) {
   return reduce(r, r.settings.is_exact ? "logsumexp" : "logsumexp_from_output", r.tensor(0));
 }
 
+// torch's results are contiguous, and it saves them and not x.
+Tensors normalised(const Request& r, const char* exact, const char* from_output) {
+  const Tensor x = (r.find("half_to_float").toBool() ? r.tensor(0).to(at::kFloat) : r.tensor(0)).contiguous();
+  if (!r.settings.is_exact) return reduce(r, from_output, x);
+  return reduce(r, exact, exact == std::string_view("softmax") ? x : r.private_copy(x));
+}
+Tensors softmax(const Request& r) {
+  return normalised(r, r.tensor(0).element_size() == 2 ? "softmax_of_halves" : "softmax", "softmax_from_output");
+}
+Tensors log_softmax(const Request& r) { return normalised(r, "log_softmax", "log_softmax_from_output"); }
+
+Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.tensor(0))[0].contiguous()}; }
+
+Tensors cosine_similarity(const Request& r) {
+  const Tensor &u = r.tensor(0), &v = r.tensor(1);
+  if (u.dtype() != v.dtype() || !(r.find("eps").toDouble() >= 0)) return {};
+  return public_op("gradops::_cosine_similarity", r.arguments.vec());
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
@@ -58,6 +78,10 @@ void add_row_routes(Table& table) {
       {"linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype"},
       norm);
   table.add({"logsumexp", "special_logsumexp"}, {"logsumexp"}, logsumexp);
+  table.add({"softmax", "special_softmax softmin"}, {"_softmax"}, softmax);
+  table.add({"log_softmax", "special_log_softmax"}, {"_log_softmax"}, log_softmax);
+  table.add({"logcumsumexp"}, {"logcumsumexp"}, logcumsumexp);
+  table.add({"cosine_similarity"}, {"cosine_similarity"}, cosine_similarity);
   table.add({"normalize"}, {}, nullptr);  // a Python function
 }
 

@@ -22,6 +22,7 @@ class Along {
  public:
   explicit Along(const Context& context)
       : dims_(context.option("dims")), keepdim_(context.option("keepdim").toBool()) {}
+  explicit Along(int64_t dim) : dims_(std::vector{dim}), keepdim_(true) {}
 
   // Runs a row op on tensors that are shaped like those of the call.
   Tensors fused(const char* name, Stack operands, const Stack& options = {}) const {
@@ -51,12 +52,15 @@ class Along {
   Expression sum(const Expression& x) const {
     return dims_.toListRef().empty() ? x : Expression(x.tensor().sum(dims_.toDimVector(), /*keepdim=*/true));
   }
-  Expression largest(const Expression& x) const {
-    return dims_.toListRef().empty() ? x : Expression(x.tensor().amax(dims_.toDimVector(), /*keepdim=*/true));
-  }
   // Under the zero rule.
   Expression dot(const Expression& direction, const Expression& x) const {
     return direction.is_zero() ? direction : sum(chain(direction, x));
+  }
+  // d - p . d for shares p. Shifting d changes nothing, and a shift that makes it 0 at a dominant share keeps 1 - p
+  // from cancelling.
+  Expression centred(const Expression& direction, const Expression& p) const {
+    const Expression shifted = direction - sum(select(p > kernels::rows::kDominant, direction, 0));
+    return shifted - dot(shifted, p);
   }
   // 0 at the zero vector.
   Expression inverse_norm(const Expression& x) const {

@@ -29,15 +29,10 @@ template <Expression (*kSlope)(const Context&)> Tensors tangent(const Tensors& t
   return {along.to_numbers(along.dot(wide(tangents[0]), kSlope(c)))};
 }
 
-// p (d - p . d), in both modes. Shifting d changes nothing, and a shift that makes it 0 where p is largest keeps 1 - p
-// from cancelling.
+// The Jacobian is symmetric, so both modes take this formula.
 Tensors slope_change(const Tensors& directions, const Context& c) {
-  const Along along(c);
-  const Expression direction = wide(directions[0]), p = slope(c);
-  if (equal(p.tensor().sym_numel(), 0)) return {chain(direction, p).tensor()};
-  const Expression is_top(p.tensor().eq(along.largest(p).tensor()).to(p.tensor().scalar_type()));
-  const Expression shifted = direction - along.dot(direction, is_top / along.sum(is_top));
-  return {chain(shifted - along.dot(shifted, p), p).tensor()};
+  const Expression p = slope(c);
+  return {chain(Along(c).centred(wide(directions[0]), p), p).tensor()};
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

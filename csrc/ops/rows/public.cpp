@@ -49,12 +49,14 @@ c10::DimVector read_dims(const std::string& title, const IValue& given, int64_t 
   return dims;
 }
 
-void define_public(torch::Library& library, Op op) {
-  const KernelOp& with_kernels = op_named(op.name);
+void define_public(torch::Library& library, Op op, const char* for_halves) {
+  const KernelOp &with_kernels = op_named(op.name), &of_halves = op_named(for_halves ? for_halves : op.name);
   op.operands = with_kernels.operands;
   op.outputs = with_kernels.outputs;
   op.title = with_kernels.title;
-  define_function(library, std::move(op), calling([&](const Call& call) { return private_call(with_kernels, call); }));
+  define_function(library, std::move(op), calling([&](const Call& call) {
+                    return private_call(c10::elementSize(call.type) == 2 ? of_halves : with_kernels, call);
+                  }));
 }
 
 }  // namespace gradops::ops::rows

@@ -75,8 +75,7 @@ struct Walk {
 
 class RowOp final : public KernelOp {
  public:
-  RowOp(Op op, int algorithm, Derivative derivative)
-      : KernelOp(std::move(op), std::move(derivative)), algorithm_(algorithm) {
+  RowOp(Op op, Method method, Derivative derivative) : KernelOp(std::move(op), std::move(derivative)), method_(method) {
     const auto rows = std::ranges::count_if(operands, has_rows), numbers = std::ssize(operands) - rows;
     TORCH_CHECK(has_rows(operands[0]) && std::ranges::is_partitioned(operands, has_rows) &&
                     std::ranges::is_partitioned(outputs, has_rows),
@@ -123,6 +122,9 @@ class RowOp final : public KernelOp {
   }
 
   void run(const Call& call, Tensors& results) const override {
+    if (const Tensors computed = method_.first ? method_.first(call) : Tensors(); !computed.empty()) {
+      return take_outputs(computed, results);
+    }
     const c10::SymDimVector sizes = broadcast(call);
     Walk walk{c10::DimVector(C10_AS_INTARRAYREF_SLOW(sizes)), keepdim_in(call.arguments)};
     for (const int64_t dim : dims_in(call.arguments)) walk.reduced.insert(walk.reduced.begin(), dim + sizes.size());
@@ -138,7 +140,8 @@ class RowOp final : public KernelOp {
       walk.tensors[kFirstOutput + k] = results[k];
       walk.has_rows[kFirstOutput + k] = has_rows(outputs[k]);
     }
-    kernels::rows::RowPlan plan{algorithm_, *kernel_type(call.type)};
+    kernels::rows::RowPlan plan{method_.algorithm, *kernel_type(call.type)};
+    plan.scans = method_.scans;
     read_options(call.options().slice(2), plan.options);
     const bool ran = walk.try_to_run(plan) || walk.try_with_copies(plan, false) || walk.try_with_copies(plan, true);
     TORCH_INTERNAL_ASSERT(ran);
@@ -148,18 +151,18 @@ class RowOp final : public KernelOp {
   c10::DimVector dims_in(Arguments arguments) const { return arguments[operands.size()].toDimVector(); }
   bool keepdim_in(Arguments arguments) const { return arguments[operands.size() + 1].toBool(); }
 
-  int algorithm_;
+  Method method_;
   size_t row_operands_;
 };
 
 }  // namespace
 
-void define(torch::Library& library, Op op, int algorithm, Derivative derivative) {
-  op.title = "gradops." + op.name;
+void define(torch::Library& library, Op op, Method method, Derivative derivative) {
+  if (op.title.empty()) op.title = "gradops." + op.name;
   op.name = "_rows_" + op.name;
   op.options = c10::str("int[] dims, bool keepdim", op.options.empty() ? "" : ", ", op.options);
   op.promotes = false;
-  define_kernels(library, *new RowOp(std::move(op), algorithm, std::move(derivative)));
+  define_kernels(library, *new RowOp(std::move(op), method, std::move(derivative)));
 }
 
 const KernelOp& op_named(const std::string& name) { return kernel_op("_rows_" + name); }

@@ -12,15 +12,25 @@ namespace gradops::ops::rows {
 inline Slot row(const char* name) { return {name, "r"}; }
 inline Slot number(const char* name, std::optional<at::ScalarType> type = {}) { return {name, "", type}; }
 
-template <class Algorithm> constexpr int kAlgorithm = kernels::rows::AllAlgorithms::index_of<Algorithm>();
+struct Method {
+  int algorithm;
+  bool scans = false;
+  // Runs before the kernel, on real tensors. It may raise, or return the outputs in the kernel's place.
+  Tensors (*first)(const Call&) = nullptr;
+};
+
+template <class Algorithm>
+constexpr Method kAlgorithm{kernels::rows::AllAlgorithms::index_of<Algorithm>(),
+                            std::is_base_of_v<kernels::rows::Scanning, Algorithm>};
 
 // Defines the private op `_rows_<name>(operands, int[] dims, bool keepdim, options)`. The dimensions count from the end
 // and rise, so that a batch dimension in front changes nothing. `keepdim` holds for every slot that is a number.
-void define(torch::Library& library, Op op, int algorithm, Derivative derivative = {});
+void define(torch::Library& library, Op op, Method method, Derivative derivative = {});
 
 // Defines the public ops `<name>` and `<name>_backward`, with the operands and outputs of the private op of that name.
-// The options are `dim` (an int or a list), perhaps `keepdim`, and any of the private op's.
-void define_public(torch::Library& library, Op op);
+// The options are `dim` (an int or a list), perhaps `keepdim`, and any of the private op's. Another private op may
+// serve the half types.
+void define_public(torch::Library& library, Op op, const char* for_halves = nullptr);
 
 const KernelOp& op_named(const std::string& name);
 

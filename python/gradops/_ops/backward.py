@@ -34,7 +34,8 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
         overload = op.default
         if is_binary:
             overload, arguments[0], arguments[1] = binary_overload(op, arguments[0], arguments[1])
-        return overload(grad, *arguments)
+        gradients = overload(grad, *arguments)
+        return gradients if not isinstance(gradients, list) else tuple(gradients) if gradients[1:] else gradients[0]
 
     grad = inspect.Parameter("grad", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
     backward.__signature__ = inspect.Signature([grad, *parameters])  # type: ignore[attr-defined]

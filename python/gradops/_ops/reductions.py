@@ -44,3 +44,41 @@ def angle_between(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
     parallel or opposite, every derivative is 0. If either is zero, so is the angle.
     """
     return unary(ops.angle_between, u, v, dim)
+
+
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`p = e^x / sum(e^x)` along `dim`. Gradient: `p (G - p . G)`, accurate at the largest entry too.
+
+    A row of `-inf` gives zeros and a zero gradient. Equal entries of `inf` share. Do not divide by `1 - p` later: the
+    exact slope does not cancel the rounding of `p`. Use `log_softmax` or `cross_entropy` there.
+    """
+    return unary(ops.softmax, x, dim)
+
+
+def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`x - logsumexp(x)` along `dim`, accurate at the largest entry too. Gradient: `G - softmax(x) sum(G)`.
+
+    A row of `-inf` gives `-inf` and a zero gradient.
+    """
+    return unary(ops.log_softmax, x, dim)
+
+
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """The `logsumexp` of each element and those before it along `dim`. Its derivatives hold at any spread of `x`."""
+    return unary(ops.logcumsumexp, x, dim)
+
+
+def cosine_similarity(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
+    """`u . v / (norm(u) norm(v))` along `dim` of the broadcast shape, within [-1, 1] and with no `eps`.
+
+    If either vector is zero, the value and every derivative are 0.
+    """
+    return unary(ops.cosine_similarity, u, v, dim)
+
+
+def cdist(x: Tensor, y: Tensor) -> Tensor:
+    """The Euclidean distances between the points `x` of shape (..., P, M) and `y` of shape (..., R, M), as (..., P, R).
+
+    Close points have a small relative error, however far from the origin. At distance 0 every derivative is 0.
+    """
+    return unary(ops.cdist, x, y)

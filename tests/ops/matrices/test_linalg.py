@@ -10,7 +10,7 @@ from helpers import assert_same, assert_same_at_any_thread_count, samples_of, va
 from linalg_table import CASES, SIZES, first
 from truth import computed
 
-from gradops import linalg
+from gradops import _C, linalg
 
 TYPES = [torch.float32, torch.float64]
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
@@ -48,6 +48,8 @@ def assert_near(got, expected, dtype, ulps):
 @each_type
 def test_against_torch(target, case, dtype):
     for n, batch in itertools.product([0, *range(1, 18), 65], [(), (0,), (3, 13)]):
+        if n > 4 and batch == (3, 13) and _C.instruction_set() == "cuda-simulator":
+            batch = (1, 5)  # a warp holds at most four of these, and each of its barriers is slow
         operands = case.operands(n, batch, dtype, target)
         grad = torch.randn_like(case(*operands))
         expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())

@@ -215,7 +215,7 @@ def test_types_layouts_and_broadcasting(target):
 def test_cuda_autocast_gives_float32(name):
     with fake_cuda_autocast():
         operands = [torch.empty(4, dtype=torch.float16, device="cuda")] * OPS[name].operands
-        assert Case(name, {"dim": 0})(*operands).dtype == torch.float32
+        assert Case(name, {"dim": 0})(*operands).dtype == (torch.float16 if name == "logcumsumexp" else torch.float32)
 
 
 @pytest.mark.parametrize("name", ["norm", "normalize", "logsumexp"])

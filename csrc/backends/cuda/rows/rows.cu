@@ -18,7 +18,7 @@ struct RowLaunch {
   template <class Algorithm, class T> static void run(const RowPlan& plan, const Stream* stream) {
     RowWork work = row_work(plan, most_shared_bytes());
     if (work.chunks == 1) return start<RowThread<Algorithm, T, true>>(work, work.grid, *stream);
-    cut_rows(work, resident_blocks<RowThread<Algorithm, T, false>, RowWork>(work.grid), *stream);
+    if (!plan.scans) cut_rows(work, resident_blocks<RowThread<Algorithm, T, false>, RowWork>(work.grid), *stream);
     start<RowThread<Algorithm, T, false>>(work, work.grid, *stream);
   }
 };

@@ -24,11 +24,11 @@ template <class T, bool kIsWhole> class RowTeam {
     if constexpr (kIsWhole) {
       const bool has_segments = work_.width > kSegment;  // if not, a warp needs nothing of the others
       if (!(has_segments ? any_in_block(is_wanted) : any_in_warp(is_wanted))) return result;
-      result = fold_chunk<Op>(f, work_.width, has_segments);
+      result = fold_chunk<Op>(f, 0, has_segments);
     } else if (any_in_block(is_wanted)) {
       GrowingTree<Op, V> trees[Result::kCount];
       for_each_chunk([&](unsigned chunk) {
-        Result leaves = fold_chunk<Op>(f, work_.length_of(chunk), true);
+        Result leaves = fold_chunk<Op>(f, chunk, true);
         for_each(leaves, [&](V& x, int k) { trees[k].add(x); });
       });
       for_each(result, [&](V& x, int k) { x = trees[k].root(); });
@@ -36,6 +36,9 @@ template <class T, bool kIsWhole> class RowTeam {
     if (!kIsWhole && work_.parts > 1) join_parts<Op>(result);
     return result;
   }
+
+  // Computing again costs less than a buffer in shared memory.
+  template <class F> GRADOPS_INLINE F keep(F f) const { return f; }
 
   // A result takes the place of the element that it came from.
   template <class F> GRADOPS_INLINE void map(F f) {
@@ -45,16 +48,55 @@ template <class T, bool kIsWhole> class RowTeam {
       sync_block();  // a slower member may still be folding
       GRADOPS_UNROLL_TWICE
       for (unsigned i = first + member(); i < end; i += team()) {
-        Result results = apply(f, i);
+        Result results = apply(f, chunk, i);
         for_each(results, [&](V& y, int k) { y.store(&element(k, i)); });
       }
-      sync_block();
-      GRADOPS_NO_UNROLL
-      for (int k = 0; k < Result::kCount; ++k) move<false>(rows::kFirstOutput + k, k, chunk);
+      store_chunk(Result::kCount, chunk);
     });
   }
 
+  // A row has one warp at most, and a chunk is a segment. A lane joins a chain of neighbours, learns from the other
+  // lanes what comes before it, and goes through its chain again.
+  template <bool kBackwards, class Leaf, class Finish> GRADOPS_INLINE void scan(Leaf leaf, Finish finish) {
+    using Run = std::invoke_result_t<Leaf, rows::Entry<V>>;
+    using Result = std::invoke_result_t<Finish, Run, rows::Entry<V>>;
+    const unsigned lane = member(), lanes = work_.lanes;
+    const auto of_lane = [=](Run run, unsigned other) {
+      return run.each([=](V x) { return from_lane(x, other, lanes); });
+    };
+    rows::Prefix<Run, kIsWhole ? 1 : 3> earlier_chunks;
+    GRADOPS_NO_UNROLL
+    for (unsigned done = 0; done < work_.chunks; ++done) {
+      const unsigned chunk = kBackwards ? work_.chunks - 1 - done : done, count = work_.length_of(chunk);
+      if (!kIsWhole) sync_block(), load(chunk);
+      const auto go_through_chain = [&](Run run, auto visit) {
+        GRADOPS_NO_UNROLL
+        for (unsigned n = lane * kChain; n < (lane + 1) * kChain && n < count; ++n) {
+          const unsigned i = seat() * work_.pitch + (kBackwards ? count - 1 - n : n);
+          const auto entry = apply([](rows::Entry<V> given) { return given; }, chunk, i);
+          visit(run = join(run, leaf(entry)), entry, i);
+        }
+        return run;
+      };
+      Run so_far = lanes == 1 ? Run::empty() : go_through_chain(Run::empty(), [](Run, rows::Entry<V>, unsigned) {});
+      GRADOPS_NO_UNROLL
+      for (unsigned distance = 1; distance < lanes; distance *= 2) {
+        const Run other = of_lane(so_far, (lane - distance) & (lanes - 1));
+        if (lane >= distance) so_far = join(other, so_far);
+      }
+      const Run previous = of_lane(so_far, (lane - 1) & (lanes - 1));
+      go_through_chain(lane == 0 ? earlier_chunks.total : join(earlier_chunks.total, previous),
+                       [&](Run run, rows::Entry<V> entry, unsigned i) {
+                         Result results = finish(run, entry);
+                         for_each(results, [&](V& y, int k) { y.store(&element(k, i)); });
+                       });
+      if (!kIsWhole) earlier_chunks.add(of_lane(so_far, lanes - 1));
+      store_chunk(Result::kCount, chunk);
+    }
+  }
+
   GRADOPS_INLINE double option(int k) const { return work_.plan.options[k]; }
+  GRADOPS_INLINE int64_t length() const { return work_.plan.length; }
   GRADOPS_INLINE Type type() const { return work_.plan.type; }
 
   GRADOPS_INLINE V number(int k) const {
@@ -92,8 +134,9 @@ template <class T, bool kIsWhole> class RowTeam {
     return shared_memory<T>()[(seat() * rows::kMostValues + value) * kWarp + segment];
   }
 
-  template <class F> GRADOPS_INLINE auto apply(F f, unsigned i) const {
-    return rows::apply_to_elements<V>(f, [&](int k) { return V::load(&element(k, i)); });
+  template <class F> GRADOPS_INLINE auto apply(F f, unsigned chunk, unsigned i) const {
+    const T index = static_cast<T>(chunk * work_.width + i - seat() * work_.pitch);
+    return rows::apply_to_elements<V>(f, [&](int k) { return V::load(k >= rows::kIndex ? &index : &element(k, i)); });
   }
 
   template <class Result, class Visit> GRADOPS_INLINE static void for_each(Result& result, Visit visit) {
@@ -119,6 +162,12 @@ template <class T, bool kIsWhole> class RowTeam {
     loaded_ = chunk;
   }
 
+  GRADOPS_INLINE void store_chunk(int outputs, unsigned chunk) const {
+    sync_block();
+    GRADOPS_NO_UNROLL
+    for (int k = 0; k < outputs; ++k) move<false>(rows::kFirstOutput + k, k, chunk);
+  }
+
   // Calls visit for each chunk of this block's part of the rows, once shared memory holds it.
   template <class Visit> GRADOPS_INLINE void for_each_chunk(Visit visit) {
     if (kIsWhole) return visit(0);
@@ -134,17 +183,18 @@ template <class T, bool kIsWhole> class RowTeam {
   }
 
   // Every member gets the result. The sums of the segments are next written after the barrier of another fold or chunk.
-  template <class Op, class F> GRADOPS_INLINE auto fold_chunk(F f, unsigned count, bool has_segments) const {
+  template <class Op, class F> GRADOPS_INLINE auto fold_chunk(F f, unsigned chunk, bool has_segments) const {
     using Result = rows::ValuesOf<V, F>;
     Result total = filled<Result>(Op::kIdentity);
-    const unsigned row = seat() * work_.pitch, segments = (count + kSegment - 1) / kSegment;
+    const unsigned row = seat() * work_.pitch, count = work_.length_of(chunk),
+                   segments = (count + kSegment - 1) / kSegment;
     GRADOPS_NO_UNROLL
     for (unsigned s = member() / kWarp; s < segments; s += (team() + kWarp - 1) / kWarp) {
       total = filled<Result>(Op::kIdentity);
       const unsigned end = row + (s + 1 < segments ? (s + 1) * kSegment : count);
       GRADOPS_UNROLL_TWICE
       for (unsigned i = row + s * kSegment + member() % kWarp; i < end; i += work_.lanes) {
-        const Result terms = apply(f, i);
+        const Result terms = apply(f, chunk, i);
         for_each(total, [&](V& x, int k) { x = Op::combine(x, terms.at[k]); });
       }
       for_each(total, [&](V& x, int k) {

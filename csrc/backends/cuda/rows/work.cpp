@@ -42,12 +42,13 @@ RowWork row_work(const RowPlan& plan, int most_shared_bytes) {
   const int budget = std::min(most_shared_bytes, 72 << 10);  // three blocks on one of an H100's multiprocessors
   const bool is_across = lies_across(plan, rows::kFirstRow);
   const int64_t segments = divide_up(plan.length, kSegment);
+  const int64_t most_width = plan.scans ? kSegment : kWarp * kSegment;  // a fold has a lane for each segment's sum
   RowWork work{plan};
   work.lanes = power_of_two_for(divide_up(plan.length, kChain), kWarp);
   const auto lay_out = [&](int team, int rows, int64_t width) {
     work.team_bits = std::countr_zero<unsigned>(team);
     work.rows = rows;
-    work.width = static_cast<unsigned>(std::min<int64_t>(width, kWarp * kSegment));  // a lane for each segment's sum
+    work.width = static_cast<unsigned>(std::min(width, most_width));
     work.pitch = work.width | is_across;
     unsigned end = segments > 1 ? rows::kMostValues * rows * kWarp : 0;
     for (int k = 0; k < count_buffers(plan); ++k) work.buffers[k] = std::exchange(end, end + skewed(rows * work.pitch));
@@ -56,10 +57,11 @@ RowWork row_work(const RowPlan& plan, int most_shared_bytes) {
   };
 
   // Along the rows, a warp takes up to two segments. Across them, it takes 16 rows to fill a sector with halves.
-  int team = work.lanes * power_of_two_for(segments / 2, kBlockThreads / kWarp), rows = kBlockThreads / team;
+  int team = work.lanes * power_of_two_for(plan.scans ? 1 : segments / 2, kBlockThreads / kWarp),
+      rows = kBlockThreads / team;
   if (is_across && work.lanes == kWarp) {
     rows = std::max(rows, power_of_two_for(plan.rows(), kMostRowThreads / kWarp));
-    team = std::max(kWarp, kBlockThreads / rows);
+    team = plan.scans ? kWarp : std::max(kWarp, kBlockThreads / rows);
   }
   while (lay_out(team, rows, is_across ? std::min<int64_t>(plan.length, kSegment) : plan.length) > budget && rows > 1)
     rows /= 2;

@@ -2,27 +2,20 @@
 #pragma once
 
 #include "kernels/rows/algorithm.h"
+#include "kernels/rows/squares.h"
 
 namespace gradops::kernels::rows {
-
-// Only one element of a unit vector is over this, whatever the rounding. Under it, 1 - y^2 loses at most a bit.
-constexpr double kDominant = 0.75;
 
 // The Euclidean length root / scale of the row whose elements `get` gives from those of the input rows.
 template <class V> struct Length {
   V root, divisor, scale, inverse_scale;
 
-  // Each square loses at most half a subnormal, and 2^36 of those do not change a sum over `small`. Scaling up makes
-  // the smallest subnormal's square normal, and scaling down leaves room for 2^31 squares of the largest number.
   template <class Io, class Get> GRADOPS_INLINE Length(Io& io, Get get) {
-    constexpr double small = math::by_type<V>(0x1p-90, 0x1p-900), up = math::by_type<V>(0x1p100, 0x1p600),
-                     down = math::by_type<V>(0x1p-80, 0x1p-600);
     const V plain = fold<Sum>(io, Squares<Get, false>{get, 1}).at[0];
-    const auto is_small = small > plain, is_large = plain > V::huge;
-    scale = select(is_small, up, select(is_large, down, 1));
-    inverse_scale = select(is_small, 1 / up, select(is_large, 1 / down, 1));
-    const V scaled = io.template fold<Sum>(is_small | is_large, Squares<Get, true>{get, scale}).at[0];
-    root = sqrt(select(is_small | is_large, scaled, plain));
+    const Rescaling<V> again(plain);
+    scale = again.scale, inverse_scale = again.inverse_scale;
+    const V scaled = io.template fold<Sum>(again.is_needed, Squares<Get, true>{get, scale}).at[0];
+    root = sqrt(select(again.is_needed, scaled, plain));
     divisor = select(root == 0, 1, root);
   }
   template <RowIo Io> GRADOPS_INLINE explicit Length(Io& io) : Length(io, [](V x) { return x; }) {}

@@ -151,10 +151,24 @@ def _slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
     return determinant.sign(), determinant.abs().log()
 
 
+def _is_masked(x: Tensor, dim: int) -> Tensor:
+    return x.amax(dim, keepdim=True) == -math.inf
+
+
+def _softmax(x: Tensor, dim: int) -> Tensor:
+    return x.softmax(dim).masked_fill(_is_masked(x, dim), 0)
+
+
+def _cosine_similarity(u: Tensor, v: Tensor, dim: int) -> Tensor:
+    return (_normalize(u, [dim]) * _normalize(v, [dim])).sum(dim).clamp(-1, 1)
+
+
 _ROWS: dict[str, Callable[..., Tensor]] = {
     "norm": _norm,
     "normalize": _normalize,
     "logsumexp": lambda x, dim, keepdim, _=None: x.logsumexp(dim, keepdim),
+    "softmax": lambda x, dims, *_: _softmax(x, dims[0]),
+    "log_softmax": lambda x, dims, *_: x.log_softmax(dims[0]).masked_fill(_is_masked(x, dims[0]), -math.inf),
 }
 
 # By the name of an op, with its own arguments.
@@ -165,6 +179,14 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "normalize": lambda x, dim: _normalize(x, [dim]),
     "logsumexp": _ROWS["logsumexp"],
     "angle_between": _angle_between,
+    "softmax": _softmax,
+    "log_softmax": lambda x, dim: _ROWS["log_softmax"](x, [dim]),
+    "logcumsumexp": torch.logcumsumexp,
+    "cosine_similarity": _cosine_similarity,
+    "_cosine_similarity": torch.cosine_similarity,
+    "cdist": lambda x, y: _norm(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], False),
+    "cross_entropy": F.cross_entropy,
+    "binary_cross_entropy_with_logits": F.binary_cross_entropy_with_logits,
     "diag": torch.diag,
     "tril": torch.tril,
     "triu": torch.triu,

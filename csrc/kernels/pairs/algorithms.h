@@ -1,0 +1,130 @@
+// Euclidean distances and their derivatives. docs/reductions.md has the formulas. An algorithm reaches its operands
+// through a back end's Io, which knows the task:
+//   row(), plan()            its row, and the sizes;
+//   number(k, row, column)   one entry, for all lanes;
+//   load(k, row), store(k, row, y)   the entries in the lanes' columns;
+//   padded(k, row)           their address, in a padded operand whose columns are neighbours.
+#pragma once
+
+#include "kernels/pairs/plan.h"
+#include "kernels/rows/folds.h"
+#include "kernels/rows/squares.h"
+
+namespace gradops::kernels::pairs {
+
+// The sum of term(m) over the coordinates. As in a row, sixteen terms at a time join a compensated total.
+template <class V, class AddTerm> GRADOPS_INLINE V sum_over(int64_t depth, AddTerm add_term) {
+  math::Wide<V> total{0, 0};
+  for (int64_t first = 0; first < depth; first += 16) {
+    V part = 0;
+    for (int64_t m = first; m < first + 16 && m < depth; ++m) part = add_term(m, part);
+    if (depth <= 16) return part;
+    total = rows::Sum::add(total, part);
+  }
+  return rows::Sum::result(total);
+}
+
+// A matrix product gives d^2 = a^2 + b^2 - 2 a.b with an error of a few ulp of a^2 + b^2, where a and b are the
+// distances from a centre. A pair is far if that is at most four times d^2, and nothing overflowed or underflowed.
+template <class V> GRADOPS_INLINE typename V::Mask is_far(V square, V squares) {
+  return (4 * square > squares) & ~rows::Rescaling<V>(square).is_needed;
+}
+
+// Takes x, y transposed and padded, and the output. The lengths of x and y from the centre may follow, and the products
+// of the centred points. Then y may be left out, which gives NaN for the pairs that are not far.
+struct Distances {
+  template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    const int64_t i = io.row();
+    V known = 0;
+    auto is_known = known != 0;
+    if (io.plan().operands[3].data) {
+      const V a = io.number(3, i, 0), b = io.load(4, 0), squares = fma(a, a, b * b);
+      known = fma(io.load(5, i), -2, squares);
+      is_known = is_far(known, squares);
+      if (all(is_known) || !io.plan().operands[1].data)
+        return io.store(2, i, sqrt(select(is_known, known, math::kNan)));
+    }
+    const auto squares_of = [&](auto scaled) {
+      return sum_over<V>(io.plan().depth, [&](int64_t m, V sum) {
+        const V difference = scaled(io.number(0, i, m) - V::load(io.padded(1, m)));
+        return fma(difference, difference, sum);
+      });
+    };
+    const V plain = select(is_known, known, squares_of([](V x) { return x; }));
+    const rows::Rescaling<V> again(plain);
+    if (!any(again.is_needed)) return io.store(2, i, sqrt(plain));
+    const V scaled = squares_of([=](V x) { return x * again.scale; });
+    io.store(2, i, sqrt(select(again.is_needed, scaled, plain)) * again.inverse_scale);
+  }
+};
+
+// Takes grad and the distances, and gives grad / distance, or 0 at distance 0. If the lengths and a second output
+// follow, that gets the weights of the far pairs, and the first keeps the rest.
+struct Weights {
+  template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    const int64_t i = io.row();
+    const V grad = io.load(0, i), distance = io.load(1, i);
+    const V weight = select(grad != 0, grad / select(distance == 0, math::kInfinity, distance), 0);
+    if (!io.plan().operands[3].data) return io.store(2, i, weight);
+    const V a = io.number(3, i, 0), b = io.load(4, 0);
+    const auto far = is_far(distance * distance, fma(a, a, b * b));
+    io.store(2, i, select(far, 0, weight));
+    io.store(5, i, select(far, weight, 0));
+  }
+};
+
+// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Takes the weights, x,
+// and y and the output transposed and padded. The tasks' rows share the coordinates. The points must be finite.
+struct Pulls {
+  static constexpr int kTile = 8;
+
+  template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    const PairPlan& plan = io.plan();
+    const int64_t begin = plan.depth * io.row() / plan.rows, end = plan.depth * (io.row() + 1) / plan.rows;
+    for (int64_t first = 0; first < plan.others; first += kTile) {
+      V weights[kTile];
+      auto pulls = V(0) != 0;
+      GRADOPS_ALWAYS_UNROLL
+      for (int k = 0; k < kTile; ++k) {
+        weights[k] = first + k < plan.others ? io.load(0, first + k) : V(0);
+        pulls = pulls | (weights[k] != 0);
+      }
+      if (!any(pulls)) continue;
+      for (int64_t m = begin; m < end; ++m) {
+        const V own = V::load(io.padded(2, m));
+        V sum = 0;
+        GRADOPS_ALWAYS_UNROLL
+        for (int k = 0; k < kTile; ++k) sum = fma(weights[k], own - io.number(1, first + k, m), sum);
+        // The second half of the output's rows collects the rounding errors.
+        const math::Wide<V> total = math::exact_sum(V::load(io.padded(3, m)), sum);
+        total.high.store(io.padded(3, m));
+        (V::load(io.padded(3, plan.depth + m)) + total.low).store(io.padded(3, plan.depth + m));
+      }
+    }
+  }
+};
+
+// (x(i) - y(j)) . (dx(i) - dy(j)), under the zero rule. Takes x, y, the output, dx and dy, with y and dy transposed and
+// padded.
+struct Products {
+  template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    const int64_t i = io.row();
+    io.store(2, i, sum_over<V>(io.plan().depth, [&](int64_t m, V sum) {
+               const V change = io.number(3, i, m) - V::load(io.padded(4, m));
+               return select(change != 0, fma(change, io.number(0, i, m) - V::load(io.padded(1, m)), sum), sum);
+             }));
+  }
+};
+
+// Calls Launch::run<Algorithm, T>(plan, arguments...) for a plan's algorithm and type.
+template <class Launch, class... Arguments> void launch(const PairPlan& plan, const Arguments&... arguments) {
+  const auto run = [&]<class Algorithm>(Algorithm) {
+    plan.is_double ? Launch::template run<Algorithm, double>(plan, arguments...)
+                   : Launch::template run<Algorithm, float>(plan, arguments...);
+  };
+  if (plan.algorithm == PairPlan::kDistances) return run(Distances{});
+  if (plan.algorithm == PairPlan::kWeights) return run(Weights{});
+  plan.algorithm == PairPlan::kPulls ? run(Pulls{}) : run(Products{});
+}
+
+}  // namespace gradops::kernels::pairs

@@ -1,0 +1,69 @@
+// The running logarithm of a sum of exponentials, and its derivative. docs/reductions.md has the formulas.
+#pragma once
+
+#include "kernels/rows/algorithm.h"
+#include "math/exp.h"
+#include "math/log.h"
+
+namespace gradops::kernels::rows {
+
+// Of some elements x with weights w: the sum of exp(x - top) is 1 + excess, and that of w exp(x - top) is `weighted`.
+// The compiler drops the sum that an algorithm does not use.
+template <class V> struct RunningSum {
+  V top, excess, weighted;
+
+  GRADOPS_INLINE static RunningSum empty() { return {-math::kInfinity, -1, 0}; }
+  template <class F> GRADOPS_INLINE RunningSum each(F f) const { return {f(top), f(excess), f(weighted)}; }
+
+  // A NaN in b stays out of the top, and so meets the zero rule.
+  GRADOPS_INLINE friend RunningSum join(RunningSum a, RunningSum b) {
+    const auto rises = b.top > a.top;
+    const V factor = select(a.top == b.top, 1, math::decay(math::exact_sum(a.top, -b.top)).value());
+    return {select(rises, b.top, a.top),
+            fma(1 + select(rises, a.excess, b.excess), factor, select(rises, b.excess, a.excess)),
+            chain(select(rises, a.weighted, b.weighted), factor) + select(rises, b.weighted, a.weighted)};
+  }
+};
+
+// Scans the first row, with the second as its weights.
+template <class V, class Io, class Finish> GRADOPS_INLINE void scan_forwards(Io& io, Finish finish) {
+  io.template scan<false>([](Entry<V> at) { return RunningSum<V>{at.first, 0, at.second}; }, finish);
+}
+
+struct Logcumsumexp : Scanning {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    scan_forwards<V>(io, [](RunningSum<V> sum, Entry<V>) { return values(sum.top + math::log1p(sum.excess)); });
+  }
+};
+
+// Takes x and a tangent, and gives that of the output: its mean so far, under the softmax so far.
+struct RunningMean : Scanning {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    scan_forwards<V>(io, [](RunningSum<V> sum, Entry<V>) { return values(chain(sum.weighted, 1 / (1 + sum.excess))); });
+  }
+};
+
+// The transpose of RunningMean takes two scans. The first takes x and grad, and gives the top so far, and grad over
+// the sum. A rounded output in their place would cost as many ulp as it is large.
+struct RunningShares : Scanning {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    scan_forwards<V>(
+        io, [](RunningSum<V> sum, Entry<V> at) { return values(sum.top, chain(at.second, 1 / (1 + sum.excess))); });
+  }
+};
+
+// The second takes x and those two, and sums exp(x - top) times the later shares.
+struct LaterShares : Scanning {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    io.template scan<true>(
+        [](Entry<V> at) { return RunningSum<V>{-at.second, 0, at.third}; },
+        [](RunningSum<V> sum, Entry<V> at) {
+          return values(chain(sum.weighted, select(at.first == at.second, 1,
+                                                   math::decay(math::exact_sum(at.first, -at.second)).value())));
+        });
+  }
+};
+
+using logcumsumexp_algorithms = List<Logcumsumexp, RunningMean, RunningShares, LaterShares>;
+
+}  // namespace gradops::kernels::rows

@@ -1,0 +1,182 @@
+// softmax, log_softmax and cross-entropy. docs/reductions.md has the formulas.
+#pragma once
+
+#include "kernels/rows/exponentials.h"
+
+namespace gradops::kernels::rows {
+
+// A function that gives an entry's share. A masked row has the shares 0.
+template <class V, RowIo Io> GRADOPS_INLINE auto shares_of(Io& io) {
+  Exponentials<V> sum(io);
+  const auto term = sum.keep_terms(io);
+  sum.add_up(io, term);
+  sum.drop_if_masked();
+  return [=](Entry<V> at) { return sum.share_of(at.first, term(at)); };
+}
+
+struct Softmax {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    io.map([share_of = shares_of<V>(io)](Entry<V> at) { return values(share_of(at)); });
+  }
+};
+
+// p (grad - p . grad), with grad shifted to 0 at a dominant p. The second row is grad.
+template <class V, class Io, class ShareOf> GRADOPS_INLINE void write_softmax_gradient(Io& io, ShareOf share_of) {
+  const auto sums = fold<Sum>(io, [=](Entry<V> at) {
+    const V p = share_of(at), minor = select(p > kDominant, 0, p);
+    return values(select(p > kDominant, at.second, 0), chain(at.second, minor), minor);
+  });
+  const V shift = sums.at[0], mean = sums.at[1] - chain(shift, sums.at[2]);
+  io.map([=](Entry<V> at) { return values(chain((at.second - shift) - mean, share_of(at))); });
+}
+
+// Takes the output and grad.
+struct SoftmaxBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    write_softmax_gradient<V>(io, [](Entry<V> at) { return at.first; });
+  }
+};
+
+// Takes x and grad, since a half type's output has lost too much.
+struct SoftmaxOfHalvesBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) { write_softmax_gradient<V>(io, shares_of<V>(io)); }
+};
+
+// As in torch, the rounding of the output stays in 1 - p.
+struct SoftmaxFromOutputBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const V mean = fold<Sum>(io, [](V p, V grad) { return values(chain(grad, p)); }).at[0];
+    io.map([=](V p, V grad) { return values(chain(grad - mean, p)); });
+  }
+};
+
+// inf for a masked row, which makes all its logarithms -inf.
+template <class V> GRADOPS_INLINE V log_of_divisor(const Exponentials<V>& sum) {
+  return select(sum.is_masked(), math::kInfinity, sum.log_of_sum());
+}
+
+struct LogSoftmax {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    Exponentials<V> sum(io);
+    sum.add_up(io);
+    const V minus_logarithm = 0 - log_of_divisor(sum);
+    io.map([=](V x) { return values(minus_logarithm - sum.gap_to(x)); });
+  }
+};
+
+// g - p sum(g), for the g that `grad_of` gives. At a lone largest element, 1 - p comes from the excess.
+template <class V, class Io, class GradOf> GRADOPS_INLINE void write_log_softmax_gradient(Io& io, GradOf grad_of) {
+  Exponentials<V> sum(io);
+  const auto term = sum.keep_terms(io);
+  const auto sums = sum.add_up(io, term, [grad_of, top = sum.top](Entry<V> at) {
+    return values(select(at.first == top, 0, grad_of(at)), select(at.first == top, grad_of(at), 0));
+  });
+  sum.drop_if_masked();
+  const auto is_lone = sum.excess < 1;
+  const V total = sums.at[2] + sums.at[3], taken = chain(select(is_lone, sums.at[2], total), sum.share_of_top());
+  const V kept = select(sum.is_masked(), 0, select(is_lone, sum.excess * sum.share_of_top(), 1));
+  io.map([=](Entry<V> at) {
+    const V grad = grad_of(at);
+    return values(select(at.first == sum.top, grad * kept - taken, grad - chain(total, term(at) * sum.over_sum)));
+  });
+}
+
+// Takes x and grad.
+struct LogSoftmaxBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    write_log_softmax_gradient<V>(io, [](Entry<V> at) { return at.second; });
+  }
+};
+
+// Takes the output and grad, as torch does.
+struct LogSoftmaxFromOutputBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const auto sums = fold<Sum>(io, [](V y, V grad) { return values(grad, select(y == -math::kInfinity, 0, 1)); });
+    const V kept = select(sums.at[1] == 0, 0, 1);
+    io.map([=](V y, V grad) { return values(grad * kept - chain(sums.at[0], math::decay(y).value())); });
+  }
+};
+
+// A row's label is its first number, and the first option is the label to ignore. Labels are compared with the index,
+// so that none is ever an address. One that is out of range gives NaN.
+template <class V> struct Label {
+  V index;
+  typename V::Mask is_ignored, is_valid;
+
+  template <RowIo Io>
+  GRADOPS_INLINE explicit Label(Io& io)
+      : index(io.number(0)),
+        is_ignored(index == io.option(0)),
+        is_valid((index >= 0) & (index < static_cast<double>(io.length()))) {}
+
+  GRADOPS_INLINE V checked(V x) const { return select(is_ignored, 0, select(is_valid, x, math::kNan)); }
+};
+
+// -log_softmax(x)[label]
+struct LabelLoss {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const Label<V> label(io);
+    const auto largest = fold<Max>(
+        io, [=](Entry<V> at) { return values(at.first, select(at.index == label.index, at.first, -math::kInfinity)); });
+    Exponentials<V> sum(largest.at[0]);
+    sum.add_up(io);
+    io.store(label.checked(sum.gap_to(largest.at[1]) + log_of_divisor(sum)), 0);
+  }
+};
+
+// Takes x, label and grad. A lone largest element has 1 - p from the excess, and no other p is over a half.
+struct LabelLossBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const Label<V> label(io);
+    Exponentials<V> sum(io);
+    const auto term = sum.keep_terms(io);
+    sum.add_up(io, term);
+    const V grad = label.checked(io.number(1)) * select(sum.is_masked(), 0, 1),
+            of_top = -sum.excess * sum.share_of_top();
+    io.map([=](Entry<V> at) {
+      const V p = sum.share_of(at.first, term(at));
+      return values(chain(grad, select(at.index == label.index, select(at.first == sum.top, of_top, p - 1), p)));
+    });
+  }
+};
+
+// The share of a class in a loss with smoothing, weights or soft targets. The rows after x are the targets and the
+// classes' weights. The options after the first are the factor of a target, the share of every class, and that of the
+// label. Without the last, no label counts.
+template <class V> struct Mixture : Label<V> {
+  V of_target, of_all, of_label;
+
+  template <RowIo Io>
+  GRADOPS_INLINE explicit Mixture(Io& io)
+      : Label<V>(io), of_target(io.option(1)), of_all(io.option(2)), of_label(io.option(3)) {}
+
+  GRADOPS_INLINE V operator()(Entry<V> at) const {
+    return at.third * (chain(of_target, at.second) + of_all + select(at.index == this->index, of_label, 0));
+  }
+};
+
+// -sum(mixture log_softmax(x))
+struct MixedLoss {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const Mixture<V> mixture(io);
+    Exponentials<V> sum(io);
+    const auto sums = sum.add_up(
+        io, [=](Entry<V> at) { return sum.term_of(at); },
+        [=](Entry<V> at) { return values(chain(mixture(at), sum.gap_to(at.first)), mixture(at)); });
+    io.store(mixture.checked(sums.at[2] + chain(sums.at[3], log_of_divisor(sum))), 0);
+  }
+};
+
+struct MixedLossBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const Mixture<V> mixture(io);
+    const V grad = -mixture.checked(io.number(1));
+    write_log_softmax_gradient<V>(io, [=](Entry<V> at) { return chain(grad, mixture(at)); });
+  }
+};
+
+using softmax_algorithms =
+    List<Softmax, SoftmaxBackward, SoftmaxOfHalvesBackward, SoftmaxFromOutputBackward, LogSoftmax, LogSoftmaxBackward,
+         LogSoftmaxFromOutputBackward, LabelLoss, LabelLossBackward, MixedLoss, MixedLossBackward>;
+
+}  // namespace gradops::kernels::rows

@@ -1,0 +1,92 @@
+// The sum of the exponentials of a row, on which logsumexp, softmax and the losses build.
+#pragma once
+
+#include "kernels/rows/algorithm.h"
+#include "math/exp.h"
+#include "math/log.h"
+
+namespace gradops::kernels::rows {
+
+// exp(x) for the x up to a row's top, times a factor that brings exp(top) near 2^64. No term that counts is subnormal
+// then, and no sum overflows. Rounding x - top would cost a term as many ulp as it is far below. So a moderate top only
+// shifts the exponent, and from a large one the difference is exact wherever its exponential is not 0 (Sterbenz).
+template <class V> class Lifted {
+ public:
+  GRADOPS_INLINE explicit Lifted(V top) : anchor_(select(abs(top) > 2 * kLimit, top, 0)) {
+    near_top_ = select(anchor_ == 0, top, 0);
+    lift_ = (math::kRoundingShift<V> + V::bias + 64) - math::reduce_by_ln2(near_top_).n;
+    of_top = of_near(near_top_);
+  }
+
+  GRADOPS_INLINE V below_top(V x) const {
+    const V near = x - anchor_;
+    return select(near < near_top_ - kLimit, 0, of_near(near));
+  }
+
+  V of_top;
+
+ private:
+  static constexpr double kLimit = math::kExpLimit<V>;
+
+  GRADOPS_INLINE V of_near(V near) const {
+    const math::Scaled<V> power = math::exp_scaled(near);
+    return power.fraction * V::from_bits((power.exponent + lift_).bits() << V::fraction_bits);
+  }
+
+  V anchor_, near_top_, lift_;
+};
+
+// The sum of exp(x - top) is 1 + excess. Counting the largest terms apart keeps a small excess exact, and gives equal
+// infinities equal shares.
+template <class V> struct Exponentials {
+  V top;
+  Lifted<V> lifted;
+  V excess = 0, over_sum = 0;  // the latter turns a lifted term into its share
+
+  GRADOPS_INLINE explicit Exponentials(V largest) : top(largest), lifted(largest) {}
+  template <RowIo Io>
+  GRADOPS_INLINE explicit Exponentials(Io& io) : Exponentials(fold<Max>(io, [](V x) { return values(x); }).at[0]) {}
+
+  // The lifted term of each element but the largest, for a map that follows the sum.
+  template <RowIo Io> GRADOPS_INLINE auto keep_terms(Io& io) const {
+    return io.keep([*this](Entry<V> at) { return term_of(at); });
+  }
+  GRADOPS_INLINE V term_of(Entry<V> at) const { return select(at.first == top, 0, lifted.below_top(at.first)); }
+
+  // Sums the terms, and beside them the Values that `more` gives, which it returns from the index 2 on.
+  template <class Io, class Term, class More> GRADOPS_INLINE auto add_up(Io& io, Term term, More more) {
+    const auto sums = fold<Sum>(io, [term, more, largest = top](Entry<V> at) {
+      const auto others = more(at);
+      return values(term(at), select(at.first == largest, 1, 0), others.at[0], others.at[1]);
+    });
+    return set(sums), sums;
+  }
+  template <class Io, class Term> GRADOPS_INLINE void add_up(Io& io, Term term) {
+    set(fold<Sum>(io,
+                  [term, largest = top](Entry<V> at) { return values(term(at), select(at.first == largest, 1, 0)); }));
+  }
+  template <RowIo Io> GRADOPS_INLINE void add_up(Io& io) {
+    add_up(io, [*this](Entry<V> at) { return term_of(at); });
+  }
+
+  GRADOPS_INLINE V log_of_sum() const { return math::log1p(excess); }
+  // `term` is that of x.
+  GRADOPS_INLINE V share_of(V x, V term) const { return select(x == top, share_of_top(), term * over_sum); }
+  GRADOPS_INLINE V share_of_top() const { return of_top_; }
+  // top - x, also between equal infinities.
+  GRADOPS_INLINE V gap_to(V x) const { return select(x == top, 0, top - x); }
+  // Whether all of the row is -inf.
+  GRADOPS_INLINE typename V::Mask is_masked() const { return (top == -math::kInfinity) & (excess == excess); }
+  GRADOPS_INLINE void drop_if_masked() { of_top_ = select(is_masked(), 0, of_top_); }
+
+ private:
+  template <int N> GRADOPS_INLINE void set(Values<V, N> sums) {
+    excess = sums.at[0] / lifted.of_top + (sums.at[1] - 1);
+    over_sum = 1 / fma(sums.at[1], lifted.of_top, sums.at[0]);
+    of_top_ = 1 / (1 + excess);
+  }
+
+  V of_top_ = 0;
+};
+
+}  // namespace gradops::kernels::rows

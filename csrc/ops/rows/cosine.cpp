@@ -1,0 +1,121 @@
+// The cosine of the angle between two vectors. docs/reductions.md has the formulas.
+#include <ATen/ops/broadcast_tensors.h>
+
+#include "ops/core/registration.h"
+#include "ops/rows/along.h"
+
+namespace gradops::ops::rows::cosine {
+
+using namespace kernels::rows;
+using E = Expression;
+
+// The cosine is symmetric, so its slope in v is its slope in u with the two swapped.
+E slope_in_first(const Context& c, const char* first, const char* second) {
+  return Along(c)("cosine_similarity_slope", {wide(c[first]), wide(c[second])}, {c.option("least_divisor")});
+}
+
+Tensors backward(const Tensors& grads, const Context& c) {
+  const Along along(c);
+  const bool fuses = can_fuse({grads[0], c["u"], c["v"]});
+  const Stack options{c.option("least_divisor")};
+  if (fuses && c.wants(0) && c.wants(1))
+    return along.fused("cosine_similarity_backward", {c["u"], c["v"], grads[0]}, options);
+  const auto by_first = [&](const char* first, const char* second) {
+    if (fuses) return along.fused("cosine_similarity_backward_u", {c[first], c[second], grads[0]}, options)[0];
+    return chain(along.from_numbers(grads[0]), slope_in_first(c, first, second)).tensor();
+  };
+  return {c.wants(0) ? by_first("u", "v") : Tensor(), c.wants(1) ? by_first("v", "u") : Tensor()};
+}
+
+Tensors tangent(const Tensors& tangents, const Context& c) {
+  const Along along(c);
+  const auto by_first = [&](const Tensor& direction, const char* first, const char* second) {
+    return direction.defined() ? along.dot(wide(direction), slope_in_first(c, first, second)) : 0;
+  };
+  return {along.to_numbers(by_first(tangents[0], "u", "v") + by_first(tangents[1], "v", "u"))};
+}
+
+// The derivative of x / max(norm(x), least), which is symmetric.
+struct Projection {
+  Projection(const Along& along, const E& x, double least)
+      : along(along),
+        is_short(along("norm", {x}) < least),
+        unit(select(is_short, 0, along("normalize", {x}))),
+        inverse(select(is_short, least > 0 ? 1 / least : 0, along.inverse_norm(x))) {}
+  E operator()(const E& d) const { return d.is_zero() ? d : chain(d - chain(along.dot(d, unit), unit), inverse); }
+
+  const Along along;
+  const E is_short, unit, inverse;
+};
+
+// The two blocks of the Hessian that the slope in u has.
+struct Blocks {
+  explicit Blocks(const Context& c)
+      : context(c),
+        along(c),
+        least(c.option("least_divisor").toDouble()),
+        at_u(along, wide(c["u"]), least),
+        at_v(along, wide(c["v"]), least) {}
+
+  E in_u(const E& d) const {
+    if (d.is_zero()) return 0;
+    const E slope = slope_in_first(context, "u", "v");
+    const E cosine = along("cosine_similarity", {wide(context["u"]), wide(context["v"])}, {least});
+    const E turned = chain(along.dot(d, slope), at_u.unit) + chain(along.dot(d, at_u.unit), slope);
+    return -chain(turned + chain(at_u(d), select(at_u.is_short, 0, cosine)), at_u.inverse);
+  }
+
+  const Context& context;
+  const Along along;
+  const double least;
+  const Projection at_u, at_v;
+};
+
+Tensors slope_backward(const Tensors& grads, const Context& c) {
+  const Blocks hessian(c);
+  const E grad = wide(grads[0]);
+  return {c.wants(0) ? hessian.in_u(grad).tensor() : Tensor(),
+          c.wants(1) ? hessian.at_v(hessian.at_u(grad)).tensor() : Tensor()};
+}
+
+Tensors slope_tangent(const Tensors& tangents, const Context& c) {
+  const Blocks hessian(c);
+  return {(hessian.in_u(wide(tangents[0])) + hessian.at_u(hessian.at_v(wide(tangents[1])))).tensor()};
+}
+
+// For patch(), with torch's arguments. It broadcasts along `dim` too.
+Stack with_least_divisor(Stack given) {
+  const KernelOp& op = op_named("cosine_similarity");
+  const Call call(op, Arguments(given));
+  const int64_t rank = std::max(call.operand(0).dim(), call.operand(1).dim());
+  const c10::DimVector dims = read_dims(op.title, given[2], rank);
+  const bool needs_same_shapes = std::ranges::any_of(call.operands(), [&](const IValue& x) {
+    return rank > 0 && (x.toTensor().dim() < -dims[0] || equal(x.toTensor().sym_size(dims[0]), 1));
+  });
+  const Tensors given_rows = tensors_of(call.operands());
+  const auto both =
+      needs_same_shapes ? at::broadcast_tensors(given_rows) : std::vector(given_rows.begin(), given_rows.end());
+  return {op.call({both[0], both[1], c10::IntArrayRef(dims), false, given[3]})[0]};
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  const Slot u = row("u"), v = row("v"), grad = number("grad"), by_u = row("by_u");
+  const char* least = "float least_divisor=0.";
+  define(library, {.name = "cosine_similarity", .operands = {u, v}, .outputs = {number("cosine")}, .options = least},
+         kAlgorithm<Cosine>, {{{"u", "v"}, {"u", "v"}}, backward, tangent});
+  define(library,
+         {.name = "cosine_similarity_backward",
+          .operands = {u, v, grad},
+          .outputs = {by_u, row("by_v")},
+          .options = least},
+         kAlgorithm<CosineBackward>);
+  define(library,
+         {.name = "cosine_similarity_backward_u", .operands = {u, v, grad}, .outputs = {by_u}, .options = least},
+         kAlgorithm<CosineBackward>);
+  define(library, {.name = "cosine_similarity_slope", .operands = {u, v}, .outputs = {by_u}, .options = least},
+         kAlgorithm<CosineSlope>, {{{"u", "v"}, {"u", "v"}}, slope_backward, slope_tangent});
+  define_public(library, {.name = "cosine_similarity", .options = "int dim=-1", .autocast = Autocast::kFloat32OnCuda});
+  define_composite(library, "_cosine_similarity(Tensor u, Tensor v, int dim, float eps) -> Tensor", with_least_divisor);
+}
+
+}  // namespace gradops::ops::rows::cosine
