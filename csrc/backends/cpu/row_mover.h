@@ -26,7 +26,10 @@ template <class T> class RowMover {
   // Where these steps already lie in the operand as they would in a buffer, or null.
   T* in_place(int place, int64_t first, int count) const {
     const rows::RowOperand& operand = plan_.operands[place];
-    const bool fits = along_ && is_plain() && operand.step == 1 && (first + count) * kLanes <= plan_.length;
+    // A last step may run over into the next row, if this thread goes on to that: it is read anyway, or written later.
+    const bool may_run_over = evenly_spaced_ > 1 && operand.inner_stride == plan_.length && plan_.length >= kLanes;
+    const bool fits =
+        along_ && is_plain() && operand.step == 1 && (may_run_over || (first + count) * kLanes <= plan_.length);
     return fits ? reinterpret_cast<T*>(operand.data) + plan_.offset(place, row_) + first * kLanes : nullptr;
   }
 
@@ -91,7 +94,14 @@ template <class T> class RowMover {
                     real = left < count * kLanes ? left : count * kLanes;
       if (step == 1) copy<kLoads>(start, buffer, real);
       for (int64_t i = 0; step != 1 && i < real; ++i) copy<kLoads>(start + i * step, buffer + i, 1);
-      for (int64_t i = real; kLoads && i < count * kLanes; ++i) buffer[i] = buffer[0];
+      if constexpr (kLoads) {
+        const E spare = buffer[0];
+        const int64_t whole = (real + kLanes - 1) / kLanes;
+        std::fill(buffer + real, buffer + whole * kLanes, spare);
+        for (int64_t i = whole; i < count; ++i) {
+          for (int lane = 0; lane < kLanes; ++lane) buffer[i * kLanes + lane] = spare;
+        }
+      }
       return;
     }
     if (evenly_spaced_ >= kLanes) {

@@ -128,7 +128,7 @@ Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref
   const bool is_causal = r.find("is_causal").toBool();
   const double scale = r.find("scale").toOptional<double>().value_or(1 / std::sqrt(given[0].size(-1)));
   uint64_t levels = 0;
-  for (const Tensor& x : given) levels |= levels_of(x);
+  for (const Tensor& x : given) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : levels_of(x);
   if (std::popcount(levels) > 1) {
     const Tensor result = AttentionFormula(given, is_causal, scale).result();
     for (Tensor& x : given) x = x.defined() ? x.detach() : x;

@@ -2,6 +2,7 @@
 // those.
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
@@ -14,6 +15,9 @@
 namespace gradops::ops::rows::losses {
 
 using pointwise::Expression;
+
+// Whether its numbers can be read now, with no wait and no tracer to miss it.
+bool is_at_hand(const Tensor& x) { return x.is_cpu() && !at::isTensorSubclassLike(x) && !x.is_neg(); }
 
 // A loss whose arguments have been checked.
 struct Loss {
@@ -91,9 +95,13 @@ Loss cross_entropy(const LossCall& call) {
                ? at::where(counts, weight.index({labels.clamp(0, classes - 1).unsqueeze(-1)}).squeeze(-1), 0)
                : counts;
   };
-  const auto divisor = [=, type = at::toOpMathType(call.type)] {
+  std::function<Tensor()> divisor = [=, type = at::toOpMathType(call.type)] {
     return weight.defined() ? of_labels().sum(type) : of_labels().count_nonzero().to(type);
   };
+  if (!weight.defined() && is_at_hand(labels) && labels.is_contiguous()) {  // three ops fewer
+    if (!std::ranges::count(c10::ArrayRef(labels.const_data_ptr<int64_t>(), labels.numel()), ignored))
+      divisor = nullptr;
+  }
   if (smoothing > 0) return {mixed({}, labels, ignored, 0, 1 - smoothing), {}, divisor};
   return {{op_named("label_loss"), {x, labels, std::vector{dim}, false, ignored}},
           weight.defined() ? of_labels() : Tensor(),
@@ -119,6 +127,9 @@ struct PublicLoss {
     Tensor losses = std::move(loss.of_samples).outputs()[0];
     if (loss.factor.defined()) losses = chain(Expression(loss.factor), Expression(losses)).tensor();
     if (call.reduction == "none") return {losses};
+    // The gradient of a mean is a new tensor, but for a small one that costs less than a second op.
+    if (call.reduction == "mean" && !loss.divisor && is_at_hand(losses) && losses.numel() <= 1 << 16)
+      return {losses.mean()};
     const Tensor sum = losses.sum(at::toOpMathType(call.type));  // a float16 sum would overflow
     return {averaged(call, loss, sum, losses.sym_numel()).to(call.type)};
   }
