@@ -55,7 +55,7 @@ struct Gelu {
   GRADOPS_FORMULA V logit_slope(V a) { return fma(cubic_term(a).high, 3, math::kGeluLinear); }
 
   GRADOPS_FORMULA Tail<V> logistic_tail(V x) {
-    const V a = min(V(math::by_type<V>(11.2, 22)), abs(x));  // v is a little over kExpLimit there
+    const V a = min(V(math::by_type<V>(11.2, 21.65)), abs(x));  // v is about kExpLimit there
     const auto fall = math::exp_of_negative(-logit(a));
     const V upper = math::moderate_quotient(1, 1 + fall.value());
     return {fall.times(a * upper), fall.times(upper * fma(-a * upper, logit_slope(a), 1))};
