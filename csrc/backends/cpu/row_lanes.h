@@ -12,13 +12,6 @@ constexpr int kChain = 16;  // the terms that are added with no care for their r
 
 template <class T> constexpr T kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-template <class Result> GRADOPS_INLINE Result filled(double x) {
-  Result result;
-#pragma GCC unroll 4
-  for (int k = 0; k < Result::kCount; ++k) result.at[k] = x;
-  return result;
-}
-
 template <class Op, class V, int N>
 GRADOPS_INLINE void combine(rows::Values<V, N>& total, const rows::Values<V, N>& terms) {
 #pragma GCC unroll 4

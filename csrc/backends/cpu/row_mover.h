@@ -28,9 +28,10 @@ template <class T> class RowMover {
     const rows::RowOperand& operand = plan_.operands[place];
     // A last step may run over into the next row, if this thread goes on to that: it is read anyway, or written later.
     const bool may_run_over = evenly_spaced_ > 1 && operand.inner_stride == plan_.length && plan_.length >= kLanes;
-    const bool fits =
-        along_ && is_plain() && operand.step == 1 && (may_run_over || (first + count) * kLanes <= plan_.length);
-    return fits ? reinterpret_cast<T*>(operand.data) + plan_.offset(place, row_) + first * kLanes : nullptr;
+    const bool fits = along_ ? operand.step == 1 && (may_run_over || (first + count) * kLanes <= plan_.length)
+                             : operand.step == kLanes && operand.inner_stride == 1 && evenly_spaced_ >= kLanes;
+    return fits && is_plain() ? reinterpret_cast<T*>(operand.data) + plan_.offset(place, row_) + first * kLanes
+                              : nullptr;
   }
 
   GRADOPS_OUTLINE void load(int place, int64_t first, int count, T* buffer) const {

@@ -1,12 +1,13 @@
 // The loop of the row ops, beside that of tiny_rows.h. Compiled once for each instruction set.
 //
 // The order of a row's additions depends on its length alone, so no stride and no count of threads changes a bit. A
-// short row is one chain of terms. In a long one, element i joins chain i mod kLanes. Each chain is summed kChain terms
+// short row is tiny_rows.h's. In a long one, element i joins chain i mod kLanes. Each chain is summed kChain terms
 // at a time into a compensated total; a tree joins the chains of a segment; and the segments' sums are compensated too.
 #include <memory>
 #include <utility>
 
 #include "backends/cpu/row_lengths.h"
+#include "backends/cpu/row_panels.h"
 #include "backends/cpu/tiny_rows.h"
 #include "kernels/rows/launch.h"
 
@@ -27,7 +28,7 @@ template <class T> class RowLanes {
         segment_steps_(schedule.along ? kSegment / kLanes : kSegment) {}
 
   template <class Op, class F> GRADOPS_INLINE auto fold(typename V::Mask wanted, F f) {
-    return any(wanted) ? fold_segments<Op>(f) : filled<rows::ValuesOf<V, F>>(Op::kIdentity);
+    return any(wanted) ? fold_segments<Op>(f) : rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
   }
 
   template <class F> GRADOPS_INLINE void map(F f) {
@@ -185,7 +186,7 @@ template <class T> class RowLanes {
   template <class Op, class F>
   GRADOPS_OUTLINE __attribute__((flatten)) auto fold_segment(F f, int64_t segment, Staged& staged) const {
     using Result = rows::ValuesOf<V, F>;
-    const int chains = schedule_.along || is_short(plan_.length) ? 1 : kLanes;  // along a row, each lane is one
+    const int chains = schedule_.along ? 1 : kLanes;  // along a row, each lane is one
     math::Wide<V> totals[Result::kCount][kLanes];
     for (auto& of_value : totals) {
       for (int chain = 0; chain < chains; ++chain) of_value[chain] = {Op::kIdentity, 0};
@@ -196,7 +197,7 @@ template <class T> class RowLanes {
       for (int block = 0; block < count; block += kChain * chains) {
         const int end = block + kChain * chains < count ? block + kChain * chains : count;
         for (int chain = 0; chain < chains; ++chain) {
-          Result part = filled<Result>(Op::kIdentity);
+          Result part = rows::filled<Result>(Op::kIdentity);
           for (int i = block + chain; i < end; i += chains) {
             Result terms = steps.apply(f, i);
             if (i == ragged) [[unlikely]] {
@@ -273,6 +274,15 @@ template <class T> class RowLanes {
 struct RowLoop {
   template <class Algorithm, class T>
   static void run(const RowPlan& plan, const RowSchedule* schedule, int64_t begin, int64_t end) {
+    if (schedule->along || !RowPanels<T>::suits(plan)) return run_in_place<Algorithm, T>(plan, schedule, begin, end);
+    RowPanels<T>::for_each(plan, begin, end, [](const RowPlan& panel, int64_t rows) {
+      constexpr RowSchedule across{};
+      run_in_place<Algorithm, T>(panel, &across, 0, rows);
+    });
+  }
+
+  template <class Algorithm, class T>
+  static void run_in_place(const RowPlan& plan, const RowSchedule* schedule, int64_t begin, int64_t end) {
     if (!schedule->along && TinyRows<T, false>::suits(plan))
       return run_tiny<Algorithm, TinyRows<T, false>>(plan, begin, end);
     if constexpr (!std::is_base_of_v<rows::Scanning, Algorithm>) {

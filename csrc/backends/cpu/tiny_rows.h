@@ -1,8 +1,9 @@
-// The Io of rows that are one chain of whole steps. Little of their time is in the loops, and much in waiting for the
-// results of the folds. So two registers go together, each with rows of its own.
+// The Io of short rows, and of those that are one chain of whole steps. Little of their time is in the loops, and much
+// in waiting for the results of the folds. So two registers go together, each with rows of its own.
 #pragma once
 
 #include "backends/cpu/row_lanes.h"
+#include "backends/cpu/row_lengths.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
@@ -11,8 +12,11 @@ template <class T, bool kAlong> class TinyRows {
   using V = math::Number<T, 2>;
   static constexpr int kLanes = RowMover<T>::kLanes, kRowsOfRegister = kAlong ? 1 : kLanes, kRows = 2 * kRowsOfRegister;
 
+  static constexpr int kMostSteps = kAlong ? kChain : kLongestShort;
+
   static bool suits(const RowPlan& plan) {
-    return kAlong ? plan.length % kLanes == 0 && plan.length <= kChain * kLanes : plan.length <= kChain;
+    if (plan.scans) return plan.length <= rows::kScanChain;
+    return kAlong ? plan.length % kLanes == 0 && plan.length <= kChain * kLanes : is_short(plan.length);
   }
 
   // `left` rows from `row` on belong to this thread. With too few for both registers, the second repeats the first.
@@ -27,7 +31,7 @@ template <class T, bool kAlong> class TinyRows {
       for (int k = 0; k < rows::kMostRows; ++k) {
         if (!plan.operands[k].data) {
           from_[k][r] = from_[0][r];
-        } else if (!kAlong || !(from_[k][r] = movers_[r].in_place(k, 0, steps_))) {
+        } else if (!(from_[k][r] = movers_[r].in_place(k, 0, steps_))) {
           movers_[r].load(k, 0, steps_, buffers_[k][r]);
           from_[k][r] = buffers_[k][r];
         }
@@ -36,31 +40,35 @@ template <class T, bool kAlong> class TinyRows {
   }
 
   template <class Op, class F> GRADOPS_INLINE auto fold(typename V::Mask wanted, F f) const {
-    auto total = filled<rows::ValuesOf<V, F>>(Op::kIdentity);
+    auto total = rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
     if (!any(wanted)) return total;
-    for_each_step<false>(f, [&](int, const auto& terms) { combine<Op>(total, terms); });
+    for (int first = 0; first < steps_; first += kChain) {  // too few chains for their sum to need care
+      auto chain = rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
+      for_steps<false>(first, std::min(first + kChain, steps_), f, [&](int, const auto& x) { combine<Op>(chain, x); });
+      first == 0 ? void(total = chain) : combine<Op>(total, chain);
+    }
 #pragma GCC unroll 4
     for (V& x : total.at) x = kAlong ? join_lanes<Op>(x) : x;
     return total;
   }
 
   template <class F> GRADOPS_INLINE auto keep(F f) {
-    for_each_step<false>(f, [&](int i, V y) { kept_[i] = y; });
+    for_steps<false>(0, steps_, f, [&](int i, V y) { kept_[i] = y; });
     return [](rows::Entry<V> entry) { return entry.kept; };
   }
 
   template <bool kBackwards = false, class F> GRADOPS_INLINE void map(F f) {
     constexpr int outputs = rows::ValuesOf<V, F>::kCount;
-    alignas(64) T buffers[outputs][2][kChain * kLanes];
+    alignas(64) T buffers[outputs][2][kBuffer];
     T* to[outputs][2];
     const auto for_each_output = [](auto visit) __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (int k = 0; k < outputs; ++k) visit(k, 0), visit(k, 1);
     };
     for_each_output([&](int k, int r) {
-      if (!kAlong || !(to[k][r] = movers_[r].in_place(rows::kFirstOutput + k, 0, steps_))) to[k][r] = buffers[k][r];
+      if (!(to[k][r] = movers_[r].in_place(rows::kFirstOutput + k, 0, steps_))) to[k][r] = buffers[k][r];
     });
-    for_each_step<kBackwards>(f, [&](int i, const auto& results) {
+    for_steps<kBackwards>(0, steps_, f, [&](int i, const auto& results) {
       for_each_output([&](int k, int r) { V::R::store(to[k][r] + i * kLanes, results.at[k].r[r]); });
     });
     for_each_output([&](int k, int r) {
@@ -90,6 +98,8 @@ template <class T, bool kAlong> class TinyRows {
   }
 
  private:
+  static constexpr int kBuffer = (kMostSteps + 10) * kLanes;  // the spare steps part the cache sets of the buffers
+
   template <class Visit> GRADOPS_INLINE static void for_both(Visit visit) { visit(0), visit(1); }
 
   GRADOPS_INLINE void store_buffer(int output, int r, int steps, T* buffer) const {
@@ -97,13 +107,12 @@ template <class T, bool kAlong> class TinyRows {
     if (plan_.operands[place].data && (r == 0 || has_both_)) movers_[r].store(place, 0, steps, buffer);
   }
 
-  template <bool kBackwards, class F, class Use> GRADOPS_INLINE void for_each_step(F f, Use use) const {
+  template <bool kBackwards, class F, class Use> GRADOPS_INLINE void for_steps(int begin, int end, F f, Use use) const {
     const T* const from[][2] = {{from_[0][0], from_[0][1]}, {from_[1][0], from_[1][1]}, {from_[2][0], from_[2][1]}};
-    const int steps = steps_;  // the stores cannot alias copies
-    V index = kBackwards ? static_cast<T>(steps - 1) : 0;
+    V index = static_cast<T>(kBackwards ? end - 1 : begin);
     if constexpr (kAlong) index.r[0] = index.r[1] = V::R::load(kLaneNumbers<T>);
-    for (int n = 0; n < steps; ++n, index = index + (kAlong ? kLanes : kBackwards ? -1 : 1)) {
-      const int i = kBackwards ? steps - 1 - n : n;
+    for (int n = begin; n < end; ++n, index = index + (kAlong ? kLanes : kBackwards ? -1 : 1)) {
+      const int i = kBackwards ? begin + end - 1 - n : n;
       use(i, rows::apply_to_elements<V>(f, [&](int k) {
             if (k >= rows::kIndex) return k == rows::kIndex ? index : kept_[i];
             V x;
@@ -118,8 +127,8 @@ template <class T, bool kAlong> class TinyRows {
   const RowMover<T> movers_[2];
   const int steps_;
   const T* from_[rows::kMostRows][2];
-  alignas(64) T buffers_[rows::kMostRows][2][kChain * kLanes];
-  V kept_[kChain];
+  alignas(64) T buffers_[rows::kMostRows][2][kBuffer];
+  V kept_[kMostSteps];
 };
 
 }  // namespace gradops::backends::cpu::GRADOPS_TARGET

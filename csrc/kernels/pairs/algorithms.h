@@ -73,10 +73,11 @@ struct Weights {
   }
 };
 
-// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Takes the weights, x,
-// and y and the output transposed and padded. The tasks' rows share the coordinates. The points must be finite.
+// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Takes the weights, and
+// x, y and the output transposed and padded. The tasks' rows share the coordinates. The points must be finite.
 struct Pulls {
   static constexpr int kTile = 8;
+  static_assert(kPadding % kTile == 0);
 
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
     const PairPlan& plan = io.plan();
@@ -94,7 +95,7 @@ struct Pulls {
         const V own = V::load(io.padded(2, m));
         V sum = 0;
         GRADOPS_ALWAYS_UNROLL
-        for (int k = 0; k < kTile; ++k) sum = fma(weights[k], own - io.number(1, first + k, m), sum);
+        for (int k = 0; k < kTile; ++k) sum = fma(weights[k], own - io.number(1, m, first + k), sum);
         // The second half of the output's rows collects the rounding errors.
         const math::Wide<V> total = math::exact_sum(V::load(io.padded(3, m)), sum);
         total.high.store(io.padded(3, m));
@@ -116,6 +117,22 @@ struct Products {
   }
 };
 
+// A point that is not finite has NaN or zeros as its weights, and must not spoil the zeros of the others.
+template <bool kMakesFinite> struct Copy {
+  template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    const V x = io.load(0, io.row());
+    io.store(1, io.row(), kMakesFinite ? select(math::is_finite(x), x, 0) : x);
+  }
+};
+
+// Adds the rounding errors of Pulls to its sums.
+struct Join {
+  template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    const int64_t m = io.row();
+    io.store(1, m, rows::Sum::result<V>({V::load(io.padded(0, m)), V::load(io.padded(0, io.plan().rows + m))}));
+  }
+};
+
 // Calls Launch::run<Algorithm, T>(plan, arguments...) for a plan's algorithm and type.
 template <class Launch, class... Arguments> void launch(const PairPlan& plan, const Arguments&... arguments) {
   const auto run = [&]<class Algorithm>(Algorithm) {
@@ -124,6 +141,9 @@ template <class Launch, class... Arguments> void launch(const PairPlan& plan, co
   };
   if (plan.algorithm == PairPlan::kDistances) return run(Distances{});
   if (plan.algorithm == PairPlan::kWeights) return run(Weights{});
+  if (plan.algorithm == PairPlan::kCopy) return run(Copy<false>{});
+  if (plan.algorithm == PairPlan::kFiniteCopy) return run(Copy<true>{});
+  if (plan.algorithm == PairPlan::kJoin) return run(Join{});
   plan.algorithm == PairPlan::kPulls ? run(Pulls{}) : run(Products{});
 }
 

@@ -15,7 +15,7 @@ struct PairOperand {
 };
 
 struct PairPlan {
-  enum Algorithm { kDistances, kWeights, kPulls, kProducts } algorithm;
+  enum Algorithm { kDistances, kWeights, kPulls, kProducts, kCopy, kFiniteCopy, kJoin } algorithm;
   bool is_double;
   int64_t batch, rows, columns;
   int64_t depth;          // the coordinates of a point

@@ -17,6 +17,13 @@ template <class V, class... Rest> GRADOPS_INLINE Values<V, 1 + sizeof...(Rest)> 
   return {{first, V(rest)...}};
 }
 
+template <class Result> GRADOPS_INLINE Result filled(double x) {
+  Result result;
+  GRADOPS_ALWAYS_UNROLL
+  for (int k = 0; k < Result::kCount; ++k) result.at[k] = x;
+  return result;
+}
+
 // `combine` joins a few terms. `add` joins any number of them, since it keeps the rounding errors.
 struct Sum {
   static constexpr double kIdentity = 0;

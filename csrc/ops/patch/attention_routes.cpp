@@ -120,6 +120,8 @@ void define_levels(torch::Library& library) {
   });
 }
 
+std::optional<Tensor> if_defined(const Tensor& x) { return x.defined() ? std::optional(x) : std::nullopt; }
+
 // `stock` runs torch's op on a query, key, value and mask.
 Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref<Tensors(const variable_list&)> stock) {
   variable_list given{r.tensor(0), r.tensor(1), r.tensor(2), mask};
@@ -138,13 +140,11 @@ Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref
   }
   if (!r.is_ordinary) return {};
   Tensors outputs = stock(given);
-  outputs[0] = GradopsAttention::apply(outputs[0], given[0], given[1], given[2],
-                                       mask.defined() ? std::optional(mask) : std::nullopt, is_causal, scale);
+  outputs[0] = GradopsAttention::apply(outputs[0], given[0], given[1], given[2], if_defined(mask), is_causal, scale);
   return outputs;
 }
 
 Tensor mask_of(const Request& r) { return r.find("attn_mask").toOptional<Tensor>().value_or(Tensor()); }
-std::optional<Tensor> if_defined(const Tensor& x) { return x.defined() ? std::optional(x) : std::nullopt; }
 bool is_compiled(const Request& r) { return r.tensor(0).key_set().has(c10::DispatchKey::Python) || r.is_traced; }
 
 Tensors attention(const Request& r) {

@@ -1,10 +1,26 @@
 #include "ops/patch/route.h"
 
+#include <torch/csrc/autograd/variable.h>
+
+#include "ops/autograd/modes.h"
+
 namespace gradops::ops::patch {
 
 IValue Request::find(std::string_view name) const {
   const std::optional<int> index = route.aten.schema().argumentIndexWithName(name);
   return index ? arguments[*index] : IValue();
+}
+
+Tensor Request::private_copy(const Tensor& x) const {
+  if (!is_ordinary || has_tangent(x)) return x.clone();
+  if (!is_differentiated) return x;
+  const Tensor copy = [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return x.clone();
+  }();
+  // The gradient of a copy is that of x, so it needs no node of its own.
+  if (is_recorded(x)) torch::autograd::impl::set_gradient_edge(copy, torch::autograd::impl::gradient_edge(x));
+  return copy;
 }
 
 Tensors public_op(const char* name, Stack arguments) {

@@ -14,7 +14,7 @@ struct Request {
   // The argument of that name, or None if this overload has none.
   IValue find(std::string_view name) const;
   // A copy, for an op to save where torch's would not save x. The model may then still overwrite x.
-  Tensor private_copy(const Tensor& x) const { return is_differentiated || !is_ordinary ? x.clone() : x; }
+  Tensor private_copy(const Tensor& x) const;
 
   const Route& route;
   const Settings& settings;

@@ -47,15 +47,18 @@ Tensors logsumexp(const Request& r) {
 }
 
 // torch's results are contiguous, and it saves them and not x.
-Tensors normalised(const Request& r, const char* exact, const char* from_output) {
-  const Tensor x = (r.find("half_to_float").toBool() ? r.tensor(0).to(at::kFloat) : r.tensor(0)).contiguous();
-  if (!r.settings.is_exact) return reduce(r, from_output, x);
-  return reduce(r, exact, exact == std::string_view("softmax") ? x : r.private_copy(x));
+Tensor logits(const Request& r) {
+  return (r.find("half_to_float").toBool() ? r.tensor(0).to(at::kFloat) : r.tensor(0)).contiguous();
 }
 Tensors softmax(const Request& r) {
-  return normalised(r, r.tensor(0).element_size() == 2 ? "softmax_of_halves" : "softmax", "softmax_from_output");
+  const Tensor x = logits(r);
+  if (!r.settings.is_exact) return reduce(r, "softmax_from_output", x);
+  return x.element_size() == 2 ? reduce(r, "softmax_of_halves", r.private_copy(x)) : reduce(r, "softmax", x);
 }
-Tensors log_softmax(const Request& r) { return normalised(r, "log_softmax", "log_softmax_from_output"); }
+Tensors log_softmax(const Request& r) {
+  return r.settings.is_exact ? reduce(r, "log_softmax", r.private_copy(logits(r)))
+                             : reduce(r, "log_softmax_from_output", logits(r));
+}
 
 Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.tensor(0))[0].contiguous()}; }
 

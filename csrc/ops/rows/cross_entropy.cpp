@@ -2,6 +2,7 @@
 #include <ATen/ops/arange.h>
 
 #include "ops/rows/softmax.h"
+#include "ops/rows/total.h"
 
 namespace gradops::ops::rows::cross_entropy {
 
@@ -54,7 +55,7 @@ Tensors backward(const Tensors& grads, const Context& c) {
     if (c.wanted == 1) return results;
   }
   const Targets targets(c);
-  const E grad = targets.counted(along.from_numbers(grads[0]));
+  const E grad = targets.counted(grads[0].dim() == 0 ? wide(grads[0]) : along.from_numbers(grads[0]));
   if (c.wants(0) && !fuses)
     results[0] = softmax::gradient_of_log(along, chain(-grad, targets.shares()), targets.softmax()).tensor();
   if (c.wants(1)) results[1] = chain(chain(grad, targets.by_target()), targets.surprise()).tensor();
@@ -112,6 +113,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
           .outputs = {by_x},
           .options = mixed},
          kAlgorithm<MixedLossBackward>);
+  for (const char* name : {"label_loss", "mixed_loss"}) define_total(library, op_named(name));
 }
 
 }  // namespace gradops::ops::rows::cross_entropy

@@ -1,5 +1,7 @@
 // The public losses, with the arguments of torch.nn.functional. Each computes a loss for each sample, and reduces
 // those.
+#include <ATen/Dispatch.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 #include <ATen/TensorSubclassLikeUtils.h>
@@ -11,6 +13,7 @@
 #include "ops/core/types.h"
 #include "ops/pointwise/expression.h"
 #include "ops/rows/row_op.h"
+#include "ops/rows/total.h"
 
 namespace gradops::ops::rows::losses {
 
@@ -22,8 +25,9 @@ bool is_at_hand(const Tensor& x) { return x.is_cpu() && !at::isTensorSubclassLik
 // A loss whose arguments have been checked.
 struct Loss {
   KernelCall of_samples;
-  Tensor factor;                    // of each sample's loss, or none
+  std::function<Tensor()> factor;   // of each sample's loss, if there is one
   std::function<Tensor()> divisor;  // of the mean, if that is not the count of the samples
+  std::function<Tensor()> shares;   // of the samples in the reduced loss, if total_of() can serve
 };
 
 // The arguments of a call by their names. Its operands are the input and the target.
@@ -48,6 +52,26 @@ struct LossCall : Call {
 
   std::string reduction;
 };
+
+// The factor and the divisor of a cross-entropy in one, from labels that are at hand.
+Tensor shares_of_labels(const LossCall& call, const Tensor& labels, const Tensor& weight, bool has_factor) {
+  const Tensor shares = at::detail::empty_cpu(has_factor ? labels.sizes() : c10::IntArrayRef(), call.type);
+  AT_DISPATCH_FLOATING_TYPES(call.type, "shares", [&] {
+    const scalar_t* weights = weight.defined() ? weight.const_data_ptr<scalar_t>() : nullptr;
+    const int64_t ignored = call.option("ignore_index").toInt(), classes = weights ? weight.numel() : 0;
+    const auto weight_of = [&](int64_t label) -> double {  // the kernel reports a label that is out of range
+      return label == ignored ? 0 : label >= 0 && label < classes ? weights[label] : 1;
+    };
+    const c10::ArrayRef all(labels.const_data_ptr<int64_t>(), labels.numel());
+    long double sum = 0;
+    for (const int64_t label : all) sum += weight_of(label);
+    const double inverse = call.reduction == "mean" ? 1 / static_cast<double>(sum) : 1;
+    scalar_t* to = shares.mutable_data_ptr<scalar_t>();
+    for (int64_t k = 0, count = shares.numel(); k < count; ++k)
+      to[k] = static_cast<scalar_t>(has_factor ? weight_of(all[k]) * inverse : inverse);
+  });
+  return shares;
+}
 
 Loss cross_entropy(const LossCall& call) {
   const std::string& title = call.op.title;
@@ -102,10 +126,19 @@ Loss cross_entropy(const LossCall& call) {
     if (!std::ranges::count(c10::ArrayRef(labels.const_data_ptr<int64_t>(), labels.numel()), ignored))
       divisor = nullptr;
   }
-  if (smoothing > 0) return {mixed({}, labels, ignored, 0, 1 - smoothing), {}, divisor};
+  const bool has_factor = weight.defined() && smoothing == 0;
+  const auto is_constant = [](const Tensor& t) {
+    return !t.defined() || (is_at_hand(t) && t.is_contiguous() && can_fuse({t}));
+  };
+  std::function<Tensor()> shares;
+  if (is_at_hand(x) && x.element_size() > 2 && is_constant(labels) && is_constant(weight) && labels.numel() > 0 &&
+      labels.numel() <= kMostSamples)
+    shares = [=, &call] { return shares_of_labels(call, labels, weight, has_factor); };
+  if (smoothing > 0) return {mixed({}, labels, ignored, 0, 1 - smoothing), {}, divisor, shares};
   return {{op_named("label_loss"), {x, labels, std::vector{dim}, false, ignored}},
-          weight.defined() ? of_labels() : Tensor(),
-          divisor};
+          has_factor ? std::function(of_labels) : nullptr,
+          divisor,
+          shares};
 }
 
 Loss with_logits(const LossCall& call) {
@@ -117,15 +150,16 @@ Loss with_logits(const LossCall& call) {
   }
   const KernelOp& op = *pointwise::rule_named("_logit_loss").ops[rules::kForward][pointwise::kTensors];
   return {{op, {x, call["target"].to(call.type), of_yes.defined() ? of_yes : at::scalar_tensor(1, x.options())}},
-          weight};
+          weight.defined() ? std::function([=] { return weight; }) : nullptr};
 }
 
 struct PublicLoss {
   Stack forward(Stack arguments) const {
     const LossCall call(op, arguments);
     Loss loss = prepare(call);
+    if (loss.shares && call.reduction != "none") return {total_of(std::move(loss.of_samples), loss.shares())};
     Tensor losses = std::move(loss.of_samples).outputs()[0];
-    if (loss.factor.defined()) losses = chain(Expression(loss.factor), Expression(losses)).tensor();
+    if (loss.factor) losses = chain(Expression(loss.factor()), Expression(losses)).tensor();
     if (call.reduction == "none") return {losses};
     // The gradient of a mean is a new tensor, but for a small one that costs less than a second op.
     if (call.reduction == "mean" && !loss.divisor && is_at_hand(losses) && losses.numel() <= 1 << 16)
@@ -153,7 +187,7 @@ struct PublicLoss {
     }
     check_grad(call, grad, shape);
     grad = grad.to(call.type);
-    if (loss.factor.defined()) grad = chain(Expression(grad), Expression(loss.factor)).tensor();
+    if (loss.factor) grad = chain(Expression(grad), Expression(loss.factor())).tensor();
     const int wanted = call["target"].is_floating_point() ? 0b11 : 0b1;
     const Tensors gradients = std::move(loss.of_samples).gradients(call, grad, wanted);
     std::vector<Tensor> results;

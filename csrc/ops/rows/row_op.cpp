@@ -13,7 +13,7 @@ bool has_rows(const Slot& slot) { return slot.shape[0] != 0; }
 // The tensors of a call in their places, and the way through them.
 struct Walk {
   // False if the strides do not fit a plan.
-  bool try_to_run(kernels::rows::RowPlan& plan) const {
+  [[gnu::hot]] bool try_to_run(kernels::rows::RowPlan& plan) const {
     const auto stride_of = [&](size_t place, int64_t dim) -> int64_t {
       const Tensor& tensor = tensors[place];
       if (!tensor.defined()) return 0;
@@ -99,8 +99,9 @@ class RowOp final : public KernelOp {
   }
 
   // As in torch, numbers are contiguous, and rows are laid out like the operands.
-  Layouts lay_out(const Call& call) const override {
-    const c10::SymDimVector sizes = broadcast(call);
+  [[gnu::hot]] Layouts lay_out(const Call& call) const override {
+    const Tensor* plain = plain_rows(call);
+    const c10::SymDimVector sizes = plain ? c10::SymDimVector(plain->sym_sizes()) : broadcast(call);
     const c10::DimVector dims = dims_in(call.arguments);
     const bool keepdim = keepdim_in(call.arguments);
     c10::SymDimVector of_numbers = sizes;
@@ -115,20 +116,23 @@ class RowOp final : public KernelOp {
     }
     Layouts layouts;
     for (const Slot& output : outputs) {
-      layouts.push_back(has_rows(output) ? Layout::elementwise(sizes, call.operands().slice(0, row_operands_))
-                                         : Layout::dense(of_numbers, contiguous_order(of_numbers.size())));
+      layouts.push_back(!has_rows(output) ? Layout::dense(of_numbers, contiguous_order(of_numbers.size()))
+                        : plain           ? Layout{sizes, c10::SymDimVector(plain->sym_strides())}
+                                          : Layout::elementwise(sizes, call.operands().slice(0, row_operands_)));
     }
     return layouts;
   }
 
-  void run(const Call& call, Tensors& results) const override {
+  [[gnu::hot]] void run(const Call& call, Tensors& results) const override {
     if (const Tensors computed = method_.first ? method_.first(call) : Tensors(); !computed.empty()) {
       return take_outputs(computed, results);
     }
-    const c10::SymDimVector sizes = broadcast(call);
+    const Tensor* plain = plain_rows(call);
+    const c10::SymDimVector sizes = plain ? c10::SymDimVector(plain->sym_sizes()) : broadcast(call);
     Walk walk{c10::DimVector(C10_AS_INTARRAYREF_SLOW(sizes)), keepdim_in(call.arguments)};
     for (const int64_t dim : dims_in(call.arguments)) walk.reduced.insert(walk.reduced.begin(), dim + sizes.size());
-    for (const int64_t dim : elementwise_order(call.operands().slice(0, row_operands_), sizes)) {
+    for (const int64_t dim :
+         plain ? contiguous_order(sizes.size()) : elementwise_order(call.operands().slice(0, row_operands_), sizes)) {
       if (!std::ranges::count(walk.reduced, dim)) walk.kept.push_back(dim);
     }
     for (size_t k = 0; k < operands.size(); ++k) {
@@ -148,6 +152,10 @@ class RowOp final : public KernelOp {
   }
 
  private:
+  // The first operand, if all rows are contiguous and of its shape, and there is no number to broadcast.
+  const Tensor* plain_rows(const Call& call) const {
+    return row_operands_ == operands.size() ? common_plain_tensor(call.operands()) : nullptr;
+  }
   c10::DimVector dims_in(Arguments arguments) const { return arguments[operands.size()].toDimVector(); }
   bool keepdim_in(Arguments arguments) const { return arguments[operands.size() + 1].toBool(); }
 

@@ -44,6 +44,8 @@ def _register_rules() -> None:
     from torch.distributed.tensor.experimental import register_sharding
 
     for op in _C.kernel_ops():
+        if op.kind == "totals":  # these only ever see plain tensors
+            continue
         overload = overload_of(op)
         register_sharding(overload)(partial(_layouts, op))
         if op.kind == "rows":

@@ -22,7 +22,7 @@ def points(kind, count, depth):
 
 @pytest.mark.parametrize("kind", ["spread", "far out", "clusters", "tiny", "huge"])
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"), [(70, 37, 3), (50, 2, 20), (1, 45, 40), (33, 70, 64), (20, 17, 500)]
+    ("rows", "columns", "depth"), [(70, 37, 3), (50, 2, 20), (1, 45, 40), (33, 70, 64), (120, 70, 64), (20, 17, 1600)]
 )
 def test_against_the_differences(target, kind, rows, columns, depth):
     operands = [points(kind, count, depth).float().to(target) for count in (rows, columns)]
@@ -34,7 +34,7 @@ def test_against_the_differences(target, kind, rows, columns, depth):
         assert ((got - exact).norm(dim=1) <= 8 * eps * weights).all()
 
 
-@pytest.mark.parametrize("depth", [3, 64])
+@pytest.mark.parametrize("depth", [3, 1400])
 def test_every_derivative_is_zero_at_distance_zero(target, depth):
     x = torch.randn(20, depth, dtype=torch.float64, device=target, requires_grad=True)
     diagonal = gradops.cdist(x, x).diagonal()
@@ -43,7 +43,7 @@ def test_every_derivative_is_zero_at_distance_zero(target, depth):
     assert not any(y.any() for y in [diagonal, slope, tangent, *torch.autograd.grad(slope, x, torch.rand_like(x))])
 
 
-@pytest.mark.parametrize("depth", [3, 64])
+@pytest.mark.parametrize("depth", [3, 1400])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_point_stays_apart_and_a_mask_removes_it(target, depth, bad):
     x, y = torch.randn(2, 20, depth, dtype=torch.float64, device=target)
@@ -56,7 +56,7 @@ def test_a_bad_point_stays_apart_and_a_mask_removes_it(target, depth, bad):
 
 @pytest.mark.parametrize(
     "shapes",
-    [[(2, 1, 5, 3), (4, 6, 3)], [(0, 3), (4, 3)], [(4, 3), (0, 3)], [(3, 0), (2, 0)], [(3, 17, 33), (16, 33)]],
+    [[(2, 1, 5, 3), (4, 6, 3)], [(0, 3), (4, 3)], [(4, 3), (0, 3)], [(3, 0), (2, 0)], [(2, 17, 2001), (16, 2001)]],
     ids=str,
 )
 def test_batches_and_empty_sets(target, shapes):

@@ -19,7 +19,7 @@ template <class T, bool kIsWhole> class RowTeam {
 
   template <class Op, class F> GRADOPS_INLINE auto fold(typename V::Mask mask, F f) {
     using Result = rows::ValuesOf<V, F>;
-    Result result = filled<Result>(Op::kIdentity);
+    Result result = rows::filled<Result>(Op::kIdentity);
     const bool is_wanted = any(mask) && is_real();
     if constexpr (kIsWhole) {
       const bool has_segments = work_.width > kSegment;  // if not, a warp needs nothing of the others
@@ -143,11 +143,6 @@ template <class T, bool kIsWhole> class RowTeam {
     GRADOPS_UNROLL
     for (int k = 0; k < Result::kCount; ++k) visit(result.at[k], k);
   }
-  template <class Result> GRADOPS_INLINE static Result filled(double x) {
-    Result result;
-    for_each(result, [=](V& value, int) { value = x; });
-    return result;
-  }
 
   template <bool kLoads> GRADOPS_INLINE void move(int place, int buffer, unsigned chunk) const {
     if (work_.paths[place] == Path::kNone) return;
@@ -185,12 +180,12 @@ template <class T, bool kIsWhole> class RowTeam {
   // Every member gets the result. The sums of the segments are next written after the barrier of another fold or chunk.
   template <class Op, class F> GRADOPS_INLINE auto fold_chunk(F f, unsigned chunk, bool has_segments) const {
     using Result = rows::ValuesOf<V, F>;
-    Result total = filled<Result>(Op::kIdentity);
+    Result total = rows::filled<Result>(Op::kIdentity);
     const unsigned row = seat() * work_.pitch, count = work_.length_of(chunk),
                    segments = (count + kSegment - 1) / kSegment;
     GRADOPS_NO_UNROLL
     for (unsigned s = member() / kWarp; s < segments; s += (team() + kWarp - 1) / kWarp) {
-      total = filled<Result>(Op::kIdentity);
+      total = rows::filled<Result>(Op::kIdentity);
       const unsigned end = row + (s + 1 < segments ? (s + 1) * kSegment : count);
       GRADOPS_UNROLL_TWICE
       for (unsigned i = row + s * kSegment + member() % kWarp; i < end; i += work_.lanes) {

@@ -1,0 +1,80 @@
+"""Time forward + backward of torch's own calls with and without patch(), in the shapes that models have."""
+
+import argparse
+import re
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from speed import best_seconds, training_step
+from table import describe_machine
+from torch import Tensor
+
+import gradops
+
+Shape = tuple[int, ...]
+
+
+def cross_entropy(shape: Shape, **options: object) -> tuple[Callable[..., Tensor], list[Shape]]:
+    labels = torch.randint(shape[1], (shape[0], *shape[2:]))
+    return partial(F.cross_entropy, target=labels, **options), [shape]
+
+
+def with_logits(shape: Shape) -> tuple[Callable[..., Tensor], list[Shape]]:
+    return partial(F.binary_cross_entropy_with_logits, target=torch.rand(shape)), [shape]
+
+
+CALLS: dict[str, tuple[Callable[..., Tensor], list[Shape]]] = {
+    "cross_entropy, 32 x 10": cross_entropy((32, 10)),
+    "cross_entropy, 256 x 1000": cross_entropy((256, 1000)),
+    "cross_entropy, 128 x 32000": cross_entropy((128, 32000)),
+    "cross_entropy with weights, 32 x 10": cross_entropy((32, 10), weight=torch.rand(10)),
+    "cross_entropy with smoothing, 256 x 1000": cross_entropy((256, 1000), label_smoothing=0.1),
+    "cross_entropy, 4 x 21 x 64 x 64": cross_entropy((4, 21, 64, 64)),
+    "binary_cross_entropy_with_logits, 32": with_logits((32,)),
+    "binary_cross_entropy_with_logits, 256 x 1000": with_logits((256, 1000)),
+    "softmax, 32 x 10": (partial(F.softmax, dim=-1), [(32, 10)]),
+    "softmax, 2048 x 128": (partial(F.softmax, dim=-1), [(2048, 128)]),
+    "softmax, 4 x 21 x 64 x 64 over dim 1": (partial(F.softmax, dim=1), [(4, 21, 64, 64)]),
+    "softmax, 1024 x 768 over dim 0": (partial(F.softmax, dim=0), [(1024, 768)]),
+    "log_softmax, 32 x 10": (partial(F.log_softmax, dim=-1), [(32, 10)]),
+    "log_softmax, 256 x 1000": (partial(F.log_softmax, dim=-1), [(256, 1000)]),
+    "log_softmax, 4 x 21 x 64 x 64 over dim 1": (partial(F.log_softmax, dim=1), [(4, 21, 64, 64)]),
+    "log_softmax, 1024 x 768 over dim 0": (partial(F.log_softmax, dim=0), [(1024, 768)]),
+    "logsumexp, 1024 x 768 over dim 0": (partial(torch.logsumexp, dim=0), [(1024, 768)]),
+    "logcumsumexp, 32 x 10": (partial(torch.logcumsumexp, dim=-1), [(32, 10)]),
+    "cosine_similarity, 32 x 64": (F.cosine_similarity, [(32, 64)] * 2),
+    "cdist, 8 x 3": (torch.cdist, [(8, 3)] * 2),
+    "cdist, 64 x 64": (torch.cdist, [(64, 64)] * 2),
+    "cdist of the same points, 256 x 128": (lambda x: torch.cdist(x, x), [(256, 128)]),
+    "attention, 2 x 2 x 8 x 16": (F.scaled_dot_product_attention, [(2, 2, 8, 16)] * 3),
+    "attention, 4 x 4 x 64 x 32": (F.scaled_dot_product_attention, [(4, 4, 64, 32)] * 3),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="time only the calls that match this")
+    parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each call")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"{describe_machine('cpu')}; float32\n\n| call | torch, us | speed-up |\n| --- | ---: | ---: |")
+    ratios = []
+    for name, (function, shapes) in CALLS.items():
+        if not re.search(options.pattern, name):
+            continue
+        step, times = training_step(function, [torch.randn(shape) for shape in shapes]), []
+        for _ in range(5):  # a model enters the block once for many calls, so that is not timed
+            stock = best_seconds([step], options.seconds / 10, "cpu", least_runs=2)
+            with gradops.patch():
+                times.append(stock + best_seconds([step], options.seconds / 10, "cpu", least_runs=2))
+        theirs, ours = map(min, zip(*times, strict=True))
+        ratios.append(theirs / ours)
+        print(f"| {name} | {theirs * 1e6:.0f} | {ratios[-1]:.2f} |", flush=True)
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x. Least: {min(ratios):.2f}x.")
+
+
+if __name__ == "__main__":
+    main()
