@@ -2,7 +2,8 @@
 
 Halves compute in float32. A singular or indefinite matrix raises `torch.linalg.LinAlgError` with its batch index; the
 `_ex` forms return LAPACK's `info` instead, and do not wait for a GPU. A NaN stays within its own matrix. Below, `G`
-is the gradient of the result. Every op `f` has an `f_backward(grad, *args)`.
+is the gradient of the result. Every op `f` has an `f_backward(grad, *args)`. For `eigh`, `svd` and `polar`, `grad` is
+that of the first output, or a tuple with a tensor or None for each.
 """
 
 import typing as _typing
@@ -32,6 +33,22 @@ class _Factor(_typing.NamedTuple):
 class _LogDeterminant(_typing.NamedTuple):
     sign: _Tensor
     logabsdet: _Tensor
+
+
+class _Eigen(_typing.NamedTuple):
+    eigenvalues: _Tensor
+    eigenvectors: _Tensor
+
+
+class _Singular(_typing.NamedTuple):
+    U: _Tensor
+    S: _Tensor
+    Vh: _Tensor
+
+
+class _Polar(_typing.NamedTuple):
+    U: _Tensor
+    P: _Tensor
 
 
 def diag(x: _Tensor, diagonal: int = 0) -> _Tensor:
@@ -116,6 +133,76 @@ def slogdet(a: _Tensor) -> _LogDeterminant:
     return _LogDeterminant(*_ops.slogdet.default(a))
 
 
+def matmul(a: _Tensor, b: _Tensor) -> _Tensor:
+    """`a @ b`, on gradops' kernels where every size is 16 or less. Gradients: `G b^T` and `a^T G`."""
+    return _call(_ops.matmul, a, b)
+
+
+def eigh(a: _Tensor, UPLO: str = "L") -> _Eigen:
+    """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns. Their signs may not be torch's.
+
+    Only the lower triangle is read, or the upper one with `UPLO="U"`. The gradient is symmetric. It is not finite if
+    a vector that has a gradient shares its eigenvalue with another: use `sym_sqrtm` or one of its relatives there.
+    """
+    return _Eigen(*_ops.eigh.default(a, UPLO))
+
+
+def eigvalsh(a: _Tensor, UPLO: str = "L") -> _Tensor:
+    """The eigenvalues of `eigh`. Gradient: `V diag(G) V^T`, for the eigenvectors `V`."""
+    return _call(_ops.eigvalsh, a, UPLO)
+
+
+def svd(a: _Tensor, full_matrices: bool = True) -> _Singular:
+    """`U`, the falling singular values `S`, and `Vh`, with `a = U diag(S) Vh`. The vectors' signs may not be torch's.
+
+    The gradient is not finite if a vector that has a gradient shares its value with another: use `polar` or
+    `nearest_rotation` there.
+    """
+    return _Singular(*_ops.svd.default(a, full_matrices))
+
+
+def svdvals(a: _Tensor) -> _Tensor:
+    """The singular values of `svd`. Gradient: `U diag(G) Vh`."""
+    return _call(_ops.svdvals, a)
+
+
+def sym_sqrtm(a: _Tensor) -> _Tensor:
+    """The square root of a positive semidefinite matrix. Its derivatives are right where eigenvalues repeat.
+
+    As in all `sym_` functions, only the lower triangle is read, and the gradient is symmetric. A matrix outside the
+    domain gives NaN, but a negative eigenvalue within rounding of 0 counts as 0.
+    """
+    return _call(_ops.sym_sqrtm, a)
+
+
+def sym_logm(a: _Tensor) -> _Tensor:
+    """The logarithm of a positive definite matrix. Its derivatives are right where eigenvalues repeat."""
+    return _call(_ops.sym_logm, a)
+
+
+def sym_expm(a: _Tensor) -> _Tensor:
+    """The exponential of a symmetric matrix. Its derivatives are right where eigenvalues repeat."""
+    return _call(_ops.sym_expm, a)
+
+
+def sym_powm(a: _Tensor, p: float) -> _Tensor:
+    """A symmetric matrix to the power `p`. Negative eigenvalues need a whole `p`, and zero ones need `p >= 0`."""
+    return _call(_ops.sym_powm, a, p)
+
+
+def polar(a: _Tensor) -> _Polar:
+    """`U` with orthonormal columns and the positive semidefinite `P`, with `a = U P`, for a square or tall matrix.
+
+    The derivatives are right where singular values repeat.
+    """
+    return _Polar(*_ops.polar.default(a))
+
+
+def nearest_rotation(a: _Tensor) -> _Tensor:
+    """The nearest orthogonal matrix with determinant +1, as in Procrustes or Kabsch. Smooth where unique."""
+    return _call(_ops.nearest_rotation, a)
+
+
 inverse = inv
 
 __all__ = [
@@ -124,14 +211,25 @@ __all__ = [
     "cross",
     "det",
     "diag",
+    "eigh",
+    "eigvalsh",
     "gesv",
     "inv",
     "inv_ex",
     "inverse",
+    "matmul",
+    "nearest_rotation",
+    "polar",
     "potrf",
     "slogdet",
     "solve",
     "solve_ex",
+    "svd",
+    "svdvals",
+    "sym_expm",
+    "sym_logm",
+    "sym_powm",
+    "sym_sqrtm",
     "trace",
     "tril",
     "triu",

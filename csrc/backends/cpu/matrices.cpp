@@ -9,6 +9,21 @@ namespace {
 using matrices::Block;
 using matrices::MatrixOperand;
 
+// For each shape, where a matrix that is held row by row has the entries of one that is stored column by column.
+struct Orders {
+  static constexpr int kMost = matrices::kLargestSize;
+  uint8_t same[kMost * kMost] = {}, of[kMost][kMost][kMost * kMost] = {};
+  constexpr Orders() {
+    for (int k = 0; k < kMost * kMost; ++k) same[k] = static_cast<uint8_t>(k);
+    for (int m = 1; m <= kMost; ++m) {
+      for (int n = 1; n <= kMost; ++n) {
+        for (int k = 0; k < m * n; ++k) of[m - 1][n - 1][k] = static_cast<uint8_t>(k % m * n + k / m);
+      }
+    }
+  }
+};
+constexpr Orders kOrders{};
+
 // Moves one register's worth of matrices between the operands and the lanes. Inlining that pays for small sizes.
 template <class T, bool kInline> class Lanes {
  public:
@@ -120,18 +135,6 @@ template <class T, bool kInline> class Lanes {
   // GCC drops a size that depends on T unless the type does too.
   typedef std::conditional_t<true, int32_t, T> Integers __attribute__((vector_size(4 * kLanes)));
 
-  // For each size, where a matrix that is held row by row has the entries of one that is stored column by column.
-  struct Orders {
-    uint8_t of[matrices::kLargestSize + 1][matrices::kLargestSize * matrices::kLargestSize] = {};
-    constexpr Orders() {
-      for (int k = 0; k < matrices::kLargestSize * matrices::kLargestSize; ++k) of[0][k] = static_cast<uint8_t>(k);
-      for (int n = 1; n <= matrices::kLargestSize; ++n) {
-        for (int k = 0; k < n * n; ++k) of[n][k] = static_cast<uint8_t>(k % n * n + k / n);
-      }
-    }
-  };
-  static constexpr Orders kOrders{};
-
   struct Place {
     T* data;
     int64_t batch_stride, row_stride, column_stride;
@@ -144,8 +147,8 @@ template <class T, bool kInline> class Lanes {
     const MatrixOperand& operand = plan_.operands[index];
     const auto [offset, down, across] = operand.locate(first_, block);
     const int entries = block.rows * block.columns;
-    const bool by_rows = down == block.columns && (across == 1 || block.columns == 1);
-    const bool by_columns = down == 1 && across == block.rows && block.rows == block.columns;
+    const bool by_rows = (down == block.columns || block.rows == 1) && (across == 1 || block.columns == 1);
+    const bool by_columns = down == 1 && across == block.rows;
     const bool is_whole = entries == operand.batch_stride && entries == operand.rows * operand.columns;
     return {static_cast<T*>(operand.data) + offset,
             operand.batch_stride,
@@ -153,7 +156,7 @@ template <class T, bool kInline> class Lanes {
             across,
             entries,
             (by_rows || by_columns) && is_whole && (left_ - kLanes) * entries >= kChunk,
-            kOrders.of[by_rows ? 0 : block.rows]};
+            by_rows || entries == 0 ? kOrders.same : kOrders.of[block.rows - 1][block.columns - 1]};
   }
 
   template <class Visit> static void for_each_entry(const Place& place, Block block, Visit visit) {

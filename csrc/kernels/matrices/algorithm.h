@@ -19,6 +19,8 @@ namespace gradops::kernels::matrices {
 
 // The base of the algorithms that hold no matrix, and so take any size.
 struct AnySize {};
+// The base of those that take rectangles. Their n is the largest size of any operand, and n.resized() gives the others.
+struct AnyShape {};
 
 // What an algorithm holds at once, and so what a GPU reserves: two matrices unless it names more, and some vectors.
 template <class Algorithm>
@@ -27,6 +29,19 @@ constexpr int kMatricesOf = [] {
   return 2;
 }();
 constexpr int kMostVectors = 7;
+
+GRADOPS_INLINE Block column_of(int rows) { return {0, 0, rows, 1}; }
+
+// For a gradient that may be missing: a matrix, or a vector of n numbers.
+template <class V, class S, class Io>
+GRADOPS_INLINE void load_or_clear(Io& io, int operand, bool is_given, Matrix<V, S>& x) {
+  is_given ? io.load(operand, x.block(), x.at) : x.fill([](int, int) { return V(0); });
+}
+template <class V, class S, class Io>
+GRADOPS_INLINE void load_or_clear(Io& io, int operand, bool is_given, S n, Vector<V, S>& x) {
+  if (is_given) return io.load(operand, column_of(n), x);
+  for (const int k : n.share(0, n)) x[k] = 0;
+}
 
 template <class V, class Io> GRADOPS_INLINE V load_entry(Io& io, int operand, int64_t row, int64_t column) {
   V entry;

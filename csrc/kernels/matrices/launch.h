@@ -9,7 +9,7 @@ namespace gradops::kernels::matrices {
 template <class Launch, class T> struct InSizeOfPlan {
   template <class Algorithm, class... Arguments> static void run(const MatrixPlan& plan, Arguments... arguments) {
     if constexpr (!std::is_base_of_v<AnySize, Algorithm>) {
-      const int64_t n = plan.size();
+      const int64_t n = plan.is_oblong ? 0 : plan.size();
       if (n == 2) return Launch::template run<Algorithm, Size<2>, T>(plan, arguments...);
       if (n == 3) return Launch::template run<Algorithm, Size<3>, T>(plan, arguments...);
       if (n == 4) return Launch::template run<Algorithm, Size<4>, T>(plan, arguments...);

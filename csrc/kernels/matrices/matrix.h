@@ -5,6 +5,13 @@
 #include "kernels/matrices/size.h"
 #include "math/basic.h"
 
+// For a long step that several algorithms share. A GPU's thread would have to move its matrices out of the registers.
+#ifdef __CUDACC__
+#define GRADOPS_OUTLINE_ON_CPU GRADOPS_INLINE
+#else
+#define GRADOPS_OUTLINE_ON_CPU GRADOPS_OUTLINE
+#endif
+
 namespace gradops::kernels::matrices {
 
 // start + the sum of a(m) b(m) over m in [begin, end).
@@ -62,11 +69,12 @@ template <class V, class S, class Columns = S> struct Matrix {
     for_each_entry([&](int i, int j) { (*this)(i, j) = entry(i, j); });
   }
 
-  // The product of the square matrices whose entries a and b give.
-  template <class A, class B> GRADOPS_INLINE void multiply(A a, B b) {
+  // The product of the matrices whose entries a and b give, or with kLower only its lower triangle.
+  template <bool kLower = false, class A, class B> GRADOPS_INLINE void multiply(int depth, A a, B b) {
     for (int i = 0; i < n; ++i) {
-      for (const int j : n.share(0, n)) (*this)(i, j) = 0;
-      add_rows(n, &(*this)(i, 0), n, 0, n, [&](int m) { return a(i, m); }, b);
+      const int count = kLower ? i + 1 : columns;
+      for (const int j : n.share(0, count)) (*this)(i, j) = 0;
+      add_rows(n, &(*this)(i, 0), count, 0, depth, [&](int m) { return a(i, m); }, b);
     }
   }
 
@@ -103,6 +111,19 @@ template <class V, class S, class Columns = S> struct Matrix {
     }
   }
 };
+
+// x <- a b, where either may be transposed.
+template <bool kTurnsA, bool kTurnsB, class V, class S>
+GRADOPS_OUTLINE_ON_CPU void multiply(Matrix<V, S>& x, Matrix<V, S>& a, Matrix<V, S>& b) {
+  x.multiply(
+      kTurnsA ? a.n : a.columns, [&](int i, int m) { return kTurnsA ? a(m, i) : a(i, m); },
+      [&](int m, int j) { return kTurnsB ? b(j, m) : b(m, j); });
+}
+
+// x <- x + a b
+template <class V, class S, class B> GRADOPS_INLINE void add_product(Matrix<V, S>& x, Matrix<V, S>& a, B b) {
+  for (int i = 0; i < x.n; ++i) add_rows(x.n, &x(i, 0), x.columns, 0, a.columns, [&](int m) { return a(i, m); }, b);
+}
 
 // Overwrites b with T^-1 b, for the triangular T whose entries `entry` gives.
 template <bool kLower, bool kUnitDiagonal, class V, class S, class C, class Entry>

@@ -41,8 +41,10 @@ struct MatrixPlan {
   double options[kMostOptions];
   int by_columns;  // the algorithm's kByColumns, or 0
   int input_count;
+  int64_t side;    // the rows of the first operand, or for an algorithm of AnyShape the largest size of any
+  bool is_oblong;  // such an algorithm's sizes differ
 
-  int64_t size() const { return operands[0].rows; }
+  GRADOPS_INLINE int64_t size() const { return side; }
   int64_t width() const { return by_columns ? operands[std::countr_zero<unsigned>(by_columns)].columns : 1; }
 
   // Columns of one matrix, from `first` on, as a batch of `lanes` that each have every lanes-th of them.

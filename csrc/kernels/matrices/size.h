@@ -44,6 +44,9 @@ template <int kCapacity_> struct Size {
   template <class Mask> GRADOPS_INLINE Mask anywhere(Mask mask) const { return mask; }
   template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any(mask); }
 
+  // For a side of a rectangle. A constant size only ever meets squares.
+  GRADOPS_INLINE Size resized(int64_t other) const { return {static_cast<int>(other)}; }
+
   // From one row of a matrix to the next.
   GRADOPS_INLINE static int pitch(int columns) { return columns; }
   // How many of the columns that are left fit in a matrix.

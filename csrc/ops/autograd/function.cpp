@@ -33,15 +33,23 @@ struct PublicOp {
     return outputs;
   }
 
-  Stack backward(Stack arguments) const {
-    const Stack given = arguments;
-    prepare(backward_op, arguments);
+  // Takes `count` gradients, of which any but one may be None.
+  Stack backward(size_t count, const Stack& given) const {
+    Stack arguments;
+    Tensors grads(count);
+    for (size_t k = 0; k < count; ++k) {
+      if (given[k].isNone()) continue;
+      arguments.assign(given.begin() + count - 1, given.end());
+      arguments[0] = given[k];
+      prepare(backward_op, arguments);
+      grads[k] = arguments[0].toTensor();
+    }
+    TORCH_CHECK_VALUE(!arguments.empty(), backward_op.title, ": at least one gradient must be a tensor");
     const FullPrecision guard;
-    const Tensors results =
-        function.backward(Call(within_backward, Arguments(arguments).slice(1)), arguments[0].toTensor());
+    const Tensors results = function.backward(Call(within_backward, Arguments(arguments).slice(1)), grads);
     Stack gradients;
     for (size_t k = 0; k < backward_op.outputs.size(); ++k) {
-      gradients.emplace_back(like_operand(results[k], given[1 + k].toTensor()));
+      gradients.emplace_back(like_operand(results[k], given[count + k].toTensor()));
     }
     return gradients;
   }
@@ -64,27 +72,36 @@ void define_function(torch::Library& library, Op op, Function function) {
   PublicOp& both = *new PublicOp{std::move(function), op, backward};  // it lives as long as the dispatcher
   both.op.handle = define_composite(library, op.name + op.signature(), std::bind_front(&PublicOp::forward, &both));
   both.backward_op.handle =
-      define_composite(library, backward.name + backward.signature(), std::bind_front(&PublicOp::backward, &both));
+      define_composite(library, backward.name + backward.signature(), std::bind_front(&PublicOp::backward, &both, 1));
+  if (const size_t count = both.function.differentiable; count > 1) {
+    std::string schema = backward.name + ".each(";
+    for (size_t k = 0; k < count; ++k) schema += c10::str("Tensor? grad_", op.outputs[k].name, ", ");
+    schema += backward.signature().substr(std::strlen("(Tensor grad, "));
+    define_composite(library, schema, std::bind_front(&PublicOp::backward, &both, count));
+  }
   both.within_backward = both.op;
   both.within_backward.title = backward.title;
   implement_autocast(library, both.op);
 }
 
-Tensors KernelCall::gradients(const Call& caller, const Tensor& grad, int wanted) && {
+Tensors KernelCall::gradients(const Call& caller, Tensors grads, int wanted) && {
   TORCH_CHECK_NOT_IMPLEMENTED(op.derivative.backward, caller.op.title, ": the op has no derivative");
   op.complete(arguments);
-  check_grad(caller, grad, op.lay_out(Call(op, arguments))[0].sizes);
+  const KernelOp::Layouts layouts = op.lay_out(Call(op, arguments));
+  for (size_t k = 0; k < grads.size(); ++k) {
+    if (grads[k].defined()) check_grad(caller, grads[k], layouts[k].sizes);
+  }
   wanted &= (1 << op.derivative.reads.size()) - 1;
   const bool reads_outputs = op.derivative.saved_for(wanted) >> op.operands.size();
-  Tensors grads(op.derivative.outputs);
-  grads[0] = grad;
+  grads.resize(op.derivative.outputs);
   return op.derivative.backward(
       grads, {op, arguments, reads_outputs ? op.call(arguments) : Tensors(op.outputs.size()), wanted});
 }
 
-Function calling(std::function<KernelCall(const Call&)> kernel_call) {
+Function calling(std::function<KernelCall(const Call&)> kernel_call, size_t differentiable) {
   return {[=](const Call& call) { return kernel_call(call).outputs(); },
-          [=](const Call& call, const Tensor& grad) { return kernel_call(call).gradients(call, grad); }};
+          [=](const Call& call, const Tensors& grads) { return kernel_call(call).gradients(call, grads); },
+          differentiable};
 }
 
 void check_grad(const Call& call, const Tensor& grad, c10::SymIntArrayRef shape_of_output) {

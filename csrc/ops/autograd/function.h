@@ -10,8 +10,11 @@ namespace gradops::ops::inline autograd {
 struct Function {
   // Outputs beyond those of the op are dropped.
   std::function<Tensors(const Call&)> forward;
-  // From the gradient of the differentiable output to those of the operands, in the shape that they broadcast to.
-  std::function<Tensors(const Call&, const Tensor& grad)> backward;
+  // From the gradients of the leading outputs to those of the operands, in the shape that they broadcast to. An
+  // undefined gradient is zero, and at least one is defined.
+  std::function<Tensors(const Call&, const Tensors& grads)> backward;
+  // How many outputs have a gradient. With several, the overload `<name>_backward.each` takes one for each.
+  size_t differentiable = 1;
 };
 
 void define_function(torch::Library& library, Op op, Function function);
@@ -19,15 +22,15 @@ void define_function(torch::Library& library, Op op, Function function);
 // The arguments with which a public op calls an op with kernels.
 struct KernelCall {
   Tensors outputs() && { return op.call(std::move(arguments)); }
-  // Those of the op's differentiable operands that have a bit in `wanted`, if `grad` is that of its first output.
-  Tensors gradients(const Call& caller, const Tensor& grad, int wanted = ~0) &&;
+  // Those of the op's differentiable operands that have a bit in `wanted`, from those of its leading outputs.
+  Tensors gradients(const Call& caller, Tensors grads, int wanted = ~0) &&;
 
   const KernelOp& op;
   Stack arguments;
 };
 
 // The function that makes one such call. Its operands and outputs are the leading ones of that call.
-Function calling(std::function<KernelCall(const Call&)> kernel_call);
+Function calling(std::function<KernelCall(const Call&)> kernel_call, size_t differentiable = 1);
 
 void check_grad(const Call& call, const Tensor& grad, c10::SymIntArrayRef shape_of_output);
 

@@ -74,8 +74,8 @@ KernelCall call_of_potrf(const Call& call) {
   return private_call(call, whole + strict.mT(), true);
 }
 
-Tensors potrf_backward(const Call& call, const Tensor& grad) {
-  const auto [whole, strict] = with_and_without_diagonal(call, call_of_potrf(call).gradients(call, grad)[0]);
+Tensors potrf_backward(const Call& call, const Tensors& grads) {
+  const auto [whole, strict] = with_and_without_diagonal(call, call_of_potrf(call).gradients(call, grads)[0]);
   return {whole + strict};
 }
 

@@ -48,10 +48,11 @@ Tensors public_forward(const Call& c) {
   return {dim == -1 ? product : product.movedim(-1, dim).clone(at::MemoryFormat::Contiguous)};
 }
 
-Tensors public_backward(const Call& c, const Tensor& grad) {
+Tensors public_backward(const Call& c, const Tensors& grads) {
+  const Tensor& grad = grads[0];
   const int64_t dim = checked_dim(c);
   check_grad(c, grad, c.broadcast([&](size_t k) { return c10::SymDimVector(c.operand(k).sym_sizes()); }));
-  const Tensors gradients = private_call(c, dim).gradients(c, moved(grad, dim, -1));
+  const Tensors gradients = private_call(c, dim).gradients(c, {moved(grad, dim, -1)});
   return {moved(gradients[0], -1, dim), moved(gradients[1], -1, dim)};
 }
 

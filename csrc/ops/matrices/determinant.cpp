@@ -140,7 +140,7 @@ Function function(const char* name) {
         std::ranges::reverse(outputs);
         return outputs;
       },
-      [=](const Call& c, const Tensor& grad) { return Tensors{for_lapack(private_call(c).gradients(c, grad)[0])}; }};
+      [=](const Call& c, const Tensors& grads) { return Tensors{for_lapack(private_call(c).gradients(c, grads)[0])}; }};
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

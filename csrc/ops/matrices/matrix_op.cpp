@@ -11,6 +11,8 @@ int64_t rank_of(const Slot& slot) { return static_cast<int64_t>(std::strlen(slot
 // From the first operand that has the letter.
 c10::SymInt size_named(char letter, const Call& call) {
   if (std::isdigit(letter)) return letter - '0';
+  if (std::isupper(letter) && call.option("full_matrices").toBool()) return size_named(std::tolower(letter), call);
+  if (!std::islower(letter)) return std::min(size_named('m', call), size_named('n', call), less);
   for (size_t k = 0; k < call.op.operands.size(); ++k) {
     const Slot& slot = call.op.operands[k];
     const char* found = slot.shape ? std::strchr(slot.shape, letter) : nullptr;
@@ -76,6 +78,7 @@ class MatrixOp final : public KernelOp {
 
   Layouts lay_out(const Call& call) const override {
     check_shapes(call);
+    if (method_.check) method_.check(call);
     const c10::SymDimVector batch = broadcast(call);
     Layouts layouts;
     for (const Slot& output : outputs) {
@@ -92,7 +95,7 @@ class MatrixOp final : public KernelOp {
   }
 
   void run(const Call& call, Tensors& results) const override {
-    const int64_t size = rank_of(operands[0]) == 0 ? 1 : call.operand(0).size(-rank_of(operands[0]));
+    const auto [least, size] = sides_of(call);
     Tensors computed;
     if (method_.algorithm < 0 || (!method_.takes_any_size && size > kernels::matrices::kLargestSize)) {
       TORCH_CHECK_NOT_IMPLEMENTED(method_.large, title, ": takes sizes up to ", kernels::matrices::kLargestSize,
@@ -101,12 +104,22 @@ class MatrixOp final : public KernelOp {
       computed = method_.large(call);
       take_outputs(computed, results);
     }
-    if (computed.empty()) run_kernel(call, results);
+    if (computed.empty()) run_kernel(call, results, size, least < size);
     if (method_.failure) raise_on_failure(call.options()[0].toStringRef(), method_.failure, results.back());
   }
 
  private:
-  void run_kernel(const Call& call, Tensors& results) const {
+  // The least and the largest of the sizes that choose the kernel.
+  std::pair<int64_t, int64_t> sides_of(const Call& call) const {
+    int64_t least = rank_of(operands[0]) == 0 ? 1 : call.operand(0).size(-rank_of(operands[0])), most = least;
+    for (size_t k = 0; k < operands.size() && method_.takes_any_shape; ++k) {
+      for (const int64_t size : call.operand(k).sizes().slice(call.operand(k).dim() - rank_of(operands[k])))
+        least = std::min(least, size), most = std::max(most, size);
+    }
+    return {least, most};
+  }
+
+  void run_kernel(const Call& call, Tensors& results, int64_t side, bool is_oblong) const {
     const c10::IntArrayRef batch = results[0].sizes().slice(0, results[0].dim() - rank_of(outputs[0]));
     kernels::matrices::MatrixPlan plan{method_.algorithm, call.type == at::kDouble, c10::multiply_integers(batch)};
     Tensors inputs = tensors_of(call.operands()), written = results;
@@ -115,6 +128,7 @@ class MatrixOp final : public KernelOp {
       plan.operands[inputs.size() + k] = describe(written[k], rank_of(outputs[k]), batch);
     }
     plan.by_columns = method_.by_columns;
+    plan.side = side, plan.is_oblong = is_oblong;
     plan.input_count = static_cast<int>(inputs.size());
     read_options(call.options(), plan.options);
     launch(plan, call.device);
@@ -171,7 +185,8 @@ void define_public(torch::Library& library, Op op, Function function) {
       return inner(call, rest...);
     };
   };
-  define_function(library, std::move(op), {checked(function.forward), checked(function.backward)});
+  define_function(library, std::move(op),
+                  {checked(function.forward), checked(function.backward), function.differentiable});
 }
 
 const KernelOp& op_named(const std::string& name) { return kernel_op("_matrices_" + name); }

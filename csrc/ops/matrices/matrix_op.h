@@ -1,7 +1,8 @@
 // Ops on batches of matrices, in float32 or float64. The batch dimensions broadcast.
 //
 // A slot's shape has a letter or a digit for each of its last dimensions: "nn" is a square matrix, "nk" any matrix, "n"
-// and "3" are vectors, and "" is a number. A letter stands for the same size wherever it occurs.
+// and "3" are vectors, and "" is a number. A letter stands for the same size wherever it occurs. In an output,
+// "<" is the lesser of m and n. So are "M" and "N", unless the option `full_matrices` makes them m and n.
 #pragma once
 
 #include "all_matrices.h"
@@ -15,18 +16,26 @@ inline const Slot kLu{"lu", "nn", {}, Slot::kByColumns}, kPivots{"pivots", "n", 
 
 struct Method {
   int algorithm;
-  bool takes_any_size;
+  bool takes_any_size, takes_any_shape;
   int by_columns;
   // The same outputs through ATen, for sizes over kLargestSize, or none to run the kernel after all. Without it such
   // sizes are an error.
   Tensors (*large)(const Call&);
   // If the last output is kInfo: what a number other than 0 there reports.
   const char* failure;
+  // Raises for shapes that the letters allow, and the op does not.
+  void (*check)(const Call&);
 };
+
+inline Method checking(Method method, void (*check)(const Call&)) { return method.check = check, method; }
 
 template <class Algorithm> Method by(Tensors (*large)(const Call&) = nullptr, const char* failure = nullptr) {
   Method method{kernels::matrices::AllAlgorithms::index_of<Algorithm>(),
-                std::is_base_of_v<kernels::matrices::AnySize, Algorithm>, 0, large, failure};
+                std::is_base_of_v<kernels::matrices::AnySize, Algorithm>,
+                std::is_base_of_v<kernels::matrices::AnyShape, Algorithm>,
+                0,
+                large,
+                failure};
   if constexpr (requires { Algorithm::kByColumns; }) method.by_columns = Algorithm::kByColumns;
   return method;
 }
@@ -51,6 +60,8 @@ KernelCall fallible_call(const Call& caller, bool raises, const std::string& nam
 // Raises unless each operand has the shape of its slot.
 void check_shapes(const Call& call);
 
-inline bool is_small(const Tensor& square) { return square.sym_size(-1) <= kernels::matrices::kLargestSize; }
+inline bool is_small(const Tensor& x) {
+  return x.sym_size(-2) <= kernels::matrices::kLargestSize && x.sym_size(-1) <= kernels::matrices::kLargestSize;
+}
 
 }  // namespace gradops::ops::matrices

@@ -7,7 +7,8 @@ namespace gradops::ops::matrices::parts {
 
 Function one_triangle(bool upper) {
   return {[=](const Call& c) { return Tensors{triangle(c["x"], upper, c.option("diagonal").toInt())}; },
-          [=](const Call& c, const Tensor& grad) {
+          [=](const Call& c, const Tensors& grads) {
+            const Tensor& grad = grads[0];
             check_grad(c, grad, c["x"].sym_sizes());
             return Tensors{triangle(grad, upper, c.option("diagonal").toInt())};
           }};
@@ -29,7 +30,8 @@ Tensors diag(const Call& c) {
   return {on_diagonal(c, x, {side, side})};
 }
 
-Tensors diag_backward(const Call& c, const Tensor& grad) {
+Tensors diag_backward(const Call& c, const Tensors& grads) {
+  const Tensor& grad = grads[0];
   check_grad(c, grad, diag(c)[0].sym_sizes());
   return {c["x"].dim() == 2 ? on_diagonal(c, grad, c["x"].sym_sizes()) : diagonal_of(c, grad)};
 }

@@ -86,8 +86,8 @@ Function function(bool raises, std::optional<size_t> output_of_lu) {
     const bool was_broadcast = solved[1].sym_sizes() != caller["a"].sym_sizes();
     return Tensors{solved[0], was_broadcast ? call("lu", {caller["a"]})[*output_of_lu] : solved[1 + *output_of_lu]};
   };
-  return {forward, [=](const Call& caller, const Tensor& grad) {
-            const Tensors gradients = private_call(caller, raises).gradients(caller, grad);
+  return {forward, [=](const Call& caller, const Tensors& grads) {
+            const Tensors gradients = private_call(caller, raises).gradients(caller, grads);
             return Tensors{gradients[caller.op.slot_named("a")], gradients[caller.op.slot_named("b")]};
           }};
 }

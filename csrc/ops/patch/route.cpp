@@ -55,6 +55,7 @@ const Table& table() {
     add_pointwise_routes(*table);
     add_row_routes(*table);
     add_matrix_routes(*table);
+    add_spectral_routes(*table);
     add_loss_routes(*table);
     add_attention_routes(*table);
     return table;

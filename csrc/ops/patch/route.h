@@ -57,6 +57,7 @@ const Table& table();
 void add_pointwise_routes(Table& table);
 void add_row_routes(Table& table);
 void add_matrix_routes(Table& table);
+void add_spectral_routes(Table& table);
 void add_loss_routes(Table& table);
 void add_attention_routes(Table& table);
 

@@ -189,7 +189,7 @@ struct PublicLoss {
     grad = grad.to(call.type);
     if (loss.factor) grad = chain(Expression(grad), Expression(loss.factor())).tensor();
     const int wanted = call["target"].is_floating_point() ? 0b11 : 0b1;
-    const Tensors gradients = std::move(loss.of_samples).gradients(call, grad, wanted);
+    const Tensors gradients = std::move(loss.of_samples).gradients(call, {grad}, wanted);
     std::vector<Tensor> results;
     for (size_t k = 0; wanted >> k; ++k) results.push_back(like_operand(gradients[k], call.operand(k)));
     return {results};

@@ -25,12 +25,14 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
     defaults = {parameter.name: parameter.default for parameter in parameters}
     is_binary = hasattr(op, "Tensor_Scalar")
 
-    def backward(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def backward(grad: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
         if kwargs or len(arguments) > len(defaults) or any(value is inspect.Parameter.empty for value in arguments):
             raise TypeError(f"{module}.{name} takes grad, {', '.join(defaults)}")
         if name == "clip_backward":
             return _clip_backward(grad, *arguments)
+        if isinstance(grad, (tuple, list)) and hasattr(op, "each"):
+            return op.each(*grad, *arguments)
         overload = op.default
         if is_binary:
             overload, arguments[0], arguments[1] = binary_overload(op, arguments[0], arguments[1])

@@ -129,7 +129,8 @@ template <class Algorithm, class S, class T> struct MatrixThread {
       MatrixTeam<T> io{work, matrix, (item - matrix * work.parts) * work.columns_of_part};
       const int first = (thread_index() >> work.team_bits) * work.room;
       Arena arena{first, first, first + work.room};
-      Algorithm::template run<math::Number<T>>(TeamSize(static_cast<int>(io.rows(0)), 1 << work.team_bits, &arena), io);
+      Algorithm::template run<math::Number<T>>(
+          TeamSize(static_cast<int>(work.plan.size()), 1 << work.team_bits, &arena), io);
     } else {
       MatrixTeam<T> io{work, item, 0};
       Algorithm::template run<math::Number<T>>(S{}, io);
@@ -142,7 +143,7 @@ template <class T> struct MatrixLaunch {
     const int n = static_cast<int>(std::min<int64_t>(plan.size(), matrices::kLargestSize));
     if constexpr (std::is_base_of_v<matrices::AnySize, Algorithm>) {
       start_threads<Algorithm, 3>(plan, stream);
-    } else if (n < 2 || n > 4 || std::ranges::any_of(plan.operands, [=](const auto& x) {
+    } else if (n < 2 || n > 4 || plan.is_oblong || std::ranges::any_of(plan.operands, [=](const auto& x) {
                  return x.data && x.columns != 1 && x.columns != n;
                })) {
       start_teams<Algorithm>(plan, n, stream);

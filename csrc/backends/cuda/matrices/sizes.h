@@ -11,6 +11,7 @@ namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 template <int kSize> struct ThreadSize : matrices::Size<kSize> {
   GRADOPS_INLINE ThreadSize columns_of_run(int64_t) const { return *this; }
   template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any_in_warp(any(mask)); }
+  GRADOPS_INLINE ThreadSize resized(int64_t) const { return *this; }
   GRADOPS_INLINE ThreadSize for_rare_path() const { return *this; }
 };
 
@@ -26,6 +27,7 @@ class TeamSize {
 
   GRADOPS_INLINE TeamSize(int n, int team, Arena* arena) : n_(n), team_(team), arena_(arena) {}
   GRADOPS_INLINE operator int() const { return n_; }
+  GRADOPS_INLINE TeamSize resized(int64_t other) const { return {static_cast<int>(other), team_, arena_}; }
   GRADOPS_INLINE int team() const { return team_; }
   GRADOPS_INLINE int member() const { return thread_index() & (team_ - 1); }
 

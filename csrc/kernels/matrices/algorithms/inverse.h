@@ -32,8 +32,8 @@ struct InvertBackward {
     io.load(0, g.block(), g.at);
     io.load(1, x.block(), x.at);
     const auto live = g.is_nonzero();
-    t.multiply([&](int i, int m) { return g(i, m); }, [&](int m, int j) { return x(j, m); });
-    g.multiply([&](int i, int m) { return -x(m, i); }, [&](int m, int j) { return t(m, j); });
+    t.multiply(t.n, [&](int i, int m) { return g(i, m); }, [&](int m, int j) { return x(j, m); });
+    g.multiply(g.n, [&](int i, int m) { return -x(m, i); }, [&](int m, int j) { return t(m, j); });
     g.keep(live);
     io.store(2, g.block(), g.at);
   }

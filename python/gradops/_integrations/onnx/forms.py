@@ -192,6 +192,7 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "triu": torch.triu,
     "trace": lambda x: x.diagonal(0, -2, -1).sum(-1),
     "cross": lambda x, y, dim: torch.linalg.cross(*torch.broadcast_tensors(x, y), dim=dim),
+    "matmul": torch.matmul,
     "det": torch.linalg.det,
     "slogdet": _slogdet,
     "_along": lambda x, name, dim, keepdim, option: _ROWS[name.removesuffix("_from_output")](x, dim, keepdim, option),

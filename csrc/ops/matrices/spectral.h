@@ -1,0 +1,58 @@
+// What the factorisations and the functions of matrices share. docs/spectral.md has the formulas.
+#pragma once
+
+#include "kernels/matrices/scalar_function.h"
+#include "ops/matrices/product.h"
+#include "ops/pointwise/expression.h"
+
+namespace gradops::ops::matrices {
+
+// LAPACK raises for a matrix that is not finite. This gives it zeros in their place, and NaN to their results.
+class FiniteMatrices {
+ public:
+  explicit FiniteMatrices(const Tensor& a);
+  Tensor matrices(const Tensor& result) const;
+  Tensor vectors(const Tensor& result) const;
+
+  Tensor finite;
+
+ private:
+  Tensor is_bad_;
+};
+
+// Through ATen, in the order of the private ops' outputs.
+Tensors eigh_in_aten(const Tensor& a);
+Tensors svd_in_aten(const Tensor& a, bool is_full);
+
+// An undefined tensor is zero.
+inline pointwise::Expression or_zero(const Tensor& x) { return x.defined() ? pointwise::Expression(x) : 0; }
+inline Tensor symmetric_part(const Tensor& x) { return (x + x.mT()).mul(0.5); }
+inline Tensor skew_part(const Tensor& x) { return (x - x.mT()).mul(0.5); }
+inline Tensor on_diagonal(const Tensor& values, const Tensor& like) {
+  return chain(identity(like), values.unsqueeze(-2));
+}
+
+// Divides the entries (i, j) by values[j] + sign values[i] under the zero rule, and drops the diagonal.
+class Gaps {
+ public:
+  Gaps(const Tensor& values, int sign);
+  pointwise::Expression of_tangent(const pointwise::Expression& x) const { return chain(x, inverse_); }
+  // Where a gap is 0, a gradient has no meaning once either vector has one. `uses` has a flag for each vector.
+  pointwise::Expression of_gradient(const pointwise::Expression& x, const Tensor& uses) const;
+
+ private:
+  pointwise::Expression gaps_, inverse_;
+};
+
+// The x with p x + x p = c, for the symmetric part of c, or with kSkew for its skew part. The vectors and values are
+// those of p.
+Tensor solve_sylvester(const Tensor& p, const Tensor& c, const Tensor& vectors, const Tensor& values,
+                       kernels::matrices::FunctionKind kind);
+
+// Whether a fused kernel may take these gradients, of which some are undefined, and the output.
+bool can_fuse_small(const Tensors& grads, const Tensor& output);
+// The arguments of such a kernel: the gradients, the outputs, and a flag for each gradient. An output stands in for a
+// gradient that it lacks.
+Stack with_flags(const Tensors& grads, const Tensors& outputs);
+
+}  // namespace gradops::ops::matrices
