@@ -29,6 +29,7 @@ nav:
       - compile.md
       - reductions.md
       - linalg.md
+      - spectral.md
       - gamma.md
       - inplace.md
       - jacobians.md

@@ -16,6 +16,7 @@ import gamma_truth as gamma_truth
 import linalg_table as linalg_table
 import op_table as op_table
 import reduction_table as reduction_table
+import spectral_truth as spectral_truth
 import truth as truth
 
 

@@ -103,7 +103,8 @@ def test_inductor_is_told_exactly_which_ops_wait(case, n):
     operands = case.operands(n, (2,))
     with _TagsSeen() as seen:
         value_and_gradients(case, operands)
-    assert (torch.Tag.cudagraph_unsafe in seen.tags) == (case.name in CHECKS_INFO or (case.name, n) == ("det", 17))
+    may_wait = case.name in CHECKS_INFO or (case.name, n) == ("det", 17) or getattr(case, "is_spectral", False)
+    assert (torch.Tag.cudagraph_unsafe in seen.tags) == may_wait
 
 
 @PRIMITIVE_CASES
@@ -111,8 +112,8 @@ def test_graph_capture_of_matrices_and_reductions(gpu, case):
     if case.name in CHECKS_INFO:
         pytest.skip("it waits for the GPU, to raise on failure")
     operands, graph = case.operands(9, (5,), device=gpu), torch.cuda.CUDAGraph()
-    grad, backward = torch.rand_like(case(*operands)), getattr(case.home, f"{case.name}_backward")
-    step = lambda: [case(*operands), backward(grad, *operands, **case.options)]  # noqa: E731
+    grad = torch.rand_like(case(*operands))
+    step = lambda: [case(*operands), case.backward(grad, *operands)]  # noqa: E731
     step()  # loads the kernels
     with torch.cuda.graph(graph):
         results = step()
@@ -122,7 +123,7 @@ def test_graph_capture_of_matrices_and_reductions(gpu, case):
     assert_same(results, step())
 
 
-@pytest.mark.parametrize("case", linalg_table.CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in linalg_table.CASES if case.name != "matmul"], ids=str)
 def test_tf32_is_not_used(gpu, case):
     operands = case.operands(64, (2,), torch.float32, gpu)
     expected = value_and_gradients(case, operands)

@@ -48,22 +48,19 @@ def test_public_backward_is_differentiable(device, case):
     operands = case.operands(3, device=device, grad=True)
     grad = torch.randn_like(case(*operands), requires_grad=True)
 
-    def backward(grad, *xs):
-        xs = [(x + x.mT) / 2 for x in xs] if case.name.startswith("cholesky") else xs
-        return getattr(case.home, f"{case.name}_backward")(grad, *xs, **case.options)
-
+    backward = lambda grad, *xs: case.backward(grad, *case.true_input(*xs))  # noqa: E731
     assert gradcheck(backward, [grad, *operands], check_forward_ad=True)
 
 
 def test_public_backward_checks_the_device_of_grad(case):
     """A 0-d CPU tensor may join those of any device."""
-    operands, backward = case.operands(3, device="meta"), getattr(case.home, f"{case.name}_backward")
+    operands = case.operands(3, device="meta")
     grad = torch.ones(case(*operands).shape, dtype=torch.float64)
     if grad.dim() == 0:
-        assert backward(grad, *operands, **case.options).is_meta
+        assert case.backward(grad, *operands).is_meta
     else:
         with pytest.raises(RuntimeError, match=r"gradops.*_backward: .* on the device meta, but .* on cpu"):
-            backward(grad, *operands, **case.options)
+            case.backward(grad, *operands)
 
 
 def test_vmap(device, case):
@@ -93,6 +90,9 @@ def test_checkpointing_inference_and_meta(device, case):
 def test_autocast_loses_nothing(device, case, n):
     operands = case.operands(n, (2,), torch.float32, device)
     with torch.autocast(device, torch.bfloat16):
+        if case.name == "matmul":
+            assert case(*operands).dtype == case.in_torch(*operands).dtype == torch.bfloat16
+            return
         got = value_and_gradients(case, operands)
         if device == "cpu" and case.name in ("inv", "solve", "cholesky"):
             halves = [x.bfloat16() for x in operands]

@@ -63,6 +63,18 @@ def test_mixture_fits_as_with_torch():
     assert ours > -6.2  # a standard normal has -6.4
 
 
+def test_alignment_trains_only_with_the_nearest_rotation():
+    pytest.importorskip("sklearn")
+    output = output_of("examples/alignment.py", "--steps", "400")
+    unaligned, aligned = map(float, re.findall(r"([\d.]+)%", output))
+    assert re.search(r"svd +NaN weights at step 1\n", output)
+    assert aligned > unaligned + 10
+
+
+def test_patched_calls_benchmark_runs():
+    assert "cdist, 8 x 3" in output_of("benchmarks/patched_calls.py", "cdist, 8|32 x 10", "--seconds", "0")
+
+
 def test_linalg_benchmark_runs(device):
     assert "Geometric mean" in output_of(
         "benchmarks/linalg_speed.py", "--batch", "3", "--seconds", "0", "--device", device

@@ -147,8 +147,6 @@ class Picky(torch.Tensor):
         "F.softplus(x, beta=0)",
         "x.logit(0.7)",
         "x.norm(1)",
-        "torch.linalg.norm(x, 2)",
-        "torch.norm(x, 'nuc')",
         "torch.polygamma(201, x + 80)",
         "F.relu(x - 0.5, inplace=True)",
         "x.clone().div_(3)",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -11,8 +12,8 @@ SIZES = [1, 2, 3, 4, 6, 11, 16, 17]  # each class of kernel, and LAPACK
 
 
 def first(result):
-    """The output that has a gradient."""
-    return result if torch.is_tensor(result) else getattr(result, "logabsdet", result[0])
+    """An output that has a gradient, and no free sign."""
+    return result if torch.is_tensor(result) else getattr(result, "logabsdet", getattr(result, "S", result[0]))
 
 
 def symmetric(x):
@@ -22,11 +23,11 @@ def symmetric(x):
 @dataclass(frozen=True)
 class Case:
     name: str
-    shapes: str  # of each tensor's own dimensions; m is n + 2, and "spd" a positive definite n x n
+    shapes: str  # of each tensor's own dimensions; m is n + 2, h half of n, and "spd" a positive definite n x n
     stock: Callable
     options: dict = field(default_factory=dict, hash=False)
     batched: bool = True
-    home = linalg
+    is_spectral: bool = False  # its values must lie apart, for torch's derivatives to be a truth
 
     def __str__(self):
         return "-".join([self.name, self.shapes.replace(" ", ","), *map(str, self.options.values())])
@@ -37,17 +38,30 @@ class Case:
     def in_torch(self, *operands):
         return first(self.stock(*operands, **self.options))
 
-    def on_any_input(self, *operands):
+    def backward(self, grad, *operands):
+        grad = (None, grad, None) if self.name == "svd" else grad
+        return getattr(linalg, f"{self.name}_backward")(grad, *operands, **self.options)
+
+    def true_input(self, *operands):
         """The symmetric gradient is a true one only after symmetrising."""
-        return self(symmetric(*operands)) if self.name.startswith("cholesky") else self(*operands)
+        return [symmetric(*operands)] if self.shapes == "spd" and self.name != "potrf" else operands
+
+    def on_any_input(self, *operands):
+        return self(*self.true_input(*operands))
 
     def operands(self, n, batch=(), dtype=torch.float64, device="cpu", grad=False):
         """Well conditioned, yet in need of pivoting."""
         operands, batch = [], batch if self.batched else ()
         for letters in self.shapes.split():
-            sizes = [{"n": n, "m": n + 2, "3": 3}[letter] for letter in letters.replace("spd", "nn")]
+            sizes = [{"n": n, "m": n + 2, "h": (n + 1) // 2, "3": 3}[letter] for letter in letters.replace("spd", "nn")]
             x = torch.randn(*batch, *sizes, dtype=torch.float64)
-            if letters in ("nn", "spd"):
+            if self.is_spectral:
+                left, _, right = torch.linalg.svd(x, full_matrices=False)
+                values = torch.linspace(0.7, 1.7, min(sizes), dtype=torch.float64)
+                x = symmetric(left * values @ left.mT) if letters == "spd" else left * values @ right
+                if self.name == "nearest_rotation" and n > 0:  # a reflection's is ill conditioned
+                    x[..., 0] *= x.det().sign()[..., None]
+            elif letters in ("nn", "spd"):
                 turn, stretch = torch.linalg.qr(x).Q, torch.rand(*batch, 1, n, dtype=torch.float64) + 0.7
                 x = symmetric(turn * stretch @ turn.mT) if letters == "spd" else turn * stretch
             operands.append(x.to(device, dtype).contiguous().requires_grad_(grad))
@@ -63,6 +77,35 @@ def stock_diag(x, diagonal):
     return torch.diag_embed(x, diagonal) if x.dim() == 1 else x.diagonal(diagonal).clone()
 
 
+def stock_function(function):
+    """The usual recipe."""
+
+    def of_matrix(a, **options):
+        values, vectors = torch.linalg.eigh(a)
+        return vectors * function(values, *options.values())[..., None, :] @ vectors.mT
+
+    return of_matrix
+
+
+def stock_svd(a, full_matrices):
+    """Of a wide and well conditioned matrix. LAPACK's own vectors can be 60 epsilons off."""
+    squares, u = (x.flip(-1) for x in torch.linalg.eigh(a @ a.mH))
+    return torch.return_types.linalg_svd((u, squares.sqrt(), u.mH @ a / squares.sqrt()[..., None]))
+
+
+def stock_polar(a):
+    u, values, vh = torch.linalg.svd(a, full_matrices=False)
+    return u @ vh, vh.mT * values[..., None, :] @ vh
+
+
+def stock_rotation(a):
+    u, _, vh = torch.linalg.svd(a)
+    signs = torch.ones_like(a.detach().sum(-1))
+    signs[..., -1:] = (u @ vh).detach().det().sign()[..., None]
+    return u * signs[..., None, :] @ vh
+
+
+spectral = partial(Case, is_spectral=True)
 CASES = [
     Case("diag", "n", stock_diag, {"diagonal": -1}, batched=False),
     Case("diag", "nm", stock_diag, {"diagonal": 1}, batched=False),
@@ -84,4 +127,16 @@ CASES = [
     Case("potrf", "spd", stock_potrf, {"upper": False}),
     Case("det", "nn", torch.linalg.det),
     Case("slogdet", "nn", torch.linalg.slogdet),
+    Case("matmul", "nn nn", torch.matmul),
+    Case("matmul", "hn n3", torch.matmul),
+    spectral("eigh", "spd", torch.linalg.eigh),
+    spectral("eigvalsh", "spd", torch.linalg.eigvalsh, {"UPLO": "U"}),
+    spectral("svd", "hn", stock_svd, {"full_matrices": False}),
+    spectral("svdvals", "nh", lambda a: stock_svd(a.mT, False).S),
+    spectral("sym_sqrtm", "spd", stock_function(torch.sqrt)),
+    spectral("sym_logm", "spd", stock_function(torch.log)),
+    spectral("sym_expm", "spd", stock_function(torch.exp)),
+    spectral("sym_powm", "spd", stock_function(torch.pow), {"p": -0.5}),
+    spectral("polar", "nh", stock_polar),
+    spectral("nearest_rotation", "nn", stock_rotation),
 ]

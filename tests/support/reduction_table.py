@@ -41,7 +41,6 @@ OPS = {
 class Case:
     name: str
     options: dict = field(default_factory=dict, hash=False)
-    home = gradops
 
     def __str__(self):
         return "-".join([self.name, *(f"{key}={value}".replace(" ", "") for key, value in self.options.items())])
@@ -50,6 +49,12 @@ class Case:
         return getattr(gradops, self.name)(*operands, **self.options)
 
     on_any_input = __call__
+
+    def backward(self, grad, *operands):
+        return getattr(gradops, f"{self.name}_backward")(grad, *operands, **self.options)
+
+    def true_input(self, *operands):
+        return operands
 
     def in_torch(self, *operands):
         return OPS[self.name].stock(*operands, **self.options)

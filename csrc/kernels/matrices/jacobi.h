@@ -33,6 +33,14 @@ template <class V> struct Levelling {
 
   // This also turns -0 into 0, which a turn by 0 may or may not have done.
   GRADOPS_INLINE V marked(V x) const { return x + spoil; }
+  // The turns' rounding errors add up in the lengths of the rows, so one step of Newton's method makes those 1 again.
+  template <class S> GRADOPS_INLINE void finish_vectors(Matrix<V, S>& rows) const {
+    for (const int i : rows.n.share(0, rows.n)) {
+      const auto entry = [&](int j) { return rows(i, j); };
+      const V correction = -0.5 * add_products(V(-1), 0, rows.columns, entry, entry);
+      for (int j = 0; j < rows.columns; ++j) rows(i, j) = marked(fma(rows(i, j), correction, rows(i, j)));
+    }
+  }
   GRADOPS_INLINE V restored(V x) const { return marked(math::scale(x, exponent)); }
 };
 

@@ -31,7 +31,8 @@ Tensors backward(const Tensors& given, const Context& c) {
   const Tensor &values = factors[0], &vectors = factors[1];
   if (can_fuse_small(grads, vectors)) return call("eigh_backward", with_flags(grads, factors));
   if (!grads[1].defined()) return {direction_times(chain(grads[0].unsqueeze(-2), vectors), vectors.mT())};
-  E inner = Gaps(values, -1).of_gradient(E(skew_part(times_direction(vectors.mT(), grads[1]))), grads[1].ne(0).any(-2));
+  E inner =
+      Gaps(values, -1).of_gradient(E(skew_part(times_direction(vectors.mT(), grads[1]))), columns_in_use(grads[1]));
   if (grads[0].defined()) inner = inner + E(on_diagonal(grads[0], vectors));
   return {from_basis(vectors, inner.tensor(), vectors)};
 }

@@ -1,6 +1,5 @@
 // Functions of a symmetric matrix. docs/spectral.md has the formulas.
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/broadcast_tensors.h>
 #include <ATen/ops/stack.h>
 
 #include <numeric>
@@ -12,10 +11,17 @@ namespace gradops::ops::matrices::functions {
 using namespace kernels::matrices;
 using E = pointwise::Expression;
 
+// The older vmap, which gradcheck uses, lacks broadcast_tensors.
+Tensor stacked(std::vector<Tensor> parts, int64_t dim) {
+  c10::SymDimVector shape;
+  for (const Tensor& x : parts) shape = at::infer_size_symdimvector(shape, x.sym_sizes());
+  for (Tensor& x : parts) x = x.expand_symint(shape);
+  return at::stack(parts, dim);
+}
+
 // At the tuples that these tensors broadcast to. Each is whole in memory, so that the kernel loads full registers.
-Tensor divided_differences(at::TensorList points, const Call& c) {
-  return call("divided_difference",
-              {at::stack(at::broadcast_tensors(points)).movedim(0, -1), c.option("function"), c.option("p")})[0];
+Tensor divided_differences(const std::vector<Tensor>& points, const Call& c) {
+  return call("divided_difference", {stacked(points, 0).movedim(0, -1), c.option("function"), c.option("p")})[0];
 }
 
 Tensors large(const Call& call) {
@@ -86,8 +92,8 @@ void check_points(const Call& call) {
 Tensor derivative_along(const std::vector<Tensor>& directions, const Context& c) {
   const bool is_first = directions.size() == 1;
   return call(is_first ? "function_slope" : "function_derivative",
-              {c["a"], is_first ? directions[0] : at::stack(at::broadcast_tensors(directions), -3), c["vectors"],
-               c["values"], c.option("function"), c.option("p")})[0];
+              {c["a"], is_first ? directions[0] : stacked(directions, -3), c["vectors"], c["values"],
+               c.option("function"), c.option("p")})[0];
 }
 
 // Those that an op already has, and perhaps one more, at the end or in another's place.

@@ -42,10 +42,12 @@ struct Factors {
   c10::SymDimVector shape;
 };
 
-// torch folds a batch into the rows of a large product, which saves its gradient a temporary.
+// torch folds a batch times one large matrix into one product, which saves that matrix's gradient a temporary.
 Tensors forward(const Call& given) {
+  if (!at::isFloatingType(given.type)) return {given["a"].matmul(given["b"])};
   const Factors x(given);
-  if (!at::isFloatingType(given.type) || !is_small(x.a) || !is_small(x.b)) return {given["a"].matmul(given["b"])};
+  const bool may_fold = (x.a.dim() == 2) != (x.b.dim() == 2) && !(is_small(x.a) && is_small(x.b));
+  if (may_fold) return {given["a"].matmul(given["b"])};
   const Tensor result = call("matmul", {x.a, x.b, 0})[0];
   return {x.is_row || x.is_column ? at::_unsafe_view_symint(result, x.shape) : result};
 }

@@ -64,19 +64,19 @@ Tensors backward(const Tensors& grads, const Context& c) {
     return {f.turned(call("svd_backward", with_flags({grads[0], by_u, by_v}, {f.values, f.u, f.v}))[0])};
 
   E left = grads[0].defined() ? E(chain(grads[0].unsqueeze(-2), f.u)) : 0, of_u = 0, of_v = 0;
-  Tensor uses;
   if (by_u.defined()) {
     const Tensor along = times_direction(f.u.mT(), by_u);
     if (f.is_tall) left = left + E(f.over_values(by_u - times_direction(f.u, along)));
-    of_u = E(skew_part(along)), uses = by_u.ne(0).any(-2);
+    of_u = E(skew_part(along));
   }
-  if (by_v.defined()) {
-    of_v = E(skew_part(times_direction(f.v.mT(), by_v)));
-    uses = uses.defined() ? uses | by_v.ne(0).any(-2) : by_v.ne(0).any(-2);
-  }
+  if (by_v.defined()) of_v = E(skew_part(times_direction(f.v.mT(), by_v)));
   if (by_rest.defined()) left = left - E(f.over_values(times_direction(f.rest, direction_times(by_rest.mT(), f.u))));
-  const E inner = Gaps(f.values, -1).of_gradient(of_u + of_v, uses) + Gaps(f.values, 1).of_gradient(of_u - of_v, uses);
-  if (!inner.is_zero()) left = left + E(times_direction(f.u, inner.tensor()));
+  if (by_u.defined() || by_v.defined()) {
+    const E uses = columns_in_use(by_u, by_v);
+    const E inner =
+        Gaps(f.values, -1).of_gradient(of_u + of_v, uses) + Gaps(f.values, 1).of_gradient(of_u - of_v, uses);
+    left = left + E(times_direction(f.u, inner.tensor()));
+  }
   return {f.turned(direction_times(left.tensor(), f.v.mT()))};
 }
 

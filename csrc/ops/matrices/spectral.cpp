@@ -31,17 +31,32 @@ Tensors svd_in_aten(const Tensor& a, bool is_full) {
   return {given.vectors(values), given.matrices(u), given.matrices(vh)};
 }
 
-Gaps::Gaps(const Tensor& values, int sign)
-    : gaps_([=] {
-        const Tensor gaps = values.unsqueeze(-2).add(values.unsqueeze(-1), sign);
-        return at::where(identity(gaps).ne(0), math::kInfinity, gaps);
-      }),
-      inverse_(1 / gaps_) {}
+Tensor on_diagonal(const Tensor& values, const Tensor& like) {
+  return is_plain(values) ? values.diag_embed() : chain(identity(like), values.unsqueeze(-2));
+}
 
-pointwise::Expression Gaps::of_gradient(const pointwise::Expression& x, const Tensor& uses) const {
-  if (x.is_zero()) return x;
-  const Tensor is_lost = (uses.unsqueeze(-1) | uses.unsqueeze(-2)) & gaps_.tensor().eq(0);
-  return of_tangent(select(pointwise::Expression(is_lost), math::kNan, x));
+// Plain tensors take short cuts, without which a large matrix would take longer than in torch.
+Gaps::Gaps(const Tensor& values, int sign) : is_plain_(is_plain(values)) {
+  gaps_ = values.unsqueeze(-2).add(values.unsqueeze(-1), sign);
+  if (is_plain_) {
+    gaps_.diagonal(0, -2, -1).fill_(math::kInfinity);
+  } else {
+    gaps_ = at::where(identity(gaps_).ne(0), math::kInfinity, gaps_);
+  }
+}
+
+Expression Gaps::of_gradient(const Expression& x, const Expression& uses) const {
+  if (is_plain_ && gaps_.numel() > 0 && gaps_.abs().min().item<double>() > 0) return x / Expression(gaps_);
+  const Tensor is_lost = (uses.tensor().unsqueeze(-1) | uses.tensor().unsqueeze(-2)) & gaps_.eq(0);
+  return of_tangent(select(Expression(is_lost), math::kNan, x));
+}
+
+Expression columns_in_use(const Tensor& first, const Tensor& second) {
+  const auto of_one = [](const Tensor& x) { return x.ne(0).any(-2); };
+  return Expression([=] {
+    return first.defined() && second.defined() ? of_one(first) | of_one(second)
+                                               : of_one(first.defined() ? first : second);
+  });
 }
 
 bool can_fuse_small(const Tensors& grads, const Tensor& output) {

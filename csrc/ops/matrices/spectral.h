@@ -7,6 +7,8 @@
 
 namespace gradops::ops::matrices {
 
+using pointwise::Expression;
+
 // LAPACK raises for a matrix that is not finite. This gives it zeros in their place, and NaN to their results.
 class FiniteMatrices {
  public:
@@ -25,24 +27,26 @@ Tensors eigh_in_aten(const Tensor& a);
 Tensors svd_in_aten(const Tensor& a, bool is_full);
 
 // An undefined tensor is zero.
-inline pointwise::Expression or_zero(const Tensor& x) { return x.defined() ? pointwise::Expression(x) : 0; }
-inline Tensor symmetric_part(const Tensor& x) { return (x + x.mT()).mul(0.5); }
-inline Tensor skew_part(const Tensor& x) { return (x - x.mT()).mul(0.5); }
-inline Tensor on_diagonal(const Tensor& values, const Tensor& like) {
-  return chain(identity(like), values.unsqueeze(-2));
-}
+inline Expression or_zero(const Tensor& x) { return x.defined() ? Expression(x) : 0; }
+inline Tensor symmetric_part(const Tensor& x) { return (x + x.mT()).mul_(0.5); }
+inline Tensor skew_part(const Tensor& x) { return (x - x.mT()).mul_(0.5); }
+Tensor on_diagonal(const Tensor& values, const Tensor& like);
 
 // Divides the entries (i, j) by values[j] + sign values[i] under the zero rule, and drops the diagonal.
 class Gaps {
  public:
   Gaps(const Tensor& values, int sign);
-  pointwise::Expression of_tangent(const pointwise::Expression& x) const { return chain(x, inverse_); }
+  Expression of_tangent(const Expression& x) const { return chain(x, 1 / Expression(gaps_)); }
   // Where a gap is 0, a gradient has no meaning once either vector has one. `uses` has a flag for each vector.
-  pointwise::Expression of_gradient(const pointwise::Expression& x, const Tensor& uses) const;
+  Expression of_gradient(const Expression& x, const Expression& uses) const;
 
  private:
-  pointwise::Expression gaps_, inverse_;
+  bool is_plain_;
+  Tensor gaps_;
 };
+
+// Whether each column has an entry that is not zero, in either tensor. One may be undefined.
+Expression columns_in_use(const Tensor& first, const Tensor& second = {});
 
 // The x with p x + x p = c, for the symmetric part of c, or with kSkew for its skew part. The vectors and values are
 // those of p.

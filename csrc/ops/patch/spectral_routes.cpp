@@ -27,15 +27,13 @@ Tensors svd(const Request& r) {
   return {results[1], results[0], r.tensor(0).is_cuda() ? results[2].contiguous() : results[2]};
 }
 
-// A register's lanes cost the same whether they hold one matrix or many, so LAPACK is quicker on a few over 4 x 4.
 // A model may count on torch's error for a matrix that is not finite.
 Tensors values_by(const char* op, const Request& r, Stack arguments) {
   const Tensor& a = r.tensor(0);
   if (!takes_matrices(a) || !is_known_small(a)) return {};
-  const c10::SymInt side = a.sym_size(-2).max(a.sym_size(-1));
-  const bool is_few = is_known_under(
-      a.sym_numel(), 8 * a.sym_size(-2).maybe_as_int().value_or(0) * a.sym_size(-1).maybe_as_int().value_or(0));
-  if (!r.settings.is_named && is_few && !is_known_under(side, 5)) return {};
+  // A register costs the same with one matrix as with many. Only the fused backward pass makes up for that.
+  const bool is_few = is_known_under(a.sym_numel() - 4 * a.sym_size(-2) * a.sym_size(-1), 0);
+  if (is_few && !r.is_differentiated && !r.settings.is_named) return {};
   const Tensors values = public_op(op, std::move(arguments));
   if (r.is_ordinary && a.is_cpu() && std::isnan(values[0].detach().sum().item<double>())) return {};
   return values;
@@ -51,7 +49,11 @@ Tensors bmm(const Request& r) {
   if (!takes_matrices(a) || a.dtype() != b.dtype() || a.dim() != 3 || b.dim() != 3 || !is_known_small(a) ||
       !is_known_small(b) || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(0).sym_eq(b.sym_size(0))))
     return {};
-  if (!r.settings.is_named && is_known_under(a.sym_size(0), 64)) return {};
+  // Under 4096 products the call costs more than it saves, and BLAS is as quick on the largest matrices.
+  const c10::SymInt products = a.sym_size(1) * a.sym_size(2) * b.sym_size(2);
+  const bool gains = !is_known_under(a.sym_size(0), 32) && !is_known_under(a.sym_size(0) * products, 4096) &&
+                     is_known_under(products * a.element_size(), 8192);
+  if (!gains && !r.settings.is_named) return {};
   return matrices::call("matmul", {a, b, 0});
 }
 

@@ -16,24 +16,7 @@ TYPES = [torch.float32, torch.float64]
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 each_size = pytest.mark.parametrize("n", SIZES)
 each_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
-TAKE_COMPLEX = {
-    *[
-        "diag",
-        "tril",
-        "triu",
-        "trace",
-        "cross",
-        "inv",
-        "inverse",
-        "inv_ex",
-        "solve",
-        "solve_ex",
-        "cholesky",
-        "cholesky_ex",
-        "det",
-        "slogdet",
-    ]
-}
+REFUSE_COMPLEX = ("gesv", "potrf", "sym_", "polar", "nearest_rotation")
 BY_NAME = {case.name: case for case in CASES}
 
 
@@ -54,7 +37,7 @@ def test_against_torch(target, case, dtype):
         grad = torch.randn_like(case(*operands))
         expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())
         assert_near(value_and_gradients(case, operands, grad), expected, dtype, 16 + 4 * n)
-        direct = getattr(linalg, f"{case.name}_backward")(grad, *operands, **case.options)
+        direct = case.backward(grad, *operands)
         assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], dtype, 16 + 4 * n)
 
 
@@ -105,9 +88,9 @@ def test_other_types(device, case):
         in_float32 = value_and_gradients(case, [x.float() for x in operands])
         assert_same(value_and_gradients(case, operands), [y.to(dtype) for y in in_float32])
     whole = [(8 * x).round().long() for x in case.operands(3, (2,), device=device)]
-    assert_same(case(*whole), case(*(x.float() for x in whole)))
+    assert_same(case(*whole), case.in_torch(*whole) if case.name == "matmul" else case(*(x.float() for x in whole)))
     operands = [x.to(torch.complex128) for x in case.operands(3, device=device)]
-    if case.name not in TAKE_COMPLEX:
+    if case.name.startswith(REFUSE_COMPLEX):
         with pytest.raises(TypeError, match=f"gradops.linalg.{case.name}: \\w+ has the type Complex"):
             case(*operands)
     else:
@@ -275,6 +258,9 @@ def test_bad_argument(call, message):
         "cholesky_ex",
         "det",
         "slogdet",
+        "matmul",
+        "eigvalsh",
+        "svdvals",
     ],
 )
 def test_samples_of_opinfo(device, name):
@@ -335,6 +321,8 @@ def test_every_output_against_torch(case, n):
     operands = case.operands(n, (2,), grad=True)
     results = [function(*operands, **case.options) for function in (getattr(linalg, case.name), case.stock)]
     for ours, theirs in zip(*([y] if torch.is_tensor(y) else y for y in results), strict=False):
+        if case.name in ("eigh", "svd"):  # the signs of vectors are free
+            ours, theirs = ours.square(), theirs.square()
         torch.testing.assert_close(ours, theirs)
         if ours.requires_grad:
             grad = torch.randn_like(ours)

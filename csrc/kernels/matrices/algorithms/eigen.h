@@ -33,7 +33,7 @@ template <class V, class S> struct Eigen {
       if (with_vectors) turn.apply_to_rows(vectors, row);
     });
     for (const int i : n.share(0, n)) values[i] = levelling.restored(values[i]);
-    vectors.fill([&](int i, int j) { return levelling.marked(vectors(i, j)); });
+    if (with_vectors) levelling.finish_vectors(vectors);
   }
 
  private:

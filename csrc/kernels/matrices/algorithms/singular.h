@@ -27,8 +27,7 @@ template <class V, class S> struct Singular {
     for (const int i : n.share(0, n)) values[i] = levelling.restored(values[i]);
     if (!with_vectors) return;
     complete(n, columns.columns);
-    right.fill([&](int i, int j) { return levelling.marked(right(i, j)); });
-    left.fill([&](int i, int j) { return levelling.marked(left(i, j)); });
+    levelling.finish_vectors(right), levelling.finish_vectors(left);
   }
 
  private:
