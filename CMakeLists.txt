@@ -95,7 +95,7 @@ if(NOT GRADOPS_TORCH_DIR)
 endif()
 
 add_library(ops OBJECT csrc/backends/cpu/run.cpp csrc/backends/cpu/targets.cpp)
-# torch's headers take most of these files' time, so they are compiled in two groups.
+# torch's headers take most of these files' time, so they are compiled in three groups.
 set_target_properties(ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 function(compile_together group)
   list(TRANSFORM ARGN REPLACE ".+" "csrc/ops/\\0/*.cpp")
@@ -104,7 +104,8 @@ function(compile_together group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 compile_together(framework core autograd pointwise)
-compile_together(users rows matrices released patch)
+compile_together(users rows matrices released)
+compile_together(routing formulas patch)
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches one page fewer

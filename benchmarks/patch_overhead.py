@@ -27,6 +27,27 @@ def best_seconds(step: Callable[[], object], scopes: Sequence[Scope], calls: int
     return [min(times) for times in zip(*(map(seconds, scopes) for _ in range(rounds)), strict=True)]
 
 
+def stabilized_steps(rounds: int) -> None:
+    """Steps with no formula to rewrite, so that only the bookkeeping counts."""
+    weight, start = torch.randn(8, 8, requires_grad=True), torch.randn(4, 8)
+    layer, tokens = nn.TransformerEncoderLayer(64, 4, 256, activation="gelu"), torch.randn(16, 4, 64)
+
+    def tiny_cell() -> None:
+        h = start
+        for _ in range(20):
+            gate = torch.sigmoid(h @ weight)
+            h = 0.5 * gate * torch.tanh(h[:, :1] + h @ weight) + h.square().mean() / 8
+        h.sum().backward()
+
+    steps = {
+        "a recurrent cell of 4 x 8": tiny_cell,
+        "a small transformer layer": lambda: layer(tokens).sum().backward(),
+    }
+    for name, step in steps.items():
+        plain, stable = best_seconds(step, [gradops.patch(), gradops.patch(stabilize=True)], 3, rounds)
+        print(f"With `stabilize=True`, {name} takes {stable / plain:.2f}x its time under patch().")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=40, help="timings of each call")
@@ -53,6 +74,7 @@ def main() -> None:
         f"\nForward + backward of a transformer layer: {stock * 1e3:.1f} ms; "
         f"{patched / stock:.2f}x that under patch(), {audited / stock:.2f}x under audit()."
     )
+    stabilized_steps(rounds)
 
 
 if __name__ == "__main__":

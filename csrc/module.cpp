@@ -6,6 +6,7 @@
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
 #include "ops/core/python.h"
+#include "ops/formulas/python.h"
 #include "ops/patch/python.h"
 #include "ops/pointwise/python.h"
 
@@ -15,7 +16,7 @@ namespace py = pybind11;
 namespace patch = gradops::ops::patch;
 
 // Functions of the package, which live as long as the process.
-py::handle vmap_level, find_settings, accepts;
+py::handle vmap_level, find_settings, accepts, on_rewrite;
 
 constexpr patch::Interpreter kInterpreter{
     // Only this thread writes these two fields, so it needs no GIL to read them.
@@ -48,6 +49,25 @@ void add_patch(py::module_& module) {
   module.def("settings_changed", &patch::settings_changed);
   module.def("count_recomputation", &patch::count_recomputation);
   module.def("settings_in_force", &patch::words_in_force);
+}
+
+void add_formulas(py::module_& module) {
+  using namespace gradops::ops::formulas;
+  module.def("start_following_formulas", [](py::function note) {
+    on_rewrite = note.release();
+    return patch::start_following_formulas([](const char* formula, const char* cure) {
+      const py::gil_scoped_acquire gil;
+      on_rewrite(formula, cure);
+    });
+  });
+  py::class_<Observed, std::shared_ptr<Observed>>(module, "ObservedFormula")
+      .def_readonly("formula", &Observed::formula)
+      .def_readonly("cure", &Observed::cure)
+      .def_readonly("was_rewritten", &Observed::was_rewritten)
+      .def_readonly("nodes", &Observed::nodes)
+      .def("select", &Observed::select);
+  module.def("begin_observing", &begin_observing);
+  module.def("end_observing", &end_observing);
 }
 
 void add_rules(py::module_& module) {
@@ -102,6 +122,7 @@ PYBIND11_MODULE(_C, module) {
     return vmap_level().cast<int64_t>();
   };
   add_patch(module);
+  add_formulas(module);
   add_rules(module);
 #ifdef GRADOPS_CUDA_SIMULATOR
   add_simulator(module);

@@ -3,19 +3,24 @@
 import argparse
 import atexit
 import builtins
+import dataclasses
 import importlib.metadata
 import importlib.util
+import json
+import math
 import os
 import pkgutil
 import platform
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import gradops
 from gradops import _C, _build_info
+from gradops._audit.report import Report
 
 
 def _describe_build() -> str:
@@ -48,10 +53,16 @@ def _make_parser() -> argparse.ArgumentParser:
     run.add_argument("--only", type=_names, action="extend", metavar="OP,OP", help="route only these ops")
     run.add_argument("--skip", type=_names, action="extend", metavar="OP,OP", help="leave these ops to torch")
     run.add_argument("--exact-tails", action="store_true", help="give sigmoid, tanh and the like their exact slopes")
+    run.add_argument(
+        "--stabilize", action="store_true", help="compute formulas such as log(1 + exp(x)) in a stable form"
+    )
+    run.add_argument("--list-rewrites", action="store_true", help="at the end, print what --stabilize has rewritten")
     audit = commands.add_parser("audit", help="run a script unchanged, then print where its gradients went wrong")
     audit.add_argument(
         "--min-share", type=float, default=0.1, help="the least share of a call's gradients whose lost digits count"
     )
+    audit.add_argument("--json", type=Path, metavar="FILE", help="also write the findings there")
+    audit.add_argument("--fail", action="store_true", help="exit with the status 1 if there are findings")
     for command in (run, audit):
         command.add_argument("-m", dest="is_module", action="store_true", help="the script is a module's name")
         command.add_argument("script", nargs=argparse.PARSER, help="the script, and its own arguments")
@@ -103,6 +114,15 @@ def _print_table(report: object) -> None:
     print(str(report).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
+def _write_json(report: Report, path: Path) -> None:
+    """JSON has no NaN or infinity, so those are strings."""
+    findings = [
+        dataclasses.asdict(finding) | {"sample": [x if math.isfinite(x) else str(x) for x in finding.sample]}
+        for finding in report.findings
+    ]
+    path.write_text(json.dumps({"findings": findings}, indent=2) + "\n")
+
+
 def _main(arguments: list[str]) -> None:
     parser = _make_parser()
     options = parser.parse_args(arguments)
@@ -114,16 +134,31 @@ def _main(arguments: list[str]) -> None:
     try:
         if options.command == "run":
             scope: gradops.patch | gradops.audit = gradops.patch(
-                only=options.only, skip=options.skip, exact_tails=options.exact_tails
+                only=options.only, skip=options.skip, exact_tails=options.exact_tails, stabilize=options.stabilize
             )
         else:
             scope = gradops.audit(min_share=options.min_share)
-    except ValueError as error:
+            if options.json:  # a wrong path should show before the run, and the script may change the folder
+                options.json = options.json.resolve()
+                options.json.write_text("")
+    except (ValueError, OSError) as error:
         parser.error(str(error))
     if isinstance(scope, gradops.audit):
         atexit.register(_print_table, scope.report)  # after the script's threads, and after its traceback if it fails
+        if options.json:
+            atexit.register(_write_json, scope.report, options.json)
+    elif options.list_rewrites:
+        atexit.register(
+            lambda: _print_table("\n".join(map(str, scope.rewrites)) or "gradops: no formula was rewritten")
+        )
     scope.install()
-    _run_as_main(options.script, options.is_module)
+    try:
+        _run_as_main(options.script, options.is_module)
+    except SystemExit as end:
+        if end.code:
+            raise
+    if isinstance(scope, gradops.audit) and options.fail and scope.report.findings:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

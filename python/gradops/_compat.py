@@ -1,6 +1,7 @@
 """The private parts of torch that gradops uses from Python. None is needed to import gradops."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial, wraps
@@ -40,6 +41,12 @@ def without_transforms(x: Tensor) -> Tensor:
 
 
 @_explained
+def layers_of(x: Tensor) -> list[Tensor]:
+    """x, and the tensors within each of its wrappers."""
+    return [x, *(layers_of(_C._functorch.get_unwrapped(x)) if _C._functorch.is_functorch_wrapped_tensor(x) else [])]
+
+
+@_explained
 def bare(x: Tensor) -> Tensor:
     """The tensor within the wrappers of torch.func.grad."""
     while _C._functorch.is_gradtrackingtensor(x):
@@ -75,6 +82,17 @@ def number_of_node(node: Any) -> int:
 def function_of_node(node: Any) -> Any:
     """The class of a custom Function."""
     return node._forward_cls
+
+
+@_explained
+def version_of(x: Tensor) -> int:
+    return int(x._version)
+
+
+@_explained
+def is_traced(x: Tensor) -> bool:
+    """Whether it stands in for a tensor within a compiler."""
+    return bool(torch._subclasses.fake_tensor.is_fake(x))
 
 
 @_explained
@@ -235,6 +253,16 @@ def constant_when_compiled(function: _Function) -> _Function:
 def is_inferring_a_node() -> bool:
     """Whether Dynamo is running a node of its graph on fake tensors."""
     return torch._dynamo.utils.get_current_node() is not None
+
+
+@_explained
+def lines_being_compiled() -> list[tuple[str, int]] | None:
+    """Those that Dynamo is tracing, from the innermost. Empty within a backend, and None outside torch.compile."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None:
+        return None
+    frames = context.extract_stack() if "torch._dynamo" in sys.modules and is_inferring_a_node() else []
+    return [(frame.filename, frame.lineno or 0) for frame in reversed(frames)]
 
 
 def _add_guard(root: Any, holds: Callable[[object], bool], text: str) -> None:

@@ -43,7 +43,7 @@ def gradient_of(y, x):
 # A function, its input, and the one finding: the op, the problem, the sample, and words of the remedy.
 FAULTS = [
     (lambda x: x.sqrt(), [4, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
-    (lambda x: (x * x).sum().sqrt().tanh(), [0, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
+    (lambda x: (x * x).sum().sqrt().tanh(), [0, 0], "sqrt", "infinite gradient", [0], "gradops.norm"),
     (lambda x: x**0.5, [4, 0], "pow", "infinite gradient", [0, 0.5], "gradops.sqrt_with_gradeps"),
     (lambda x: x.clone().sqrt_(), [4, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
     (lambda x: x.clone()[1:].sqrt_(), [4, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
@@ -51,10 +51,10 @@ FAULTS = [
     (lambda x: gradient_of(x**1.5, x), [0], "pow", "infinite gradient", [0], "away from 0"),
     (lambda x: torch.hypot(x, 2 * x), [1, 0], "hypot", "NaN gradient", [0, 0], "gradops.patch()"),
     (lambda x: torch.logaddexp(x, x), [-inf], "logaddexp", "NaN gradient", [-inf, -inf], "gradops.patch()"),
-    (lambda x: torch.linalg.svd(x.diag())[0], [1, 1], "svd", "NaN gradient", [1], "slope of svd"),
+    (lambda x: torch.linalg.svd(x.diag())[0], [1, 1], "svd", "NaN gradient", [1], "gradops.linalg.polar"),
     (lambda x: where(x > 0, x.sqrt(), 0), [4, -9], "sqrt", "NaN from a zero gradient", [-9], "gradops.patch()"),
     (lambda x: where(x > 0, x.log() ** 2, 0), [4, -9], "log", "NaN from a zero gradient", [-9], "gradops.patch()"),
-    (lambda x: 1 / (1 + x.exp()), [100], "exp", "NaN from a zero gradient", [100], "gradops.patch()"),
+    (lambda x: 1 / (1 + x.exp()), [100], "exp", "NaN from a zero gradient", [100], "gradops.sigmoid"),
     (lambda x: ((x - GAPS) ** 2)[0], [0, 0], "pow", "NaN from a zero gradient", [nan, 2], "gradops.patch()"),
     (lambda x: (x * GAPS).nansum(), [2], "mul", "NaN from a zero gradient", [2, nan], "gradops.patch()"),
     (lambda x: (2 * x.sqrt()).cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
@@ -68,16 +68,16 @@ FAULTS = [
     (lambda x: (x.log() * x).tanh() @ x, [2, -1], "log", "NaN value", [-1], "positive"),
     (lambda x: x * tensor([-1.0]).sqrt(), [2], "sqrt", "NaN value", [-1], "negative"),
     (lambda x: 3 / x, [1, 0], "div", "infinite value", [3, 0], "away from 0"),
-    (lambda x: (y := x.exp()) / y.sum(), [1, 100], "exp", "infinite value", [100], "log space"),
-    (lambda x: x.masked_fill(x > 0, -inf).softmax(0) * x, [1, 2], "softmax", "NaN value", [-inf], "one entry"),
+    (lambda x: (y := x.exp()) / y.sum(), [1, 100], "exp", "infinite value", [100], "gradops.softmax"),
+    (lambda x: x.masked_fill(x > 0, -inf).softmax(0) * x, [1, 2], "softmax", "NaN value", [-inf], "gradops.patch()"),
     (lambda x: (x - GAPS).exp() ** 2, [0, 0], "sub", "NaN or infinite input", [0, nan], "check the data"),
     (lambda x: nn.Tanh()(x), [1, 10], "tanh", "gradient saturated to 0", [10], "gradops.tanh"),
     (lambda x: x.clone().sigmoid_(), [20], "sigmoid", "gradient saturated to 0", [20], "gradops.sigmoid"),
     (lambda x: torch.atan2(x, x[0]), [2**-100], "atan2", "gradient saturated to 0", [2**-100] * 2, "gradops.atan2"),
     (lambda x: x.tanh(), [48], "tanh", "gradient saturated to 0", [48], "gradops.tanh"),
     (lambda x: x.view(2, 2).det(), [1, 2, 2, 4], "det", "gradient saturated to 0", [1], "gradops.linalg.det"),
-    (lambda x: (1 + x.exp()).log(), [1, 100], "exp", "infinite value", [100], "log space"),
-    (lambda x: x.exp().sum().log(), [1, 100], "exp", "infinite value", [100], "log space"),
+    (lambda x: (1 + x.exp()).log(), [1, 100], "exp", "infinite value", [100], "softplus"),
+    (lambda x: x.exp().sum().log(), [1, 100], "exp", "infinite value", [100], "logsumexp"),
     (lambda x: (x * x).sum().sqrt(), [1, 2**70], "mul", "infinite value", [2**70] * 2, "gradops.norm"),
     (lambda x: x * x.square().mean().rsqrt(), [1, 2**70], "square", "infinite value", [2**70], "gradops.norm"),
     (lambda x: x.sqrt()[None].double().cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
@@ -96,7 +96,10 @@ def test_one_fault_gives_one_finding(case):
     assert (finding.file, finding.line, finding.count) == (__file__, function.__code__.co_firstlineno, 1)
     assert finding.sample == pytest.approx(sample, nan_ok=True, abs=0)
     assert advice in finding.remedy
-    if advice == "gradops.patch()" or problem.startswith("gradient"):
+    if "stabilize=True" in finding.remedy:
+        with gradops.patch(stabilize=True):
+            assert summary(audited(function, at)) == []
+    elif advice == "gradops.patch()" or problem.startswith("gradient"):
         assert f'gradops.patch(only="{op}")' in finding.remedy or not problem.startswith("gradient")
         with gradops.patch(only=op if problem.startswith("gradient") else None):
             assert summary(audited(function, at)) == []

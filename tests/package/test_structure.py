@@ -18,7 +18,7 @@ LAYERS = [
     "ops/rows",
     "ops/matrices",
 ]
-LAYERS += ["ops/released", "ops/patch"]
+LAYERS += ["ops/released", "ops/formulas", "ops/patch"]
 
 
 def test_each_folder_includes_only_lower_ones(pytestconfig):

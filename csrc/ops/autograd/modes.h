@@ -2,6 +2,9 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "ops/core/batched_tensors.h"
 #include "ops/core/op.h"
@@ -25,6 +28,20 @@ inline bool can_fuse(std::initializer_list<Tensor> tensors) {
     const bool may_need_grad = x.requires_grad() || at::isBatchedTensor(x);  // which hides it
     return (may_need_grad && at::GradMode::is_enabled()) || has_tangent(x);
   });
+}
+
+// Gives `copy` the gradient of x, with no node between them. x has no tangent.
+inline Tensor with_history_of(const Tensor& x, Tensor copy) {
+  if (is_recorded(x)) torch::autograd::impl::set_gradient_edge(copy, torch::autograd::impl::gradient_edge(x));
+  return copy;
+}
+
+inline Tensor copy_without_node(const Tensor& x) {
+  if (has_tangent(x)) return x.clone();
+  return with_history_of(x, [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return x.clone();
+  }());
 }
 
 // While it lives, ops keep all digits of their type, whatever the model has asked for.

@@ -41,6 +41,11 @@ GRADOPS_HOT Tensors Op::call(Stack arguments) const {
   return results;
 }
 
+Tensors call_public(const char* name, Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return tensors_of(arguments);
+}
+
 Tensors tensors_of(Arguments values) {
   Tensors tensors;
   for (const IValue& value : values) tensors.push_back(value.toTensor());

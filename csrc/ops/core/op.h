@@ -68,5 +68,7 @@ struct Op {
 };
 
 Tensors tensors_of(Arguments values);
+// Calls the op of gradops with that full name.
+Tensors call_public(const char* name, Stack arguments);
 
 }  // namespace gradops::ops::inline core

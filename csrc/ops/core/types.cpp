@@ -71,6 +71,12 @@ std::optional<kernels::Type> kernel_type(at::ScalarType type) {
   return std::nullopt;
 }
 
+c10::Scalar unwrap_number(const Tensor& wrapped) {
+  if (wrapped.scalar_type() == at::kDouble) return *wrapped.const_data_ptr<double>();
+  if (wrapped.scalar_type() == at::kBool) return *wrapped.const_data_ptr<bool>();
+  return *wrapped.const_data_ptr<int64_t>();
+}
+
 at::ScalarType promote(Arguments operands) {
   at::native::ResultTypeState state;
   for (const IValue& operand : operands) state = joined(state, operand);

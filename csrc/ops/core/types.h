@@ -21,4 +21,7 @@ void autocast(const Op& op, c10::DispatchKeySet keys, Stack& stack);
 // If an operand is complex, runs the ATen op `for_complex` + `suffix` in this op's place and returns true.
 bool run_if_complex(const Op& op, Stack& stack, const char* suffix = "");
 
+// The Python number that torch has wrapped in a tensor.
+c10::Scalar unwrap_number(const Tensor& wrapped);
+
 }  // namespace gradops::ops::inline core

@@ -1,6 +1,7 @@
 // Gives torch's fused attention the derivatives that it lacks. A plain backward pass still runs torch's kernel. Any
 // other derivative comes from the formula, in ops that have all of theirs.
 #include <ATen/SDPBackend.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/empty_like.h>

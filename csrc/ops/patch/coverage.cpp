@@ -35,12 +35,6 @@ bool is_covered(const Tensor& x) {
 
 }  // namespace
 
-c10::Scalar unwrap_number(const Tensor& wrapped) {
-  if (wrapped.scalar_type() == at::kDouble) return *wrapped.const_data_ptr<double>();
-  if (wrapped.scalar_type() == at::kBool) return *wrapped.const_data_ptr<bool>();
-  return *wrapped.const_data_ptr<int64_t>();
-}
-
 Coverage coverage_of(Arguments arguments, bool may_be_sharded) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kMayBeSubclass{Python, FuncTorchGradWrapper}, kSpecial{Negative, Functionalize};

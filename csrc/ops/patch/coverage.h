@@ -9,7 +9,6 @@ namespace gradops::ops::patch {
 inline bool is_wrapped_number(const IValue& x) {
   return x.isTensor() && x.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
 }
-c10::Scalar unwrap_number(const Tensor& wrapped);
 
 enum class Coverage { kNone, kSpecial, kOrdinary };
 

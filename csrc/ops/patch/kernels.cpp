@@ -37,7 +37,8 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Stati
       return false;
     };
     // offer() would say the same, but most calls come from a backward pass, and need not be boxed for that.
-    const bool takes_call = station.takes_call() && (changes_values || (is_differentiated(arguments) || ...));
+    const bool takes_call = station.takes_call() && (changes_values || (is_differentiated(arguments) || ...) ||
+                                                     (station.route.steps && follows_formulas()));
     if (!takes_call) return aten.redispatch(station.onward(keys), arguments...);
     Outcome outcome = offer(station.route, {IValue(arguments)...}, /*is_traced=*/false);
     if (outcome.outputs.empty()) {
@@ -150,6 +151,19 @@ std::vector<std::string> start_routing(Interpreter given) {
       looks_inside ? aten.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack) : pass_on();
     });
   }
+  return names;
+}
+
+std::vector<std::string> start_following_formulas(void (*note_rewrite)(const char*, const char*)) {
+  formulas::note_rewrite = note_rewrite;
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);  // for good
+  std::vector<std::string> names;
+  for (const Route& route : table().only_of_formulas) {
+    names.push_back(toString(route.aten.operator_name()));
+    for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutogradMeta})
+      library.impl(names.back().c_str(), eager_kernel(key, route));
+  }
+  has_formulas = true;
   return names;
 }
 

@@ -28,14 +28,14 @@ Tensors cross_entropy(const Request& r) {
     return {};
   if (equal(x.sym_numel(), 0)) return {};
   const bool widens = r.casts_on_cuda && x.is_cuda() && x.element_size() == 2;
-  return public_op("gradops::cross_entropy", {widens ? x.to(at::kFloat) : r.private_copy(x),
-                                              target,
-                                              r.arguments[2],
-                                              {},
-                                              ignored,
-                                              {},
-                                              reduction_of(r),
-                                              r.find("label_smoothing")});
+  return call_public("gradops::cross_entropy", {widens ? x.to(at::kFloat) : r.private_copy(x),
+                                                target,
+                                                r.arguments[2],
+                                                {},
+                                                ignored,
+                                                {},
+                                                reduction_of(r),
+                                                r.find("label_smoothing")});
 }
 
 // torch lays out the losses like the target.
@@ -47,7 +47,7 @@ Tensors with_logits(const Request& r) {
       !(x.sym_strides() == target.sym_strides() &&
         (weight.isNone() || (x.is_contiguous() && weight.toTensor().is_contiguous()))))
     return {};
-  return public_op("gradops::binary_cross_entropy_with_logits", {x, target, weight, {}, {}, reduction_of(r), of_yes});
+  return call_public("gradops::binary_cross_entropy_with_logits", {x, target, weight, {}, {}, reduction_of(r), of_yes});
 }
 
 }  // namespace

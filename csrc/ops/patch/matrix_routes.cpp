@@ -62,24 +62,24 @@ Tensors cross(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
   if (x.dim() != y.dim() || x.dtype() != y.dtype() || !is_full_precision(x)) return {};
   if (x.key_set().has(c10::DispatchKey::Python) && !r.settings.is_named) return {};
-  return public_op("gradops::cross", r.arguments.vec());
+  return call_public("gradops::cross", r.arguments.vec());
 }
 
 Tensors cdist(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
   const IValue& mode = r.arguments[3];
   const bool is_usual = r.arguments[2].toDouble() == 2 && (mode.isNone() || (mode.toInt() >= 0 && mode.toInt() <= 2));
-  return is_usual && is_full_precision(x) && x.dtype() == y.dtype() ? public_op("gradops::cdist", {x, y}) : Tensors();
+  return is_usual && is_full_precision(x) && x.dtype() == y.dtype() ? call_public("gradops::cdist", {x, y}) : Tensors();
 }
 
 Tensors tril(const Request& r) {
-  return r.arguments[1].isInt() ? public_op("gradops::tril", r.arguments.vec()) : Tensors();
+  return r.arguments[1].isInt() ? call_public("gradops::tril", r.arguments.vec()) : Tensors();
 }
 Tensors triu(const Request& r) {
-  return r.arguments[1].isInt() ? public_op("gradops::triu", r.arguments.vec()) : Tensors();
+  return r.arguments[1].isInt() ? call_public("gradops::triu", r.arguments.vec()) : Tensors();
 }
 Tensors trace(const Request& r) {
-  return r.tensor(0).dim() == 2 ? public_op("gradops::trace", {r.private_copy(r.tensor(0))}) : Tensors();
+  return r.tensor(0).dim() == 2 ? call_public("gradops::trace", {r.private_copy(r.tensor(0))}) : Tensors();
 }
 
 }  // namespace

@@ -16,6 +16,17 @@ bool is_subclass(const IValue& x) { return x.isTensor() && x.toTensor().key_set(
 
 thread_local int recomputations = 0;
 
+bool is_in_plain_backward() {
+  return torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled() && recomputations == 0;
+}
+
+GRADOPS_RARE Tensors follow(const Route& route, Arguments arguments, bool is_traced) {
+  const Coverage coverage = coverage_of(arguments, /*may_be_sharded=*/false);
+  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {};
+  return formulas::follow({route.aten, *route.steps, arguments, coverage == Coverage::kOrdinary && !is_traced,
+                           !is_idle && settings_in_force().is_stable});
+}
+
 // Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
 // and so do the elementwise ops of subclasses. A compiler gets all of these, so that it computes a shared value once.
 bool wants_values(const Route& route, Arguments arguments) {
@@ -23,12 +34,21 @@ bool wants_values(const Route& route, Arguments arguments) {
   if (route.is_pointwise && std::ranges::any_of(arguments, is_subclass)) {
     return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
   }
-  return torch::autograd::get_current_graph_task_id() < 0 || at::GradMode::is_enabled() || recomputations > 0;
+  return !is_in_plain_backward();
 }
 
 }  // namespace
 
+bool follows_formulas() {
+  return has_formulas && !formulas::is_busy && !is_in_plain_backward() &&
+         (formulas::is_observed || settings_in_force().is_stable);
+}
+
 GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_traced) {
+  if (has_formulas && route.steps && follows_formulas()) {
+    if (Tensors outputs = follow(route, arguments, is_traced); !outputs.empty()) return {std::move(outputs), false};
+  }
+  if (!route.adapter) return {{}, false};
   const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
   const Settings& settings = settings_in_force();

@@ -18,8 +18,17 @@ class Unrouted {
   bool before_;
 };
 
+// Set once the ops that only formulas need have their kernels.
+inline bool has_formulas = false;
+
 // All that a call costs while no patch is on.
-inline bool may_route() { return !is_idle.load(std::memory_order_relaxed) && !Unrouted::is_in_force; }
+inline bool may_route() {
+  return (!is_idle.load(std::memory_order_relaxed) || (has_formulas && formulas::is_observed)) &&
+         !Unrouted::is_in_force;
+}
+
+// Whether formulas are to be rewritten or observed here. Those of torch's own backward formulas are not.
+bool follows_formulas();
 
 struct Outcome {
   Tensors outputs;  // none if the call is left to torch

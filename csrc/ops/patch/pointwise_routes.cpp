@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "ops/autograd/modes.h"
+#include "ops/core/types.h"
 #include "ops/patch/coverage.h"
 #include "ops/patch/route.h"
 #include "ops/pointwise/overwrite.h"

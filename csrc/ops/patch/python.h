@@ -12,7 +12,8 @@ struct _object;  // PyObject
 
 namespace gradops::ops::patch {
 
-// Settings travel as words: the names of the ops to route, "exact" for exact tails, and "named" if `only` named them.
+// Settings travel as words: the names of the ops to route, "exact" for exact tails, "named" if `only` named them,
+// and "stable" for stable formulas.
 struct Answer {
   std::optional<std::string> settings;  // none if this thread is to inherit them
   bool may_be_cached;
@@ -28,6 +29,9 @@ struct Interpreter {
 
 // Registers the patch's kernels with ATen's ops, and returns the full names of those. Call it once.
 std::vector<std::string> start_routing(Interpreter interpreter);
+
+// Registers the further kernels that formulas need, and returns the names of their ops. Call it once, after that.
+std::vector<std::string> start_following_formulas(void (*note_rewrite)(const char* formula, const char* cure));
 
 // After a block or an installation has begun or ended. `is_idle` if none is left in the whole process. `known`
 // may give this thread's settings, to spare the question.

@@ -1,10 +1,26 @@
 #include "ops/patch/route.h"
 
-#include <torch/csrc/autograd/variable.h>
-
 #include "ops/autograd/modes.h"
 
 namespace gradops::ops::patch {
+
+namespace {
+
+c10::OperatorName aten_name(const std::string& full_name) {
+  const size_t dot = std::min(full_name.find('.'), full_name.size());
+  return {"aten::" + full_name.substr(0, dot), full_name.substr(std::min(dot + 1, full_name.size()))};
+}
+
+void add_steps(Table& table) {
+  for (const auto& [full_name, steps] : formulas::all_steps().of_overload) {
+    const auto aten = c10::Dispatcher::singleton().findSchema(aten_name(full_name));
+    if (!aten) continue;
+    const auto routed = std::ranges::find(table.routes, *aten, &Route::aten);
+    (routed != table.routes.end() ? *routed : table.only_of_formulas.emplace_back(Route{.aten = *aten})).steps = &steps;
+  }
+}
+
+}  // namespace
 
 IValue Request::find(std::string_view name) const {
   const std::optional<int> index = route.aten.schema().argumentIndexWithName(name);
@@ -12,20 +28,8 @@ IValue Request::find(std::string_view name) const {
 }
 
 Tensor Request::private_copy(const Tensor& x) const {
-  if (!is_ordinary || has_tangent(x)) return x.clone();
-  if (!is_differentiated) return x;
-  const Tensor copy = [&] {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return x.clone();
-  }();
-  // The gradient of a copy is that of x, so it needs no node of its own.
-  if (is_recorded(x)) torch::autograd::impl::set_gradient_edge(copy, torch::autograd::impl::gradient_edge(x));
-  return copy;
-}
-
-Tensors public_op(const char* name, Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-  return tensors_of(arguments);
+  if (!is_ordinary) return x.clone();
+  return is_differentiated ? copy_without_node(x) : x;
 }
 
 void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
@@ -36,9 +40,7 @@ void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter 
 void Table::add_more(const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
   const bool is_pointwise = ops.back().is_pointwise;
   for (const std::string& full_name : overloads) {
-    const size_t dot = std::min(full_name.find('.'), full_name.size());
-    const std::string name = "aten::" + full_name.substr(0, dot),
-                      overload = full_name.substr(std::min(dot + 1, full_name.size()));
+    const auto [name, overload] = aten_name(full_name);
     for (const bool overwrites : {false, true}) {
       // Few ops have every form, and releases of torch differ in them.
       const auto aten = c10::Dispatcher::singleton().findSchema({overwrites ? name + "_" : name, overload});
@@ -58,6 +60,7 @@ const Table& table() {
     add_spectral_routes(*table);
     add_loss_routes(*table);
     add_attention_routes(*table);
+    add_steps(*table);
     return table;
   }();
   return *all;

@@ -1,6 +1,7 @@
 // A route leads from one overload of an ATen op to gradops. Its adapter speaks torch's conventions.
 #pragma once
 
+#include "ops/formulas/follow.h"
 #include "ops/patch/settings.h"
 #include "ops/pointwise/rule_op.h"
 
@@ -38,7 +39,8 @@ struct Route {
   Adapter adapter;
   Changes changes;
   bool is_pointwise;
-  bool overwrites;  // its first argument
+  bool overwrites;                                     // its first argument
+  const std::vector<formulas::Step>* steps = nullptr;  // if it may be a part of a formula
 };
 
 class Table {
@@ -50,6 +52,7 @@ class Table {
 
   std::vector<RoutedOp> ops;
   std::vector<Route> routes;
+  std::vector<Route> only_of_formulas;  // these have no adapter
 };
 
 const Table& table();
@@ -60,8 +63,5 @@ void add_matrix_routes(Table& table);
 void add_spectral_routes(Table& table);
 void add_loss_routes(Table& table);
 void add_attention_routes(Table& table);
-
-// Calls the op of gradops with that full name.
-Tensors public_op(const char* name, Stack arguments);
 
 }  // namespace gradops::ops::patch

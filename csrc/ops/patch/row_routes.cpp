@@ -65,7 +65,7 @@ Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.ten
 Tensors cosine_similarity(const Request& r) {
   const Tensor &u = r.tensor(0), &v = r.tensor(1);
   if (u.dtype() != v.dtype() || !(r.find("eps").toDouble() >= 0)) return {};
-  return public_op("gradops::_cosine_similarity", r.arguments.vec());
+  return call_public("gradops::_cosine_similarity", r.arguments.vec());
 }
 
 }  // namespace

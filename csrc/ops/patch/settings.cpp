@@ -65,6 +65,7 @@ Settings::Settings(const std::string& words) : SafePyObject(nullptr, nullptr), w
   for (const RoutedOp& op : routed_ops()) routes.push_back(has(op.name));
   is_exact = has("exact");
   is_named = has("named");
+  is_stable = has("stable");
 }
 
 const Settings& settings_in_force() {

@@ -15,7 +15,7 @@ struct Settings : c10::SafePyObject {
 
   std::string words;
   std::vector<bool> routes;  // for each of routed_ops()
-  bool is_exact = false, is_named = false;
+  bool is_exact = false, is_named = false, is_stable = false;
 };
 
 inline Interpreter interpreter;

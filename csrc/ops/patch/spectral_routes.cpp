@@ -34,7 +34,7 @@ Tensors values_by(const char* op, const Request& r, Stack arguments) {
   // A register costs the same with one matrix as with many. Only the fused backward pass makes up for that.
   const bool is_few = is_known_under(a.sym_numel() - 4 * a.sym_size(-2) * a.sym_size(-1), 0);
   if (is_few && !r.is_differentiated && !r.settings.is_named) return {};
-  const Tensors values = public_op(op, std::move(arguments));
+  const Tensors values = call_public(op, std::move(arguments));
   if (r.is_ordinary && a.is_cpu() && std::isnan(values[0].detach().sum().item<double>())) return {};
   return values;
 }

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from gradops import _compat
 from gradops._audit.composites import BACKWARD_PASSES, WITH_ARITHMETIC, call_within
 from gradops._audit.report import Report
-from gradops._audit.watching import watch, watch_roots
+from gradops._audit.watching import check_results, watch, watch_roots
 from gradops._scopes.switch import Switch
 
 _ATTRIBUTES = ("__get__", "__set__", "size", "dim", "numel")
@@ -31,8 +31,12 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         if func not in BACKWARD_PASSES and func not in WITH_ARITHMETIC:
             return watch(func, args, kwargs, reports)
+        if func in WITH_ARITHMETIC:
+            return call_within(self, func, args, kwargs)
         watch_roots(args, reports)
-        return call_within(_Mode(reports) if func in BACKWARD_PASSES else self, func, args, kwargs)
+        returned = call_within(_Mode(reports), func, args, kwargs)
+        check_results(args, returned, reports)
+        return returned
 
 
 def _following_installations(start: Callable[[threading.Thread], None]) -> Any:

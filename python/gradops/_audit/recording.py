@@ -4,27 +4,27 @@ import enum
 import math
 import numbers
 import operator
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from functools import cache, reduce
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradops import _compat
 from gradops._compat import bare, is_batched_or_functional
 from gradops._patch import patch
 from gradops._patch.coverage import FLOATS
 from gradops._patch.names import ELEMENTWISE, OP_NAMED, OPS, name_of
+from gradops._patch.switch import PATCHES
 
 # These have no slope to lose, or differ from torch's only by convention at their kinks.
 PIECEWISE_LINEAR = frozenset(
     {"add", "sub", "neg", "mul", "abs", "relu", "leaky_relu", "clip", "copysign", "mod", "rad2deg", "deg2rad"}
 )
+_MOVES = "getitem get view reshape flatten squeeze unsqueeze t transpose permute contiguous clone to float double half"
+MOVES = frozenset(_MOVES.split())
 _MAY_OVERWRITE = "_if_safe"  # the ops behind gradops.inplace
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
 class Slopes(enum.Enum):
@@ -40,18 +40,6 @@ def _routing(slopes: Slopes) -> patch:
     return patch(only=slopes.value)
 
 
-def is_in_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or os.path.basename(file) == "contextlib.py"
-
-
-def call_site() -> tuple[str, int]:
-    """The innermost line outside torch and gradops."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back and is_in_library(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
@@ -62,9 +50,13 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 def is_plain(x: Tensor) -> bool:
     """Whether Python can look at its entries."""
+    return not x.is_complex() and is_dense(x)
+
+
+def is_dense(x: Tensor) -> bool:
     return (
         x.layout is torch.strided
-        and not (x.is_meta or x.is_nested or x.is_complex())
+        and not (x.is_meta or x.is_nested)
         and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not is_batched_or_functional(x)
     )
@@ -72,6 +64,15 @@ def is_plain(x: Tensor) -> bool:
 
 def is_readable(x: Tensor) -> bool:
     return x.dtype in FLOATS and is_plain(x)
+
+
+def numbers_of(x: Tensor) -> Tensor | None:
+    """A plain tensor with the entries of a batch, a shard, or a sparse or complex tensor. None if there is no way."""
+    x = _compat.without_transforms(x)
+    x = _compat.local_tensor_of(x) if type(x).__name__ == "DTensor" else x
+    x = x.detach().coalesce().values() if x.layout is torch.sparse_coo else x
+    x = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() and is_dense(x) else x
+    return x.detach() if is_readable(x) else None
 
 
 def is_finite(x: Tensor) -> bool:
@@ -99,7 +100,7 @@ class Recording:
     """It holds no tensor that has a graph, so the graph may hold it."""
 
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
-        self.func = func
+        self.func, self.patch = func, PATCHES.in_force()
         self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
         self.ran_on_gradops = self.is_direct
         has_route = not self.is_direct and not isinstance(func, type) and name_of(func) in OP_NAMED
@@ -117,6 +118,18 @@ class Recording:
         overwritten = args[0] if overwrites(func, args, kwargs) else None
         self.args = [self._keep(x, overwritten) for x in args]
         self.kwargs = {key: self._keep(x, overwritten) for key, x in kwargs.items() if key != "out"}
+        self.can_widen = any(x.dtype != torch.float64 for x in self.operands)
+
+    @classmethod
+    def named(cls, op: str) -> "Recording":
+        """For a call that nobody saw."""
+        call = cls(None, (), {}, in_graph=False)
+        call.op = op
+        return call
+
+    @property
+    def has_exact_slope(self) -> bool:
+        return self.is_direct or (self.ran_on_gradops and "exact" in self.patch.split())
 
     def _keep(self, x: Any, overwritten: object) -> Any:
         if isinstance(x, (tuple, list)) and any(tensor is not None for tensor in tensors_in(x)):
@@ -173,6 +186,15 @@ class Recording:
         if getattr(self.func, "__name__", "") in ("__rpow__", "__rdiv__", "__rtruediv__", "__rmod__", "__rsub__"):
             inputs.reverse()
         return tuple(float(x.expand(where.shape)[index] if isinstance(x, Tensor) else x) for x in inputs)
+
+    def value(self, slopes: Slopes) -> Tensor | None:
+        """The result of the same call made afresh, which must draw no random numbers. None if it has several."""
+        if not self.args:
+            return None
+        args = [x.clone() if isinstance(x, Tensor) else x for x in self.args]
+        with _routing(slopes):
+            result = self.func(*args, **self.kwargs)
+        return result if isinstance(result, Tensor) else None
 
     def gradients(self, grad: Tensor, slopes: Slopes) -> list[Tensor] | None:
         """Those of the same call made afresh, or None if it has none.

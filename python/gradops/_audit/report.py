@@ -1,9 +1,11 @@
 """What an audit found."""
 
 import enum
+import html
 import os
 import threading
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 class Problem(str, enum.Enum):
@@ -16,14 +18,21 @@ class Problem(str, enum.Enum):
     SINGULARITY = "zero times an infinite slope"
     SATURATED = "gradient saturated to 0"
     INACCURATE = "gradient lost its digits"
+    ROUNDED_VALUE = "exact slope meets a rounded value"
+    KINK = "a kink decides a second derivative"
+    DROPPED = "gradient dropped"
 
 
-_FINITE_PROBLEMS = (Problem.SATURATED.value, Problem.INACCURATE.value)
+_FINITE_PROBLEMS = (Problem.SATURATED, Problem.INACCURATE, Problem.ROUNDED_VALUE, Problem.KINK, Problem.DROPPED)
+_HEADINGS = ("where", "op", "problem", "count", "sample", "remedy")
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem of one op at one line. `sample` has a number for each operand, from the first call that had it."""
+    """One problem of one op at one line. `sample` has a number for each operand, from the first call that had it.
+
+    If that line is in an installed library, `called_from` has the file and the line of the program that led there.
+    """
 
     op: str
     file: str
@@ -32,10 +41,11 @@ class Finding:
     count: int
     sample: tuple[float, ...]
     remedy: str
+    called_from: tuple[str, int] | None = None
 
 
 def _key(finding: Finding) -> tuple[object, ...]:
-    return finding.file, finding.line, finding.op, finding.problem
+    return finding.file, finding.line, finding.called_from, finding.op, finding.problem
 
 
 class Report:
@@ -51,13 +61,18 @@ class Report:
         with self._lock:
             return list(self._findings.values())
 
-    def _count(self, finding: Finding, change: int) -> None:
+    def _count(self, finding: Finding, change: int, has_better_remedy: bool = False) -> None:
         key = _key(finding)
         with self._lock:
             known = self._findings.get(key) or replace(finding, count=0)
-            self._findings[key] = replace(known, count=known.count + change)
+            self._findings[key] = replace(
+                known, count=known.count + change, remedy=(finding if has_better_remedy else known).remedy
+            )
             if self._findings[key].count <= 0:
                 del self._findings[key]
+
+    def _has_bad_numbers(self) -> bool:
+        return any(finding.problem not in _FINITE_PROBLEMS for finding in self.findings)
 
     def _explains(self, finding: Finding) -> bool:
         """Whether an earlier finding accounts for a NaN in the weights."""
@@ -68,12 +83,31 @@ class Report:
         findings = self.findings
         if not findings:
             return "gradops.audit: no findings"
-        rows = [("where", "op", "problem", "count", "sample", "remedy"), *map(_row, findings)]
+        rows = [_HEADINGS, *map(_row, findings)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
+    def _repr_html_(self) -> str | None:
+        """For notebooks."""
+        rows = [("th", _HEADINGS), *(("td", _row(finding)) for finding in self.findings)]
+        cells = ["".join(f'<{tag} style="text-align: left">{html.escape(x)}</{tag}>' for x in row) for tag, row in rows]
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>" if rows[1:] else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"min_share": self._min_share, "findings": self.findings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Report.__init__(self, state["min_share"])
+        self._findings = {_key(finding): finding for finding in state["findings"]}
+
+
+def _place(file: str, line: int) -> str:
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+
 
 def _row(finding: Finding) -> tuple[str, ...]:
-    where = f"{finding.file.removeprefix(os.getcwd() + os.sep)}:{finding.line}"
+    where = _place(finding.file, finding.line)
+    if finding.called_from:
+        where = f"{_place(*finding.called_from)} > {where.rpartition('-packages' + os.sep)[2]}"
     sample = ", ".join(f"{number:.6g}" for number in finding.sample)
     return where, finding.op, finding.problem, str(finding.count), sample, finding.remedy

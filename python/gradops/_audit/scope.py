@@ -6,6 +6,7 @@ from torch.compiler import is_dynamo_compiling
 from gradops import _compat
 from gradops._audit.mode import AUDITS
 from gradops._audit.report import Report
+from gradops._patch.switch import start_following_formulas
 from gradops._scopes import checkpoint
 from gradops._scopes.scope import Scope
 
@@ -25,6 +26,7 @@ class audit(Scope):
         if not isinstance(min_share, numbers.Real) or not 0 <= min_share <= 1:
             raise ValueError(f"gradops.audit: min_share must be a number from 0 to 1, but got {min_share!r}")
         self.report: Report = Report(min_share)
+        start_following_formulas()
         checkpoint.carry(AUDITS, only_if_differentiated=True)
 
     @property

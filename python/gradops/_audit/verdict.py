@@ -1,9 +1,11 @@
 """What the reports say of one call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gradops._audit.remedies import remedy
 from gradops._audit.report import Finding, Problem, Report
+from gradops._scopes.sites import Line
 
 Sample = tuple[float, ...]
 _OF_GRADIENTS = (Problem.NAN_GRADIENT, Problem.INFINITE_GRADIENT, Problem.ZERO_RULE, Problem.SINGULARITY)
@@ -12,15 +14,27 @@ _OF_GRADIENTS = (Problem.NAN_GRADIENT, Problem.INFINITE_GRADIENT, Problem.ZERO_R
 class Verdict:
     """A call counts towards at most one finding, however many backward passes run through it."""
 
-    def __init__(self, op: str, site: tuple[str, int], reports: Sequence[Report]) -> None:
-        self.op, self.site, self.reports = op, site, reports
+    def __init__(
+        self, op: str, site: Line, called_from: Line | None, reports: Sequence[Report], can_widen: bool
+    ) -> None:
+        self.op, self.site, self.called_from, self.reports, self.can_widen = op, site, called_from, reports, can_widen
         self.problem: Problem | None = None  # once it is settled
         self.has_bad_weight = False  # which an earlier finding may explain
+        self.hint = ""  # follows the remedy
+        self._advice: str | None = None  # takes the place of the op's own remedy
         self._reported: list[tuple[Report, Finding]] = []
+
+    def advise(self, advice: str | None) -> str | None:
+        """Returns the advice before."""
+        before, self._advice = self._advice, advice
+        if advice:
+            self._replace([(report, replace(finding, remedy=advice)) for report, finding in self._reported])
+        return before
 
     def propose(self, problem: Problem, sample: Sample, is_cured: bool = False) -> None:
         """Reports a problem that the backward pass may yet show to be harmless."""
-        finding = Finding(self.op, *self.site, problem.value, 1, sample, remedy(self.op, problem, is_cured))
+        advice = self._advice or remedy(self.op, problem, is_cured, self.can_widen) + self.hint
+        finding = Finding(self.op, *self.site, problem.value, 1, sample, advice, self.called_from)
         wanting = [report for report in self.reports if not (self.has_bad_weight and report._explains(finding))]
         self._replace([(report, finding) for report in wanting])
 
@@ -41,6 +55,7 @@ class Verdict:
 
     def _replace(self, reported: list[tuple[Report, Finding]]) -> None:
         before, self._reported = self._reported, reported
-        for change, entries in [(1, reported), (-1, before)]:
-            for report, finding in entries:
-                report._count(finding, change)
+        for report, finding in reported:
+            report._count(finding, 1, has_better_remedy=finding.remedy == self._advice)
+        for report, finding in before:
+            report._count(finding, -1)

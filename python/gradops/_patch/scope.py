@@ -7,6 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from gradops import _compat
 from gradops._patch import switch
 from gradops._patch.names import DEFAULT_OPS, OPS, ops_named
+from gradops._patch.rewrites import Counts, Rewrite, listed
 from gradops._patch.settings import spell
 from gradops._scopes.scope import Scope
 
@@ -23,9 +24,12 @@ class patch(Scope):
     `sigmoid`, `tanh` and the other saturating ops take their slopes from their rounded outputs, as in torch. With
     `exact_tails=True`, or if `only` names them, they take their exact slopes. Those are wrong for a model that goes on
     to divide by `1 - sigmoid(x)`.
+
+    With `stabilize=True`, whole formulas such as `log(1 + exp(x))` are computed in their stable form.
     """
 
     _switch = switch.PATCHES
+    _rewrites: Counts | None = None
 
     @_compat.never_compiled_alone
     def __init__(
@@ -34,13 +38,28 @@ class patch(Scope):
         only: str | Iterable[str] | None = None,
         skip: str | Iterable[str] | None = None,
         exact_tails: bool = False,
+        stabilize: bool = False,
     ) -> None:
         self._words = _DEFAULT
-        if only is not None or skip is not None or exact_tails:
+        if stabilize:
+            self._rewrites = {}
+        if only is not None or skip is not None or exact_tails or stabilize:
             chosen = DEFAULT_OPS if only is None else ops_named("only", only)
             ops = chosen if skip is None else chosen - ops_named("skip", skip)
-            self._words = spell(ops, is_exact=bool(exact_tails) or only is not None, is_named=only is not None)
-        switch.start()
+            is_named = only is not None
+            self._words = spell(
+                ops, is_exact=bool(exact_tails) or is_named, is_named=is_named, is_stable=bool(stabilize)
+            )
+        self._start()
+
+    @_compat.never_compiled_alone
+    def _start(self) -> None:
+        switch.start() if self._rewrites is None else switch.start_following_formulas()
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        """What `stabilize=True` has rewritten. Each has a `formula`, its `cure`, a `file`, a `line` and a `count`."""
+        return listed(self._rewrites or {})
 
     @property
     def _settings(self) -> str:
@@ -52,7 +71,7 @@ class patch(Scope):
             is_named = len(state["_ops"]) < len(OPS) / 2
             state = {"_words": spell(state["_ops"], is_exact=is_named, is_named=is_named)}
         vars(self).update(state)
-        switch.start()
+        self._start()
 
     def _end_in_graph(self) -> None:
         switch.end_in_graph()

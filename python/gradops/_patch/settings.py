@@ -1,4 +1,4 @@
-"""The settings of a patch are words: the names of the ops to route, and perhaps "exact" and "named"."""
+"""The settings of a patch are words: the names of the ops to route, and perhaps "exact", "named" and "stable"."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,8 @@ from gradops import _compat
 from gradops._extension import _C
 
 
-def spell(ops: Iterable[str], *, is_exact: bool, is_named: bool) -> str:
-    words = sorted(ops)
+def spell(ops: Iterable[str], *, is_exact: bool, is_named: bool, is_stable: bool = False) -> str:
+    words = [*sorted(ops), *["stable"] * is_stable]
     return " ".join([*words, *["exact"] * is_exact, *["named"] * is_named]) if words else ""
 
 

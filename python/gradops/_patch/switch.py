@@ -4,7 +4,7 @@ import threading
 
 from gradops import _compat
 from gradops._extension import _C
-from gradops._patch import compilers, functions
+from gradops._patch import compilers, functions, rewrites
 from gradops._patch.coverage import accepts
 from gradops._scopes import checkpoint
 from gradops._scopes.switch import Switch
@@ -25,6 +25,7 @@ class _Patches(Switch):
 
 PATCHES = _Patches()
 _start_lock, _has_started = threading.RLock(), False
+_follows_formulas = False
 
 
 @_compat.never_compiled_alone
@@ -60,3 +61,21 @@ def start() -> None:
         checkpoint.carry(PATCHES)
         compilers.follow(PATCHES, routed, [begin_in_graph, end_in_graph])
         _has_started = True
+
+
+@_compat.constant_when_compiled
+def start_following_formulas() -> None:
+    """Indexing, sums and the like get their kernels only once something needs formulas."""
+    global _follows_formulas
+    start()
+    with _start_lock:
+        if not _follows_formulas:
+            _compat.forget_cached_dispatch(_C.start_following_formulas(_note_rewrite))
+            _follows_formulas = True
+
+
+@_compat.never_compiled_alone
+def _note_rewrite(formula: str, cure: str) -> None:
+    block, _ = PATCHES.innermost()
+    owner = block.owner if block else next(reversed(PATCHES.installed), None)
+    rewrites.count(getattr(owner, "_rewrites", None), formula, cure)

@@ -118,9 +118,12 @@ class Switch:
             block.within = ()
             self.changed()
 
+    def switched_off(self) -> contextlib.AbstractContextManager[None]:
+        return self.in_place_of_all(self.off)
+
     @contextlib.contextmanager
-    def switched_off(self) -> Iterator[None]:
-        self.begin(self.off, owner := object())
+    def in_place_of_all(self, settings: Any) -> Iterator[None]:
+        self.begin(settings, owner := object())
         try:
             yield
         finally:

@@ -1,0 +1,89 @@
+#include "ops/formulas/form.h"
+
+#include <atomic>
+#include <mutex>
+
+namespace gradops::ops::formulas {
+namespace {
+
+uint64_t next_serial() {
+  static std::atomic<uint64_t> count = 0;
+  return ++count;
+}
+
+// torch offers this place to back ends of other devices. The CPU and CUDA leave it empty.
+struct Attachment final : c10::BackendMeta {
+  ~Attachment() override {
+    if (mark) mark->note_death();
+  }
+  c10::intrusive_ptr<BackendMeta> clone(const c10::intrusive_ptr<BackendMeta>&) const override { return {}; }
+
+  const uint64_t serial = next_serial();
+  NodePointer<torch::autograd::Node> node;  // the mark's, which the tensor may let go first
+  std::shared_ptr<Mark> mark;
+  Forms forms;
+  int depth = 0;
+};
+
+Attachment* attachment_of(const Tensor& x) {
+  c10::BackendMeta* found = x.unsafeGetTensorImpl()->get_backend_meta();
+  return found && typeid(*found) == typeid(Attachment) ? static_cast<Attachment*>(found) : nullptr;
+}
+
+// Threads may share a weight.
+Attachment& attach_to(const Tensor& x) {
+  if (Attachment* found = attachment_of(x)) return *found;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (!attachment_of(x)) x.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<Attachment>());
+  return *attachment_of(x);
+}
+
+const Form* multiple_in(const Tensor& x) {
+  const c10::ArrayRef<Form> forms = forms_of(x);
+  const auto found = std::ranges::find(forms, Kind::kMultiple, &Form::kind);
+  return found == forms.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+c10::ArrayRef<Form> forms_of(const Tensor& x) {
+  const Attachment* found = attachment_of(x);
+  if (!found || !found->mark || !found->mark->still_describes(x)) return {};
+  return found->forms;
+}
+
+void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, int depth) {
+  Attachment& attachment = attach_to(x);
+  mark->describe(x);
+  attachment.node = x.grad_fn(), attachment.mark = mark, attachment.forms = std::move(forms), attachment.depth = depth;
+}
+
+int depth_of(const Tensor& x) {
+  const Attachment* found = attachment_of(x);
+  return std::max(found ? found->depth : 0, x.is_view() ? depth_of(Tensor(x._base())) : 0);
+}
+
+Subject new_subject() { return {next_serial()}; }
+
+Subject subject_of(const Tensor& x) {
+  if (const Form* multiple = multiple_in(x)) return *multiple->subject;
+  Subject subject{attach_to(x.is_view() ? Tensor(x._base()) : x).serial, x._version(), x.requires_grad(),
+                  x.scalar_type()};
+  if (!x.is_view()) return subject;
+  subject.place = x.sym_sizes().vec();
+  subject.place.insert(subject.place.end(), x.sym_strides().begin(), x.sym_strides().end());
+  subject.place.push_back(x.sym_storage_offset());
+  // A custom Function may return a view, and give it any gradient.
+  if (x.grad_fn() && !x.grad_fn()->name().ends_with("Backward0")) subject.serial = attach_to(x).serial;
+  return subject;
+}
+
+bool are_twins(const Tensor& a, const Tensor& b) {
+  if (a.is_same(b)) return true;
+  const bool may_be =
+      (a.is_view() && b.is_view() && a._base().is_same(b._base())) || (multiple_in(a) && multiple_in(b));
+  return may_be && subject_of(a) == subject_of(b);
+}
+
+}  // namespace gradops::ops::formulas

@@ -1,0 +1,80 @@
+"""Judges a formula that patch(stabilize=True) knows as a whole, by its gradient as written and in the stable form."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradops import _compat
+from gradops._audit.digits import convict_of_loss, lost_entries, near_pole
+from gradops._audit.recording import is_finite, is_plain
+from gradops._audit.remedies import for_formula
+from gradops._audit.report import Problem
+from gradops._audit.suspect import Suspect
+from gradops._extension import _C, ops
+from gradops._patch.switch import PATCHES
+
+
+class Formula:
+    """`members` are the calls that made its intermediates."""
+
+    def __init__(self, observed: _C.ObservedFormula, members: Sequence[Suspect]) -> None:
+        self.observed, self.members = observed, members
+        observed.select()
+        held = ops._formula_inputs()
+        self.wanted = [x.requires_grad for x in held]
+        self.inputs = [_compat.without_transforms(x).detach() for x in held]
+        self.versions = self._versions() if all(map(is_plain, held)) else None
+
+    def _versions(self) -> list[int]:
+        return [_compat.version_of(x) for x in self.inputs]
+
+    def judge(self, last: Suspect, grad: Tensor) -> None:
+        """Takes the call that completed it, and the gradient of its result."""
+        if last.evidence.is_in_formula or self._versions() != self.versions or not any(self.wanted):
+            return
+        grad = grad.where(grad.isfinite(), 1)  # a bad value spoils the gradient that comes back to it
+        swallowed = [suspect for suspect in [last, *self.members] if suspect.evidence.is_swallowed]
+        leaves = [x.detach().requires_grad_(wanted) for x, wanted in zip(self.inputs, self.wanted, strict=True)]
+        with torch.enable_grad(), torch.autograd.set_detect_anomaly(False), PATCHES.in_place_of_all(last.call.patch):
+            self.observed.select()
+            written, stable = ops._replay_formula(leaves)
+
+            if swallowed:  # their gradient of 0 is no mask
+                grad = grad.where(written.isfinite(), 1)
+
+            def gradients(y: Tensor, factor: float = 1) -> list[Tensor]:
+                wanted = [x for x in leaves if x.requires_grad]
+                found = torch.autograd.grad(y, wanted, (grad * factor).to(y), retain_graph=True, materialize_grads=True)
+                return [x / factor for x in found]
+
+            if not (written.requires_grad and stable.requires_grad):
+                return
+            got, truths, again = gradients(written), gradients(stable), gradients(stable, 0.75)
+        if not all(map(is_finite, truths)) or not is_finite(stable.detach()[grad != 0]):
+            return  # the stable form is no cure
+        advice = for_formula(self.observed.formula, self.observed.cure)
+        is_broken = not all(map(is_finite, got)) or not is_finite(written.detach()[grad != 0])
+        if any(member.bad_value for member in self.members):  # an overflow may also end in a wrong 0
+            is_broken |= any(lost_entries(x, truth)[0].any() for x, truth in zip(got, truths, strict=True))
+        for suspect in [last, *self.members]:
+            suspect.evidence.is_in_formula = True
+            if is_broken:
+                suspect.verdict.advise(advice)
+        for suspect in swallowed if not is_finite(written.detach()) else []:
+            suspect.convict(Problem.INFINITE_VALUE, suspect.call.sample(suspect.evidence.bad_entries))
+        if not is_broken:
+            _check_digits(last, grad, advice, zip(got, truths, again, strict=True))
+
+
+def _check_digits(last: Suspect, grad: Tensor, advice: str, gradients: Iterable[tuple[Tensor, ...]]) -> None:
+    for got, truth, again in gradients:
+        lost, counts = lost_entries(got, truth)
+        lost &= ~lost_entries(truth + 64 * (again - truth), truth)[0]  # where it cancels, both forms give noise
+        if got.shape == grad.shape:
+            lost &= ~near_pole(last, grad) | (got == 0)  # the rounding of the slope cancels that of the divisor
+        if lost.any():
+            before = last.verdict.advise(advice)
+            if convict_of_loss(last, got, lost, counts, where_sampled=got.shape == grad.shape):
+                return
+            last.verdict.advise(before)

@@ -1,0 +1,38 @@
+"""Finds the lines of a program that led to a call."""
+
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import torch
+
+Line = tuple[str, int]
+_OURS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "dist-packages"))
+
+
+def is_in_torch(file: str) -> bool:
+    """Or in gradops, or in the wrapper of a decorator."""
+    return file.startswith(_OURS) or os.path.basename(file) == "contextlib.py"
+
+
+def _is_in_library(file: str) -> bool:
+    return file.startswith(_OURS + _STANDARD) or any(folder in file for folder in _INSTALLED)
+
+
+def call_site() -> Line:
+    """The innermost line outside torch and gradops."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and is_in_torch(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def own_line(site: Line) -> Line | None:
+    """If that line is in an installed library: the innermost one that is in none."""
+    frame: FrameType | None = sys._getframe() if _is_in_library(site[0]) else None
+    while frame and _is_in_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and (frame.f_code.co_filename, frame.f_lineno)
