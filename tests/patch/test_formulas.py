@@ -488,23 +488,24 @@ STEPS = (
     " | a / a.norm(dim=1, keepdim=True) | a.norm(dim=0) ** 2 * b"
     " | a.square().sum(1).sqrt() + b | a.log() * a | a.sin() / a | a.cumsum(1) | a.reshape(9).flip(0).view(3, 3)"
     " | a.det() * b"
-).split(" | ")  # noqa: SIM905
+)
 
 
 def test_random_formulas_keep_their_meaning():
     rewritten = 0
     for seed in range(1500):
         choose, x = random.Random(seed).choice, torch.rand(3, 3, dtype=torch.float64) + 0.1
-        program = [(choose(STEPS), choose(range(k + 1))) for k in range(6)]
+        program = [(choose(STEPS.split(" | ")), choose(range(k + 1))) for k in range(6)]
 
-        def run(x, program=program):
+        is_tame = []
+
+        def run(x, program=program, is_tame=is_tame):
             values = [x]
             for text, other in program:
                 values.append(eval(text, {"a": values[-1], "b": values[other]}))
             is_tame.extend(bool(y.abs().max() < 1e3 and y.abs().min() > 1e-3) for y in values)
             return values[-1] * x
 
-        is_tame = []
         expected = value_and_gradients(run, [x])
         if not all(is_tame):
             continue

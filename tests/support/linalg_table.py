@@ -89,6 +89,8 @@ def stock_function(function):
 
 def stock_svd(a, full_matrices):
     """Of a wide and well conditioned matrix. LAPACK's own vectors can be 60 epsilons off."""
+    if a.size(-1) > 16:  # gradops takes those too
+        return torch.linalg.svd(a, full_matrices)
     squares, u = (x.flip(-1) for x in torch.linalg.eigh(a @ a.mH))
     return torch.return_types.linalg_svd((u, squares.sqrt(), u.mH @ a / squares.sqrt()[..., None]))
 

@@ -53,9 +53,8 @@ void apply(Site& site, size_t k, double factor, double addend) {
     }
   }
   if (addend == 0) {
-    Subject subject = subject_of(x);
-    subject.factor = subject.factor.value_or(1) * factor;
-    site.give({kMultiple, {}, std::move(subject)});
+    site.multiple = subject_of(x);
+    site.multiple->factor = site.multiple->factor.value_or(1) * factor;
   } else if (addend == 1 && std::abs(factor) == 1 && !site.completion) {
     site.give({kOnePlus, factor == 1 ? site.input(k, true) : lazy_rule("neg", site.input(k))});
   }
@@ -85,7 +84,7 @@ void divide(Site& site) {
 // A second addend stays apart unless both are positive, so that rounding cannot swallow an epsilon.
 std::optional<Form> shifted(const Form& form, double factor, double addend) {
   using enum Kind;
-  const bool takes_any = form.kind != kCosine && form.kind < kMultiple;
+  const bool takes_any = form.kind != kCosine && form.kind < kLeftVectors;
   if (!takes_any || (addend != 0 && form.offset != 0 && !(form.is_positive() && factor > 0 && addend > 0))) return {};
   Form next = form;
   next.scale *= factor, next.offset = form.offset * factor + addend;
@@ -102,12 +101,12 @@ Form settled(const Form& form) {
 }
 
 void add_affine_steps(Steps& steps) {
-  steps.add({"add.Tensor", "add.Scalar"}, affine::add<1, 0>);
-  steps.add({"sub.Tensor", "sub.Scalar"}, affine::add<-1, 0>);
-  steps.add({"rsub.Tensor", "rsub.Scalar"}, affine::add<-1, 1>);
-  steps.add({"mul.Tensor", "mul.Scalar"}, affine::multiply);
-  steps.add({"div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"}, affine::divide);
-  steps.add({"neg"}, [](Site& site) { affine::apply(site, 0, -1, 0); });
+  steps.add_source({"add.Tensor", "add.Scalar"}, affine::add<1, 0>);
+  steps.add_source({"sub.Tensor", "sub.Scalar"}, affine::add<-1, 0>);
+  steps.add_source({"rsub.Tensor", "rsub.Scalar"}, affine::add<-1, 1>);
+  steps.add_source({"mul.Tensor", "mul.Scalar"}, affine::multiply);
+  steps.add_source({"div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"}, affine::divide);
+  steps.add_source({"neg"}, [](Site& site) { affine::apply(site, 0, -1, 0); });
 }
 
 }  // namespace gradops::ops::formulas

@@ -133,13 +133,13 @@ const Steps& all_steps() {
   return *all;
 }
 
-Tensors follow(const Followed& call) {
+[[gnu::hot]] Tensors follow(const Followed& call) {
   if (!can_follow(call)) return {};
   const Busy busy;
   Site site(call.op, call.arguments, call.is_ordinary, /*keeps_calls=*/is_observed && !call.rewrites);
   Tensors outputs;
   try {
-    for (const Step step : call.steps) step(site);
+    for (const Step step : call.steps.all) step(site);
     if (site.completion && call.rewrites) outputs = rewrite(site);
   } catch (const c10::OutOfMemoryError&) {
     throw;
@@ -148,16 +148,14 @@ Tensors follow(const Followed& call) {
   } catch (const c10::Error&) {
     return {};  // torch takes the call, or raises the error that its callers know
   }
-  if (site.outputs.empty()) return {};
-  if (outputs.empty()) {
-    Stack stack = call.arguments.vec();
-    call.op.callBoxed(stack);
-    outputs = tensors_of(stack);
-  }
+  if (site.outputs.empty() && !site.multiple) return {};
+  if (outputs.empty()) outputs = call.as_written();
+  if (outputs[0].is_inference()) return outputs;
+  if (site.multiple) remember_multiple(outputs[0], std::move(*site.multiple));
   if (site.completion && is_observed) observe(*site.completion, call.rewrites);
   for (size_t k = 0; k < site.outputs.size(); ++k) {
     auto& [mark, forms] = site.outputs[k];
-    if (!forms.empty() && !outputs[k].is_inference()) remember(outputs[k], mark, std::move(forms), site.depth);
+    if (!forms.empty()) remember(outputs[k], mark, std::move(forms), site.depth);
   }
   return outputs;
 }

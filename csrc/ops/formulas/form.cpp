@@ -23,6 +23,8 @@ struct Attachment final : c10::BackendMeta {
   std::shared_ptr<Mark> mark;
   Forms forms;
   int depth = 0;
+  std::optional<Subject> multiple;
+  int64_t version_as_multiple = 0;
 };
 
 Attachment* attachment_of(const Tensor& x) {
@@ -39,10 +41,11 @@ Attachment& attach_to(const Tensor& x) {
   return *attachment_of(x);
 }
 
-const Form* multiple_in(const Tensor& x) {
-  const c10::ArrayRef<Form> forms = forms_of(x);
-  const auto found = std::ranges::find(forms, Kind::kMultiple, &Form::kind);
-  return found == forms.end() ? nullptr : &*found;
+const Subject* multiple_in(const Tensor& x) {
+  const Attachment* found = attachment_of(x);
+  const bool holds = found && found->multiple && found->version_as_multiple == x._version() &&
+                     found->multiple->requires_grad == x.requires_grad();
+  return holds ? &*found->multiple : nullptr;
 }
 
 }  // namespace
@@ -64,10 +67,16 @@ int depth_of(const Tensor& x) {
   return std::max(found ? found->depth : 0, x.is_view() ? depth_of(Tensor(x._base())) : 0);
 }
 
+void remember_multiple(const Tensor& x, Subject subject) {
+  Attachment& attachment = attach_to(x);
+  subject.requires_grad = x.requires_grad();
+  attachment.multiple = std::move(subject), attachment.version_as_multiple = x._version();
+}
+
 Subject new_subject() { return {next_serial()}; }
 
 Subject subject_of(const Tensor& x) {
-  if (const Form* multiple = multiple_in(x)) return *multiple->subject;
+  if (const Subject* multiple = multiple_in(x)) return *multiple;
   Subject subject{attach_to(x.is_view() ? Tensor(x._base()) : x).serial, x._version(), x.requires_grad(),
                   x.scalar_type()};
   if (!x.is_view()) return subject;

@@ -35,7 +35,6 @@ enum class Kind {
   kSquares,      // their sum. The argument is its root
   kNorm,         // the root of such a sum, which is the argument
   kInverseNorm,  // has only a share
-  kMultiple,     // of its subject, which it does not hold
   kLeftVectors,  // of an SVD, whose matrix is the argument
   kRightVectors,
 };
@@ -71,6 +70,8 @@ void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, i
 int depth_of(const Tensor& x);
 
 Subject subject_of(const Tensor& x);
+// x is this multiple of another tensor, which it does not hold.
+void remember_multiple(const Tensor& x, Subject subject);
 Subject new_subject();
 // The same as comparing their subjects, but quick to say no.
 bool are_twins(const Tensor& a, const Tensor& b);

@@ -94,9 +94,9 @@ void product(Site& site) {
 }  // namespace gradops::ops::formulas::geometry
 
 void gradops::ops::formulas::add_geometry_steps(Steps& steps) {
-  steps.add({"cosine_similarity"}, geometry::cosine);
+  steps.add_source({"cosine_similarity"}, geometry::cosine);
   steps.add({"acos"}, geometry::arc_cosine);
-  steps.add({"_linalg_svd"}, geometry::factors);
+  steps.add_source({"_linalg_svd"}, geometry::factors);
   steps.add({"transpose.int", "t"}, geometry::transpose);
   steps.add({"mm", "bmm"}, geometry::product);
 }

@@ -189,10 +189,10 @@ void cross_entropy(Site& site) {
 
 void gradops::ops::formulas::add_log_space_steps(Steps& steps) {
   using namespace log_space;
-  steps.add({"log"}, logarithm<0>);
+  steps.add_source({"log"}, logarithm<0>);
   steps.add({"log1p"}, logarithm<1>);
-  steps.add({"log2"}, logarithm<2>);
-  steps.add({"log10"}, logarithm<10>);
+  steps.add_source({"log2"}, logarithm<2>);
+  steps.add_source({"log10"}, logarithm<10>);
   steps.add({"mul.Tensor"}, times_logarithm);
   steps.add({"mul.Tensor"}, [](Site& site) { combine(site, [](const E& a, const E& b) { return a + b; }); });
   steps.add({"add.Tensor"}, add);
@@ -200,7 +200,7 @@ void gradops::ops::formulas::add_log_space_steps(Steps& steps) {
   steps.add({GRADOPS_POWERS}, power);
   steps.add({GRADOPS_SUMS}, sum);
   steps.add({"cumsum"}, running_sum);
-  steps.add({"_linalg_det"}, determinant);
+  steps.add_source({"_linalg_det"}, determinant);
   steps.add({"abs"}, size_of_determinant);
   steps.add({"binary_cross_entropy"}, cross_entropy);
 }

@@ -5,9 +5,7 @@ namespace gradops::ops::formulas::moves {
 
 using enum Kind;
 
-bool has_entrywise_argument(const Form& form) {
-  return form.kind != kDeterminant && form.kind != kMultiple && form.kind < kLeftVectors;
-}
+bool has_entrywise_argument(const Form& form) { return form.kind != kDeterminant && form.kind < kLeftVectors; }
 
 // A total and the vectors of an SVD outlast a move that keeps the order. Their identities check the shapes.
 void move_with(Site& site, bool keeps_order, const std::function<Tensor(const Tensor&)>& move) {
@@ -24,7 +22,6 @@ void move_with(Site& site, bool keeps_order, const std::function<Tensor(const Te
 }
 
 template <bool kKeepsOrder> void replayed(Site& site) {
-  if (forms_of(site.tensor(0)).empty()) return;
   move_with(site, kKeepsOrder, [op = site.op, rest = site.arguments.slice(1).vec()](const Tensor& x) {
     Stack stack{x};
     stack.insert(stack.end(), rest.begin(), rest.end());
@@ -35,7 +32,6 @@ template <bool kKeepsOrder> void replayed(Site& site) {
 
 // The argument may have other strides than the tensor.
 void reshaped(Site& site) {
-  if (forms_of(site.tensor(0)).empty()) return;
   move_with(site, true,
             [shape = site.arguments[1].toSymIntVector()](const Tensor& x) { return x.reshape_symint(shape); });
 }
@@ -47,9 +43,7 @@ void copied(Site& site) {
       (!device.isNone() && device.toDevice() != site.tensor(0).device()) ||
       (!layout.isNone() && layout.toLayout() != at::kStrided))
     return;
-  for (const Form& form : forms_of(site.tensor(0))) {
-    if (form.kind != kMultiple) site.give(form, {{0, form}});
-  }
+  for (const Form& form : forms_of(site.tensor(0))) site.give(form, {{0, form}});
 }
 
 }  // namespace gradops::ops::formulas::moves

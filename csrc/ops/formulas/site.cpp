@@ -104,8 +104,7 @@ std::shared_ptr<const Trail> Site::trail_from(Parts parts, size_t output, bool h
 }
 
 void Site::give(Form form, Parts parts, size_t output) {
-  form.trail =
-      trail_from(parts, output, /*holds_inputs=*/form.kind != Kind::kMultiple && form.kind != Kind::kStableLog);
+  form.trail = trail_from(parts, output, /*holds_inputs=*/form.kind != Kind::kStableLog);
   if (form.trail->size <= kMostCalls && depth <= kMostDepth) outputs[output].forms.push_back(std::move(form));
 }
 
@@ -117,7 +116,12 @@ bool Site::complete(Name name, Lazy value, Parts parts) {
 }
 
 void Steps::add(std::initializer_list<const char*> overloads, Step step) {
-  for (const char* overload : overloads) of_overload[overload].push_back(step);
+  for (const char* overload : overloads) of_overload[overload].all.push_back(step);
+}
+
+void Steps::add_source(std::initializer_list<const char*> overloads, Step step) {
+  add(overloads, step);
+  for (const char* overload : overloads) of_overload[overload].has_source = true;
 }
 
 std::optional<double> exponent_of(const Site& site) {

@@ -54,6 +54,7 @@ class Site {
   };
   c10::SmallVector<Output, 1> outputs;
   std::optional<Completion> completion;
+  std::optional<Subject> multiple;
   int depth = 0;
 
  private:
@@ -66,11 +67,20 @@ class Site {
 
 using Step = void (*)(Site&);
 
+struct StepsOfOp {
+  std::vector<Step> all;
+  bool has_source = false;
+};
+
 // By the overloads of ATen's ops, as "name" or "name.overload". Each file of steps adds its own.
 class Steps {
  public:
+  // The step is skipped unless one of the first two arguments has a form.
   void add(std::initializer_list<const char*> overloads, Step step);
-  std::map<std::string, std::vector<Step>> of_overload;
+  // This one may also begin a formula.
+  void add_source(std::initializer_list<const char*> overloads, Step step);
+
+  std::map<std::string, StepsOfOp> of_overload;
 };
 
 void add_sources(Steps& steps);

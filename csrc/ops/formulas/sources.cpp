@@ -26,15 +26,15 @@ void power_of_number(Site& site) {
 
 void gradops::ops::formulas::add_sources(Steps& steps) {
   using namespace sources;
-  steps.add({"exp"}, begin<kExp>);
-  steps.add({"sigmoid"}, begin<kSigmoid>);
-  steps.add({"cosh"}, begin<kCosh>);
-  steps.add({"tanh"}, begin<kTanh>);
-  steps.add({"erf"}, begin<kErf>);
-  steps.add({"erfc"}, begin<kErfc>);
-  steps.add({"special_ndtr"}, begin<kNdtr>);
-  steps.add({"cos"}, begin<kCos>);
-  steps.add({"sin"}, begin<kSin>);
-  steps.add({"_softmax"}, softmax);
-  steps.add({"pow.Scalar"}, power_of_number);
+  steps.add_source({"exp"}, begin<kExp>);
+  steps.add_source({"sigmoid"}, begin<kSigmoid>);
+  steps.add_source({"cosh"}, begin<kCosh>);
+  steps.add_source({"tanh"}, begin<kTanh>);
+  steps.add_source({"erf"}, begin<kErf>);
+  steps.add_source({"erfc"}, begin<kErfc>);
+  steps.add_source({"special_ndtr"}, begin<kNdtr>);
+  steps.add_source({"cos"}, begin<kCos>);
+  steps.add_source({"sin"}, begin<kSin>);
+  steps.add_source({"_softmax"}, softmax);
+  steps.add_source({"pow.Scalar"}, power_of_number);
 }

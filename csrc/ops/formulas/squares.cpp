@@ -142,12 +142,12 @@ void variance(Site& site) {
 
 void gradops::ops::formulas::add_square_steps(Steps& steps) {
   using namespace squares;
-  steps.add({"mul.Tensor"}, [](Site& site) {
+  steps.add_source({"mul.Tensor"}, [](Site& site) {
     if (are_twins(site.tensor(0), site.tensor(1))) square_of(site, true);
   });
-  steps.add({GRADOPS_POWERS}, power);
+  steps.add_source({GRADOPS_POWERS}, power);
   steps.add({"add.Tensor"}, add);
   steps.add({GRADOPS_SUMS}, sum);
-  steps.add({"linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim"}, norm);
-  steps.add({"var.correction"}, variance);
+  steps.add_source({"linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim"}, norm);
+  steps.add_source({"var.correction"}, variance);
 }

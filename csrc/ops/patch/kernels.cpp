@@ -18,7 +18,10 @@ struct Station {
   const Route& route;
   bool is_for_inference;  // which skips the autograd keys
 
-  bool takes_call() const { return may_route() && (!is_for_inference || c10::InferenceMode::is_enabled()); }
+  bool takes_call() const {
+    return may_route() && (route.adapter || follows_formulas()) &&
+           (!is_for_inference || c10::InferenceMode::is_enabled());
+  }
   // torch registers one autograd kernel for all back ends, so it is still found under the key of the other ones.
   DispatchKeySet onward(DispatchKeySet keys) const {
     constexpr DispatchKeySet kAfterSelect(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
@@ -40,7 +43,8 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Stati
     const bool takes_call = station.takes_call() && (changes_values || (is_differentiated(arguments) || ...) ||
                                                      (station.route.steps && follows_formulas()));
     if (!takes_call) return aten.redispatch(station.onward(keys), arguments...);
-    Outcome outcome = offer(station.route, {IValue(arguments)...}, /*is_traced=*/false);
+    const auto in_torch = [&] { return Tensors{aten.redispatch(station.onward(keys), arguments...)}; };
+    Outcome outcome = offer(station.route, {IValue(arguments)...}, /*is_traced=*/false, in_torch);
     if (outcome.outputs.empty()) {
       const Unrouted unrouted(outcome.stays_whole);
       return aten.redispatch(station.onward(keys), arguments...);
@@ -61,12 +65,22 @@ template <class... Rest> torch::CppFunction unboxed(Station station) {
 // Replaces the arguments on the stack with gradops' outputs, or else calls `pass_on`.
 void offer_stack(const Route& route, Stack& stack, bool is_traced, c10::function_ref<void()> pass_on) {
   const size_t count = route.aten.schema().arguments().size();
-  Outcome outcome = may_route() ? offer(route, torch::jit::last(stack, count), is_traced) : Outcome{};
+  const size_t others = stack.size() - count;
+  const auto in_torch = [&] {  // the arguments are not read again
+    if (is_traced) {
+      Stack copy = torch::jit::last(stack, count).vec();
+      route.aten.callBoxed(copy);
+      return tensors_of(copy);
+    }
+    pass_on();
+    return tensors_of(Arguments(stack).slice(others));
+  };
+  Outcome outcome = may_route() ? offer(route, torch::jit::last(stack, count), is_traced, in_torch) : Outcome{};
   if (outcome.outputs.empty()) {
     const Unrouted unrouted(outcome.stays_whole);
     return pass_on();
   }
-  torch::jit::drop(stack, count);
+  stack.resize(others);
   for (Tensor& output : outcome.outputs) stack.emplace_back(std::move(output));
 }
 

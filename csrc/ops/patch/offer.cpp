@@ -20,13 +20,6 @@ bool is_in_plain_backward() {
   return torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled() && recomputations == 0;
 }
 
-GRADOPS_RARE Tensors follow(const Route& route, Arguments arguments, bool is_traced) {
-  const Coverage coverage = coverage_of(arguments, /*may_be_sharded=*/false);
-  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {};
-  return formulas::follow({route.aten, *route.steps, arguments, coverage == Coverage::kOrdinary && !is_traced,
-                           !is_idle && settings_in_force().is_stable});
-}
-
 // Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
 // and so do the elementwise ops of subclasses. A compiler gets all of these, so that it computes a shared value once.
 bool wants_values(const Route& route, Arguments arguments) {
@@ -37,17 +30,7 @@ bool wants_values(const Route& route, Arguments arguments) {
   return !is_in_plain_backward();
 }
 
-}  // namespace
-
-bool follows_formulas() {
-  return has_formulas && !formulas::is_busy && !is_in_plain_backward() &&
-         (formulas::is_observed || settings_in_force().is_stable);
-}
-
-GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_traced) {
-  if (has_formulas && route.steps && follows_formulas()) {
-    if (Tensors outputs = follow(route, arguments, is_traced); !outputs.empty()) return {std::move(outputs), false};
-  }
+GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is_traced) {
   if (!route.adapter) return {{}, false};
   const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
@@ -70,6 +53,33 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_trace
   } catch (const c10::Error&) {
     return {{}, true};  // torch takes the call, or raises the error that its callers know
   }
+}
+
+Tensors follow(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch) {
+  const Coverage coverage = coverage_of(arguments, /*may_be_sharded=*/false);
+  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {};
+  const auto as_written = [&] {
+    Outcome outcome = offer_alone(route, arguments, is_traced);
+    const Unrouted unrouted(outcome.stays_whole);
+    return outcome.outputs.empty() ? in_torch() : std::move(outcome.outputs);
+  };
+  return formulas::follow({route.aten, *route.steps, arguments, coverage == Coverage::kOrdinary && !is_traced,
+                           !is_idle && settings_in_force().is_stable, as_written});
+}
+
+}  // namespace
+
+bool follows_formulas() {
+  return has_formulas && !formulas::is_busy && !is_in_plain_backward() &&
+         (formulas::is_observed || settings_in_force().is_stable);
+}
+
+Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch) {
+  if (has_formulas && route.steps && may_follow(*route.steps, arguments) && follows_formulas()) {
+    if (Tensors outputs = follow(route, arguments, is_traced, in_torch); !outputs.empty())
+      return {std::move(outputs), false};
+  }
+  return offer_alone(route, arguments, is_traced);
 }
 
 void count_recomputation(int change) { recomputations += change; }

@@ -38,7 +38,8 @@ struct Outcome {
 };
 
 // A trace records the call for later, when it may be differentiated.
-Outcome offer(const Route& route, Arguments arguments, bool is_traced);
+// A part of a formula that has no route runs `in_torch`.
+Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch);
 
 // In a trace, autocast has yet to run. It knows torch's op, and not the private op that would take its place.
 bool awaits_autocast(const c10::OperatorHandle& aten);

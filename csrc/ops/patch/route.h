@@ -39,8 +39,8 @@ struct Route {
   Adapter adapter;
   Changes changes;
   bool is_pointwise;
-  bool overwrites;                                     // its first argument
-  const std::vector<formulas::Step>* steps = nullptr;  // if it may be a part of a formula
+  bool overwrites;                             // its first argument
+  const formulas::StepsOfOp* steps = nullptr;  // if it may be a part of a formula
 };
 
 class Table {
