@@ -22,9 +22,11 @@ plugins:
 nav:
   - index.md
   - Guide:
+      - nan.md
       - behaviour.md
       - recipes.md
       - patch.md
+      - formulas.md
       - audit.md
       - compile.md
       - reductions.md

@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -30,6 +31,8 @@ def main() -> None:
     ratios = []
     for name in options.ops:
         case = next(case for case in linalg_table.CASES if case.name == name)
+        if name in ("svd", "polar"):
+            case = replace(case, shapes="nn", stock=torch.linalg.svd if name == "svd" else case.stock)
         for n in options.sizes:
             operands = case.operands(n, batch, getattr(torch, options.dtype), options.device)
             if name == "solve" and options.columns:

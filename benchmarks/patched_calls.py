@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ import gradops
 Shape = tuple[int, ...]
 
 
-def cross_entropy(shape: Shape, **options: object) -> tuple[Callable[..., Tensor], list[Shape]]:
+def cross_entropy(shape: Shape, **options: Any) -> tuple[Callable[..., Tensor], list[Shape]]:
     labels = torch.randint(shape[1], (shape[0], *shape[2:]))
     return partial(F.cross_entropy, target=labels, **options), [shape]
 

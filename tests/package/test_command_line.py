@@ -1,5 +1,6 @@
 """python -m gradops"""
 
+import json
 import os
 import re
 import subprocess
@@ -50,6 +51,21 @@ def test_audit_reports_on_a_script_that_fails_and_on_its_threads(gradops_command
 def test_run_takes_a_module_and_options(gradops_command):
     result = gradops_command("run", "--skip", "tanh,exp", "-m", "train", "--skip", folder="code")
     assert (result.returncode, result.stdout) == (3, "__main__ ['--skip'] 0.0\n"), result.stderr
+
+
+@pytest.mark.parametrize(("at", "status"), [(0.0, 1), (0.5, 0)])
+def test_audit_for_ci(gradops_command, tmp_path, at, status):
+    script = f"import os, torch\nos.chdir('code')\ntorch.tensor({at}, requires_grad=True).log().backward()\nexit(0)"
+    (tmp_path / "log.py").write_text(script)
+    assert gradops_command("audit", "--json", "found.json", "--fail", "log.py").returncode == status
+    findings = json.loads((tmp_path / "found.json").read_text())["findings"]
+    assert [(finding["op"], finding["line"], finding["sample"]) for finding in findings] == [("log", 3, [0])] * status
+
+
+def test_run_stabilizes_and_lists_the_rewrites(gradops_command, tmp_path):
+    (tmp_path / "soft.py").write_text("import torch\nprint(torch.tensor(120.0).exp().log1p().item())")
+    result = gradops_command("run", "--stabilize", "--list-rewrites", "soft.py")
+    assert re.fullmatch(r"120.0\n.*soft.py:2: log\(1 \+ exp\(x\)\) -> softplus \(calls: 1\)\n", result.stdout), result
 
 
 LATE_PICKLES = """\

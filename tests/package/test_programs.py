@@ -41,6 +41,8 @@ def test_code_in_the_docs(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     expected = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert expected
+    if "sklearn" in code:
+        pytest.importorskip("sklearn")
     assert assert_runs(code).splitlines() == expected
 
 

@@ -105,7 +105,8 @@ def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report
 
 
 def _gradients_of_leaves(losses: Any) -> Iterator[Tensor]:
-    pending, seen = [y.grad_fn for y in tensors_in([losses])], {None}
+    pending: list[Any] = [y.grad_fn for y in tensors_in([losses])]
+    seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

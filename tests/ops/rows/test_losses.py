@@ -211,3 +211,17 @@ def test_samples_of_opinfo(device, name):
         check_like_torch(ours, lambda x, s=sample: info.op(x, *s.args, **s.kwargs), sample.input)
         count += 1
     assert count
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"reduction": "sum"}, {"ignore_index": 1}], ids=str)
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("samples", [7, 5000])
+def test_few_samples_take_one_node_and_many_take_more(options, is_weighted, samples):
+    x, labels = torch.randn(samples, 3, 2, dtype=torch.float64), torch.randint(3, (samples, 2))
+    options = options | {"target": labels, "weight": torch.tensor([0, 1.0, 3]).double() if is_weighted else None}
+    ours, theirs = (lambda x, loss=loss: loss(x, **options) for loss in (gradops.cross_entropy, F.cross_entropy))
+    torch.testing.assert_close(value_and_gradients(ours, [x]), value_and_gradients(theirs, [x]))
+    assert ours(x.requires_grad_()).grad_fn.name().startswith("Gradops") == (samples == 7)
+    if samples == 7:
+        assert torch.autograd.gradcheck(ours, [x], check_forward_ad=True, fast_mode=True, check_batched_grad=True)
+        assert torch.autograd.gradgradcheck(ours, [x], check_fwd_over_rev=True, fast_mode=True)
