@@ -83,7 +83,7 @@ def test_only_a_narrow_type_is_to_be_widened(dtype):
 
 
 @pytest.mark.parametrize(
-    ("run", "op"),
+    ("run", "blamed"),
     [
         (lambda x: (0 * torch.jit.trace(root, x)(2 * x)).sum().backward(), "sqrt"),
         (lambda x: torch.jit.script(root)(x).backward(torch.ones(2)), "sqrt"),
@@ -94,15 +94,16 @@ def test_only_a_narrow_type_is_to_be_widened(dtype):
         (lambda x: func.grad(lambda x: func.grad(lambda x: (x**1.5).sum())(x).sum())(x.detach()), "pow"),
         (lambda x: x.cfloat().sqrt().real.sum().backward(), "sqrt"),
         (lambda x: torch.autograd.functional.jacobian(root, x, vectorize=True), "backward"),
+        (lambda x: func.jacfwd(root)(x.detach()), "jvp"),
         (lambda x: (2 * x).backward(tensor([1, math.nan])), "backward"),
         (lambda x: (x.register_hook(lambda grad: grad / 0), x.sum().backward()), "backward"),
     ],
 )
-def test_never_silent_on_a_bad_gradient(run, op):
+def test_never_silent_on_a_bad_gradient(run, blamed):
     with gradops.audit() as report:
         run(torch.zeros(2, requires_grad=True))
-    assert [(finding.op, finding.file) for finding in report.findings] == [(op, __file__)]
-    assert ("lost sight" in report.findings[0].remedy) == (op == "backward")
+    assert [(finding.op, finding.file) for finding in report.findings] == [(blamed, __file__)]
+    assert ("lost sight" in report.findings[0].remedy) == (blamed in ("backward", "jvp"))
 
 
 @each_scope
@@ -134,6 +135,11 @@ def test_quiet_where_the_whole_gradient_is_right(scope, function, at):
 def test_an_exact_slope_meets_a_rounded_value(function, at, scope):
     assert [finding.problem for finding in findings_of(function, at, scope)] == ["exact slope meets a rounded value"]
     assert findings_of(function, [x / 4 for x in at], scope) == []
+
+
+def test_the_patch_is_not_advised_for_an_overflow_that_it_would_hide():
+    findings = findings_of(lambda x: torch.stack([x.exp(), (x - 1).exp()]).sum(0).log(), [100])
+    assert [(finding.problem, finding.count) for finding in findings] == [("infinite value", 2)]
 
 
 def test_a_dropped_gradient():

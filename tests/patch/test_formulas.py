@@ -44,6 +44,17 @@ NAMES = {**vars(torch), **globals(), "pi": math.pi, "F": nn.functional}
 # The truth as a function of mpmath, a point at which stock torch fails, the cure, and the spellings in x.
 FORMULAS = [
     (
+        lambda a, b: a - mp.log(mp.exp(a) + mp.exp(b)),
+        [100, 200],
+        "logsumexp",
+        "x.softmax(0).unbind()[0].log() | x.softmax(0).chunk(2)[0].log()"
+        " | log((e := x.expand(2, 2).exp()).diag() / e.sum(1))[0]"
+        " | log((e := x.exp()).masked_fill(ONE_HOT > 0, 0).sum() / (e * (ONE_HOT >= 0)).sum())"
+        " | where(ONE_HOT[0] == 0, p := (x[0] - x[1]).sigmoid(), 1 - p).log()"
+        " | log((e := x.exp()) / e.sum().expand(2))[0]",
+    ),
+    (length, [3e-30, 4e-30], "norm", "(x @ x).sqrt() | sqrt(2 * F.mse_loss(x, 0 * x.detach()))"),
+    (
         lambda a: mp.log(1 + mp.exp(a)),
         [120],
         "softplus",
@@ -315,6 +326,51 @@ def test_a_0_d_tensor_without_a_gradient_counts_as_a_number():
     assert sum(rewrite.count for rewrite in patch.rewrites) == 2
 
 
+def test_the_polar_factor_is_the_product_of_the_given_factors():
+    """At a singular value of 0 another SVD may give another sign, and Kabsch's step would then be a reflection."""
+    points = torch.randn(50, 3, 3)
+    u, _, vh = gradops.patch(stabilize=True)(torch.linalg.svd)(points - points.mean(1, True))
+    with gradops.patch(stabilize=True) as patch:
+        products = [u @ vh, (vh.permute(0, 2, 1) @ u.mT).mT]
+    assert len(patch.rewrites) == 1
+    torch.testing.assert_close(products, [u @ vh] * 2)
+
+
+@pytest.mark.parametrize("shape", [(4, 2), (2, 4), (2, 3, 3)])
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_the_polar_factor_of_any_shape(shape, is_turned):
+    @gradops.patch(stabilize=True)
+    def function(a):
+        u, _, vh = torch.linalg.svd(a, full_matrices=False)
+        return vh.mT @ u.mT if is_turned else u @ vh
+
+    a = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(function, [a], check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, [a], fast_mode=True)
+
+
+def test_a_trace_serves_other_sizes():
+    with gradops.patch(stabilize=True):
+        traced = torch.jit.trace(lambda x: x.square().mean().sqrt() + x.exp().mean().log(), torch.ones(4))
+    assert traced(torch.ones(16)).item() == pytest.approx(2)
+
+
+def test_a_mean_does_not_overflow_a_half_type():
+    with gradops.patch(stabilize=True):
+        assert torch.full((2**20,), 200, dtype=torch.float16).square().mean().sqrt() == 200
+
+
+def test_an_infinite_logit_keeps_the_loss_of_torch():
+    with gradops.patch(stabilize=True):
+        assert nn.BCELoss()(tensor([-math.inf]).sigmoid(), torch.ones(1)) == 100
+
+
+def test_logged_results_hold_few_inputs():
+    with gradops.patch(stabilize=True):
+        logged = [(weakref.ref((x := torch.ones(9)).untyped_storage()), x.norm()) for _ in range(30)]
+    assert sum(storage() is not None for storage, _ in logged) <= 8
+
+
 def test_the_eps_of_a_cosine_stays():
     function, x = function_of("F.cosine_similarity(x, ONE_HOT, 0, eps=0.1).acos()"), tensor([0.01, 0.02])
     torch.testing.assert_close(gradops.patch(stabilize=True)(function)(x), function(x))
@@ -337,6 +393,8 @@ class Doubled(torch.autograd.Function):
         lambda x, y: y[:1].zero_(),
         lambda x, y: x.zero_(),
         lambda x, y: y.detach_(),
+        lambda x, y: y.data.clamp_(min=2),
+        lambda x, y: y.grad_fn.register_hook(lambda grads, _: (2 * grads[0],)),
         lambda x, y: setattr(y, "data", torch.ones(2)),
         lambda x, y: y.register_hook(lambda grad: 3 * grad),
         lambda x, y: y.retain_grad(),
@@ -487,7 +545,8 @@ STEPS = (
     " | a.sum(0).expand(3, 3) | a / a.sum(1, True) | a / a.sum(1) | b / a.mean(0)"
     " | a / a.norm(dim=1, keepdim=True) | a.norm(dim=0) ** 2 * b"
     " | a.square().sum(1).sqrt() + b | a.log() * a | a.sin() / a | a.cumsum(1) | a.reshape(9).flip(0).view(3, 3)"
-    " | a.det() * b"
+    " | a.det() * b | a.unbind(1)[1] * b | a.split([1, 2])[0] + b | a / a.sum(1).expand(3, 3)"
+    " | a / a.sum(1, True).expand(3, 3) | a.where(b > 0.6, b) | a.masked_fill(b > 0.6, 0.5) | a.diag() * b"
 )
 
 

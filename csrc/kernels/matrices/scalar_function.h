@@ -24,6 +24,9 @@ template <class V> struct ScalarFunction {
     return select((x == x) & ((x != 0) | (V(p) >= 0)), power(x, p), math::kNan);
   }
 
+  // What difference() needs of each point. A power's own value may be out of range where its slope is not.
+  GRADOPS_INLINE V prepared(V x) const { return kind == kPower ? power(x, p - 1) : kind > kSkew ? (*this)(x) : V(0); }
+
   // (f(a) - f(b)) / (a - b), and its limit.
   GRADOPS_INLINE V difference(V a, V of_a, V b, V of_b) const {
     return kind == kRoot || kind == kSkew ? 1 / (a + b) : difference_of_others(a, of_a, b, of_b);
@@ -66,13 +69,15 @@ template <class V> struct ScalarFunction {
     const V far = select(swaps, b, a), near = select(swaps, a, b), gap = far - near;
     const V of_far = select(swaps, of_b, of_a), of_near = select(swaps, of_a, of_b);
     if (kind == kExp) return of_far * select(gap == 0, 1, -math::expm1(-gap) / gap);
-    const V excess = gap / near, plain = (of_far - of_near) / gap;
+    const V excess = gap / near;
     const auto is_plain = ~math::is_positive_normal(excess);  // the signs differ, or the ratio is out of range
     const V log_ratio = math::log1p(select(is_plain, 1, excess));
-    if (kind == kLog) return select(gap == 0, 1 / far, select(is_plain, plain, log_ratio / gap));
+    if (kind == kLog) return select(gap == 0, 1 / far, select(is_plain, of_far - of_near, log_ratio) / gap);
     if (p == 0) return 0;
-    const V quotient = select(is_plain, plain, (p > 0 ? -of_far : of_near) * math::expm1(-::fabs(p) * log_ratio) / gap);
-    return any(gap == 0) ? select(gap == 0, p * power(far, p - 1), quotient) : quotient;
+    const V upper = of_far * (far / gap), lower = select(near == 0, 0, of_near * (near / gap));
+    const V shrink = math::expm1(-::fabs(p) * log_ratio);
+    const V close = p > 0 ? of_far * (far / gap * -shrink) : of_near * (near / gap * shrink);
+    return select(gap == 0, p * of_far, select(is_plain, upper - lower, close));
   }
 };
 

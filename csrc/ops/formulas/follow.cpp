@@ -28,7 +28,7 @@ bool can_follow(const Followed& call) {
     if (!argument.isTensor()) continue;
     const Tensor& x = argument.toTensor();
     if (x.is_inference() || equal(x.sym_numel(), 0)) return false;
-    if (!has_float && !x.is_floating_point() && x.dim() > 0) return false;
+    if (!has_float && !x.is_floating_point() && x.scalar_type() != at::kBool && x.dim() > 0) return false;
     has_float |= x.is_floating_point() && !x.unsafeGetTensorImpl()->is_wrapped_number();
   }
   const std::optional<int> type = call.op.schema().argumentIndexWithName("dtype");
@@ -155,7 +155,7 @@ const Steps& all_steps() {
   if (site.completion && is_observed) observe(*site.completion, call.rewrites);
   for (size_t k = 0; k < site.outputs.size(); ++k) {
     auto& [mark, forms] = site.outputs[k];
-    if (!forms.empty()) remember(outputs[k], mark, std::move(forms), site.depth);
+    if (!forms.empty()) remember(outputs[k], mark, std::move(forms), site.depth, site.is_ordinary);
   }
   return outputs;
 }

@@ -8,11 +8,6 @@ namespace gradops::ops::formulas {
 
 const Steps& all_steps();
 
-// Set while audit() watches a call of this thread. Formulas are then found, even if none is rewritten.
-inline thread_local bool is_observed = false;
-// Set within the calls that follow() makes itself.
-inline thread_local bool is_busy = false;
-
 struct Followed {
   const c10::OperatorHandle& op;
   const StepsOfOp& steps;

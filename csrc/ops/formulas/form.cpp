@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <thread>
 
 namespace gradops::ops::formulas {
 namespace {
@@ -16,13 +17,21 @@ struct Attachment final : c10::BackendMeta {
   ~Attachment() override {
     if (mark) mark->note_death();
   }
-  c10::intrusive_ptr<BackendMeta> clone(const c10::intrusive_ptr<BackendMeta>&) const override { return {}; }
+  void release_resources() override { forms.clear(); }  // while a weak reference puts off the destructor
+
+  // Outside any op, a shallow copy is `.data`. A write through that changes no version.
+  c10::intrusive_ptr<BackendMeta> clone(const c10::intrusive_ptr<BackendMeta>&) const override {
+    if (mark && !is_busy && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality))
+      mark->is_exposed = true;
+    return {};
+  }
 
   const uint64_t serial = next_serial();
   NodePointer<torch::autograd::Node> node;  // the mark's, which the tensor may let go first
   std::shared_ptr<Mark> mark;
   Forms forms;
   int depth = 0;
+  std::optional<std::thread::id> only_for;  // the thread that may drop its forms
   std::optional<Subject> multiple;
   int64_t version_as_multiple = 0;
 };
@@ -41,6 +50,19 @@ Attachment& attach_to(const Tensor& x) {
   return *attachment_of(x);
 }
 
+// A model may keep many results without a graph, such as logged norms. Only the latest few hold their inputs.
+void keep_for_a_while(const Tensor& x, Attachment& attachment) {
+  constexpr size_t kMost = 8;
+  thread_local std::vector<c10::weak_intrusive_ptr<c10::BackendMeta>> latest;
+  std::erase_if(latest, [](const auto& weak) { return weak.expired(); });
+  if (latest.size() == kMost) {
+    if (const auto oldest = latest.front().lock()) static_cast<Attachment&>(*oldest).forms.clear();
+    latest.erase(latest.begin());
+  }
+  attachment.only_for = std::this_thread::get_id();
+  latest.emplace_back(x.unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr());
+}
+
 const Subject* multiple_in(const Tensor& x) {
   const Attachment* found = attachment_of(x);
   const bool holds = found && found->multiple && found->version_as_multiple == x._version() &&
@@ -50,16 +72,28 @@ const Subject* multiple_in(const Tensor& x) {
 
 }  // namespace
 
+bool is_aligned(const Form& form, const Tensor& total) {
+  if (!form.total || form.offset != 0) return false;
+  const auto without_leading_ones = [](c10::SymIntArrayRef sizes) {
+    while (!sizes.empty() && equal(sizes[0], 1)) sizes = sizes.slice(1);
+    return sizes;
+  };
+  return std::ssize(form.total->sizes) >= total.dim() &&
+         std::ranges::equal(without_leading_ones(form.total->sizes), without_leading_ones(total.sym_sizes()), equal);
+}
+
 c10::ArrayRef<Form> forms_of(const Tensor& x) {
   const Attachment* found = attachment_of(x);
   if (!found || !found->mark || !found->mark->still_describes(x)) return {};
+  if (found->only_for && found->only_for != std::this_thread::get_id()) return {};
   return found->forms;
 }
 
-void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, int depth) {
+void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, int depth, bool is_ordinary) {
   Attachment& attachment = attach_to(x);
   mark->describe(x);
   attachment.node = x.grad_fn(), attachment.mark = mark, attachment.forms = std::move(forms), attachment.depth = depth;
+  if (is_ordinary && !x.requires_grad()) keep_for_a_while(x, attachment);
 }
 
 int depth_of(const Tensor& x) {

@@ -43,6 +43,7 @@ enum class Kind {
 struct Total {
   Lazy share;               // softmax, or the unit vector
   c10::SymDimVector sizes;  // those of the total, if it keeps its dimensions
+  c10::SymDimVector whole;  // those of the share
 };
 
 struct Form {
@@ -59,12 +60,18 @@ struct Form {
   bool is_positive() const { return kind <= Kind::kVersine && scale > 0 && offset >= 0; }
 };
 
+// Set within the calls that the formulas make themselves.
+inline thread_local bool is_busy = false;
+
+// Whether each number of a total meets the row that it came from.
+bool is_aligned(const Form& form, const Tensor& total);
+
 // A tensor may fit several formulas. The first form that completes one is taken.
 using Forms = c10::SmallVector<Form, 1>;
 
 // Those that still hold. They live as long as the tensor, and no copy of it has them.
 c10::ArrayRef<Form> forms_of(const Tensor& x);
-void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, int depth);
+void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, int depth, bool is_ordinary);
 
 // How many tensors lie in a chain behind this one, each held by the next one's forms.
 int depth_of(const Tensor& x);

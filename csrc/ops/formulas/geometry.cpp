@@ -33,7 +33,7 @@ void arc_cosine(Site& site) {
 // Their totals hold only their shapes.
 void factors(Site& site) {
   const Tensor& a = site.tensor(0);
-  if (!site.find("compute_uv").toBool() || a.dim() < 2) return;
+  if (!site.find("compute_uv").toBool() || a.dim() < 2 || a.element_size() == 2) return;
   const c10::SymInt m = a.sym_size(-2), n = a.sym_size(-1), k = less(m, n) ? m : n;
   if (site.find("full_matrices").toBool() && !equal(m, n)) return;
   const Subject subject = new_subject();
@@ -58,35 +58,48 @@ bool is_whole(const Form& form, const Tensor& x) {
          equal(x.sym_size(-2), sizes.end()[-2 + form.is_transposed]);
 }
 
+bool swaps_last_two(const Site& site) {
+  const int64_t rank = site.tensor(0).dim();
+  const auto place = [=](const IValue& dim) { return c10::maybe_wrap_dim(dim.toInt(), rank); };
+  if (site.arguments.size() != 2)
+    return site.arguments.size() == 1 || place(site.arguments[1]) + place(site.arguments[2]) == 2 * rank - 3;
+  c10::DimVector order;
+  for (const IValue& dim : site.arguments[1].toListRef()) order.push_back(place(dim));
+  return std::ssize(order) == rank && std::is_sorted(order.begin(), order.end() - 1) && order.back() == rank - 2;
+}
+
 void transpose(Site& site) {
   const Tensor& x = site.tensor(0);
   for (Form form : forms_of(x)) {
     if (!is_whole(form, x)) continue;
-    const auto place = [&](size_t k) { return c10::maybe_wrap_dim(site.arguments[k].toInt(), x.dim()); };
-    if (site.arguments.size() > 1 && place(1) + place(2) != 2 * x.dim() - 3) continue;
+    if (!swaps_last_two(site)) continue;
     form.is_transposed = !form.is_transposed;
     site.give(form, {{0, form}});
   }
 }
 
-// U @ Vh, or its transpose V @ U^T.
+// U @ Vh, or its transpose V @ U^T. The value stays the product of these very factors.
 void product(Site& site) {
   const Tensor &a = site.tensor(0), &b = site.tensor(1);
   for (const Form& first : forms_of(a)) {
     for (const Form& second : forms_of(b)) {
       const bool turns = first.kind == kRightVectors;
       if (!is_whole(first, a) || !is_whole(second, b) || first.kind == second.kind || first.subject != second.subject ||
-          first.is_transposed != turns || second.is_transposed != turns)
+          a.dtype() != b.dtype() || first.is_transposed != turns || second.is_transposed != turns)
         continue;
-      c10::SymDimVector shape(a.sym_sizes());
-      shape.back() = b.sym_size(-1);
-      const auto value = [turns, shape](const E& matrix) {
-        const Tensor& x = matrix.tensor();
-        const bool is_wide = less(x.sym_size(-2), x.sym_size(-1));
-        const Tensor u = call_public("gradops::polar", {is_wide ? x.mT() : x})[0];
-        return (is_wide != turns ? u.mT() : u).reshape_symint(shape).clone(at::MemoryFormat::Contiguous);
+      const auto value = [turns, matrix = first.argument, a = a.detach(), b = b.detach()](const Evaluation& at) {
+        const Tensor x = matrix(at).tensor();
+        const bool is_wide = less(x.sym_size(-2), x.sym_size(-1)), is_turned = is_wide != turns;
+        c10::SymDimVector shape(a.sym_sizes());
+        shape.end()[-2] = x.sym_size(is_wide ? -1 : -2), shape.back() = x.sym_size(is_wide ? -2 : -1);
+        const Tensor tall = (is_wide ? x.mT() : x).reshape_symint(shape);
+        const Tensor u =
+            at.replacement ? call_public("gradops::polar", {tall})[0]
+                           : call_public("gradops::_matrices_polar_of_factors",
+                                         {tall, is_turned ? a.matmul(b).mT() : a.matmul(b), is_turned ? a : b.mT()})[0];
+        return (is_turned ? u.mT() : u).clone(at::MemoryFormat::Contiguous);
       };
-      site.complete({"U @ Vh of one svd", "linalg.polar"}, lazily(value, first.argument), {{0, first}, {1, second}});
+      site.complete({"U @ Vh of one svd", "linalg.polar"}, value, {{0, first}, {1, second}});
     }
   }
 }
@@ -97,6 +110,6 @@ void gradops::ops::formulas::add_geometry_steps(Steps& steps) {
   steps.add_source({"cosine_similarity"}, geometry::cosine);
   steps.add({"acos"}, geometry::arc_cosine);
   steps.add_source({"_linalg_svd"}, geometry::factors);
-  steps.add({"transpose.int", "t"}, geometry::transpose);
+  steps.add({"transpose.int", "t", "permute"}, geometry::transpose);
   steps.add({"mm", "bmm"}, geometry::product);
 }

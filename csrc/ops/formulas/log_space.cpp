@@ -142,9 +142,25 @@ void sum(Site& site) {
       return chain(along("softmax_of_halves", x, true), along.power_of_divisor(1, x));
     };
     result.argument = lazily(log_of_sum, form->argument), result.scale = form->scale, result.subject = form->subject;
-    result.total = std::make_shared<Total>(Total{lazily(share, form->argument), along.kept_sizes});
+    result.total = std::make_shared<Total>(Total{lazily(share, form->argument), along.kept_sizes, along.sizes});
   }
   site.give(std::move(result), {{0, *form}});
+}
+
+// A mask keeps the entries where it holds, and puts a number that is not negative or another positive result elsewhere.
+void masked(Site& site, size_t mask, size_t kept, std::optional<size_t> other, bool is_inverted = false) {
+  const Form* form = positive_form(site, kept);
+  if (!form || site.tensor(mask).scalar_type() != at::kBool) return;
+  const Lazy holds = site.input(mask);
+  const auto choose = [=](const E& m, const E& a, const E& b) {
+    return is_inverted ? select(m, b, a) : select(m, a, b);
+  };
+  if (const std::optional<double> number = other ? site.number(*other) : 0; number >= 0) {
+    const auto log = [=](const E& m, const E& a) { return choose(m, a, std::log(*number)); };
+    site.give({kPositive, lazily(log, holds, log_of(*form))}, {{kept, *form}});
+  } else if (const Form* rest = site.arguments[*other].isTensor() ? positive_form(site, *other) : nullptr) {
+    site.give({kPositive, lazily(choose, holds, log_of(*form), log_of(*rest))}, {{kept, *form}, {*other, *rest}});
+  }
 }
 
 void running_sum(Site& site) {
@@ -167,19 +183,21 @@ void determinant(Site& site) {
   if (site.tensor(0).element_size() > 2) site.give({kDeterminant, site.input(0)});
 }
 
+// An infinite logit, as under a mask, keeps the loss of 100 at which torch stops.
 void cross_entropy(Site& site) {
   for (const Form& form : forms_of(site.tensor(0))) {
     if (!form.is_plain(kSigmoid) || form.scale != 1 || site.tensor(1).dtype() != site.tensor(0).dtype()) continue;
     const Lazy target = site.input(1), weight = site.arguments[2].isTensor() ? site.input(2) : Lazy();
     const char* reduction = std::array{"none", "mean", "sum"}.at(site.arguments[3].toInt());
     const auto value = [logits = form.argument, target, weight, reduction](const Evaluation& at) {
-      return call_public("gradops::binary_cross_entropy_with_logits", {logits(at).tensor(),
-                                                                       target(at).tensor(),
-                                                                       weight ? IValue(weight(at).tensor()) : IValue(),
-                                                                       {},
-                                                                       {},
-                                                                       reduction,
-                                                                       {}})[0];
+      return call_public("gradops::binary_cross_entropy_with_logits",
+                         {logits(at).tensor().nan_to_num(math::kNan, 100, -100),
+                          target(at).tensor(),
+                          weight ? IValue(weight(at).tensor()) : IValue(),
+                          {},
+                          {},
+                          reduction,
+                          {}})[0];
     };
     site.complete({"binary_cross_entropy(sigmoid(x), t)", "binary_cross_entropy_with_logits"}, value, {{0, form}});
   }
@@ -199,6 +217,9 @@ void gradops::ops::formulas::add_log_space_steps(Steps& steps) {
   steps.add({"div.Tensor", "div.Tensor_mode"}, divide);
   steps.add({GRADOPS_POWERS}, power);
   steps.add({GRADOPS_SUMS}, sum);
+  steps.add({"mul.Tensor"}, [](Site& site) { masked(site, 0, 1, {}), masked(site, 1, 0, {}); });
+  steps.add({"masked_fill.Scalar"}, [](Site& site) { masked(site, 1, 0, 2, /*is_inverted=*/true); });
+  steps.add({"where.self"}, [](Site& site) { masked(site, 0, 1, 2); });
   steps.add({"cumsum"}, running_sum);
   steps.add_source({"_linalg_det"}, determinant);
   steps.add({"abs"}, size_of_determinant);

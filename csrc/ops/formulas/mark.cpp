@@ -31,10 +31,10 @@ size_t count_saving_hooks() { return at::SavedTensorDefaultHooks::get_tls_state(
 
 struct OwnHook : torch::autograd::FunctionPreHook {};
 
-bool has_tensor_hooks(torch::autograd::Node& node) {
-  return std::ranges::any_of(node.tensor_pre_hooks(),
-                             [](const auto& hook) { return !dynamic_cast<OwnHook*>(hook.get()); });
+bool is_foreign(const std::unique_ptr<torch::autograd::FunctionPreHook>& hook) {
+  return !dynamic_cast<OwnHook*>(hook.get());
 }
+bool has_tensor_hooks(torch::autograd::Node& node) { return std::ranges::any_of(node.tensor_pre_hooks(), is_foreign); }
 
 template <class Check> struct Checking final : OwnHook {
   explicit Checking(Check check) : check(std::move(check)) {}
@@ -79,7 +79,9 @@ bool Mark::has_hooks() const {
 
 bool Mark::is_untouched() const {
   const std::lock_guard lock(mutex_of_marks());
-  return counter_.current_version() == version_ && !has_hooks();
+  const bool has_hooks_on_node = node_ && !is_observed &&  // audit() has its own there
+                                 (!node_->post_hooks().empty() || std::ranges::any_of(node_->pre_hooks(), is_foreign));
+  return counter_.current_version() == version_ && !is_exposed && !has_hooks() && !has_hooks_on_node;
 }
 
 void Mark::note_death() {

@@ -6,6 +6,9 @@
 
 namespace gradops::ops::formulas {
 
+// Set while audit() watches a call of this thread. Formulas are then found, even if none is rewritten.
+inline thread_local bool is_observed = false;
+
 struct Rewrite;
 
 class Mark : public std::enable_shared_from_this<Mark> {
@@ -24,6 +27,7 @@ class Mark : public std::enable_shared_from_this<Mark> {
   void check_rewrites() const;
 
   uint64_t number_of_node = 0;
+  bool is_exposed = false;  // to writes that would not show
 
  private:
   bool has_hooks() const;

@@ -8,17 +8,6 @@ using enum Kind;
 // a (1 + e^x)
 bool is_logistic(const Form& form) { return form.kind == kExp && form.offset == form.scale; }
 
-// Whether each number of a total meets the row that it came from.
-bool is_aligned(const Form& form, const Tensor& total) {
-  if (!form.total || form.offset != 0) return false;
-  const auto without_leading_ones = [](c10::SymIntArrayRef sizes) {
-    while (!sizes.empty() && equal(sizes[0], 1)) sizes = sizes.slice(1);
-    return sizes;
-  };
-  return std::ssize(form.total->sizes) >= total.dim() &&
-         std::ranges::equal(without_leading_ones(form.total->sizes), without_leading_ones(total.sym_sizes()), equal);
-}
-
 // The result is scale sigmoid(x).
 bool complete_sigmoid(Site& site, const char* formula, const Lazy& x, double scale, Parts parts) {
   if (!site.complete({formula, "sigmoid"}, lazily(std::bind_front(times, scale), lazy_rule("sigmoid", x)), parts))

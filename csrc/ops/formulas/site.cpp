@@ -5,7 +5,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
 #include "ops/core/types.h"
-#include "ops/rows/row_op.h"
+#include "ops/rows/along.h"
 
 namespace gradops::ops::formulas {
 namespace {
@@ -133,7 +133,8 @@ std::optional<double> exponent_of(const Site& site) {
 Reduction::Reduction(const Site& site)
     : dims(rows::read_dims("", site.find("dim"), site.tensor(0).dim())),
       keepdim(site.find("keepdim") == true),
-      kept_sizes(site.tensor(0).sym_sizes()) {
+      sizes(site.tensor(0).sym_sizes()),
+      kept_sizes(sizes) {
   const bool is_mean = site.op.operator_name().name == "aten::mean";
   for (const int64_t dim : dims) {
     const c10::SymInt size = std::exchange(kept_sizes.end()[dim], 1);
@@ -142,7 +143,9 @@ Reduction::Reduction(const Site& site)
 }
 
 E Reduction::operator()(const char* name, const E& x, bool keeps_dimensions) const {
-  return E(rows::op_named(name).call({x.tensor(), c10::IntArrayRef(dims), keeps_dimensions})[0]);
+  const bool is_mean = divisor.maybe_as_int() != 1;  // whose sum might overflow a half type
+  return E(rows::op_named(name).call(
+      {is_mean ? rows::wide(x.tensor()).tensor() : x.tensor(), c10::IntArrayRef(dims), keeps_dimensions})[0]);
 }
 
 // Asking for a symbolic size would bind a compiled graph to it.

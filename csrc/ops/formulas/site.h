@@ -106,8 +106,8 @@ struct Reduction {
 
   c10::DimVector dims;  // from the end, rising
   bool keepdim;
-  c10::SymDimVector kept_sizes;
-  c10::SymInt divisor = 1;  // of a mean
+  c10::SymDimVector sizes, kept_sizes;  // of the argument, and of the result if it keeps its dimensions
+  c10::SymInt divisor = 1;              // of a mean
 
   // The divisor to the power p, or its logarithm, for use with `like`.
   E power_of_divisor(double p, const E& like) const;

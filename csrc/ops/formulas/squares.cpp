@@ -81,7 +81,7 @@ Form sum_of_squares(const Reduction& along, const Lazy& x, const Subject& subjec
           .argument = lazily(root, x),
           .subject = subject,
           .components = gathered(along, components_of({kSquare, x})),
-          .total = std::make_shared<Total>(Total{lazily(share, x), along.kept_sizes})};
+          .total = std::make_shared<Total>(Total{lazily(share, x), along.kept_sizes, along.sizes})};
 }
 
 void sum(Site& site) {
@@ -135,7 +135,23 @@ void variance(Site& site) {
                           correction = site.find("correction").toOptional<c10::Scalar>()](const E& x) {
     return at::std(x.tensor(), c10::IntArrayRef(along.dims), correction, along.keepdim);
   };
-  site.give({kSquares, lazily(deviation, site.input(0))});
+  const Lazy root = lazily(deviation, site.input(0));
+  site.give({.kind = kSquares, .argument = root, .components = components_of({kSquare, root})});
+}
+
+void squared_error(Site& site) {
+  const int64_t reduction = site.arguments[2].toInt();
+  if (site.tensor(0).sym_sizes() != site.tensor(1).sym_sizes() || site.number(0) || site.number(1)) return;
+  const Lazy error = lazily(std::minus<E>(), site.input(0), site.input(1));
+  Reduction along(site);
+  if (reduction == at::Reduction::Mean) along.divisor = site.tensor(0).sym_numel();
+  site.give(reduction == at::Reduction::None ? Form{kSquare, error, new_subject()}
+                                             : sum_of_squares(along, error, new_subject()));
+}
+
+void dot(Site& site) {
+  if (are_twins(site.tensor(0), site.tensor(1)))
+    site.give(sum_of_squares(Reduction(site), site.input(0), subject_of(site.tensor(0))));
 }
 
 }  // namespace gradops::ops::formulas::squares
@@ -149,5 +165,7 @@ void gradops::ops::formulas::add_square_steps(Steps& steps) {
   steps.add({"add.Tensor"}, add);
   steps.add({GRADOPS_SUMS}, sum);
   steps.add_source({"linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim"}, norm);
+  steps.add_source({"mse_loss"}, squared_error);
+  steps.add_source({"dot"}, dot);
   steps.add_source({"var.correction"}, variance);
 }

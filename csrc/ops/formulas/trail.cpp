@@ -14,6 +14,7 @@ bool Subject::is_multiple_of(const Subject& other) const {
 
 Tensor Evaluation::operator()(const Input& input, bool copies) const {
   const Tensor x = replacement ? replacement(input) : input.held;
+  if (x.scalar_type() == at::kBool) return x;
   const at::ScalarType wide = c10::promoteTypes(x.scalar_type(), type);
   if (wide != x.scalar_type()) return x.to(wide);
   return !copies ? x : !input.is_ordinary ? x.clone() : is_recorded(x) ? copy_without_node(x) : x;
@@ -40,7 +41,7 @@ Tensor Trail::replay(const Evaluation& at) const {
       stack[link.position] = link.input ? at.replacement(*link.input) : link.earlier->replay(at);
   }
   op->callBoxed(stack);
-  return stack[output].toTensor();
+  return stack[0].isList() ? stack[0].toListRef()[output].toTensor() : stack[output].toTensor();
 }
 
 }  // namespace gradops::ops::formulas

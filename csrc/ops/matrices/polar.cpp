@@ -25,6 +25,12 @@ Tensors large(const Call& call) {
   return {left.matmul(vh), symmetric_part((vh.mT() * values.unsqueeze(-2)).matmul(vh)), vh.mT(), values};
 }
 
+// Takes u and the vectors from an SVD of a. Where a singular value is 0, another SVD might give another u.
+Tensors from_factors(const Call& call) {
+  const Tensor &u = call["given_u"], &vectors = call["given_vectors"], p = symmetric_part(u.mT().matmul(call["a"]));
+  return {u.clone(), p, vectors.clone(), (p.matmul(vectors) * vectors).sum(-2)};
+}
+
 // Twice the skew x with p x + x p = the skew part of c.
 Tensor spin(const Tensor& c, const Context& context) {
   return solve_sylvester(context["p"], c, context["vectors"], context["values"], kSkew).mul(2);
@@ -62,6 +68,12 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
           .options = "bool is_rotation",
           .may_wait = true},
          checking(by<Polar>(large), check_tall), {{{"u", "p", "vectors", "values"}}, backward, tangent, 2});
+  define(library,
+         {.name = "polar_of_factors",
+          .operands = {a, {"given_u", "mn"}, {"given_vectors", "nn"}},
+          .outputs = {u, p, vectors, values},
+          .title = "gradops.linalg.polar"},
+         without_kernel(from_factors), {{{"u", "p", "vectors", "values"}}, backward, tangent, 2});
   define(library,
          {.name = "polar_backward",
           .operands = {{"by_u", "mn"}, {"by_p", "nn"}, u, p, vectors, values},

@@ -73,13 +73,14 @@ void offer_stack(const Route& route, Stack& stack, bool is_traced, c10::function
       return tensors_of(copy);
     }
     pass_on();
-    return tensors_of(Arguments(stack).slice(others));
+    return tensors_of(stack.back().isList() ? stack.back().toListRef() : Arguments(stack).slice(others));
   };
   Outcome outcome = may_route() ? offer(route, torch::jit::last(stack, count), is_traced, in_torch) : Outcome{};
   if (outcome.outputs.empty()) {
     const Unrouted unrouted(outcome.stays_whole);
     return pass_on();
   }
+  if (stack.size() == others + 1 && stack.back().isTensorList()) return;  // torch's own outputs are there
   stack.resize(others);
   for (Tensor& output : outcome.outputs) stack.emplace_back(std::move(output));
 }

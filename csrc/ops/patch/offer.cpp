@@ -56,6 +56,8 @@ GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is
 }
 
 Tensors follow(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch) {
+  // torch.jit.trace would keep the sizes of its example as constants.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return {};
   const Coverage coverage = coverage_of(arguments, /*may_be_sharded=*/false);
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {};
   const auto as_written = [&] {

@@ -29,6 +29,9 @@ class _Mode(TorchFunctionMode):
         reports = self.inherited if self.inherited and not AUDITS.blocks_here() else AUDITS.in_force()
         if not reports:
             return func(*args, **kwargs)
+        if getattr(func, "__name__", "") == "_unpack_dual":  # where forward mode hands out a tangent
+            check_results((), (dual := func(*args, **kwargs))[1:], reports, "jvp")
+            return dual
         if func not in BACKWARD_PASSES and func not in WITH_ARITHMETIC:
             return watch(func, args, kwargs, reports)
         if func in WITH_ARITHMETIC:

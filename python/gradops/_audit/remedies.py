@@ -68,6 +68,7 @@ def for_hidden_call(op: str) -> str:
     return ". No Python call made it, so this is the line that uses its result. For TorchScript, PYTORCH_JIT=0 may help"
 
 
+FOR_FORWARD_MODE = "audit lost sight here, since it does not follow forward mode. Run the same code in reverse mode"
 FOR_LOST_SIGHT = (
     "audit lost sight here, and saw no op make this gradient. Look at the gradient that is passed in, at hooks, at "
     "what .grad held before, and at code that runs outside the audit"

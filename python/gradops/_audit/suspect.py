@@ -39,6 +39,7 @@ class Suspect:
     verdict: Verdict
     upstream: "Suspect | None" = None  # the origin of a NaN or infinity among the inputs
     bad_value: Fault | None = None  # if this call is such an origin
+    companions: list["Suspect"] = field(default_factory=list)  # other origins whose infinities have met its own
     if_differentiated: Fault | None = None  # for the nodes of a gradient: what is wrong once they run
     evidence: Evidence = field(default_factory=Evidence)
     nodes_to_run: int = 0
@@ -61,4 +62,4 @@ class Suspect:
 
     def release(self) -> None:
         self.call.release()
-        self.evidence = Evidence()
+        self.evidence, self.companions = Evidence(), []

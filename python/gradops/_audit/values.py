@@ -66,7 +66,9 @@ def _check_overflow(suspect: Suspect, grad: Tensor) -> None:
     if call.is_elementwise and call.op in _QUOTIENTS and origin.call.op not in _EXPONENTIALS:
         infinite = call.bad_inputs().expand(grad.shape)
     if infinite is not None and infinite.shape == grad.shape and (infinite & grad.isfinite() & (grad != 0)).any():
-        origin.convict(*origin.bad_value)
+        for culprit in [origin, *origin.companions]:
+            if culprit.bad_value and culprit.bad_value.problem is Problem.INFINITE_VALUE:
+                culprit.convict(*culprit.bad_value)
 
 
 def check_dropped(suspect: Suspect, outputs: Sequence[Tensor]) -> None:

@@ -12,7 +12,7 @@ from gradops._audit.formulas import Formula
 from gradops._audit.gradients import problem_of
 from gradops._audit.hooks import hook_new_nodes, roots_of, suspects_of
 from gradops._audit.recording import Recording, is_finite, is_plain, is_readable, numbers_of, overwrites, tensors_in
-from gradops._audit.remedies import FOR_LOST_SIGHT
+from gradops._audit.remedies import FOR_FORWARD_MODE, FOR_LOST_SIGHT
 from gradops._audit.report import Report
 from gradops._audit.suspect import Suspect
 from gradops._audit.values import check_dropped, origin_of
@@ -46,7 +46,11 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
         if not outputs or "empty" in call.op or not (is_in_place or "out" in kwargs or _are_new(outputs, inputs)):
             return result
         suspect = Suspect.here(call, reports)
-        suspect.upstream = next((_origins[x] for x in inputs if x in _origins), None) if _origins else None
+        if _origins and (origins := [_origins[x] for x in inputs if x in _origins]):
+            suspect.upstream = origins[0]
+            origins[0].companions += [
+                x for x in origins[1:] if x is not origins[0] and x.evidence.bad_entries is not None
+            ]
         roots = roots_of(outputs) if in_graph else {}
         members = suspects_of(observed.nodes, [x.grad_fn for x in inputs]) if observed else []
     with _compat.unobserved():
@@ -89,8 +93,8 @@ def watch_roots(args: tuple[Any, ...], reports: Sequence[Report]) -> None:
     hook_new_nodes(Suspect.here(Recording.named(""), reports), roots, _compat.next_node_number())
 
 
-def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report]) -> None:
-    """After a backward pass, so that no report is empty when a gradient is not finite."""
+def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report], op: str = "backward") -> None:
+    """After a backward pass or for a tangent, so that no report is empty when a gradient is not finite."""
     silent = [report for report in reports if not report._has_bad_numbers()]
     if not silent:
         return
@@ -99,8 +103,8 @@ def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report
     with _compat.unobserved():
         bad = [x for x in map(numbers_of, given) if x is not None and not is_finite(x)]
         if bad:
-            suspect = Suspect.here(Recording.named("backward"), silent)
-            suspect.verdict.advise(FOR_LOST_SIGHT)
+            suspect = Suspect.here(Recording.named(op), silent)
+            suspect.verdict.advise(FOR_LOST_SIGHT if op == "backward" else FOR_FORWARD_MODE)
             suspect.convict(problem_of(bad), ())
 
 

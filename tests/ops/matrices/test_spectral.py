@@ -151,6 +151,13 @@ def test_an_ill_conditioned_root_loses_no_more_than_its_condition(dtype):
     assert_derivatives(linalg.sym_sqrtm, of_eigenvalues(mp.sqrt), a, direction, [100, 1e4, 3e4])
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e20])
+def test_a_slope_that_is_in_range_where_the_power_is_not(target, scale):
+    a = torch.tensor([[2.0, 1], [1, 3]], device=target)
+    slope = value_and_gradients(lambda a: linalg.sym_powm(a, 2)[0, 1], [a * scale])[1]
+    torch.testing.assert_close(slope / scale, a.new_tensor([[1, 2.5], [2.5, 1]]))
+
+
 @pytest.mark.parametrize("p", [0, 1, 2, 3, -1, -2])
 @pytest.mark.parametrize("n", [4, 17])
 def test_whole_powers_of_an_indefinite_matrix(device, p, n):

@@ -45,7 +45,7 @@ struct FunctionSlope {
     io.load(2, vectors.block(), vectors.at);
     io.load(3, column_of(n), values);
     const auto live = x.is_nonzero();
-    for (const int i : n.share(0, n)) mapped[i] = f.kind > kSkew ? f(values[i]) : V(0);
+    for (const int i : n.share(0, n)) mapped[i] = f.prepared(values[i]);
     weigh(x, f.kind == kSkew ? -1 : 1, vectors, spare,
           [&](int i, int j) { return f.difference(values[i], mapped[i], values[j], mapped[j]); });
     x.keep(live);
@@ -70,7 +70,7 @@ struct DividedDifference : AnySize {
       }
       points[k] = next;
     }
-    for (int k = 0; k < count; ++k) table[k] = f(points[k]);
+    for (int k = 0; k < count; ++k) table[k] = count == 1 ? f(points[k]) : f.prepared(points[k]);
     for (int k = 0; k + 1 < count; ++k) table[k] = f.difference(points[k], table[k], points[k + 1], table[k + 1]);
     for (int order = 2; order < count; ++order) {
       for (int k = 0; k + order < count; ++k) {
