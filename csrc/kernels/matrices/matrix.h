@@ -71,10 +71,28 @@ template <class V, class S, class Columns = S> struct Matrix {
 
   // The product of the matrices whose entries a and b give, or with kLower only its lower triangle.
   template <bool kLower = false, class A, class B> GRADOPS_INLINE void multiply(int depth, A a, B b) {
-    for (int i = 0; i < n; ++i) {
+    int i = 0;
+    if constexpr (!kLower && !S::kIsShared && S::kCapacity > 4) {
+      for (; i + 2 <= n && columns >= 4; i += 2) multiply_two_rows(i, depth, a, b);
+    }
+    for (; i < n; ++i) {
       const int count = kLower ? i + 1 : columns;
       for (const int j : n.share(0, count)) (*this)(i, j) = 0;
       add_rows(n, &(*this)(i, 0), count, 0, depth, [&](int m) { return a(i, m); }, b);
+    }
+  }
+
+  // Eight sums at a time keep both multipliers busy. The last block overlaps the one before.
+  template <class A, class B> GRADOPS_INLINE void multiply_two_rows(int i, int depth, A a, B b) {
+    for (int next = 0; next < columns; next += 4) {
+      const int j = next + 4 <= columns ? next : columns - 4;
+      V sums[8] = {0, 0, 0, 0, 0, 0, 0, 0};
+      for (int m = 0; m < depth; ++m) {
+        GRADOPS_ALWAYS_UNROLL
+        for (int k = 0; k < 8; ++k) sums[k] = fma(a(i + k / 4, m), b(m, j + k % 4), sums[k]);
+      }
+      GRADOPS_ALWAYS_UNROLL
+      for (int k = 0; k < 8; ++k) (*this)(i + k / 4, j + k % 4) = sums[k];
     }
   }
 

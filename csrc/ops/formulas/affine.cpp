@@ -53,6 +53,7 @@ void apply(Site& site, size_t k, double factor, double addend) {
     }
   }
   if (addend == 0) {
+    if (factor != -1 && !forms_of(x).empty()) return;  // no identity needs such a multiple twice
     site.multiple = subject_of(x);
     site.multiple->factor = site.multiple->factor.value_or(1) * factor;
   } else if (addend == 1 && std::abs(factor) == 1 && !site.completion) {

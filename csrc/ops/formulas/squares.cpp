@@ -58,40 +58,42 @@ void add(Site& site) {
 }
 
 // The reduced dimensions join that of the components.
-Lazy gathered(const Reduction& along, const Lazy& components) {
-  return lazily(
-      [along](const E& given) {
-        c10::DimVector from, to;
-        for (const int64_t dim : along.dims)
-          from.push_back(dim - 1), to.push_back(std::ssize(to) - std::ssize(along.dims) - 1);
-        Tensor x = given.tensor().movedim(from, to).flatten(-std::ssize(from) - 1);
-        for (auto dim = from.rbegin(); along.keepdim && dim != from.rend(); ++dim) x = x.unsqueeze(*dim);
-        return chain(E(x), along.power_of_divisor(-0.5, given));
-      },
-      components);
+E gathered(const Reduction& along, const E& components) {
+  c10::DimVector from, to;
+  for (const int64_t dim : along.dims)
+    from.push_back(dim - 1), to.push_back(std::ssize(to) - std::ssize(along.dims) - 1);
+  Tensor x = components.tensor().movedim(from, to).flatten(-std::ssize(from) - 1);
+  for (auto dim = from.rbegin(); along.keepdim && dim != from.rend(); ++dim) x = x.unsqueeze(*dim);
+  return chain(E(x), along.power_of_divisor(-0.5, components));
 }
 
-// The squares of x, summed or averaged.
-Form sum_of_squares(const Reduction& along, const Lazy& x, const Subject& subject) {
+// The squares of x, summed or averaged. Most of these never meet a root, so the parts share one copy of the reduction.
+Form sum_of_squares(Reduction given, const Lazy& x, const Subject& subject) {
+  const auto along = std::make_shared<const Reduction>(std::move(given));
   const auto root = [along](const E& x) {
-    return chain(along("norm", x, along.keepdim), along.power_of_divisor(-0.5, x));
+    return chain((*along)("norm", x, along->keepdim), along->power_of_divisor(-0.5, x));
   };
-  const auto share = [along](const E& x) { return chain(along("normalize", x, true), along.power_of_divisor(0.5, x)); };
+  const auto share = [along](const E& x) {
+    return chain((*along)("normalize", x, true), along->power_of_divisor(0.5, x));
+  };
   return {.kind = kSquares,
           .argument = lazily(root, x),
           .subject = subject,
-          .components = gathered(along, components_of({kSquare, x})),
-          .total = std::make_shared<Total>(Total{lazily(share, x), along.kept_sizes, along.sizes})};
+          .components = lazily([along](const E& x) { return gathered(*along, E(x.tensor().unsqueeze(-1))); }, x),
+          .total = std::make_shared<Total>(Total{lazily(share, x), along->kept_sizes, along->sizes})};
 }
 
 void sum(Site& site) {
   for (const Form& form : forms_of(site.tensor(0))) {
-    if (!is_squares(form) || !components_of(form)) continue;
-    const Reduction along(site);
-    const Lazy components = gathered(along, components_of(form));
-    Form result{.kind = kSquares, .argument = lazily(length_of, components), .components = components};
-    if (form.kind == kSquare) result = sum_of_squares(along, form.argument, *form.subject), result.scale = form.scale;
-    site.give(std::move(result), {{0, form}});
+    if (!is_squares(form)) continue;
+    if (form.kind == kSquare) {
+      Form result = sum_of_squares(Reduction(site), form.argument, *form.subject);
+      result.scale = form.scale;
+      site.give(std::move(result), {{0, form}});
+    } else if (form.components) {
+      const Lazy components = lazily(std::bind_front(gathered, Reduction(site)), components_of(form));
+      site.give({.kind = kSquares, .argument = lazily(length_of, components), .components = components}, {{0, form}});
+    }
   }
 }
 
