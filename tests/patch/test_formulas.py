@@ -349,6 +349,21 @@ def test_the_polar_factor_of_any_shape(shape, is_turned):
     assert torch.autograd.gradgradcheck(function, [a], fast_mode=True)
 
 
+def test_two_duals_of_one_tensor_are_no_square():
+    x, duals = tensor([2.0]), torch.autograd.forward_ad
+    with gradops.patch(stabilize=True), duals.dual_level():
+        root = (duals.make_dual(x, tensor([1.0])) * duals.make_dual(x, tensor([3.0]))).sqrt()
+        assert duals.unpack_dual(root).tangent == 2
+
+
+def test_an_audit_takes_a_formula_that_began_before_it():
+    with gradops.patch(stabilize=True):
+        y = torch.zeros(1, requires_grad=True).exp()
+    with gradops.audit() as report:
+        torch.log(1 + y).backward()
+    assert report.findings == []
+
+
 def test_a_trace_serves_other_sizes():
     with gradops.patch(stabilize=True):
         traced = torch.jit.trace(lambda x: x.square().mean().sqrt() + x.exp().mean().log(), torch.ones(4))

@@ -77,6 +77,9 @@ Tensors rewrite(const Site& site) {
 }
 
 void observe(const Completion& completion, bool was_rewritten) {
+  bool can_replay = true;  // not if a part of it was made before the audit began
+  completion.trail->visit([&](const Trail& trail) { can_replay &= trail.op.has_value(); });
+  if (!can_replay && !was_rewritten) return;
   last_observed = std::make_shared<Observed>(Observed{
       completion.name.formula, completion.name.cure, was_rewritten, {}, std::make_shared<Completion>(completion)});
   for (const auto& mark : intermediates_of(*completion.trail)) last_observed->nodes.push_back(mark->number_of_node);

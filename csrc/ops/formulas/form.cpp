@@ -4,6 +4,8 @@
 #include <mutex>
 #include <thread>
 
+#include "ops/autograd/modes.h"
+
 namespace gradops::ops::formulas {
 namespace {
 
@@ -117,8 +119,14 @@ Subject subject_of(const Tensor& x) {
   subject.place = x.sym_sizes().vec();
   subject.place.insert(subject.place.end(), x.sym_strides().begin(), x.sym_strides().end());
   subject.place.push_back(x.sym_storage_offset());
-  // A custom Function may return a view, and give it any gradient.
-  if (x.grad_fn() && !x.grad_fn()->name().ends_with("Backward0")) subject.serial = attach_to(x).serial;
+  // A view may have a gradient of its own from a custom Function, none from no_grad, and any tangent.
+  if (x.grad_fn() ? !x.grad_fn()->name().ends_with("Backward0") : x.requires_grad())
+    subject.serial = attach_to(x).serial;
+  if (has_tangent(x)) {
+    const Subject of_tangent = subject_of(x._fw_grad(kLevel));
+    subject.place.emplace_back(static_cast<int64_t>(of_tangent.factor ? attach_to(x).serial : of_tangent.serial));
+    subject.place.insert(subject.place.end(), of_tangent.place.begin(), of_tangent.place.end());
+  }
   return subject;
 }
 
