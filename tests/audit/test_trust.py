@@ -14,6 +14,7 @@ from torch import func, tensor
 import gradops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 each_scope = pytest.mark.parametrize("scope", [contextlib.nullcontext, gradops.patch], ids=["stock", "patched"])
 
 
@@ -85,8 +86,8 @@ def test_only_a_narrow_type_is_to_be_widened(dtype):
 @pytest.mark.parametrize(
     ("run", "blamed"),
     [
-        (lambda x: (0 * torch.jit.trace(root, x)(2 * x)).sum().backward(), "sqrt"),
-        (lambda x: torch.jit.script(root)(x).backward(torch.ones(2)), "sqrt"),
+        pytest.param(lambda x: (0 * torch.jit.trace(root, x)(2 * x)).sum().backward(), "sqrt", marks=needs_jit),
+        pytest.param(lambda x: torch.jit.script(root)(x).backward(torch.ones(2)), "sqrt", marks=needs_jit),
         (lambda x: func.vmap(func.grad(root))(x.detach()), "sqrt"),
         (lambda x: func.grad(lambda x: func.vmap(root)(x).sum())(x.detach()), "sqrt"),
         (lambda x: func.vmap(root)(x).sum().backward(), "sqrt"),

@@ -364,6 +364,7 @@ def test_an_audit_takes_a_formula_that_began_before_it():
     assert report.findings == []
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_serves_other_sizes():
     with gradops.patch(stabilize=True):
         traced = torch.jit.trace(lambda x: x.square().mean().sqrt() + x.exp().mean().log(), torch.ones(4))

@@ -32,8 +32,10 @@ template <class V> struct ScalarFunction {
     return kind == kRoot || kind == kSkew ? 1 / (a + b) : difference_of_others(a, of_a, b, of_b);
   }
 
-  // Whether series() converges fast between these two: like 4^-j for a power, and 1 / j! for the exponential.
-  GRADOPS_INLINE typename V::Mask are_close(V low, V high) const {
+  // Whether series() converges fast between these two: like 4^-j for a power, and 1 / j! for the exponential. Beyond a
+  // polynomial's degree it is exactly 0, where a quotient would magnify rounding errors.
+  GRADOPS_INLINE typename V::Mask are_close(V low, V high, int order) const {
+    if (kind == kPower && takes_negatives() && p >= 0 && p < order) return low <= high;
     if (kind == kExp) return high - low <= 2;
     return (high - low) * (::fabs(p) > 4 ? ::fabs(p) : 4) <= abs(high + low);
   }

@@ -161,7 +161,9 @@ def test_a_slope_that_is_in_range_where_the_power_is_not(target, scale):
 @pytest.mark.parametrize("p", [0, 1, 2, 3, -1, -2])
 @pytest.mark.parametrize("n", [4, 17])
 def test_whole_powers_of_an_indefinite_matrix(device, p, n):
-    values = ([-2, -2, 2, 1] if p < 0 else [-2, 0, 0, 2]) + [1] * (n - 4)
+    values = (
+        ([-2, -2, 2, 1] if p < 0 else [-2, -3e-17, 7e-17, 2]) + [1, 0 if p >= 0 else 1] * (n // 2 - 2) + [1] * (n % 2)
+    )
     direction = symmetric(torch.randn(n, n, dtype=torch.float64)).to(device)
     for a in (with_eigenvalues(values).to(device), torch.tensor(values).to(direction).diag()):
         ours, theirs = (

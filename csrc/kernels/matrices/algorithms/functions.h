@@ -74,7 +74,7 @@ struct DividedDifference : AnySize {
     for (int k = 0; k + 1 < count; ++k) table[k] = f.difference(points[k], table[k], points[k + 1], table[k + 1]);
     for (int order = 2; order < count; ++order) {
       for (int k = 0; k + order < count; ++k) {
-        const auto is_close = f.are_close(points[k], points[k + order]);
+        const auto is_close = f.are_close(points[k], points[k + order], order);
         table[k] = (table[k + 1] - table[k]) / (points[k + order] - points[k]);
         if (any(is_close)) table[k] = select(is_close, f.template series<kMostPoints>(points + k, order), table[k]);
       }
