@@ -89,7 +89,7 @@ def stock_function(function):
 
 def stock_svd(a, full_matrices):
     """Of a wide and well conditioned matrix. LAPACK's own vectors can be 60 epsilons off."""
-    if a.size(-1) > 16:  # gradops takes those too
+    if max(a.shape[-2:]) > 16:  # gradops takes those too
         return torch.linalg.svd(a, full_matrices)
     squares, u = (x.flip(-1) for x in torch.linalg.eigh(a @ a.mH))
     return torch.return_types.linalg_svd((u, squares.sqrt(), u.mH @ a / squares.sqrt()[..., None]))
@@ -134,7 +134,7 @@ CASES = [
     spectral("eigh", "spd", torch.linalg.eigh),
     spectral("eigvalsh", "spd", torch.linalg.eigvalsh, {"UPLO": "U"}),
     spectral("svd", "hn", stock_svd, {"full_matrices": False}),
-    spectral("svdvals", "nh", lambda a: stock_svd(a.mT, False).S),
+    spectral("svdvals", "nh", lambda a: stock_svd(a if a.size(-2) > 16 else a.mT, False).S),
     spectral("sym_sqrtm", "spd", stock_function(torch.sqrt)),
     spectral("sym_logm", "spd", stock_function(torch.log)),
     spectral("sym_expm", "spd", stock_function(torch.exp)),

@@ -28,8 +28,8 @@ Tensors svd_in_aten(const Tensor& a, bool is_full);
 
 // An undefined tensor is zero.
 inline Expression or_zero(const Tensor& x) { return x.defined() ? Expression(x) : 0; }
-inline Tensor symmetric_part(const Tensor& x) { return (x + x.mT()).mul_(0.5); }
-inline Tensor skew_part(const Tensor& x) { return (x - x.mT()).mul_(0.5); }
+inline Tensor symmetric_part(const Tensor& x) { return (x + x.mT()).mul(0.5); }
+inline Tensor skew_part(const Tensor& x) { return (x - x.mT()).mul(0.5); }
 Tensor on_diagonal(const Tensor& values, const Tensor& like);
 
 // Divides the entries (i, j) by values[j] + sign values[i] under the zero rule, and drops the diagonal.
