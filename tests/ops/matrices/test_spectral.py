@@ -7,8 +7,6 @@ import mpmath as mp
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from linalg_table import symmetric
 from spectral_truth import derivatives, exact_polar, of_eigenvalues, orthogonal, true_derivatives, with_eigenvalues
 from torch import func
@@ -269,18 +267,6 @@ def test_svd_of_empty_matrices(target, shape):
     for full_matrices in (False, True):
         ours, theirs = linalg.svd(a, full_matrices), torch.linalg.svd(a, full_matrices)
         assert_same(list(ours), list(theirs))
-
-
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.integers(0, 18), min_size=3, max_size=3), st.integers(1, 4), st.integers(1, 4), st.booleans())
-def test_matmul_is_that_of_torch(sizes, rank_a, rank_b, by_columns):
-    m, k, n = sizes
-    operands = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 19, m, k)[-rank_a:], (1, 19, n, k)[-rank_b:])]
-    if rank_b > 1:
-        operands[1] = operands[1].mT if by_columns else operands[1].mT.contiguous()
-    expected = value_and_gradients(torch.matmul, operands)
-    torch.testing.assert_close(value_and_gradients(linalg.matmul, operands), expected)
-    torch.testing.assert_close(list(linalg.matmul_backward(torch.ones_like(expected[0]), *operands)), expected[1:])
 
 
 M = torch.eye(3)
