@@ -31,9 +31,8 @@ bool can_follow(const Followed& call) {
     if (!has_float && !x.is_floating_point() && x.scalar_type() != at::kBool && x.dim() > 0) return false;
     has_float |= x.is_floating_point() && !x.unsafeGetTensorImpl()->is_wrapped_number();
   }
-  const std::optional<int> type = call.op.schema().argumentIndexWithName("dtype");
-  return has_float &&
-         (!type || call.arguments[*type].isNone() || at::isFloatingType(call.arguments[*type].toScalarType()));
+  const IValue type = argument_named(call.op, call.arguments, "dtype");
+  return has_float && (type.isNone() || at::isFloatingType(type.toScalarType()));
 }
 
 // A half type is rounded once, unless the formula is a single op.

@@ -47,7 +47,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   }
 }
 
-IValue Site::find(std::string_view name) const {
+IValue argument_named(const c10::OperatorHandle& op, Arguments arguments, std::string_view name) {
   const std::optional<int> index = op.schema().argumentIndexWithName(name);
   return index ? arguments[*index] : IValue();
 }

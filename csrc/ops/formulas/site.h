@@ -7,6 +7,9 @@
 
 namespace gradops::ops::formulas {
 
+// None if this overload has no argument of that name.
+IValue argument_named(const c10::OperatorHandle& op, Arguments arguments, std::string_view name);
+
 // The words for a formula, and the op of gradops that computes it.
 struct Name {
   const char *formula, *cure;
@@ -31,8 +34,7 @@ class Site {
       : op(op), arguments(arguments), is_ordinary(is_ordinary), keeps_calls_(keeps_calls) {}
 
   const Tensor& tensor(size_t k) const { return arguments[k].toTensor(); }
-  // The argument of that name, or None if this overload has none.
-  IValue find(std::string_view name) const;
+  IValue find(std::string_view name) const { return argument_named(op, arguments, name); }
   // A finite Python number, or a 0-d tensor that acts as one.
   std::optional<double> number(size_t k) const;
   // The argument itself, as an input of the formula. Ask before the form that uses it is given.

@@ -8,8 +8,6 @@
 namespace gradops::ops::patch {
 namespace {
 
-bool is_full_precision(const Tensor& x) { return x.scalar_type() == at::kFloat || x.scalar_type() == at::kDouble; }
-
 // A larger matrix would only go back to torch's LAPACK. Asking a symbolic size would bind an exported program to the
 // answer.
 bool takes_square(const Request& r) {

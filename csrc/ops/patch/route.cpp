@@ -22,10 +22,7 @@ void add_steps(Table& table) {
 
 }  // namespace
 
-IValue Request::find(std::string_view name) const {
-  const std::optional<int> index = route.aten.schema().argumentIndexWithName(name);
-  return index ? arguments[*index] : IValue();
-}
+IValue Request::find(std::string_view name) const { return formulas::argument_named(route.aten, arguments, name); }
 
 Tensor Request::private_copy(const Tensor& x) const {
   if (!is_ordinary) return x.clone();

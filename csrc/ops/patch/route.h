@@ -57,6 +57,10 @@ class Table {
 
 const Table& table();
 
+inline bool is_full_precision(const Tensor& x) {
+  return x.scalar_type() == at::kFloat || x.scalar_type() == at::kDouble;
+}
+
 void add_pointwise_routes(Table& table);
 void add_row_routes(Table& table);
 void add_matrix_routes(Table& table);

@@ -5,9 +5,7 @@
 namespace gradops::ops::patch {
 namespace {
 
-bool takes_matrices(const Tensor& a) {
-  return (a.scalar_type() == at::kFloat || a.scalar_type() == at::kDouble) && a.dim() >= 2;
-}
+bool takes_matrices(const Tensor& a) { return is_full_precision(a) && a.dim() >= 2; }
 
 // Asking a symbolic size would bind an exported program to the answer.
 bool is_known_under(const c10::SymInt& size, int64_t limit) { return TORCH_STATICALLY_KNOWN_TRUE(size.sym_lt(limit)); }

@@ -137,9 +137,8 @@ class _Hooks:
         """A batch of gradients, as in jacrev, is only checked for being finite."""
         suspect, grad = self.suspect, incoming[self.output] if is_plain and self.output is not None else None
         results, given = ([x for x in xs if x is not None] for xs in (emitted, incoming))
-        suspect.evidence.grad = grad if suspect.call.can_replay and grad is not None else suspect.evidence.grad
-        if not is_plain:
-            suspect.evidence.grad = None
+        if not is_plain or (grad is not None and suspect.call.can_replay):
+            suspect.evidence.grad = grad
         if suspect.if_differentiated and given:
             suspect.convict(*suspect.if_differentiated)
         if grad is None:
