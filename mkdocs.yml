@@ -21,14 +21,16 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Guide:
+  - Getting started:
       - nan.md
-      - behaviour.md
       - recipes.md
+  - Existing models:
       - patch.md
-      - formulas.md
       - audit.md
+      - formulas.md
       - compile.md
+  - The ops:
+      - behaviour.md
       - reductions.md
       - linalg.md
       - spectral.md
@@ -37,10 +39,11 @@ nav:
       - jacobians.md
       - headers.md
   - Reference:
-      - api.md
-      - accuracy.md
       - speed.md
+      - accuracy.md
       - limits.md
+      - api.md
+      - benchmarks.md
   - Development:
       - building.md
       - cuda.md
