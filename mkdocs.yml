@@ -35,6 +35,7 @@ nav:
       - linalg.md
       - spectral.md
       - gamma.md
+      - special.md
       - inplace.md
       - jacobians.md
       - headers.md

@@ -4,6 +4,7 @@ python tools/fit_coefficients.py
 """
 
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -124,6 +125,18 @@ def erfinv_fits(name: str, meaning: str, ratio: Function) -> list[Fit]:
     ]
 
 
+def ndtri_tail(name: str, meaning: str, function: Callable[[mp.mpf, mp.mpf], mp.mpf]) -> Fit:
+    """Of a function of w and the quantile's size, from the end of erfinv's tail to the least p."""
+
+    def at(x: mp.mpf) -> mp.mpf:
+        w = mp.exp(x + 4)
+        log_p = mp.log(-mp.expm1(mp.log1p(-mp.exp(-w)) / 2) / 2)
+        return function(w, mp.findroot(lambda y: mp.log(mp.ncdf(-y)) - log_p, mp.sqrt(2 * w)))
+
+    meaning = f"{meaning}, with w = -log(4 p (1 - p)), at log(w) = x + 4"
+    return Fit(name, meaning, at, (-1.3, 0.63), tolerance=1, double_interval=(-0.42, 2.62), shorter_for_halves=False)
+
+
 def stirling_tail(z: mp.mpf) -> mp.mpf:
     x = 1 / mp.sqrt(z)
     return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
@@ -222,6 +235,8 @@ FITS = [
     ),
     *erfinv_fits("erfinv", "erfinv(p) / p, with w = -log(1 - p^2),", erfinv_ratio),
     *erfinv_fits("erfinv_slope", "erfinv'(p) (1 - p^2), with w = -log(1 - p^2),", erfinv_slope_ratio),
+    ndtri_tail("ndtri_tail", "|ndtri(p)| / sqrt(w)", lambda w, y: y / mp.sqrt(w)),
+    ndtri_tail("ndtri_slope_tail", "ndtri'(p) 4 p (1 - p) sqrt(w)", lambda w, y: mp.exp(-w) * mp.sqrt(w) / mp.npdf(y)),
     Fit(
         "lgamma_near_two",
         "lgamma(x + 2) / (x (x + 1))",
@@ -373,8 +388,8 @@ def branch(fit: Fit, kind: str) -> str:
     )
 
 
-def function(name: str) -> list[str]:
-    fits = [fit for fit in FITS if fit.name == name]
+def function(name: str, among: list[Fit]) -> list[str]:
+    fits = [fit for fit in among if fit.name == name]
     bodies = [branch(fit, kind) for fit in fits for kind in fit.types]
     body = bodies[0] if len(bodies) == 1 else "if constexpr (V::is_single) {{\n{}\n}} else {{\n{}\n}}".format(*bodies)
     if "float" in fits[0].types and fits[0].shorter_for_halves:
@@ -382,6 +397,15 @@ def function(name: str) -> list[str]:
         body = f"if constexpr (V::is_for_halves) {{\n{branch(fits[0], 'half')}\n}} else {rest}"
     comments = [f"// {fit.meaning}" + (f", in {fit.types[0]}" if len(fit.types) == 1 else "") for fit in fits]
     return ["", *comments, f"template <class V> GRADOPS_INLINE V {name}(V x) {{", body, "}"]
+
+
+def functions(fits: list[Fit]) -> list[str]:
+    return [line for name in dict.fromkeys(fit.name for fit in fits) for line in function(name, fits)]
+
+
+def write(header: Path, lines: list[str]) -> None:
+    header.write_text("\n".join(lines))
+    subprocess.run(["clang-format", "-i", header], check=True)
 
 
 def main() -> None:
@@ -392,11 +416,10 @@ def main() -> None:
         *tables(),
         "\n// Each error is the fit's share of the final result's relative error, in units of 2^-24 or 2^-53.",
         "namespace fitted {",
-        *(line for name in dict.fromkeys(fit.name for fit in FITS) for line in function(name)),
+        *functions(FITS),
         "\n}  // namespace fitted\n}  // namespace gradops::math\n",
     ]
-    HEADER.write_text("\n".join(lines))
-    subprocess.run(["clang-format", "-i", HEADER], check=True)
+    write(HEADER, lines)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
 """Generate csrc/math/incomplete_gamma_fitted.h: the polynomials for a large shape a and x near it.
 
-Both are in t = (x - a) / (x + a), for |t| <= 1/2, and w = 1 / a. They interpolate the exact function at
-Chebyshev nodes and drop the terms that do not show, which takes fewer than the asymptotic series would.
+All are in w = 1 / a and a t from -1/2 to 1/2, which stands for x or its quantile. They interpolate the exact function
+at Chebyshev nodes and drop the terms that do not show, which takes fewer than the asymptotic series would.
 
 python tools/fit_incomplete_gamma.py
 """
 
-import subprocess
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import mpmath as mp
 import numpy as np
-from fit_coefficients import literal
+from fit_coefficients import literal, write
 
 mp.mp.dps = 60
 HEADER = Path(__file__).parents[1] / "csrc" / "math" / "incomplete_gamma_fitted.h"
@@ -38,17 +38,39 @@ def log_smaller_tail(a: mp.mpf, x: mp.mpf, lower: bool) -> mp.mpf:
     return log_prefactor - mp.log(fraction)
 
 
-def implicit_gradient(a: mp.mpf, x: mp.mpf) -> mp.mpf:
+def log_density(a: mp.mpf, x: mp.mpf) -> mp.mpf:
+    return (a - 1) * mp.log(x) - x - mp.loggamma(a)
+
+
+def implicit_gradient(a: mp.mpf, t: mp.mpf) -> mp.mpf:
+    x = a * (1 + t) / (1 - t)
     lower, step = x < a, a * mp.mpf(10) ** -20
     log_slope = (log_smaller_tail(a + step, x, lower) - log_smaller_tail(a - step, x, lower)) / (2 * step)
-    tail_over_density = mp.exp(log_smaller_tail(a, x, lower) - (a - 1) * mp.log(x) + x + mp.loggamma(a))
+    tail_over_density = mp.exp(log_smaller_tail(a, x, lower) - log_density(a, x))
     return (-1 if lower else 1) * log_slope * tail_over_density
 
 
-def temme_correction(a: mp.mpf, x: mp.mpf) -> mp.mpf:
+def temme_correction(a: mp.mpf, t: mp.mpf) -> mp.mpf:
+    x = a * (1 + t) / (1 - t)
     exponent = x - a - a * mp.log(x / a)
     excess = mp.exp(log_smaller_tail(a, x, x < a)) - mp.erfc(mp.sqrt(exponent)) / 2
     return (-1 if x < a else 1) * excess * mp.exp(exponent) * mp.sqrt(a)
+
+
+def normal_quantile(a: mp.mpf, t: mp.mpf) -> mp.mpf:
+    return (2.5 * t + 0.25) * mp.sqrt(a)
+
+
+@cache
+def quantile_ratio(a: mp.mpf, t: mp.mpf) -> mp.mpf:
+    z = normal_quantile(a, t)
+    start = a * (1 - 1 / (9 * a) + z / (3 * mp.sqrt(a))) ** 3
+    log_tail = mp.log(mp.ncdf(-abs(z)))
+    return mp.findroot(lambda x: log_smaller_tail(a, x, z < 0) - log_tail, (start, start * 1.001), tol=1e-50) / a
+
+
+def quantile_stretch(a: mp.mpf, t: mp.mpf) -> mp.mpf:
+    return mp.npdf(normal_quantile(a, t)) * mp.exp(-log_density(a, a * quantile_ratio(a, t))) / mp.sqrt(a)
 
 
 def chebyshev(count: int, low: mp.mpf, high: mp.mpf) -> tuple[list[mp.mpf], np.ndarray, np.ndarray]:
@@ -66,7 +88,7 @@ def branch(surface: Surface, kind: str) -> str:
     smallest_shape, negligible = TYPES[kind]
     ts, t_terms, t_powers = chebyshev(T_NODES, mp.mpf(-0.5), mp.mpf(0.5))
     ws, w_terms, w_powers = chebyshev(W_NODES, mp.mpf(0), mp.mpf(1) / smallest_shape)
-    terms = w_terms @ np.array([[surface(1 / w, (1 + t) / (1 - t) / w) for t in ts] for w in ws]) @ t_terms.T
+    terms = w_terms @ np.array([[surface(1 / w, t) for t in ts] for w in ws]) @ t_terms.T
     terms[abs(terms) < negligible] = 0
     rows = [np.trim_zeros(row, "b") for row in w_powers @ terms @ t_powers.T]
     polynomials = [f"polynomial(t, {', '.join(literal(c, kind) for c in row)})" for row in rows if len(row)]
@@ -90,10 +112,12 @@ def main() -> None:
         f"template <class V> constexpr double kLargeShape = V::is_single ? {shapes};\n",
         function(implicit_gradient, "-(dP/da) / (dP/dx)"),
         function(temme_correction, "(Q - erfc(sign(t) sqrt(e)) / 2) exp(e) sqrt(a), where e = x - a - a log(x / a)"),
+        "// These take t = (z / sqrt(a) - 1/4) / (5/2) instead, where z is the normal quantile of P.\n",
+        function(quantile_ratio, "x / a"),
+        function(quantile_stretch, "(dx/dz) / sqrt(a)"),
         "}  // namespace gradops::math::fitted\n",
     ]
-    HEADER.write_text("\n".join(parts))
-    subprocess.run(["clang-format", "-i", HEADER], check=True)
+    write(HEADER, parts)
 
 
 if __name__ == "__main__":

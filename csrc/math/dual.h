@@ -33,4 +33,8 @@ template <class V> struct Dual {
   }
 };
 
+// Without its derivatives, if it has any.
+template <class V> GRADOPS_INLINE V plain(V x) { return x; }
+template <class V> GRADOPS_INLINE V plain(Dual<V> x) { return x.value; }
+
 }  // namespace gradops::math

@@ -31,22 +31,27 @@ template <class V> GRADOPS_INLINE V scaled_gelu_slope(V a) {
 // (Giles 2011, "Approximating the erfinv function"). The slope has its own fit: exp(y^2) would magnify y's error.
 constexpr double kErfinvCentreEnd = 6.25;
 
-template <class V> GRADOPS_INLINE V erfinv(V x) {
-  const V w = -log(fma(-x, x, 1));
-  V ratio = fitted::erfinv_centre(w - kErfinvCentreEnd / 2);
+template <class V> GRADOPS_INLINE V erfinv_ratio(V w) {
+  const V ratio = fitted::erfinv_centre(w - kErfinvCentreEnd / 2);
   const auto tail = w > kErfinvCentreEnd;
-  if (any(tail)) [[unlikely]]
-    ratio = select(tail, select(w == kInfinity, w, fitted::erfinv_tail(sqrt(w) - by_type<V>(3.25, 4.25))), ratio);
-  return x * ratio;
+  if (!any(tail)) [[likely]]
+    return ratio;
+  return select(tail, select(w == kInfinity, w, fitted::erfinv_tail(sqrt(w) - by_type<V>(3.25, 4.25))), ratio);
 }
 
-template <class V> GRADOPS_INLINE V erfinv_slope(V x) {
-  const V gap = fma(-x, x, 1), w = -log(gap);
-  V ratio = fitted::erfinv_slope_centre(w - kErfinvCentreEnd / 2);
+template <class V> GRADOPS_INLINE V erfinv_slope_ratio(V w) {
+  const V ratio = fitted::erfinv_slope_centre(w - kErfinvCentreEnd / 2);
   const auto tail = w > kErfinvCentreEnd;
-  if (any(tail)) [[unlikely]]
-    ratio = select(tail, select(gap == 0, 1, fitted::erfinv_slope_tail(sqrt(w) - by_type<V>(3.25, 4.25))), ratio);
-  return ratio / gap;
+  if (!any(tail)) [[likely]]
+    return ratio;
+  return select(tail, select(w == kInfinity, 1, fitted::erfinv_slope_tail(sqrt(w) - by_type<V>(3.25, 4.25))), ratio);
+}
+
+template <class V> GRADOPS_INLINE V erfinv(V x) { return x * erfinv_ratio(-log(fma(-x, x, 1))); }
+
+template <class V> GRADOPS_INLINE V erfinv_slope(V x) {
+  const V gap = fma(-x, x, 1);
+  return erfinv_slope_ratio(-log(gap)) / gap;
 }
 
 }  // namespace gradops::math

@@ -7,15 +7,18 @@
 namespace gradops::math {
 
 // x - a - a log(x / a) for x / a in [1/3, 3], where its terms cancel. With t = (x - a) / (x + a) it is
-// (x - a) t - 2 a (atanh(t) - t), whose second term is at most a fifth of the first.
-template <class V> GRADOPS_INLINE Wide<V> gamma_exponent_near(V a, V x) {
-  const Wide<V> gap = exact_sum(0.5 * x, -0.5 * a), sum = exact_sum(0.5 * x, 0.5 * a);
+// (x - a) t - 2 a (atanh(t) - t), whose second term is at most a fifth of the first. `gap` and `sum` are halved.
+template <class V> GRADOPS_INLINE Wide<V> gamma_exponent_near(V a, Wide<V> gap, Wide<V> sum) {
   const V high = gap.high / sum.high;
   const Wide<V> t{high, (fma(-high, sum.high, gap.high) + fma(-high, sum.low, gap.low)) / sum.high}, z = t * t;
   const Wide<V> factor =
       wide_constant<V>(kTwoThirds, kTwoThirdsRest) + Wide<V>{z.high * fitted::atanh_half_tail(z.high), 0};
   const Wide<V> exponent = gap * t * V(2) + -(z * t * factor * a);
   return exact_ordered_sum(exponent.high, exponent.low);
+}
+
+template <class V> GRADOPS_INLINE Wide<V> gamma_exponent_near(V a, V x) {
+  return gamma_exponent_near(a, exact_sum(0.5 * x, -0.5 * a), exact_sum(0.5 * x, 0.5 * a));
 }
 
 // x^a exp(-x) / gamma(a + 1) for positive finite a and x, to be scaled with scale_far.
@@ -38,11 +41,17 @@ template <class V> GRADOPS_OUTLINE GammaPrefactor<V> gamma_prefactor(V a, V x) {
   return {{power.fraction * factor, power.exponent}, exponent, log_x.high};
 }
 
-// Q for a < 1 and x < 2, where P is near 1: the series of P in -x, with its leading 1 taken out exactly.
-template <class V> GRADOPS_INLINE V upper_gamma_of_small_shape(V a, V x, V log_x) {
+// P = x^a / gamma(a + 1) (1 + a times this), the series in -x. For x < 2.
+template <class V> GRADOPS_INLINE V alternating_gamma_series(V a, V x) {
   V sum = 0;
   GRADOPS_NO_UNROLL
   for (int n = V::is_single ? 14 : 24; n > 0; --n) sum = (1 / (a + n) + sum) * (x * (-1.0 / n));  // 2^n / n! fades
+  return sum;
+}
+
+// Q for a < 1 and x < 2, where P is near 1: the leading 1 of that series is taken out exactly.
+template <class V> GRADOPS_INLINE V upper_gamma_of_small_shape(V a, V x, V log_x) {
+  const V sum = alternating_gamma_series(a, x);
   const V leading = expm1_moderate(max(V(-40), fma(a, log_x, -lgamma_near_two(a))));
   return -fma(leading + 1, a * sum, leading);
 }

@@ -102,4 +102,12 @@ template <class V> GRADOPS_INLINE Wide<V> log_wide(Scaled<V> x) {
   return exact_ordered_sum(second.high, low + higher.low);
 }
 
+// log(2^exponent a / b), for an a and a b that are far from the ends of the range.
+template <class V> GRADOPS_INLINE Wide<V> log_of_quotient(Wide<V> a, Wide<V> b, V exponent) {
+  const V quotient = a.high / b.high, error = fma(-quotient, b.low, fma(-quotient, b.high, a.high) + a.low) / a.high;
+  const Scaled<V> parts = split_normal(quotient);
+  const Wide<V> y = log_wide<V>({parts.fraction, parts.exponent + exponent});
+  return exact_sum(y.high, y.low + error);
+}
+
 }  // namespace gradops::math

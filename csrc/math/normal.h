@@ -56,6 +56,32 @@ template <class V> GRADOPS_INLINE V ndtr(V x) {
   return select(x < 0, tail, 1 - tail);
 }
 
+// sqrt(2) erfinv(2 p - 1) and its slope, as multiples of what erfinv's fits give, and with fits of their own for a p
+// that is too small to change 2 p - 1. `gap` is 1 - (2 p - 1)^2, and w its negated logarithm.
+template <class V> constexpr double kErfinvTailEnd = by_type<V>(15.9, 36);
+template <class V> GRADOPS_INLINE V ndtri_gap(V p) { return 4 * fma(-p, p, p); }
+
+template <class V> GRADOPS_INLINE V ndtri(V p) {
+  const V w = -log(ndtri_gap(p)), y = kRoot2 * (fma(p, 2, -1) * erfinv_ratio(w));
+  const auto far = w > kErfinvTailEnd<V>;
+  if (!any(far)) [[likely]]
+    return y;
+  return select(far, flip_sign(select(w == kInfinity, w, sqrt(w) * fitted::ndtri_tail(log(w) - 4)), p - 0.5), y);
+}
+
+// The slope times the gap.
+template <class V> GRADOPS_INLINE V ndtri_slope_ratio(V gap) {
+  const V w = -log(gap), y = 2 * kRoot2 * erfinv_slope_ratio(w);
+  const auto far = (w > kErfinvTailEnd<V>)&(gap > 0);
+  if (!any(far)) [[likely]]
+    return y;
+  return select(far, fitted::ndtri_slope_tail(log(w) - 4) / sqrt(w), y);
+}
+
+template <class V> GRADOPS_INLINE Far<V> far_ndtri_slope(V p) {
+  return Far(ndtri_slope_ratio(ndtri_gap(p))) / Far(ndtri_gap(p));
+}
+
 // On the left, the Gaussian factor's logarithm is added by itself.
 template <class V> GRADOPS_INLINE V log_ndtr(V x) {
   const V a = abs(x), scaled = scaled_normal_tail(a), tail = gaussian(min(V(kNormalLimit<V>), a), 0.5).times(scaled);

@@ -48,6 +48,10 @@ template <class V> GRADOPS_INLINE Wide<V> operator*(Wide<V> a, Wide<V> b) {
   return {product.high, fma(a.high, b.low, product.low)};
 }
 
+template <class V> GRADOPS_INLINE Wide<V> choose(typename V::Mask mask, Wide<V> a, Wide<V> b) {
+  return {select(mask, a.high, b.high), select(mask, a.low, b.low)};
+}
+
 // Limits |a| to `limit`. The low part of a number that is cut off may be NaN, and is dropped.
 template <class V> GRADOPS_INLINE Wide<V> clamp_size(Wide<V> a, double limit) {
   return {clamp(a.high, -limit, limit), select(abs(a.high) < limit, a.low, 0)};

@@ -11,8 +11,8 @@ namespace gradops::rules {
 struct OnlyFirstPartials {
   GRADOPS_EXPRESSION Hessian<E> curvature(E, E) {
     const E missing = E::unsupported(
-        "gradops.gamma_implicit_grad has derivatives of the first order only. So gammainc, gammaincc and the "
-        "distributions' draws have them up to the second order");
+        "gradops.gamma_implicit_grad has derivatives of the first order only. So gammainc, gammaincc, gammaincinv and "
+        "the distributions' draws have them up to the second order");
     return {missing, missing, missing};
   }
 };

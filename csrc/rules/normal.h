@@ -59,6 +59,17 @@ struct LogNdtr {
   }
 };
 
-using normal = Family<Erfc, ErfcxDerivative, Erfcx, Ndtr, LogNdtr>;
+struct Ndtri {
+  static constexpr Info info{.name = "ndtri", .operands = {"p"}, .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V p) { return math::ndtri(p); }
+  GRADOPS_FORMULA V slope(V p) { return math::ndtri_slope_ratio(math::ndtri_gap(p)) / math::ndtri_gap(p); }
+  GRADOPS_FORMULA Far<V> far_slope(V p) { return math::far_ndtri_slope(p); }
+  GRADOPS_EXPRESSION E curvature(E p) {
+    const E s = slope_of<Ndtri>(p);
+    return value_of<Ndtri>(p) * s * s;
+  }
+};
+
+using normal = Family<Erfc, ErfcxDerivative, Erfcx, Ndtr, LogNdtr, Ndtri>;
 
 }  // namespace gradops::rules

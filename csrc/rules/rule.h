@@ -27,14 +27,15 @@ template <class V> GRADOPS_INLINE Far<V> only_where(typename V::Mask holds, Far<
 // An argument that is not a tensor and has no gradient. Formulas receive it after the operands.
 struct Parameter {
   enum Kind {
-    kFinite,      // a float
-    kPositive,    // a finite float over 0
-    kNonZero,     // a finite float other than 0
-    kFactor,      // any number, which may be symbolic
-    kLowerBound,  // any number, or None for -inf
-    kUpperBound,  // any number, or None for inf
-    kOrder,       // an int from 0 to kHighestOrder
-    kChoice,      // a string among `choices`; formulas get its index
+    kFinite,       // a float
+    kPositive,     // a finite float over 0
+    kNonNegative,  // a finite float of 0 or more
+    kNonZero,      // a finite float other than 0
+    kFactor,       // any number, which may be symbolic
+    kLowerBound,   // any number, or None for -inf
+    kUpperBound,   // any number, or None for inf
+    kOrder,        // an int from 0 to kHighestOrder
+    kChoice,       // a string among `choices`; formulas get its index
   };
   const char* name = nullptr;
   Kind kind = kFinite;
@@ -69,7 +70,7 @@ struct Info {
   const char* output_of = nullptr;
   // It has the ops behind gradops.inplace too.
   bool in_place = false;
-  // Complex operands give a real result.
+  // A complex operand gives a real result. It then goes to the op of ops/pointwise/complex.cpp instead.
   bool real_result = false;
   // If not, halves pass through the float32 kernels: for a formula that is long, or that needs all of its digits.
   bool has_half_kernels = true;

@@ -79,6 +79,13 @@ struct Atan2 {
   }
 };
 
+// The phase of a real number, which is a step.
+struct Angle {
+  static constexpr Info info{.name = "angle", .operands = {"z"}, .selects = true, .complex = true, .real_result = true};
+  GRADOPS_FORMULA V value(V z) { return select(z < 0, math::kPi, select(z == z, 0, z)); }
+  GRADOPS_FORMULA V slope(V) { return 0; }
+};
+
 struct BesselRatio {
   static constexpr Info info{
       .name = "_bessel_ratio", .parameters = {{"n", Parameter::kOrder}}, .has_half_kernels = false};
@@ -107,6 +114,6 @@ struct Sinc {
   }
 };
 
-using trigonometric = Family<Sin, Cos, Tan, Asin, Acos, Atan, Atan2, BesselRatio, Sinc>;
+using trigonometric = Family<Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Angle, BesselRatio, Sinc>;
 
 }  // namespace gradops::rules

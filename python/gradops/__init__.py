@@ -44,6 +44,7 @@ from gradops._ops.arithmetic import (
     sub,
 )
 from gradops._ops.backward import add_backwards as _add_backwards
+from gradops._ops.bessel import bessel_j0, bessel_j1, i0, i0e, i1, i1e, log_iv
 from gradops._ops.log_space import lbeta, log1mexp, log_cosh, log_ndtr, logit, xlogy
 from gradops._ops.losses import binary_cross_entropy_with_logits, cross_entropy
 from gradops._ops.powers import (
@@ -64,6 +65,7 @@ from gradops._ops.powers import (
     sqrt_with_gradeps,
     square,
 )
+from gradops._ops.quantiles import betainc, betaincinv, gammaincinv, ndtri
 from gradops._ops.reductions import (
     angle_between,
     cdist,
@@ -95,6 +97,7 @@ from gradops._ops.trigonometric import (
     acos_with_gradeps,
     acosh,
     acosh_with_gradeps,
+    angle,
     asin,
     asin_with_gradeps,
     asinh,
@@ -136,6 +139,7 @@ __all__ = [
     "acosh",
     "acosh_with_gradeps",
     "add",
+    "angle",
     "angle_between",
     "arccos",
     "arccosh",
@@ -150,6 +154,10 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bessel_j0",
+    "bessel_j1",
+    "betainc",
+    "betaincinv",
     "binary_cross_entropy_with_logits",
     "bitwise_left_shift",
     "bitwise_right_shift",
@@ -176,10 +184,15 @@ __all__ = [
     "gamma_implicit_grad",
     "gammainc",
     "gammaincc",
+    "gammaincinv",
     "gammaln",
     "gelu",
     "gelu_erf",
     "hypot",
+    "i0",
+    "i0e",
+    "i1",
+    "i1e",
     "lbeta",
     "ldexp",
     "leaky_relu",
@@ -190,6 +203,7 @@ __all__ = [
     "log2",
     "log10",
     "log_cosh",
+    "log_iv",
     "log_ndtr",
     "log_sigmoid",
     "log_softmax",
@@ -201,6 +215,7 @@ __all__ = [
     "mod",
     "mul",
     "ndtr",
+    "ndtri",
     "neg",
     "norm",
     "normalize",

@@ -1,8 +1,8 @@
 """The Gamma distribution and its relatives, with draws whose first and second derivatives are true.
 
-Each class extends its namesake in `torch.distributions`, and changes only how it draws. Draws come from
-`generator`, or else from torch's own. `log_rsample` gives the logarithm of a draw without forming the draw, so
-it never underflows: use it for shapes under about 0.1.
+Each class extends its namesake in `torch.distributions`, changes how it draws, and adds `cdf` and `icdf` where it has
+one variable. Draws come from `generator`, or else from torch's own. `log_rsample` gives the logarithm of a draw without
+forming the draw, so it never underflows: use it for shapes under about 0.1.
 """
 
 from collections.abc import Sequence as _Sequence
@@ -14,10 +14,18 @@ from torch import distributions as _stock
 from gradops._ops import activations as _activations
 from gradops._ops import arithmetic as _arithmetic
 from gradops._ops import powers as _powers
+from gradops._ops import quantiles as _quantiles
 from gradops._ops import sampling as _sampling
+from gradops._ops import special as _special
+from gradops._ops.calls import Operand as _Operand
 from gradops._ops.sampling import Source as _Source
 
 __all__ = ["Beta", "Chi2", "Dirichlet", "Gamma", "StudentT"]
+
+
+def _check(distribution: _stock.Distribution, value: _Tensor) -> None:
+    if distribution._validate_args:
+        distribution._validate_sample(value)
 
 
 class Gamma(_stock.Gamma):
@@ -37,9 +45,18 @@ class Gamma(_stock.Gamma):
         )
         return (standard - _powers.log(self.rate.to(standard.dtype))).to(self.concentration.dtype)
 
+    def cdf(self, value: _Tensor) -> _Tensor:
+        """The probability of a draw under `value`, differentiable in it and in both parameters."""
+        _check(self, value)
+        return _special.gammainc(self.concentration, _arithmetic.mul(self.rate, value))
+
+    def icdf(self, value: _Operand) -> _Tensor:
+        """The quantile of the probability `value`, differentiable in it and in both parameters."""
+        return _arithmetic.div(_quantiles.gammaincinv(self.concentration, value), self.rate)
+
 
 class Chi2(_stock.Chi2, Gamma):
-    """`Gamma(df / 2, 1 / 2)`, with its `rsample` and `log_rsample`."""
+    """`Gamma(df / 2, 1 / 2)`, with its `rsample`, `log_rsample`, `cdf` and `icdf`."""
 
 
 class Dirichlet(_stock.Dirichlet):
@@ -94,6 +111,15 @@ class Beta(_stock.Beta):
         first, second = _sampling.log_standard_gamma(_shapes_of(self), shape, generator).unbind(-1)
         return _activations.log_sigmoid(first - second).to(pair.dtype)
 
+    def cdf(self, value: _Tensor) -> _Tensor:
+        """The probability of a draw under `value`, differentiable in it and in both shapes."""
+        _check(self, value)
+        return _quantiles.betainc(self.concentration1, self.concentration0, value)
+
+    def icdf(self, value: _Operand) -> _Tensor:
+        """The quantile of the probability `value`, differentiable in it and in both shapes."""
+        return _quantiles.betaincinv(self.concentration1, self.concentration0, value)
+
 
 class StudentT(_stock.StudentT):
     """A normal draw over the root of a Gamma draw, which is taken in log space."""
@@ -107,3 +133,13 @@ class StudentT(_stock.StudentT):
         draw = self.loc + _arithmetic.mul(self.scale, _arithmetic.mul(normal, spread))
         largest = _torch.finfo(self.df.dtype).max
         return _activations.clip(draw, -largest, largest).to(self.df.dtype)
+
+    def cdf(self, value: _Tensor) -> _Tensor:
+        """The probability of a draw under `value`, differentiable in it and in all three parameters."""
+        _check(self, value)
+        standard = _arithmetic.div(_arithmetic.sub(value, self.loc), self.scale)
+        return _quantiles.student_t_cdf(self.df, standard)
+
+    def icdf(self, value: _Operand) -> _Tensor:
+        """The quantile of the probability `value`, differentiable in it and in all three parameters."""
+        return self.loc + _arithmetic.mul(self.scale, _quantiles.student_t_icdf(self.df, value))

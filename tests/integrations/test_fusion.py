@@ -43,7 +43,7 @@ def values_and_products(grad, operands, ops):
 
 
 def hard_operands(op, dtype, count, device):
-    edges = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=torch.float64)] * 2)[:, : len(op.domains)]
+    edges = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=torch.float64)] * 2)[:, [0, 1, 0][: len(op.domains)]]
     points = torch.tensor(hard_points(op, dtype, count - len(edges), order=1, seed=0), dtype=torch.float64)
     return [x.contiguous() for x in torch.cat([edges, points]).to(device, dtype).T]
 

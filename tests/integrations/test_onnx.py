@@ -14,7 +14,8 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 WITHOUT_FORM = {"erfinv", "gamma", "lgamma", "digamma", "trigamma", "polygamma", "lbeta"}
-WITHOUT_FORM |= {"gammainc", "gammaincc", "gamma_implicit_grad"}
+WITHOUT_FORM |= {"gammainc", "gammaincc", "gamma_implicit_grad", "ndtri", "gammaincinv", "betainc", "betaincinv"}
+WITHOUT_FORM |= {"i0", "i1", "i0e", "i1e", "bessel_j0", "bessel_j1", "log_iv"}
 
 
 class Model(torch.nn.Module):

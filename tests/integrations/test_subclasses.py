@@ -67,5 +67,7 @@ def test_meta_tensors(op):
 
 
 def test_fx_tracing(op):
-    traced = torch.fx.symbolic_trace((lambda x: op(x)) if len(op.domains) == 1 else (lambda x, y: op(x, y)))
+    traced = torch.fx.symbolic_trace(
+        [lambda x: op(x), lambda x, y: op(x, y), lambda x, y, z: op(x, y, z)][len(op.domains) - 1]
+    )
     assert_same(traced(*op.operands()), op(*op.operands()))

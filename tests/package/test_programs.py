@@ -128,3 +128,7 @@ def test_forward_and_backward_allocate_only_their_results():
 
 def test_training_step_benchmark_runs():
     assert "| a gradient penalty |" in output_of("benchmarks/training_steps.py", "--eager", "--seconds", "0")
+
+
+def test_special_benchmark_runs():
+    assert output_of("benchmarks/special_speed.py", "--size", "64", "--seconds", "0").count("Geometric mean") == 2

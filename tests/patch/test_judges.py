@@ -24,6 +24,7 @@ ROUTED = """
     __radd__ __rsub__ __rmul__ __rdiv__ __rmod__ __rpow__
     relu leaky_relu prelu smooth_l1_loss logsigmoid softplus softsign mish gelu silu
     logit sinc erfc special.erfcx special.ndtr special.log_ndtr xlogy
+    i0 special.i1 special.i0e special.i1e special.ndtri special.bessel_j0 special.bessel_j1 angle
     diag tril triu trace cross linalg.cross linalg.inv linalg.inv_ex linalg.solve linalg.solve_ex cholesky
     linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet
     linalg.eigh linalg.eigvalsh linalg.svd linalg.svdvals svd bmm

@@ -16,7 +16,7 @@ REAL, POSITIVE, UNIT = (-inf, inf), (0, inf), (-1, 1)
 @dataclass(frozen=True)
 class Op:
     name: str
-    formula: str  # in SymPy's language, of x and perhaps y; SymPy takes the derivatives
+    formula: str  # in SymPy's language, of x and perhaps y and z; SymPy takes the derivatives
     domains: tuple = (REAL,)  # an open interval for each operand
     ulps: int = 4  # the budget of the value and the slopes in float32 and float64
     parameters: tuple = ()
@@ -38,7 +38,8 @@ class Op:
             raise unittest.SkipTest(f"{self} has derivatives up to order {self.highest_order}")
 
     def arguments(self, operands):
-        return (*self.parameters, *operands) if self.name == "polygamma" else (*operands, *self.parameters)
+        comes_first = self.name in ("polygamma", "log_iv")
+        return (*self.parameters, *operands) if comes_first else (*operands, *self.parameters)
 
     def __call__(self, *operands):
         return getattr(gradops, self.name)(*self.arguments(operands))
@@ -69,6 +70,27 @@ def special(name, formula, domain=(-20, inf), **options):
 def incomplete(name, formula, **options):
     """torch has no slope in the shape. test_gamma.py adds the points where x is a quantile of a large shape."""
     return binary(name, formula, ((1e-8, 1e3), (0, 1e30)), stock=False, digits=40, **options)
+
+
+def mirrored(formula, sign):
+    """An even or an odd function, from its formula for a positive t."""
+    return f"Piecewise(({formula.replace('t', 'x')}, x > 0), ({sign} * {formula.replace('t', '(-x)')}, True))"
+
+
+def wave(name, formula):
+    """torch has no slope. Further out the sweeps cannot tell how near a root is, and test_bessel.py takes over."""
+    return special(name, formula, (-1e14, 1e14), stock=False)
+
+
+def log_iv(v, **options):
+    formula = f"log(besseli({v}, x))"
+    return special("log_iv", formula, POSITIVE, ulps=16, digits=700, parameters=(v,), stock=False, **options)
+
+
+def of_distribution(name, formula, shapes, highest_order):
+    """test_quantiles.py adds larger shapes, and the points where x is a quantile of them."""
+    domains = ((1e-8, 1e3),) * shapes + ((0, 1),)
+    return Op(name, formula, domains, ulps=64, stock=False, digits=40, highest_order=highest_order)
 
 
 def stock_smooth_l1(x, sigma):
@@ -138,6 +160,7 @@ OPS = [
     Op("acos", "acos(x)", (UNIT,)),
     Op("atan", "atan(x)"),
     binary("atan2", "atan2(x, y)"),
+    Op("angle", "Piecewise((pi, x < 0), (0, True))"),
     Op("sinh", "sinh(x)"),
     Op("cosh", "cosh(x)"),
     Op("tanh", "tanh(x)"),
@@ -202,6 +225,18 @@ OPS = [
     incomplete("gammainc", "lower_tail(x, y)", ulps=64, highest_order=2),
     incomplete("gammaincc", "upper_tail(x, y)", ulps=64, highest_order=2),
     incomplete("gamma_implicit_grad", "quantile_slope(x, y)", ulps=128, highest_order=1),
+    Op("i0", mirrored("besseli(0, t)", 1), ulps=16, digits=50),
+    Op("i1", mirrored("besseli(1, t)", -1), ulps=16, digits=50, stock=torch.special.i1),
+    Op("i0e", mirrored("exp(-t) * besseli(0, t)", 1), ulps=16, stock=torch.special.i0e),
+    Op("i1e", mirrored("exp(-t) * besseli(1, t)", -1), ulps=16, has_roots=True, stock=torch.special.i1e),
+    wave("bessel_j0", "besselj(0, x)"),
+    wave("bessel_j1", "besselj(1, x)"),
+    log_iv(2.5, highest_order=2),
+    log_iv(63.0, highest_order=2, variant="large"),
+    Op("ndtri", "ndtri(x)", ((0, 1),), ulps=16, digits=50, stock=with_halves(torch.special.ndtri)),
+    of_distribution("gammaincinv", "gamma_quantile(x, y)", shapes=1, highest_order=2),
+    of_distribution("betainc", "beta_tail(x, y, z)", shapes=2, highest_order=1),
+    of_distribution("betaincinv", "beta_quantile(x, y, z)", shapes=2, highest_order=1),
 ]
 STOCK_OPS = [op for op in OPS if op.stock]
 BINARY_OPS = [op for op in OPS if len(op.domains) == 2]

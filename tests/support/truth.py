@@ -7,19 +7,28 @@ from functools import cache, partial
 
 import gamma_truth
 import mpmath as mp
+import quantile_truth
 import sympy
 import torch
 
-SYMBOLS = dict(zip("xy", sympy.symbols("x y", real=True), strict=True))
+SYMBOLS = dict(zip("xyz", sympy.symbols("x y z", real=True), strict=True))
+
+
+FUNCTIONS = gamma_truth.FUNCTIONS | quantile_truth.FUNCTIONS
 
 
 class Numerical(sympy.Function):
-    """A function of gamma_truth.py, with the orders of its derivatives in its two arguments."""
+    """The number of one of FUNCTIONS, its arguments, and the orders of its derivatives in them."""
 
     def fdiff(self, argindex):
-        orders = list(self.args[3:])
-        orders[argindex - 2] += 1
-        return Numerical(*self.args[:3], *orders)
+        arguments = list(self.args)
+        arguments[argindex - 1 + len(arguments) // 2] += 1
+        return Numerical(*arguments)
+
+
+class NormalQuantile(sympy.Function):
+    def fdiff(self, argindex):
+        return sympy.sqrt(2 * sympy.pi) * sympy.exp(self**2 / 2)
 
 
 class NormalCdf(sympy.Function):
@@ -29,20 +38,21 @@ class NormalCdf(sympy.Function):
         return sympy.exp(-(self.args[0] ** 2) / 2) / sympy.sqrt(2 * sympy.pi)
 
 
-NUMERICAL = {name: partial(lambda k, a, x: Numerical(k, a, x, 0, 0), k) for k, name in enumerate(gamma_truth.FUNCTIONS)}
+NUMERICAL = {name: partial(lambda k, *xs: Numerical(k, *xs, *[0] * len(xs)), k) for k, name in enumerate(FUNCTIONS)}
 
 
 @cache
 def exact_functions(op, order):
     """Order 1: the value and the slopes. Higher orders: every partial of that order."""
     variables = list(SYMBOLS.values())[: len(op.domains)]
-    value = sympy.sympify(op.formula, SYMBOLS | NUMERICAL | {"ndtr": NormalCdf})
+    value = sympy.sympify(op.formula, SYMBOLS | NUMERICAL | {"ndtr": NormalCdf, "ndtri": NormalQuantile})
     partials = [sympy.sympify(text, SYMBOLS) for text in op.slopes] or [value.diff(v) for v in variables]
     for step in range(2, order + 1):
         stated = step == 2 and op.curvature
         partials = [sympy.sympify(stated, SYMBOLS) if stated else p.diff(v) for p in partials for v in variables]
     modules = [
-        {"NormalCdf": mp.ncdf, "Numerical": lambda k, *rest: list(gamma_truth.FUNCTIONS.values())[k](*rest)},
+        {"NormalCdf": mp.ncdf, "NormalQuantile": quantile_truth.ndtri},
+        {"Numerical": lambda k, *rest: list(FUNCTIONS.values())[k](*rest)},
         "mpmath",
     ]
     return [sympy.lambdify(variables, f, modules) for f in ([value, *partials] if order == 1 else partials)]

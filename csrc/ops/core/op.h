@@ -40,7 +40,7 @@ struct Op {
   std::vector<Slot> operands, outputs;
   std::string options;  // as a schema spells them
   Autocast autocast = Autocast::kNone;
-  // The ATen op that takes complex operands. It gets the options that it has a name for.
+  // The op, usually of ATen, that takes complex operands. It gets the options that it has a name for.
   std::string for_complex;
   bool may_wait = false;  // for a GPU, so that a compiler must leave it out of its CUDA graphs
   bool promotes = true;   // else the operands must have one float type

@@ -18,7 +18,7 @@ at::ScalarType output_type(const Op& op, Arguments arguments);
 // The dispatcher's kernel for an op that has an autocast policy.
 void autocast(const Op& op, c10::DispatchKeySet keys, Stack& stack);
 
-// If an operand is complex, runs the ATen op `for_complex` + `suffix` in this op's place and returns true.
+// If an operand is complex, runs the op `for_complex` + `suffix` in this op's place and returns true.
 bool run_if_complex(const Op& op, Stack& stack, const char* suffix = "");
 
 // The Python number that torch has wrapped in a tensor.

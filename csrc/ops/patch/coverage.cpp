@@ -25,8 +25,7 @@ bool is_float(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
 }
 
-bool is_covered(const Tensor& x) {
-  const at::ScalarType type = x.scalar_type();
+bool is_covered(const Tensor& x, at::ScalarType type) {
   // A number that Python has seen is a stand-in, for a symbolic one or for a size in a trace.
   if (x.unsafeGetTensorImpl()->is_wrapped_number() && python_object_of(x)) return false;
   return (is_float(type) || (at::isIntegralType(type, /*includeBool=*/true) && !c10::isBarebonesUnsignedType(type))) &&
@@ -35,7 +34,7 @@ bool is_covered(const Tensor& x) {
 
 }  // namespace
 
-Coverage coverage_of(Arguments arguments, bool may_be_sharded) {
+Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_complex) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kMayBeSubclass{Python, FuncTorchGradWrapper}, kSpecial{Negative, Functionalize};
   bool has_float = false, has_subclass = false, is_special = false;
@@ -43,8 +42,14 @@ Coverage coverage_of(Arguments arguments, bool may_be_sharded) {
     if (argument.isComplexDouble()) return Coverage::kNone;
     if (!argument.isTensor()) continue;
     const Tensor& x = argument.toTensor();
-    if (!x.defined() || !is_covered(x)) return Coverage::kNone;
-    has_float |= is_float(x.scalar_type()) && !is_wrapped_number(argument);
+    if (!x.defined()) return Coverage::kNone;
+    at::ScalarType type = x.scalar_type();
+    if (may_be_complex && (type == at::kComplexFloat || type == at::kComplexDouble)) {
+      type = c10::toRealValueType(type);
+      may_be_sharded = false;  // torch knows best how to shard their parts
+    }
+    if (!is_covered(x, type)) return Coverage::kNone;
+    has_float |= is_float(type) && !is_wrapped_number(argument);
     has_subclass |= x.key_set().has_any(kMayBeSubclass);
     is_special |= x.key_set().has_any(kSpecial);
   }

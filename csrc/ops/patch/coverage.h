@@ -12,8 +12,8 @@ inline bool is_wrapped_number(const IValue& x) {
 
 enum class Coverage { kNone, kSpecial, kOrdinary };
 
-// Real dense tensors, of which one is a float: integers alone have no gradient, and torch keeps their type. They are
+// Dense tensors, of which one is a float: integers alone have no gradient, and torch keeps their type. They are
 // special if a subclass, a transform or a mode has to see each op on them.
-Coverage coverage_of(Arguments arguments, bool may_be_sharded);
+Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_complex = false);
 
 }  // namespace gradops::ops::patch

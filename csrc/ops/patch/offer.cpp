@@ -20,10 +20,13 @@ bool is_in_plain_backward() {
   return torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled() && recomputations == 0;
 }
 
+bool takes_complex(const Route& route) { return route.changes == Changes::kComplexValues && !route.overwrites; }
+
 // Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
 // and so do the elementwise ops of subclasses. A compiler gets all of these, so that it computes a shared value once.
 bool wants_values(const Route& route, Arguments arguments) {
-  if (route.changes != Changes::kValues) return false;
+  if (route.changes != Changes::kValues && !(takes_complex(route) && arguments[0].toTensor().is_complex()))
+    return false;
   if (route.is_pointwise && std::ranges::any_of(arguments, is_subclass)) {
     return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
   }
@@ -36,7 +39,7 @@ GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
   const Settings& settings = settings_in_force();
   if (!settings.routes[route.op]) return {{}, true};
-  const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites);
+  const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites, takes_complex(route));
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, differentiated};
 
   const bool casts_on_cuda = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA);

@@ -101,7 +101,11 @@ Tensors power(const Request& r) {
   return !y || y == 0 || y == 1 || (has_same_values && !r.is_differentiated) ? Tensors() : as_given(r);
 }
 
-Tensors absolute(const Request& r) { return apply(r, "_abs_flat_at_nan", r.arguments.vec()); }
+Tensors absolute(const Request& r) {
+  return r.tensor(0).is_complex() ? as_given(r) : apply(r, "_abs_flat_at_nan", r.arguments.vec());
+}
+
+Tensors angle(const Request& r) { return r.tensor(0).is_complex() ? as_given(r) : Tensors(); }
 
 IValue copy_unless_number(const Request& r, size_t k) {
   const bool is_own =
@@ -201,7 +205,9 @@ void add_pointwise_routes(Table& table) {
     table.add({name, c10::str("arc", name + 1), true}, {name}, as_given);
   for (const char* name : {"log1p", "erf", "erfc", "erfinv", "sinc"})
     table.add({name, c10::str("special_", name), true}, {name}, as_given);
-  for (const char* name : {"erfcx", "log_ndtr"}) table.add(op(name), {c10::str("special_", name)}, as_given);
+  for (const char* name : {"erfcx", "log_ndtr", "i1", "i0e", "i1e"})
+    table.add(op(name), {c10::str("special_", name)}, as_given);
+  table.add(op("i0"), {"i0"}, as_given);
   table.add(op("gelu", "gelu_erf"), {"gelu"}, as_given);
   table.add(op("lgamma", "special_gammaln"), {"lgamma"}, as_given);
   table.add(op("digamma", "special_digamma special_psi"), {"digamma"}, as_given);
@@ -216,8 +222,10 @@ void add_pointwise_routes(Table& table) {
   table.add(op("logit", "special_logit"), {"logit"}, logit);
   table.add(op("log_sigmoid", "logsigmoid"), {"log_sigmoid_forward"}, log_sigmoid);
   table.add(op("softplus", "softrelu"), {"softplus"}, softplus);
-  table.add(op("softsign"), {}, nullptr);  // a Python function
-  table.add(op("ndtr"), {"special_ndtr"}, on_private_copy);
+  for (const char* name : {"softsign", "gammaincinv", "betainc", "betaincinv"})
+    table.add(op(name), {}, nullptr);  // in Python
+  for (const char* name : {"ndtr", "ndtri", "bessel_j0", "bessel_j1"})
+    table.add(op(name), {c10::str("special_", name)}, on_private_copy);
 
   for (const char* name : {"exp", "tan", "tanh", "rsqrt"}) table.add(op(name), {name}, from_output);
   table.add(op("expm1", "special_expm1"), {"expm1"}, from_output);
@@ -234,7 +242,8 @@ void add_pointwise_routes(Table& table) {
   table.add_more({"div.Tensor_mode", "div.Scalar_mode"}, divide, kGradients);
   table.add(op("mod", "remainder rmod"), {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, as_given,
             kGradients);
-  table.add(op("abs", "absolute"), {"abs"}, absolute, kGradients);
+  table.add(op("abs", "absolute"), {"abs"}, absolute, kComplexValues);
+  table.add(op("angle"), {"angle"}, angle, kComplexValues);
   table.add(op("copysign"), {"copysign.Tensor", "copysign.Scalar"}, copysign, kGradients);
   table.add(op("clip", "clamp clamp_min clamp_max"), {"clamp", "clamp_min", "clamp_max"}, clip, kGradients);
   table.add_more({"clamp.Tensor", "clamp_min.Tensor", "clamp_max.Tensor"}, clip_between_tensors, kGradients);

@@ -30,7 +30,8 @@ struct Request {
 using Adapter = Tensors (*)(const Request&);
 
 // What gradops changes. Where nothing is differentiated, only a call whose values change is routed.
-enum class Changes { kValues, kGradients };
+// The last is kGradients for a real operand, and kValues for a complex one, which no other route takes.
+enum class Changes { kValues, kGradients, kComplexValues };
 
 struct Route {
   size_t op;                        // among routed_ops()

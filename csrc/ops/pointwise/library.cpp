@@ -52,6 +52,7 @@ TORCH_LIBRARY(gradops, library) {
     define_form(library, rule, kNumberX);
   }
   define_spellings(library);
+  define_complex(library);
   define_fused_ops(library);
   define_summed_gradients(library);
 }

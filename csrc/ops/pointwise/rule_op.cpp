@@ -33,6 +33,7 @@ Op describe_pass(const Rule& rule, Pass pass, Form form) {
     op.operands.push_back({"grad"});
     op.is_linear_in_first = true;
   }
+  if (info.real_result) op.for_complex = "gradops::_complex_" + op.name;
   for (int k = 0; k < info.operand_count(); ++k) {
     op.operands.push_back({.name = info.operands[k], .is_python_number = is_number(form, k)});
     if (pass & pass_for(k)) op.outputs.push_back({"gradient"});

@@ -6,10 +6,15 @@
 namespace gradops::ops::pointwise {
 namespace {
 
-Stack polygamma(Stack given) { return {kernel_op("_polygamma").call({given[1], given[0]})[0]}; }
-
-Stack polygamma_backward(Stack given) {
-  return {kernel_op("_polygamma_backward").call({given[0], given[2], given[1]})[0]};
+// A unary rule whose parameter comes before its operand.
+void define_parameter_first(torch::Library& library, const std::string& name, const char* parameter) {
+  const std::string rest = c10::str(parameter, ", Tensor x) -> Tensor");
+  define_composite(library, name + "(" + rest,
+                   [&op = kernel_op("_" + name)](Stack given) -> Stack { return {op.call({given[1], given[0]})[0]}; });
+  define_composite(library, name + "_backward(Tensor grad, " + rest,
+                   [&op = kernel_op("_" + name + "_backward")](Stack given) -> Stack {
+                     return {op.call({given[0], given[2], given[1]})[0]};
+                   });
 }
 
 Stack clip(Stack given) {
@@ -49,8 +54,8 @@ std::pair<const Rule*, Stack> clip_between_tensors(const char* title, const IVal
 }
 
 void define_spellings(torch::Library& library) {
-  define_composite(library, "polygamma(int n, Tensor x) -> Tensor", polygamma);
-  define_composite(library, "polygamma_backward(Tensor grad, int n, Tensor x) -> Tensor", polygamma_backward);
+  define_parameter_first(library, "polygamma", "int n");
+  define_parameter_first(library, "log_iv", "float v");
   const char* operands = "Tensor x, Tensor? min=None, Tensor? max=None)";
   for (const char* name : {"clip", "clamp"}) {
     define_composite(library, c10::str(name, ".Tensor(", operands, " -> Tensor"), clip);

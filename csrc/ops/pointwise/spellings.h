@@ -16,5 +16,6 @@ std::pair<const Rule*, Stack> clip_between_tensors(const char* title, const IVal
 
 // The ops whose schemas do not follow from a rule.
 void define_spellings(torch::Library& library);
+void define_complex(torch::Library& library);
 
 }  // namespace gradops::ops::pointwise

@@ -12,7 +12,7 @@ def neg(x: Tensor) -> Tensor:
 
 
 def abs(x: Tensor) -> Tensor:
-    """`|x|`. Slope: the sign of `x`, which is 0 at 0 and NaN at NaN."""
+    """`|x|`. Slope: the sign of `x`, which is 0 at 0 and NaN at NaN. For a complex `x`, `hypot` of its parts."""
     return unary(ops.abs, x)
 
 

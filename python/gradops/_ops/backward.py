@@ -1,13 +1,13 @@
 """Makes the public `<op>_backward` of a forward function."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import binary_overload, clip_overload
+from gradops._ops.calls import Operand, as_tensors, binary_overload, clip_overload
 
 
 def add_backwards(namespace: dict[str, Any]) -> list[str]:
@@ -24,6 +24,7 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
     parameters = list(signature.parameters.values())
     defaults = {parameter.name: parameter.default for parameter in parameters}
     is_binary = hasattr(op, "Tensor_Scalar")
+    is_ternary = [parameter.annotation for parameter in parameters] == [Operand] * 3
 
     def backward(grad: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
@@ -31,6 +32,8 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
             raise TypeError(f"{module}.{name} takes grad, {', '.join(defaults)}")
         if name == "clip_backward":
             return _clip_backward(grad, *arguments)
+        if is_ternary:
+            return _of_tensors(op.default(grad, *as_tensors(*arguments)), arguments)
         if isinstance(grad, (tuple, list)) and hasattr(op, "each"):
             return op.each(*grad, *arguments)
         overload = op.default
@@ -56,5 +59,10 @@ def _clip_backward(grad: Tensor, x: Tensor, *bounds: object) -> Tensor | tuple[T
     gradients: Tensor | list[Tensor] = overload(grad, x, low, high)
     if isinstance(gradients, Tensor):
         return gradients
-    given = [argument for argument in (x, *bounds) if argument is not None]
-    return tuple(gradient for gradient, argument in zip(gradients, given, strict=True) if isinstance(argument, Tensor))
+    return _of_tensors(gradients, [argument for argument in (x, *bounds) if argument is not None])
+
+
+def _of_tensors(gradients: Sequence[Tensor], arguments: Sequence[object]) -> Tensor | tuple[Tensor, ...]:
+    """Without the gradients of the arguments that were given as numbers."""
+    kept = tuple(gradient for gradient, x in zip(gradients, arguments, strict=True) if isinstance(x, Tensor))
+    return kept[0] if len(kept) == 1 else kept

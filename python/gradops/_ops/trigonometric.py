@@ -44,6 +44,11 @@ def atan2(y: Operand, x: Operand) -> Tensor:
     return binary(ops.atan2, y, x)
 
 
+def angle(z: Tensor) -> Tensor:
+    """The phase of a complex tensor: `atan2(z.imag, z.real)`. For a real one, pi where it is negative and else 0."""
+    return unary(ops.angle, z)
+
+
 def sinh(x: Tensor) -> Tensor:
     """`(e^x - e^-x) / 2`. Slope: `cosh x`."""
     return unary(ops.sinh, x)

@@ -28,6 +28,16 @@ def _rsample(ours: Any, names: tuple[str, ...], stock: Any, self: Any, *args: An
     return (ours if takes_call else stock)(self, *args, **kwargs)
 
 
+def _missing_method(method: str, rules: dict[str, str], stock: Any, self: Any, value: Any) -> Any:
+    """Only a class that has no such method of its own gets here. `rules` has the op behind each of ours."""
+    for name, rule in rules.items():
+        if isinstance(self, getattr(torch.distributions, name)) and has_word(rule):
+            ours = getattr(distributions, name)
+            if all(is_plain_float(getattr(self, parameter)) for parameter in ours.arg_constraints):
+                return getattr(ours, method)(self, value)
+    return stock(self, value)
+
+
 def _takes(op: str, x: Any) -> bool:
     """A torch function mode sees the call first, and then makes it again."""
     return isinstance(x, Tensor) and has_word(op) and not has_torch_function([x]) and is_plain_float(x)
@@ -55,12 +65,22 @@ def _softsign(stock: Callable[..., Tensor], input: Tensor) -> Tensor:
 
 # The new code. It runs among the globals of torch's module, where these names are given their values.
 _gradops_rsample: Any = None
+_gradops_cdf: Any = None
+_gradops_icdf: Any = None
 _gradops_normalize: Any = None
 _gradops_softsign: Any = None
 
 
 def _rsample_code(*args: Any, **kwargs: Any) -> Any:
     return _gradops_rsample(*args, **kwargs)
+
+
+def _cdf_code(*args: Any, **kwargs: Any) -> Any:
+    return _gradops_cdf(*args, **kwargs)
+
+
+def _icdf_code(*args: Any, **kwargs: Any) -> Any:
+    return _gradops_icdf(*args, **kwargs)
 
 
 def _normalize_code(*args: Any, **kwargs: Any) -> Any:
@@ -88,6 +108,11 @@ def replace_all() -> None:
     for name in ["Gamma", "Beta", "Dirichlet", "StudentT"]:
         ours, rsample = getattr(distributions, name), inspect.unwrap(getattr(torch.distributions, name).rsample)
         _replace(rsample, _rsample_code, partial(_rsample, ours.rsample, tuple(ours.arg_constraints)))
+    for method, code, rules in [
+        ("cdf", _cdf_code, {"Beta": "betainc", "StudentT": "betainc"}),
+        ("icdf", _icdf_code, {"Gamma": "gammaincinv", "Beta": "betaincinv", "StudentT": "betaincinv"}),
+    ]:
+        _replace(getattr(torch.distributions.Distribution, method), code, partial(_missing_method, method, rules))
     for found, code, handler in [(F.normalize, _normalize_code, _normalize), (F.softsign, _softsign_code, _softsign)]:
         function = inspect.unwrap(found)
         if stock := _replace(function, code, handler):

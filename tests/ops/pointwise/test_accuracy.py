@@ -39,7 +39,7 @@ def test_higher_orders(op, order):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_halves_follow_float64_on_every_bit_pattern(target, op, dtype):
     info, every = torch.finfo(dtype), torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    operands = [every.to(target), every[torch.randperm(2**16)].to(target)][: len(op.domains)]
+    operands = [every.to(target), *(every[torch.randperm(2**16)].to(target) for _ in op.domains[1:])]
     wide = [x.double() for x in operands]
     for got, exact in zip(value_and_gradients(op, operands), value_and_gradients(op, wide), strict=True):
         assert_same(got.isnan(), exact.isnan())

@@ -36,7 +36,7 @@ def check_both_orders(function, operands, highest_order=2):
 def test_gradcheck(device, op):
     # eps is 2^-20, so even sqrt_with_gradeps is within the tolerance of finite differences.
     operands = [
-        op.operands(shape, device=device, grad=True)[k] for k, shape in enumerate([(2, 1), (3,)][: len(op.domains)])
+        op.operands(shape, device=device, grad=True)[k] for k, shape in enumerate([(2, 1), (3,), ()][: len(op.domains)])
     ]
     check_both_orders(op, operands, op.highest_order)
 
@@ -52,7 +52,7 @@ def test_gradcheck_of_backward(device, op):
 @pytest.mark.parametrize("number", [1.5, 2, 3, 0.5, -0.5, -1, -2])
 def test_gradcheck_beside_a_number(binary_op, number):
     x, y = binary_op.operands((2,), grad=True)
-    if number > binary_op.domains[1][0]:
+    if binary_op.domains[1][0] < number < binary_op.domains[1][1]:
         check_both_orders(lambda x: binary_op(x, number), [x], binary_op.highest_order)
     check_both_orders(lambda y: binary_op(abs(number), y), [y], binary_op.highest_order)
 

@@ -95,6 +95,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "cbrt": lambda x: _copysign(x.abs() ** (1 / 3), x),
     "rcbrt": lambda x: _copysign(x.abs() ** (-1 / 3), x),
     "hypot": _hypot,
+    "angle": lambda z: torch.where(z < 0, math.pi, torch.where(z.isnan(), z, 0)),
     "expm1": _expm1,
     "log1p": _log1p,
     "logaddexp": _logaddexp,

@@ -1,0 +1,55 @@
+// Finds where a log-concave distribution function equals p, by Householder's method on the logarithm of a tail.
+#pragma once
+
+#include "tail.h"
+
+namespace gradops::math {
+
+template <class V> struct Quantile {
+  Far<V> point;    // exp(u)
+  Far<V> stretch;  // du/dp
+};
+
+// A step is the last if the derivatives change by less than this over it. What it leaves is the fourth power, an ulp.
+template <class V> constexpr double kLastStep = by_type<V>(0x1p-6, 0x1p-13);
+// Most searches take two or three.
+constexpr int kMostQuantileSteps = 12;
+
+// `tail_at(point, wanted)` gives a Tail. The lanes that are not `searching` return anything.
+template <class V, class TailAt>
+GRADOPS_INLINE Quantile<V> search_quantile(V p, Far<V> point, typename V::Mask searching, TailAt tail_at) {
+  constexpr double kEnd = static_cast<int>(kFarExpLimit<V> * kLog2E);  // no derivative comes back from beyond
+  const Wide<V> q = exact_ordered_sum(V(1), -p);
+  const Wide<V> log_p = log_wide(split(p)), log_q = log_wide(split(q.high)) + Wide<V>{q.low / q.high, 0};
+  V rate = 1, target = 1;
+  GRADOPS_NO_UNROLL
+  for (int k = 0; k < kMostQuantileSteps && any(searching); ++k) {
+    const Tail<V> tail = tail_at(point, searching);
+    const Wide<V> miss = choose(tail.is_lower, log_p, log_q) + -(tail.exponent + log_wide(split(tail.factor)));
+    // The derivative of log(tail), and the first three of that derivative's logarithm.
+    const V slope = select(tail.is_lower, tail.rate, -tail.rate);
+    const V first = tail.tilt - slope, second = fma(-slope, first, tail.bend), both = fma(first, first, second);
+    const V third = fma(-slope, both, tail.twist);
+    const V newton = clamp((miss.high + miss.low) / slope, -kEnd, kEnd), change = first * newton;
+    const V bending = abs(newton) * max(abs(first), sqrt(abs(second)));
+    V step = newton * fma(change, 0.5, 1) / fma(both * newton, newton * (1.0 / 6), 1 + change);
+    // From afar, take the slope to be exponential in u. That is exact in the far upper tail of a Gamma distribution.
+    if (const auto far = bending > 0.5; any(far)) {
+      const V limited = max(V(-0.9), change);
+      step = select(far, newton * select(abs(limited) < V::epsilon, 1, log1p(limited) / limited), step);
+    }
+    Far<V> moved = point * far_exp(Wide<V>{step, 0});
+    moved = Scaled<V>{moved.fraction, moved.exponent};
+    moved.exponent = clamp(moved.exponent, -kEnd, kEnd);
+    const auto leaves = (abs(point.exponent) >= kEnd) & (point.exponent * step > 0);
+    // The rate at the root itself: for a large shape, it differs from that at the rounded root.
+    const V growth = step * fma(step, fma(step * (1.0 / 6), third, 0.5 * second), first);
+    rate = select(searching, tail.rate * select(leaves, 1, exp(growth)), rate);
+    target = select(searching, select(tail.is_lower, p, q.high), target);
+    point = Far<V>::choose(searching, moved, point);
+    searching = searching & ~leaves & (max(abs(newton), bending) > kLastStep<V>);
+  }
+  return {point, 1 / (Far(rate) * Far(target))};
+}
+
+}  // namespace gradops::math

@@ -1,0 +1,181 @@
+// The quantiles of the Gamma distribution, and the distribution functions and quantiles of the Beta and Student's t.
+#pragma once
+
+#include "../math/inverse_beta.h"
+#include "../math/inverse_gamma.h"
+#include "evaluate.h"
+#include "gamma_distribution.h"
+#include "log_space.h"
+
+namespace gradops::rules {
+
+template <class V> GRADOPS_INLINE typename V::Mask is_shape(V a) { return (a > 0) & math::is_finite(a); }
+template <class V> GRADOPS_INLINE typename V::Mask is_inside_unit(V p) { return (p > 0) & (p < 1); }
+
+// A function of valid shapes and a p from 0 to 1.
+template <class V> GRADOPS_INLINE V on_unit(typename V::Mask is_valid, V p, V inside, V at_zero, V at_one) {
+  return select(is_valid & (p >= 0) & (p <= 1), select(p == 0, at_zero, select(p == 1, at_one, inside)), math::kNan);
+}
+
+// The density at the end that belongs to the shape a. `at_one` is its value for a = 1.
+template <class V> GRADOPS_INLINE V edge_density(V a, V at_one) {
+  return select(a < 1, math::kInfinity, select(a == 1, at_one, 0));
+}
+
+struct Gammaincinv {
+  static constexpr Info info{.name = "gammaincinv", .operands = {"a", "p"}, .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V a, V p) {
+    return on_unit<V>(is_shape(a), p, math::gamma_quantile(a, p).point.value(), 0, math::kInfinity);
+  }
+  template <class V> GRADOPS_OUTLINE static Partials<Far<V>> far_partials(V a, V p) {
+    const auto [x, stretch] = math::gamma_quantile(a, p);
+    const math::GammaPoint<V> point{a, x.value(), {x.exponent, math::log(x.fraction)}};
+    const auto slopes = math::quantile_slopes(point.raised());
+    const Far<V> by_shape = Far<V>::choose(point.x < 1, Far(slopes.of_log_x) * x, Far(slopes.of_x));
+    return {by_shape * Far(point.growth()), x * stretch};
+  }
+  GRADOPS_FORMULA Partials<V> slope(V a, V p) {
+    const auto [by_shape, by_p] = far_partials(a, p);
+    return {on_unit<V>(is_shape(a), p, by_shape.value(), 0, math::kInfinity),
+            on_unit<V>(is_shape(a), p, by_p.value(), 1 / edge_density<V>(a, 1), math::kInfinity)};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V p) {
+    return only_where(is_shape(a) & is_inside_unit(p), partial<kOperand>(far_partials(a, p)));
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E a, E p) {
+    const E x = value_of<Gammaincinv>(a, p), by_p = slope_of<Gammaincinv, 1>(a, p);
+    return {GammaPath::curvature(a, x).xx, chain(by_p, slope_of<GammaImplicitGrad, 1>(a, x)),
+            chain(by_p, by_p - chain(a - 1, by_p / x))};
+  }
+};
+
+struct Betainc {
+  static constexpr Info info{.name = "betainc", .operands = {"a", "b", "x"}, .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V a, V b, V x) {
+    const auto is_valid = is_shape(a) & is_shape(b);
+    const auto tail = math::beta_tail<false>(a, b, math::BetaPoint(x), is_valid & is_inside_unit(x));
+    return on_unit<V>(is_valid, x, math::lower_tail(tail), 0, 1);
+  }
+  template <class V> GRADOPS_OUTLINE static ThreePartials<Far<V>> far_partials(V a, V b, V x) {
+    const math::BetaPoint point(x);
+    const auto [by_a, by_b, by_u] = math::beta_slopes(a, b, point, is_shape(a) & is_shape(b) & is_inside_unit(x));
+    return {by_a, by_b, by_u / point.x_times_y()};
+  }
+  GRADOPS_FORMULA ThreePartials<V> slope(V a, V b, V x) {
+    const auto is_valid = is_shape(a) & is_shape(b);
+    const auto [by_a, by_b, by_x] = far_partials(a, b, x);
+    return {on_unit<V>(is_valid, x, by_a.value(), 0, 0), on_unit<V>(is_valid, x, by_b.value(), 0, 0),
+            on_unit<V>(is_valid, x, by_x.value(), edge_density(a, b), edge_density(b, a))};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V b, V x) {
+    return only_where(is_shape(a) & is_shape(b) & is_inside_unit(x), partial<kOperand>(far_partials(a, b, x)));
+  }
+  // The partials of the density's logarithm.
+  GRADOPS_EXPRESSION ThreePartials<E> log_density_slopes(E a, E b, E x) {
+    return {value_of<Log>(x) - slope_of<Lbeta, 0>(a, b), value_of<Log1p>(-x) - slope_of<Lbeta, 1>(a, b),
+            chain(a - 1, 1 / x) - chain(b - 1, 1 / (1 - x))};
+  }
+  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E a, E b, E x) {
+    const E missing = E::unsupported("gradops.betainc has no second derivative in its shapes alone");
+    const E density = slope_of<Betainc, 2>(a, b, x);
+    const auto [by_a, by_b, by_x] = log_density_slopes(a, b, x);
+    return {missing, missing, chain(density, by_a), missing, chain(density, by_b), chain(density, by_x)};
+  }
+};
+
+struct Betaincinv {
+  static constexpr Info info{.name = "betaincinv", .operands = {"a", "b", "p"}, .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V a, V b, V p) {
+    const auto is_valid = is_shape(a) & is_shape(b);
+    const Far<V> odds = math::beta_quantile(a, b, p, is_valid & is_inside_unit(p)).point;
+    return on_unit<V>(is_valid, p, math::BetaPoint(odds).x(), 0, 1);
+  }
+  template <class V> GRADOPS_OUTLINE static ThreePartials<Far<V>> far_partials(V a, V b, V p) {
+    const auto inside = is_shape(a) & is_shape(b) & is_inside_unit(p);
+    const math::Quantile<V> found = math::beta_quantile(a, b, p, inside);
+    const auto [by_a, by_b, by_p] = math::beta_quantile_slopes(a, b, p, found, inside);
+    const Far<V> by_u = math::BetaPoint(found.point).x_times_y();
+    return {by_a * by_u, by_b * by_u, by_p * by_u};
+  }
+  GRADOPS_FORMULA ThreePartials<V> slope(V a, V b, V p) {
+    const auto is_valid = is_shape(a) & is_shape(b);
+    const auto [by_a, by_b, by_p] = far_partials(a, b, p);
+    return {on_unit<V>(is_valid, p, by_a.value(), 0, 0), on_unit<V>(is_valid, p, by_b.value(), 0, 0),
+            on_unit<V>(is_valid, p, by_p.value(), 1 / edge_density(a, b), 1 / edge_density(b, a))};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V a, V b, V p) {
+    return only_where(is_shape(a) & is_shape(b) & is_inside_unit(p), partial<kOperand>(far_partials(a, b, p)));
+  }
+  // They would come from the rounded x, which near 1 has none of the digits that they need.
+  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E, E, E) {
+    const E missing = E::unsupported("gradops.betaincinv has derivatives of the first order only");
+    return {missing, missing, missing, missing, missing, missing};
+  }
+};
+
+// Twice the tail beyond t is the Beta(df / 2, 1/2) distribution function at the odds df / t^2. Rounding that to an x
+// would lose a tail's digits, and the slope at t = 0. The partials in df cancel by df, so gradops.distributions calls
+// these in float64.
+struct StudentT {
+  GRADOPS_FORMULA Far<V> odds(V df, V t) { return Far(df) / Far(t) / Far(t); }
+  // Beyond 1 / epsilon^2 the distribution is normal.
+  GRADOPS_FORMULA V limited(V df) { return min(V(1 / V::epsilon / V::epsilon), df); }
+  GRADOPS_EXPRESSION E log_density_slope(E df, E t) { return -(1 + 1 / df) * t / (1 + t / df * t); }
+  GRADOPS_EXPRESSION E missing() {
+    return E::unsupported("gradops: the cdf and icdf of StudentT have derivatives of the first order only in df");
+  }
+};
+
+struct StudentTCdf : StudentT {
+  static constexpr Info info{.name = "_student_t_cdf", .operands = {"df", "t"}, .has_half_kernels = false};
+  GRADOPS_FORMULA V size_of(V t) { return math::clamp(abs(t), V::tiny, V::huge); }
+  GRADOPS_FORMULA V value(V df, V t) {
+    const auto is_valid = (df > 0) & (t == t);
+    const math::BetaPoint point(odds(limited(df), size_of(t)));
+    const V both = math::lower_tail(math::beta_tail<false, V>(0.5 * limited(df), 0.5, point, is_valid));
+    const V tail = select(math::is_finite(t), 0.5 * both, 0);
+    return select(is_valid, select(t < 0, tail, 1 - tail), math::kNan);
+  }
+  GRADOPS_FORMULA Partials<V> slope(V df, V t) {
+    const auto is_valid = (df > 0) & (t == t);
+    const math::BetaPoint point(odds(limited(df), size_of(t)));
+    const auto [by_a, by_b, by_u] = math::beta_slopes<V>(0.5 * limited(df), 0.5, point, is_valid);
+    const V by_df = -math::sign(t) * (0.25 * by_a + 0.5 * by_u / Far(limited(df))).value();
+    const V at_end = select(is_valid, 0, math::kNan), density = (by_u / Far(size_of(t))).value();
+    const auto inside = is_valid & math::is_finite(t);
+    return {select(inside & (df == limited(df)), by_df, at_end), select(inside, density, at_end)};
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E df, E t) {
+    return {missing<E>(), missing<E>(), chain(slope_of<StudentTCdf, 1>(df, t), log_density_slope(df, t))};
+  }
+};
+
+struct StudentTIcdf : StudentT {
+  static constexpr Info info{.name = "_student_t_icdf", .operands = {"df", "p"}, .has_half_kernels = false};
+  // The median has the slope of its neighbour.
+  GRADOPS_FORMULA V both_tails(V p) { return min(V(1 - V::epsilon / 2), 2 * min(p, 1 - p)); }
+  GRADOPS_FORMULA math::Quantile<V> search(V df, V p) {
+    return math::beta_quantile<V>(0.5 * limited(df), 0.5, both_tails(p), (df > 0) & is_inside_unit(p));
+  }
+  GRADOPS_FORMULA V value(V df, V p) {
+    const V size = sqrt(Far(limited(df)) / search(df, p).point).value();
+    return on_unit<V>(df > 0, p, math::sign(p - 0.5) * size, -math::kInfinity, math::kInfinity);
+  }
+  GRADOPS_FORMULA Partials<V> slope(V df, V p) {
+    const math::Quantile<V> found = search(df, p);
+    const auto [by_a, by_b, by_p] =
+        math::beta_quantile_slopes<V>(0.5 * limited(df), 0.5, both_tails(p), found, (df > 0) & is_inside_unit(p));
+    const Far<V> size = sqrt(Far(limited(df)) / found.point);
+    const V by_df = math::sign(p - 0.5) * (size * (0.5 / Far(limited(df)) + -0.25 * by_a)).value();
+    return {on_unit<V>(df > 0, p, select(df == limited(df), by_df, 0), 0, 0),
+            on_unit<V>(df > 0, p, (size * by_p).value(), math::kInfinity, math::kInfinity)};
+  }
+  GRADOPS_EXPRESSION Hessian<E> curvature(E df, E p) {
+    const E by_p = slope_of<StudentTIcdf, 1>(df, p);
+    return {missing<E>(), missing<E>(), -log_density_slope(df, value_of<StudentTIcdf>(df, p)) * by_p * by_p};
+  }
+};
+
+using quantiles = Family<Gammaincinv, Betainc, Betaincinv, StudentTCdf, StudentTIcdf>;
+
+}  // namespace gradops::rules
