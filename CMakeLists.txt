@@ -110,18 +110,8 @@ target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches one page fewer
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
-target_link_libraries(ops PUBLIC c10 torch_cpu)
-
-# at::parallel_for is inline, and runs on one thread without OpenMP. Link the runtime that torch has loaded.
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
-set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
-file(GLOB torch_openmp ${GRADOPS_TORCH_DIR}/lib/libgomp*.so* ${GRADOPS_TORCH_DIR}.libs/libgomp*.so*)
-if(torch_openmp AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_link_libraries(ops PUBLIC ${torch_openmp})
-else()
-  target_link_libraries(ops PUBLIC ${OpenMP_CXX_LIBRARIES})
-endif()
+target_link_libraries(ops PUBLIC c10 torch_cpu)  # and through them torch's OpenMP runtime
+set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)  # needs no runtime
 
 include(cmake/cuda.cmake)
 

@@ -1,8 +1,7 @@
 // Shares the work of a plan among torch's threads.
 #include "backends/cpu/run.h"
 
-#include <ATen/Parallel.h>
-
+#include "backends/cpu/parallel.h"
 #include "backends/cpu/row_lengths.h"
 #include "backends/cpu/summing.h"
 #include "kernels/matrices/plan.h"
@@ -21,12 +20,12 @@ template <class T> void run_in(const PointwisePlan& plan, const Target& target) 
   if constexpr (!std::is_integral_v<T>) {
     if (plan.summed_outputs) {
       Summing<T> summing(plan, tiling, target);
-      at::parallel_for(0, summing.tasks(), grain / summing.tiles_per_task(),
-                       [&](int64_t begin, int64_t end) { summing.run(begin, end); });
+      parallel_for(summing.tasks(), grain / summing.tiles_per_task(),
+                   [&](int64_t begin, int64_t end) { summing.run(begin, end); });
       return summing.finish();
     }
   }
-  at::parallel_for(0, tiling.count, grain, [&](int64_t begin, int64_t end) {
+  parallel_for(tiling.count, grain, [&](int64_t begin, int64_t end) {
     Worker<T> worker(plan, tiling, target);
     for (int64_t index = begin; index < end; ++index) worker.run(tiling.tile(index));
   });
@@ -36,7 +35,7 @@ void run_by_columns(const MatrixPlan& plan, const Target& target) {
   constexpr int64_t kColumns = 64 * kMostLanes;  // enough to outweigh that each part factors the matrix again
   const int64_t width = plan.width(), parts = (width + kColumns - 1) / kColumns;
   const int64_t grain = kGrain / (plan.size() * std::min(width, kColumns) + 1) + 1;
-  at::parallel_for(0, plan.count * parts, grain, [&](int64_t begin, int64_t end) {
+  parallel_for(plan.count * parts, grain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t matrix = task / parts, first = task % parts * kColumns, count = std::min(kColumns, width - first);
       const int64_t rest = count % kMostLanes;
@@ -63,16 +62,16 @@ void run(const MatrixPlan& plan) {
   // A lane for each matrix would leave lanes idle, or fetch each entry of a wide one by itself.
   if (plan.width() >= (plan.count < kMostLanes / 2 ? 2 : 6) * kMostLanes) return run_by_columns(plan, target);
   const int64_t entries = plan.size() * (plan.size() + plan.width() - 1) + 1;
-  at::parallel_for(0, plan.count, kGrain / entries + kGroup,
-                   [&](int64_t begin, int64_t end) { target.run_matrices(plan, begin, end); });
+  parallel_for(plan.count, kGrain / entries + kGroup,
+               [&](int64_t begin, int64_t end) { target.run_matrices(plan, begin, end); });
 }
 
 void run(const PairPlan& plan) {
   const Target& target = current_target();
   if (target.substitute) return target.substitute->run_pairs(plan);
   const int64_t groups = (plan.columns + kGroup - 1) / kGroup, grain = 4 * kGrain / (kGroup * plan.steps_of_task) + 1;
-  at::parallel_for(0, plan.batch * plan.rows * groups, grain,
-                   [&](int64_t begin, int64_t end) { target.run_pairs(plan, begin, end); });
+  parallel_for(plan.batch * plan.rows * groups, grain,
+               [&](int64_t begin, int64_t end) { target.run_pairs(plan, begin, end); });
 }
 
 void run(const RowPlan& plan) {
@@ -85,13 +84,13 @@ void run(const RowPlan& plan) {
   // With under four groups a thread, some threads would stand idle for long.
   if (!plan.scans && plan.length >= 4 * kSegment && groups < 4 * at::get_num_threads()) {
     schedule.share = [](int64_t count, void* context, void (*task)(void*, int64_t)) {
-      at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+      parallel_for(count, 1, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) task(context, i);
       });
     };
     return target.run_rows(plan, schedule, 0, plan.rows());
   }
-  at::parallel_for(0, groups, kGrain / (together * plan.length + 1) + 1, [&](int64_t begin, int64_t end) {
+  parallel_for(groups, kGrain / (together * plan.length + 1) + 1, [&](int64_t begin, int64_t end) {
     target.run_rows(plan, schedule, begin * together, std::min(end * together, plan.rows()));
   });
 }
