@@ -23,8 +23,10 @@ class Fiber {
   char* memory_;
   bool has_started_ = false;
   void *inside_[5], *outside_[5];  // for __builtin_setjmp
+#ifdef __SANITIZE_ADDRESS__
   const void* outer_stack_ = nullptr;
   size_t outer_stack_bytes_ = 0;
+#endif
 };
 
 }  // namespace gradops::backends::simulator

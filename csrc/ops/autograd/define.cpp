@@ -74,7 +74,7 @@ void define_kernels(torch::Library& library, KernelOp& op, std::vector<at::Tag> 
                                    [&op](DispatchKeySet keys, Stack& stack) { differentiate(op, keys, stack); }));
   for (const auto& [key, rule] :
        {std::pair{DispatchKey::FuncTorchBatched, &batch}, {DispatchKey::Batched, &batch_in_older_vmap}}) {
-    library.impl(name.c_str(), boxed(key, [&op, rule](DispatchKeySet, Stack& stack) { rule(op, stack); }));
+    library.impl(name.c_str(), boxed(key, [&op, rule = rule](DispatchKeySet, Stack& stack) { rule(op, stack); }));
   }
   implement_autocast(library, op);
 }

@@ -163,7 +163,7 @@ Tensors compute_gradients(const Call& call) {
                  : Tensor();
     if (!has_far) return of_near;
     const Tensor weights = own == 0 ? far : far.mT(), of_far = finite[own] * weights.sum(-1, /*keepdim=*/true);
-    x.dim() > 2 ? of_far.baddbmm_(weights, finite[other], 1, -1) : of_far.addmm_(weights, finite[other], 1, -1);
+    points[0].dim() > 2 ? of_far.baddbmm_(weights, finite[other], 1, -1) : of_far.addmm_(weights, finite[other], 1, -1);
     return has_near ? of_far.add_(of_near) : of_far;
   };
   return {batch.restored(gradient(0, 1).contiguous()), batch.restored(gradient(1, 0).contiguous())};

@@ -199,7 +199,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
                    .outputs = {result},
                    .options = kind == kPower ? "float p" : "",
                    .autocast = Autocast::kFloat32OnCpu},
-                  calling([kind](const Call& call) { return private_call(call, kind); }));
+                  calling([kind = kind](const Call& call) { return private_call(call, kind); }));
   }
 }
 

@@ -159,7 +159,7 @@ std::vector<std::string> start_routing(Interpreter given) {
   }
   for (const auto& [aten, op] : find_other_spellings()) {
     names.push_back(toString(aten.operator_name()));
-    add_for_tracers(library, aten, [aten, op](Stack& stack, auto pass_on) {
+    add_for_tracers(library, aten, [aten = aten, op = op](Stack& stack, auto pass_on) {
       const bool looks_inside =
           may_route() && settings_in_force().routes[op] && !awaits_autocast(aten) &&
           coverage_of(torch::jit::last(stack, aten.schema().arguments().size()), false) != Coverage::kNone;
