@@ -70,7 +70,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(flags_avx2 -mavx2 -mfma -mf16c)
   set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   # GCC would copy a struct of registers 16 bytes at a time, and the next whole load would wait for those stores.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
     list(APPEND flags_avx2 -mmove-max=256 -mstore-max=256)
     list(APPEND flags_avx512 -mmove-max=512 -mstore-max=512)
   endif()
@@ -87,6 +87,9 @@ foreach(target IN LISTS targets)
   add_library(kernels_${target} OBJECT ${cpu_sources})
   target_compile_definitions(kernels_${target} PRIVATE GRADOPS_TARGET_${target})
   target_compile_options(kernels_${target} PRIVATE ${flags_${target}})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+    target_compile_options(kernels_${target} PRIVATE -include backends/cpu/gcc11.h)
+  endif()
   list(APPEND kernel_libraries kernels_${target})
 endforeach()
 
@@ -110,18 +113,8 @@ target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches one page fewer
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
-target_link_libraries(ops PUBLIC c10 torch_cpu)
-
-# at::parallel_for is inline, and runs on one thread without OpenMP. Link the runtime that torch has loaded.
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
-set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
-file(GLOB torch_openmp ${GRADOPS_TORCH_DIR}/lib/libgomp*.so* ${GRADOPS_TORCH_DIR}.libs/libgomp*.so*)
-if(torch_openmp AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_link_libraries(ops PUBLIC ${torch_openmp})
-else()
-  target_link_libraries(ops PUBLIC ${OpenMP_CXX_LIBRARIES})
-endif()
+target_link_libraries(ops PUBLIC c10 torch_cpu)  # and through them torch's OpenMP runtime
+set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)  # needs no runtime
 
 include(cmake/cuda.cmake)
 
