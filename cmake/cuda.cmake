@@ -25,16 +25,25 @@ if(GRADOPS_CUDA_SIMULATOR)
 endif()
 
 if(GRADOPS_CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)
+    message(FATAL_ERROR "CMake ${CMAKE_VERSION} cannot ask nvcc for C++20. Run `pip install \"cmake>=3.25.2\"`.")
+  endif()
+  if(NOT "$ENV{CXX}" STREQUAL "")  # nvcc would take the default compiler, which may be too old. CUDAHOSTCXX still wins.
+    set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  endif()
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # GRADOPS_CUDA_ARCH_FLAGS names them
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)  # the one that torch has loaded
+  # NVIDIA's wheels have no libcudart.so, and keep their libraries in lib, where nvcc looks in lib64.
+  cmake_path(SET libraries NORMALIZE ${CMAKE_CUDA_COMPILER}/../../lib)
+  file(GLOB runtime ${libraries}/libcudart.so.*)
+  if(runtime AND NOT EXISTS ${libraries}/libcudart.so)
+    set(ENV{LIBRARY_PATH} ${libraries})  # for CMake's trial of the compiler
+    set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+    target_link_libraries(ops PUBLIC ${runtime})
+  endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)
-  string(REGEX MATCH "^[0-9]+" nvcc_major ${CMAKE_CUDA_COMPILER_VERSION})
-  if(NOT GRADOPS_TORCH_CUDA MATCHES "^${nvcc_major}\\.")
-    message(FATAL_ERROR "nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, but torch has CUDA ${GRADOPS_TORCH_CUDA}. "
-                        "Point CUDA_HOME at a matching toolkit, or set GRADOPS_CUDA=0.")
-  endif()
   family_sources(cuda_sources backends/cuda/pointwise/family.h cu)
   add_library(kernels_cuda OBJECT ${cuda_kernel_sources} ${cuda_sources})
   # --fmad=false is -ffp-contract=off: the formulas' own fma calls stay. Division and roots are IEEE by default.
