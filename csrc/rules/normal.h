@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../math/normal.h"
+#include "from_output.h"
 #include "gaussian.h"
 
 namespace gradops::rules {
@@ -70,6 +71,14 @@ struct Ndtri {
   }
 };
 
-using normal = Family<Erfc, ErfcxDerivative, Erfcx, Ndtr, LogNdtr, Ndtri>;
+struct NdtriFromOutput : FromOutput {
+  static constexpr Info info{.name = "_ndtri_from_output", .output_of = "ndtri", .has_half_kernels = false};
+  GRADOPS_FORMULA V slope(V y) {
+    return math::gaussian(min(V(math::kNormalLimit<V>), abs(y)), -0.5).times(1 / math::kInverseRootTwoPi);
+  }
+  GRADOPS_EXPRESSION E curvature(E y) { return y * slope_of<NdtriFromOutput>(y); }
+};
+
+using normal = Family<Erfc, ErfcxDerivative, Erfcx, Ndtr, LogNdtr, Ndtri, NdtriFromOutput>;
 
 }  // namespace gradops::rules

@@ -81,7 +81,7 @@ struct Atan2 {
 
 // The phase of a real number, which is a step.
 struct Angle {
-  static constexpr Info info{.name = "angle", .operands = {"z"}, .selects = true, .complex = true, .real_result = true};
+  static constexpr Info info{.name = "angle", .operands = {"z"}, .complex = true, .real_result = true};
   GRADOPS_FORMULA V value(V z) { return select(z < 0, math::kPi, select(z == z, 0, z)); }
   GRADOPS_FORMULA V slope(V) { return 0; }
 };

@@ -26,7 +26,7 @@ def test_opcheck(device, op):
     if len(operands) == 2:
         forms = {
             "default": [operands[0], operands[1][0].detach().requires_grad_()],
-            "Tensor_Scalar": [operands[0], 1.5],
+            "Tensor_Scalar": [operands[0], min(1.5, op.domains[1][1] / 2)],
             "Scalar_Tensor": [1.5, operands[1]],
         }
     for overload, inputs in forms.items():

@@ -73,7 +73,7 @@ def test_compiles(home, name):
 
 def test_a_value_outside_the_support_is_refused(home):
     with pytest.raises(ValueError, match="support"):
-        home.Beta(2.0, 2.0).cdf(torch.tensor(1.5))
+        home.Beta(2.0, 2.0, validate_args=True).cdf(torch.tensor(1.5))
 
 
 def test_torch_lacks_them_again_after_the_block_or_if_skipped():
@@ -93,7 +93,7 @@ def student_tail(df, t):
 
 @pytest.mark.parametrize(("df", "t"), [(0.1, -1e30), (1, -1e-9), (3, -0.5), (30, -20), (1e4, -6), (1e6, -0.1)])
 def test_student_in_float32(target, df, t):
-    df, t = torch.tensor([df, t], device=target)
+    df, t = torch.tensor([df, t], dtype=torch.float32, device=target)
     with mp.workdps(80):
         point = mp.mpf(df.item()), mp.mpf(t.item())
         tail, by_df, density = (

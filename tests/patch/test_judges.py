@@ -24,7 +24,7 @@ ROUTED = """
     __radd__ __rsub__ __rmul__ __rdiv__ __rmod__ __rpow__
     relu leaky_relu prelu smooth_l1_loss logsigmoid softplus softsign mish gelu silu
     logit sinc erfc special.erfcx special.ndtr special.log_ndtr xlogy
-    i0 special.i1 special.i0e special.i1e special.ndtri special.bessel_j0 special.bessel_j1 angle
+    i0 special.i1 special.i0e special.i1e special.ndtri angle
     diag tril triu trace cross linalg.cross linalg.inv linalg.inv_ex linalg.solve linalg.solve_ex cholesky
     linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet
     linalg.eigh linalg.eigvalsh linalg.svd linalg.svdvals svd bmm
@@ -34,6 +34,7 @@ ROUTED = """
 """
 # gradops has no rounding modes or other norms, builds diag of torch's ops, and leaves low thresholds to torch.
 NO_NODE_OF_OURS = ["div.floor_rounding", "div.trunc_rounding", "norm.nuc", "norm.inf", "diag", "nn.functional.softplus"]
+NO_NODE_OF_OURS += ["angle"]  # only that of a complex tensor is routed
 # torch's trigamma has only nine digits.
 TOLERANCE = {"rtol": 1e-8, "atol": 1e-9, "equal_nan": True}
 INFOS = [info for info in op_db if info.name.removeprefix("nn.functional.") in ROUTED.split()]

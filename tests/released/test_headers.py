@@ -29,6 +29,7 @@ def test_each_op_on_the_host(tmp_path):
 #include <cstdio>
 void show(double x) {{ std::printf("%a\\n", x); }}
 void show(gradops::rules::Partials<double> p) {{ show(p.x), show(p.y); }}
+void show(gradops::rules::ThreePartials<double> p) {{ show(p.x), show(p.y), show(p.z); }}
 int main() {{ {"".join(f"show({call(function, op)});" for op in OPS for function in ["value", "slope"])} }}
 """)
     subprocess.run(["c++", *INCLUDE, "-ffp-contract=off", "-Wall", "-Werror", "main.cpp"], cwd=tmp_path, check=True)

@@ -32,7 +32,7 @@ struct Station {
 // For the signatures of the cheapest ops. Boxing their arguments would slow them, even with no patch on.
 template <class Result, class... Parameters> torch::CppFunction unboxed_as(Station station) {
   const auto aten = station.route.aten.typed<Result(Parameters...)>();
-  const bool changes_values = station.route.changes == Changes::kValues;
+  const bool changes_values = station.route.changes != Changes::kGradients;
   return torch::CppFunction([station, aten, changes_values](DispatchKeySet keys, Parameters... arguments) -> Result {
     const auto is_differentiated = [](const auto& x) {
       if constexpr (std::is_same_v<decltype(x), const Tensor&>)
@@ -151,7 +151,7 @@ std::vector<std::string> start_routing(Interpreter given) {
     names.push_back(toString(route.aten.operator_name()));
     for (const DispatchKey key :
          {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutogradMeta, DispatchKey::BackendSelect}) {
-      if (key != DispatchKey::BackendSelect || route.changes == Changes::kValues)
+      if (key != DispatchKey::BackendSelect || route.changes != Changes::kGradients)
         library.impl(names.back().c_str(), eager_kernel(key, route));
     }
     add_for_tracers(library, route.aten,

@@ -105,7 +105,8 @@ Tensors absolute(const Request& r) {
   return r.tensor(0).is_complex() ? as_given(r) : apply(r, "_abs_flat_at_nan", r.arguments.vec());
 }
 
-Tensors angle(const Request& r) { return r.tensor(0).is_complex() ? as_given(r) : Tensors(); }
+// torch's is contiguous.
+Tensors angle(const Request& r) { return r.tensor(0).is_complex() ? Tensors{as_given(r)[0].contiguous()} : Tensors(); }
 
 IValue copy_unless_number(const Request& r, size_t k) {
   const bool is_own =
@@ -224,11 +225,12 @@ void add_pointwise_routes(Table& table) {
   table.add(op("softplus", "softrelu"), {"softplus"}, softplus);
   for (const char* name : {"softsign", "gammaincinv", "betainc", "betaincinv"})
     table.add(op(name), {}, nullptr);  // in Python
-  for (const char* name : {"ndtr", "ndtri", "bessel_j0", "bessel_j1"})
+  for (const char* name : {"ndtr", "bessel_j0", "bessel_j1"})
     table.add(op(name), {c10::str("special_", name)}, on_private_copy);
 
   for (const char* name : {"exp", "tan", "tanh", "rsqrt"}) table.add(op(name), {name}, from_output);
   table.add(op("expm1", "special_expm1"), {"expm1"}, from_output);
+  table.add(op("ndtri"), {"special_ndtri"}, from_output);
   table.add(op("sigmoid", "special_expit"), {"sigmoid"}, from_output);
   for (const char* name : {"sqrt", "reciprocal"}) table.add(op(name), {name}, from_output, kGradients);
 

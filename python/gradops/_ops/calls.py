@@ -45,6 +45,8 @@ def clip_overload(op: Any, x: Tensor, low: Any, high: Any) -> tuple[Any, Any, An
 
 def as_tensors(*operands: Any) -> list[Any]:
     """For an op with no overloads for numbers. Each becomes a tensor that does not change the result's type."""
+    if all(isinstance(x, Tensor) for x in operands):
+        return list(operands)
     floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
     if any(x.dim() > 0 for x in floats):
         dtype = torch.float64

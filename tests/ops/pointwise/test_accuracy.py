@@ -40,6 +40,10 @@ def test_higher_orders(op, order):
 def test_halves_follow_float64_on_every_bit_pattern(target, op, dtype):
     info, every = torch.finfo(dtype), torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     operands = [every.to(target), *(every[torch.randperm(2**16)].to(target) for _ in op.domains[1:])]
+    if len(operands) == 3:  # docs/special.md limits the shapes of the Beta functions
+        operands[:2] = [
+            torch.where((x > 0) & (x < math.inf), x.float().clamp(1e-15, 1e14), x).to(dtype) for x in operands[:2]
+        ]
     wide = [x.double() for x in operands]
     for got, exact in zip(value_and_gradients(op, operands), value_and_gradients(op, wide), strict=True):
         assert_same(got.isnan(), exact.isnan())
@@ -67,7 +71,7 @@ def size_for_errors(function, operands):
 def test_float32_follows_float64_on_many_points(target, op):
     """mpmath vouches for the float64 kernels; they in turn reach the rare worst cases of float32."""
     count, info = 100_000, torch.finfo(torch.float32)
-    any_float = torch.randint(-(2**31), 2**31, (2, count), dtype=torch.int32).view(torch.float32)  # subnormals too
+    any_float = torch.randint(-(2**31), 2**31, (3, count), dtype=torch.int32).view(torch.float32)  # subnormals too
     operands = [torch.cat([x, y]) for x, y in zip(op.operands((count,), torch.float32), any_float, strict=False)]
     inside = torch.stack([(low < x) & (x < high) for x, (low, high) in zip(operands, op.domains, strict=True)]).all(0)
     operands = [x[inside].to(target) for x in operands]

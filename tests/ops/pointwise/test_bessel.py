@@ -26,6 +26,18 @@ def test_waves_keep_their_phase_to_the_end_of_the_range(target, dtype, order):
             assert all(ulps(y, want, point**-0.5, dtype) <= 8 for y, want in zip(got, exact, strict=True)), point
 
 
+@pytest.mark.parametrize("order", [0, 1])
+def test_the_patch_gives_the_waves_a_slope_and_all_digits(order):
+    """torch 2.13's have no derivative, and only seven digits in float64. Since it saves nothing, x may be overwritten."""
+    leaf = torch.linspace(-9, 9, 20, dtype=torch.float64, requires_grad=True)
+    x = leaf.clone()
+    with gradops.patch():
+        y = getattr(torch.special, f"bessel_j{order}")(x)
+    x.zero_()
+    for n, got in enumerate([y, *torch.autograd.grad(y.sum(), leaf)]):
+        assert got.tolist() == pytest.approx([float(mp.besselj(order, t, n)) for t in leaf.tolist()], abs=1e-15)
+
+
 @pytest.mark.parametrize(
     ("name", "at_zero", "at_infinity"),
     [

@@ -52,6 +52,7 @@ def test_every_mode(device, name):
 @each_name
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_views_and_strides_are_those_of_torch(name, is_patched):
+    """torch's angle is always contiguous. Outside the patch, ours keeps the memory format."""
     base = torch.randn(2, 3, 4, 6, dtype=torch.complex64)
     for z in [
         base.contiguous(memory_format=torch.channels_last),
@@ -63,7 +64,7 @@ def test_views_and_strides_are_those_of_torch(name, is_patched):
         expected, (scope, function) = getattr(torch, name)(z), scope_and_function(name, is_patched)
         with scope:
             got = function(z)
-        torch.testing.assert_close(got, expected, check_stride=z.numel() > 0)
+        torch.testing.assert_close(got, expected, check_stride=z.numel() > 0 and (is_patched or name == "abs"))
         assert not got._is_view()
 
 
@@ -86,7 +87,7 @@ def test_overwriting_the_operand_raises(name):
     z = torch.randn(3, dtype=torch.complex64, requires_grad=True).clone()
     y = getattr(gradops, name)(z)
     z.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"modified .*inplace"):
         y.sum().backward()
 
 

@@ -17,6 +17,8 @@ LIMITS = {
     "softsign": {inf: 1, -inf: -1},
     "mish": {-inf: -0.0},
     "silu": {-inf: -0.0},
+    "i0": {inf: inf, -inf: inf},
+    "i1": {inf: inf, -inf: -inf},
     "sinc": {inf: 0, -inf: 0},
     "gelu": {-inf: -0.0, inf: inf},
 }
@@ -38,7 +40,7 @@ def test_special_values_are_those_of_torch(target, stock_op, dtype):
         expected[operands[0] == x] = limit
     got = stock_op(*(x.to(target, dtype) for x in operands)).cpu()
     torch.testing.assert_close(got, expected, equal_nan=True)
-    if stock_op.name != "mod":
+    if stock_op.name not in ("mod", "i1", "i1e"):  # torch's i1 of -0 is +0
         assert_same(got.signbit()[expected == 0], expected.signbit()[expected == 0])
 
 

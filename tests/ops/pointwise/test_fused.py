@@ -28,7 +28,7 @@ def test_each_order_is_one_kernel(op):
     grad = torch.randn(7, dtype=torch.float64, requires_grad=True)
     inputs = [grad, *op.operands((7,), grad=True)]
     outputs = op.backward(*inputs)
-    for _ in range(2 if len(op.domains) == 1 else 1):
+    for _ in range(2 if len(op.domains) == 1 and op.highest_order > 2 else 1):
         directions = [torch.randn_like(y) for y in outputs]
         with Calls(7) as calls:
             outputs = torch.autograd.grad(outputs, inputs, directions, create_graph=True, allow_unused=True)
