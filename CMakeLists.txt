@@ -94,7 +94,10 @@ foreach(target IN LISTS targets)
 endforeach()
 
 if(NOT GRADOPS_TORCH_DIR)
-  return()  # the kernels need no torch, so they alone can be compiled for another machine
+  # The kernels need no torch, so they alone can be compiled for another machine, and checked under an emulator.
+  add_executable(serve_kernels tests/aarch64/serve_kernels.cpp)
+  target_link_libraries(serve_kernels PRIVATE kernels_portable -static)
+  return()
 endif()
 
 add_library(ops OBJECT csrc/backends/cpu/run.cpp csrc/backends/cpu/targets.cpp)

@@ -38,6 +38,9 @@
 #elif defined(GRADOPS_TARGET_avx2)
 #define GRADOPS_TARGET avx2
 #define GRADOPS_TARGET_HEADER "registers/avx2.h"
+#elif defined(GRADOPS_TARGET_portable) && defined(__aarch64__)
+#define GRADOPS_TARGET portable
+#define GRADOPS_TARGET_HEADER "registers/neon.h"
 #elif defined(GRADOPS_TARGET_portable)
 #define GRADOPS_TARGET portable
 #define GRADOPS_TARGET_HEADER "registers/portable.h"

@@ -20,6 +20,10 @@ GRADOPS_INLINE Halves to_float16(Floats x) {
 GRADOPS_INLINE Words extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 GRADOPS_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 GRADOPS_INLINE Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__)
+GRADOPS_INLINE Words extend(Halves x) { return vmovl_u16(x); }
+GRADOPS_INLINE Floats from_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+GRADOPS_INLINE Halves to_float16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 #else
 GRADOPS_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 

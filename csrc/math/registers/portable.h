@@ -1,4 +1,4 @@
-// 128-bit registers with no intrinsics: SSE2 on any x86-64 CPU, NEON on aarch64.
+// 128-bit registers with no intrinsics: SSE2 on any x86-64 CPU.
 #pragma once
 
 #include <math.h>
@@ -13,7 +13,7 @@ template <class T> struct Register : VectorRegister<T, 16> {
   using typename VectorRegister<T, 16>::Raw;
   using typename VectorRegister<T, 16>::Bits;
   using typename VectorRegister<T, 16>::Mask;
-#if !defined(__FP_FAST_FMA) && !defined(__aarch64__)
+#ifndef __FP_FAST_FMA
   static constexpr bool has_fast_fma = false;
 #endif
 
