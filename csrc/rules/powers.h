@@ -41,6 +41,7 @@ struct Pow {
                              .complex = true,
                              .autocast = Autocast::kFloat32OnCuda,
                              .in_place = true};
+  static constexpr bool has_long_slope = true;  // see backends/cpu/family.h
   GRADOPS_FORMULA V value(V x, V y) { return math::power<V>(x, {y, 0}).value; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto power = math::power<V>(x, {y, 0});

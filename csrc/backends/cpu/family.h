@@ -1,6 +1,8 @@
 // The inner loops. The build compiles them once for each family of rules and each instruction set.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cpu/halves.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
@@ -13,7 +15,7 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
   const Span span = shared;  // a local copy, which the stores cannot alias
   const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
   constexpr int parts = V::lanes > kRowUnit && !V::is_for_halves ? V::lanes / kRowUnit : 1;
-  constexpr int part_lanes = V::lanes / parts, part_registers = math::kRegistersPerNumber / parts;
+  constexpr int part_lanes = V::lanes / parts, part_registers = std::extent_v<decltype(V::r)> / parts;
   const char* from[inputs];
   int64_t steps[inputs], left_in_row = span.row_length;
 #pragma GCC unroll 4
@@ -60,11 +62,21 @@ template <class Rule> void integer_loop(const Span& span) {
   for (int64_t i = 0; i < span.count; ++i) out[i] = Rule::integer(x[i * span.advances[0]], y[i * span.advances[1]]);
 }
 
+// A short backward pass with a `far_slope` keeps its operands alive for that. With four registers a number, AVX2 would
+// spend a third of its time on spilling them.
+template <class Rule>
+constexpr bool kHasShortSlope =
+    rules::kIsAlgebraic<Rule> ||
+    (rules::kOperands<Rule> > 1 && Rule::info.has_half_kernels && !requires { Rule::has_long_slope; });
+
 struct Loops {
   using Kernel = cpu::Kernel;
   template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
     if constexpr (kPrecision == kernels::kInteger) {
       return integer_loop<Rule>;
+    } else if constexpr (kPass != rules::kForward && kPrecision != kernels::kHalf && kHasShortSlope<Rule>) {
+      using T = typename pointwise::NumberFor<kPrecision>::Element;
+      return float_loop<Rule, kPass, math::Number<T, std::min(math::kRegistersPerNumber, 2)>>;
     } else {
       return float_loop<Rule, kPass, pointwise::NumberFor<kPrecision>>;
     }
