@@ -17,6 +17,13 @@ torch::autograd::edge_list edges_to(Arguments operands) {
   return edges;
 }
 
+// As in torch's own accumulation of gradients. Memory that cannot be resized may be that of a NumPy array or a file.
+// A GPU's allocator makes fresh memory cheap.
+bool is_ours_alone(const Tensor& grad) {
+  return grad.defined() && grad.use_count() == 1 && grad.is_cpu() && grad.has_storage() && !grad.requires_grad() &&
+         grad.storage().use_count() == 1 && grad.storage().resizable();
+}
+
 }  // namespace
 
 OpNode::OpNode(const KernelOp& op, Arguments arguments)
@@ -72,17 +79,19 @@ Tensors OpNode::unpack() {
 }
 
 GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) {
-  return backward_(grads, unpack(), wanted(), [this](size_t k) {
+  const auto shape_of = [this](size_t k) {
     return next_edge(k).function->input_metadata(next_edge(k).input_nr).shape_as_dim_vector();
-  });
+  };
+  return backward_(grads, unpack(), wanted(), shape_of, is_ours_alone(grads[0]));
 }
 
 variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, int wanted,
-                                           decltype(Context::shape_of) shape_of) const {
+                                           decltype(Context::shape_of) shape_of, bool owns_grad) const {
   variable_list results(derivative->reads.size());
   if (wanted == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
   Context context{op, arguments, Tensors(op.outputs.size()), wanted};
   context.shape_of = shape_of;
+  if (owns_grad) context.spare = &grads[0];
   for (const Tensor& x : saved) check_storage(op, "a saved tensor", x);
   auto next = saved.begin();
   for (size_t slot = 0; slots >> slot; ++slot) {

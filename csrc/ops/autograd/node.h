@@ -34,7 +34,7 @@ class OpNode final : public torch::autograd::Node {
   // All but the tensors. Compiled autograd keeps a copy after the node is gone.
   struct Backward {
     variable_list operator()(const variable_list& grads, Tensors saved, int wanted,
-                             decltype(Context::shape_of) shape_of = {}) const;
+                             decltype(Context::shape_of) shape_of = {}, bool owns_grad = false) const;
 
     const KernelOp& op;
     const Derivative* derivative;

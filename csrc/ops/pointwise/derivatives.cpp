@@ -2,6 +2,7 @@
 
 #include "ops/pointwise/fused_op.h"
 #include "ops/pointwise/parameters.h"
+#include "ops/pointwise/reuse.h"
 #include "ops/pointwise/summed.h"
 
 namespace gradops::ops::pointwise {
@@ -78,8 +79,9 @@ GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& cont
   if (pass == 0) return results;
   const RuleOp& backward = *op.rule.ops[pass][op.form];
   Stack arguments = backward_arguments(grads[0], context);
-  Tensors computed =
-      sums ? run_summed_if_possible(backward, std::move(arguments), context) : backward.call(std::move(arguments));
+  const bool passes_grad_on = pass != context.wanted;
+  Tensors computed = sums ? run_summed_if_possible(backward, std::move(arguments), context)
+                          : call_reusing(backward, std::move(arguments), passes_grad_on ? nullptr : context.spare);
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
     if (pass & pass_for(k)) results[k] = std::move(computed[next++]);
   }
@@ -102,7 +104,7 @@ Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
 GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Context& context) {
   const Rule& rule = op_of(context).rule;
   const Rule& of_output = rule.info.output_of ? rule : *find_rule(rule.info.slope_from_output);
-  return of_output.ops[rules::kBackwardX][kTensors]->call({directions[0], context.outputs[0]});
+  return call_reusing(*of_output.ops[rules::kBackwardX][kTensors], {directions[0], context.outputs[0]}, context.spare);
 }
 
 Tensors gradients_of_backward(const Tensors& grads, const Context& context) {
@@ -114,7 +116,7 @@ Tensors gradients_of_backward(const Tensors& grads, const Context& context) {
     const bool is_stand_in = !(read >> (k - 1) & 1) && inputs[k].is(inputs[0]);
     if (is_stand_in && context.wants(0)) wanted &= ~(1 << k);  // it would only add zeros to the gradient of `grad`
   }
-  return formula_gradients(*formula, inputs, grads, wanted);
+  return formula_gradients(*formula, inputs, grads, wanted, context.spare);
 }
 
 }  // namespace

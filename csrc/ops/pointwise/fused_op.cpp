@@ -7,6 +7,7 @@
 #include "ops/core/types.h"
 #include "ops/pointwise/expression.h"
 #include "ops/pointwise/planning.h"
+#include "ops/pointwise/reuse.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -19,7 +20,7 @@ std::shared_ptr<const Formula> formula_in(Arguments arguments) {
 
 Tensors fused_gradients(const Tensors& grads, const Context& c) {
   return formula_gradients(*formula_in(c.arguments), Arguments(c.arguments).slice(0, c.op.operands.size()), grads,
-                           c.wanted);
+                           c.wanted, c.spare);
 }
 
 Tensors fused_tangents(const Tensors& tangents, const Context& c) {
@@ -88,7 +89,8 @@ Tensors run_step_by_step(const Formula& formula, const Stack& inputs) {
 }
 
 // `type` is that of the call that is differentiated.
-Tensors run_derived(const Formula::Derived& derived, const Tensors& directions, Arguments inputs, at::ScalarType type) {
+Tensors run_derived(const Formula::Derived& derived, const Tensors& directions, Arguments inputs, at::ScalarType type,
+                    const Tensor* spare = nullptr) {
   Stack arguments;
   arguments.reserve(derived.sources.size() + 1);
   for (const size_t source : derived.sources) {
@@ -101,7 +103,10 @@ Tensors run_derived(const Formula::Derived& derived, const Tensors& directions, 
   const KernelOp* op = formula.program ? fused_ops[formula.inputs.size()][formula.outputs.size()] : nullptr;
   if (!op) return run_step_by_step(formula, arguments);
   arguments.push_back(formula.text);
-  return op->call(std::move(arguments));
+  // Only the last step, which gives an output, may overwrite an input.
+  const Program& program = *formula.program;
+  return call_reusing(*op, std::move(arguments), spare,
+                      program.steps[program.step_count - 1].output - Program::kFirstOutput);
 }
 
 int bits_of_defined(const Tensors& tensors) {
@@ -129,7 +134,8 @@ void define_fused_ops(torch::Library& library) {
   }
 }
 
-Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensors& grads, int wanted) {
+Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensors& grads, int wanted,
+                          const Tensor* spare) {
   const int given = bits_of_defined(grads);
   Tensors directions = grads, results(inputs.size());
   Tensor& first = directions[std::countr_zero<unsigned>(given)];
@@ -138,7 +144,7 @@ Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensor
   for (size_t k = 0; k < inputs.size() && first.element_size() == 2; ++k) {
     if (wanted >> k & 1 && !equal(inputs[k].toTensor().sym_numel(), first.sym_numel())) first = first.to(at::kFloat);
   }
-  Tensors computed = run_derived(formula.gradients(given, wanted), directions, inputs, type);
+  Tensors computed = run_derived(formula.gradients(given, wanted), directions, inputs, type, spare);
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
     if (wanted >> k & 1) results[k] = std::move(computed[next++]);
   }

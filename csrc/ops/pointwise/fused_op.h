@@ -10,7 +10,8 @@ namespace gradops::ops::pointwise {
 void define_fused_ops(torch::Library& library);
 
 // The derivatives of a call that computes `formula` of `inputs`. An input may be a Python number.
-Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensors& grads, int wanted);
+Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensors& grads, int wanted,
+                          const Tensor* spare);
 Tensors formula_tangents(const Formula& formula, Arguments inputs, const Tensors& tangents, const Tensors& outputs);
 
 }  // namespace gradops::ops::pointwise

@@ -3,10 +3,10 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
 #include "ops/pointwise/parameters.h"
 #include "ops/pointwise/planning.h"
+#include "ops/pointwise/reuse.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -85,15 +85,9 @@ void define_summed_gradients(torch::Library& library) {
 }
 
 bool can_sum(const RuleOp& backward, Arguments arguments) {
-  using enum c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers{Python, Functionalize, FuncTorchBatched, FuncTorchGradWrapper, Batched};
-  const auto is_plain = [&](const IValue& argument) {
-    if (!argument.isTensor()) return argument.isDouble() || argument.isInt();
-    const Tensor& x = argument.toTensor();
-    return x.defined() && is_dense(x) && !x.key_set().has_any(kWrappers) && !x.is_complex() && x.numel() > 0 &&
-           can_fuse({x});
-  };
-  if (backward.form != kTensors || !std::ranges::all_of(arguments, is_plain)) return false;
+  const auto is_tensor_or_number = [](const IValue& x) { return x.isTensor() || x.isDouble() || x.isInt(); };
+  if (backward.form != kTensors || !std::ranges::all_of(arguments, is_tensor_or_number) || !can_run_directly(arguments))
+    return false;
   const Arguments operands = arguments.slice(0, backward.operands.size());
   return std::ranges::all_of(operands, [](const IValue& x) { return x.toTensor().is_cpu(); }) || suits_gpu(operands);
 }
