@@ -44,6 +44,7 @@ nav:
       - accuracy.md
       - limits.md
       - api.md
+      - libraries.md
       - benchmarks.md
   - Development:
       - building.md

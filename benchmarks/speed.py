@@ -77,7 +77,7 @@ def plot(ratios: dict[str, float], picture: Path) -> None:
     figure, axis = plt.subplots(figsize=(12, 4), layout="constrained")
     axis.bar(names, [ratios[name] - 1 for name in names], bottom=1)
     axis.set(yscale="log", ylabel="speed-up over eager torch", xmargin=0.01, axisbelow=True)
-    axis.set_yticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
+    axis.set_yticks(ticks := [1, 2, 5, 10, 20, 50, 100], [f"{tick}x" for tick in ticks])
     axis.tick_params(axis="x", rotation=90)
     axis.grid(axis="y")
     figure.savefig(picture, dpi=80)

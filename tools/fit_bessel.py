@@ -3,7 +3,7 @@
 python tools/fit_bessel.py
 """
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import mpmath as mp
@@ -51,28 +51,26 @@ def oscillating(name: str, order: int, derivative: int) -> list[Fit]:
     def near(z: mp.mpf) -> mp.mpf:
         return (mp.besselj(order, mp.sqrt(z), derivative) / mp.sqrt(z) ** is_odd - at_zero) / z
 
+    def argument(z: mp.mpf) -> mp.mpf:
+        return WAVES_START / mp.sqrt((z + 1) / 2)
+
     @cache
     def wave(z: mp.mpf) -> mp.mpc:
-        a = WAVES_START / mp.sqrt((z + 1) / 2)
+        a = argument(z)
         hankel = mp.mpc(mp.besselj(order, a, derivative), mp.bessely(order, a, derivative))
         return hankel * mp.sqrt(a) * mp.expj(mp.pi * (2 * quarter_turns + 1) / 4 - a)
 
     def phase(z: mp.mpf) -> mp.mpf:
-        return mp.arg(wave(z)) * WAVES_START / mp.sqrt((z + 1) / 2)
+        return mp.arg(wave(z)) * argument(z)
 
     far = f"at x = {2 * WAVES_START**2} / a^2 - 1"
-    fits = [
-        (
-            "near",
-            f"({name}(a){' / a' * is_odd} - {float(at_zero):g}) / a^2 at x = a^2",
-            near,
-            (0, WAVES_START**2),
-            lambda z, y: z * (1 + z) / at_zero,
-        ),
-        ("height", f"sqrt(a) times the height {far}", lambda z: abs(wave(z)), (-1, 1), lambda z, y: 1 / y),
-        ("phase", f"a times the phase's lead {far}", phase, (-1, 1), lambda z, y: mp.sqrt((z + 1) / 2) / WAVES_START),
+    fit = partial(Fit, tolerance=1, shorter_for_halves=False)
+    series = f"({name}(a){' / a' * is_odd} - {float(at_zero):g}) / a^2 at x = a^2"
+    return [
+        fit(f"{name}_near", series, near, (0, WAVES_START**2), lambda z, y: z * (1 + z) / at_zero),
+        fit(f"{name}_height", f"sqrt(a) times the height {far}", lambda z: abs(wave(z)), (-1, 1)),
+        fit(f"{name}_phase", f"a times the phase's lead {far}", phase, (-1, 1), lambda z, y: 1 / argument(z)),
     ]
-    return [Fit(f"{name}_{part}", *rest, tolerance=1, shorter_for_halves=False) for part, *rest in fits]
 
 
 FITS = [
@@ -99,7 +97,7 @@ def debye_series(count: int) -> dict[str, tuple[str, list[Polynomial]]]:
     for k in range(1, count + 2):
         ys.append(-((1 - Q) * along_log_x(ys[-1], k - 2) + sum(ys[j] * ys[k - j] for j in range(1, k))) / 2)
     slopes = [y // (1 - Q) for y in ys[2:]]
-    values = [Polynomial([-c / (k + 2 * j) for j, c in enumerate(s.coef)]) for k, s in enumerate(slopes, 1)]
+    values = [Polynomial([-mp.mpf(c) / (k + 2 * j) for j, c in enumerate(s.coef)]) for k, s in enumerate(slopes, 1)]
     curvatures = [along_log_x(y, k) - s for k, (y, s) in enumerate(zip(ys[2:], slopes, strict=True), 1)]
     return {
         "debye_value": ("The rest of log I", values),

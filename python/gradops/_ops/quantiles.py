@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradops._extension import ops
@@ -51,5 +50,6 @@ def student_t_icdf(df: Tensor, p: Operand) -> Tensor:
 
 def _in_float64(op: Any, df: Tensor, x: Operand) -> Tensor:
     """The partial in `df` is a difference that cancels by a factor of `df`."""
+    # torch.result_type would break a compiled graph.
     dtype = (df.detach() * x).dtype if isinstance(x, Tensor) and x.dtype != df.dtype else df.dtype
     return binary(op, df.double(), x.double() if isinstance(x, Tensor) else x).to(dtype)

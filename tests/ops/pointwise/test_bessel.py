@@ -28,7 +28,7 @@ def test_waves_keep_their_phase_to_the_end_of_the_range(target, dtype, order):
 
 @pytest.mark.parametrize("order", [0, 1])
 def test_the_patch_gives_the_waves_a_slope_and_all_digits(order):
-    """torch 2.13's have no derivative, and only seven digits in float64. Since it saves nothing, x may be overwritten."""
+    """torch 2.13's have no slope, and only seven digits in float64. They save nothing, so x may be overwritten."""
     leaf = torch.linspace(-9, 9, 20, dtype=torch.float64, requires_grad=True)
     x = leaf.clone()
     with gradops.patch():
