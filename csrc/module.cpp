@@ -80,6 +80,7 @@ void add_rules(py::module_& module) {
       .def_readonly("output_of", &RuleDescription::output_of)
       .def_readonly("has_wide_parameter", &RuleDescription::has_wide_parameter)
       .def_readonly("is_light", &RuleDescription::is_light)
+      .def_readonly("stands_alone", &RuleDescription::stands_alone)
       .def_readonly("aliases", &RuleDescription::aliases)
       .def_readonly("parameters", &RuleDescription::parameters)
       .def_readonly("reads", &RuleDescription::reads)

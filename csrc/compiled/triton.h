@@ -22,7 +22,8 @@ template <class Family, int kIndex, int kPass, class T> __device__ T for_triton(
 
 // nvcc emits a function only if something refers to it.
 template <class Family, int kIndex, int kPass> __device__ void refer_to_pass(void* volatile* sink) {
-  if constexpr (rules::kHasPass<RuleAt<Family, kIndex>, rules::Pass{kPass}>) {
+  using Rule = RuleAt<Family, kIndex>;
+  if constexpr (rules::kHasPass<Rule, rules::Pass{kPass}> && !rules::kStandsAlone<Rule>) {
     *sink = reinterpret_cast<void*>(for_triton<Family, kIndex, kPass, float>);
     *sink = reinterpret_cast<void*>(for_triton<Family, kIndex, kPass, double>);
   }

@@ -57,7 +57,8 @@ template <class V> struct ScaledBessel {
     return any(far) ? select(far, fitted::name##_far(w - 0.125), y) : y; \
   }
   GRADOPS_FIT(i0e)
-  GRADOPS_FIT(i1e) GRADOPS_FIT(i0e_slope) GRADOPS_FIT(i1e_slope)
+  GRADOPS_FIT(i1e)
+  GRADOPS_FIT(i0e_slope) GRADOPS_FIT(i1e_slope)
 #undef GRADOPS_FIT
 
       GRADOPS_INLINE V i0e() const {
@@ -77,6 +78,13 @@ template <class V> struct ScaledBessel {
 // Beyond this, exp(|x|) / sqrt(2 pi |x|) has overflowed.
 template <class V> GRADOPS_INLINE V bessel_growth_argument(V x) { return min(V(kExpLimit<V>), abs(x)); }
 
+// Of I0 for sign = 1, and of J0 for -1, for an even n. Each is sign (k - 1) / k times the one before.
+GRADOPS_INLINE double bessel_derivative_at_zero(int n, double sign) {
+  double y = 1;
+  for (int k = 2; k <= n; k += 2) y *= sign * (k - 1) / k;
+  return y;
+}
+
 // The n-th derivative of I0 over exp(|x|) for sign = 1, and of J0 for sign = -1. For n >= 2.
 // x y(k + 2) = sign (x y(k) + k y(k - 1)) - (k + 1) y(k + 1) magnifies errors by k / x a step, and the power series
 // cancels by exp(x) for J0. They are equally good near x = n / e.
@@ -93,14 +101,13 @@ template <class V> GRADOPS_OUTLINE V bessel_derivative(V x, int n, double sign) 
       before = lower, lower = y, y = next;
     }
   }
-  if (any(near)) {  // at 0, each even derivative is sign (k - 1) / k times the one before
+  if (any(near)) {
     const int odd = n % 2;
     V series = 1;
     GRADOPS_NO_UNROLL
     for (int m = (V::is_single ? 16 : 26) + n / 2 * 2 + odd; m > odd; m -= 2)
       series = fma(series * (a * a), sign * (n + m - 1) / (double(n + m) * m * (m - 1)), 1);
-    double first = 1;
-    for (int k = 2; k <= n + odd; k += 2) first *= sign * (k - 1) / k;
+    const double first = bessel_derivative_at_zero(n + odd, sign);
     y = select(near, first * series * (odd ? a : 1) * (sign > 0 ? exp(-a) : 1), y);
   }
   return n % 2 ? flip_sign(y, x) : y;

@@ -31,7 +31,8 @@ struct J0Derivative : BesselDerivative<J0Derivative, -1> {
       .name = "_j0_derivative", .parameters = {{"n", Parameter::kOrder}}, .has_half_kernels = false};
 };
 
-// The n-th derivative of i0e or i1e. At their kink at 0, an odd function is 0.
+// The n-th derivative of i0e or i1e. At 0 the slope of |x| is taken to be 0, as by abs, which leaves that of I0 or I1.
+// So log(i0e(x)) + |x| has the right derivatives there.
 struct ScaledBesselDerivative {
   static constexpr Info info{.name = "_scaled_bessel_derivative",
                              .parameters = {{"n", Parameter::kOrder}, {"order", Parameter::kOrder}},
@@ -40,7 +41,7 @@ struct ScaledBesselDerivative {
   GRADOPS_FORMULA V slope(V x, V n, V order) {
     const int times = static_cast<int>(n.uniform()) + 1, v = order.uniform() != 0;
     const V y = math::scaled_bessel_derivative(x, times, v);
-    return (times + v) % 2 ? y * math::sign(x) : y;
+    return (times + v) % 2 ? y * math::sign(x) : select(x == 0, math::bessel_derivative_at_zero(times + v, 1), y);
   }
   GRADOPS_EXPRESSION E curvature(E x, E n, E order) { return slope_of<ScaledBesselDerivative>(x, n + 1, order); }
 };

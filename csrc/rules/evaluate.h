@@ -17,6 +17,7 @@ template <class Rule> constexpr bool kHasWideParameter = Rule::info.wide_paramet
 template <class Rule> constexpr bool kIsAlgebraic = Rule::info.algebraic;
 template <class Rule> constexpr bool kSelects = Rule::info.selects;
 template <class Rule> constexpr bool kHasInteger = requires { Rule::integer(0, 0); };
+template <class Rule> constexpr bool kStandsAlone = requires { Rule::stands_alone; };
 // The inputs are the incoming gradient, in a backward pass, and then the operands.
 template <class Rule, Pass kPass> constexpr int kInputs = kOperands<Rule> + (kPass != kForward);
 template <Pass kPass> constexpr int kOutputs = kPass == kForward ? 1 : (kPass & 1) + (kPass >> 1 & 1) + (kPass >> 2);

@@ -22,7 +22,13 @@ template <class V> GRADOPS_INLINE V edge_density(V a, V at_one) {
   return select(a < 1, math::kInfinity, select(a == 1, at_one, 0));
 }
 
-struct Gammaincinv {
+// These rules are too long to be steps of a fused kernel, and so are always called as ops. On a GPU they would take
+// all registers from the other steps, and Inductor would repeat their work for each partial.
+struct StandsAlone {
+  static constexpr bool stands_alone = true;
+};
+
+struct Gammaincinv : StandsAlone {
   static constexpr Info info{.name = "gammaincinv", .operands = {"a", "p"}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V p) {
     return on_unit<V>(is_shape(a), p, math::gamma_quantile(a, p).point.value(), 0, math::kInfinity);
@@ -49,7 +55,7 @@ struct Gammaincinv {
   }
 };
 
-struct Betainc {
+struct Betainc : StandsAlone {
   static constexpr Info info{.name = "betainc", .operands = {"a", "b", "x"}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V b, V x) {
     const auto is_valid = is_shape(a) & is_shape(b);
@@ -83,7 +89,7 @@ struct Betainc {
   }
 };
 
-struct Betaincinv {
+struct Betaincinv : StandsAlone {
   static constexpr Info info{.name = "betaincinv", .operands = {"a", "b", "p"}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V b, V p) {
     const auto is_valid = is_shape(a) & is_shape(b);
@@ -116,7 +122,7 @@ struct Betaincinv {
 // Twice the tail beyond t is the Beta(df / 2, 1/2) distribution function at the odds df / t^2. Rounding that to an x
 // would lose a tail's digits, and the slope at t = 0. The partials in df cancel by df, so gradops.distributions calls
 // these in float64.
-struct StudentT {
+struct StudentT : StandsAlone {
   GRADOPS_FORMULA Far<V> odds(V df, V t) { return Far(df) / Far(t) / Far(t); }
   // Beyond 1 / epsilon^2 the distribution is normal.
   GRADOPS_FORMULA V limited(V df) { return min(V(1 / V::epsilon / V::epsilon), df); }

@@ -16,6 +16,7 @@ class Rule:
     output_of: str | None
     has_wide_parameter: bool
     is_light: bool
+    stands_alone: bool
     aliases: list[str]
     parameters: list[tuple[float, list[str]]]
     reads: list[int]

@@ -48,7 +48,9 @@ class Gamma(_stock.Gamma):
     def cdf(self, value: _Tensor) -> _Tensor:
         """The probability of a draw under `value`, differentiable in it and in both parameters."""
         _check(self, value)
-        return _special.gammainc(self.concentration, _arithmetic.mul(self.rate, value))
+        # At 0 the density may be infinite, but the rate has no effect.
+        rate = _torch.where(value == 0, self.rate.detach(), self.rate)
+        return _special.gammainc(self.concentration, _arithmetic.mul(rate, value))
 
     def icdf(self, value: _Operand) -> _Tensor:
         """The quantile of the probability `value`, differentiable in it and in both parameters."""

@@ -181,3 +181,20 @@ def test_a_report_pickles_and_shows_as_a_table():
     assert pickle.loads(pickle.dumps(report)).findings == report.findings
     assert "&lt;b&gt;.py:1</td>" in report._repr_html_()
     assert "<b>" not in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("function", "point", "cure"),
+    [
+        (lambda x: torch.special.bessel_j0(x) + x, 2.0, "gradops.bessel_j0"),
+        (torch.angle, 3e-23 + 4e-23j, "gradops.angle"),
+        (lambda x: torch.i0(x).log(), 200.0, "gradops.log_iv"),
+    ],
+)
+def test_the_remedies_of_the_special_functions(function, point, cure):
+    x = torch.tensor([point], requires_grad=True)
+    if cure == "gradops.bessel_j0" and torch.special.bessel_j0(x).requires_grad:
+        pytest.skip("this torch has the derivative")
+    with gradops.audit() as report:
+        function(x).sum().backward()
+    assert cure in report.findings[0].remedy

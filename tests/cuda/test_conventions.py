@@ -149,7 +149,12 @@ def test_a_device_that_is_not_the_current_one(gpu):
 
 @pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="needs a CUDA torch, and no GPU")
 def test_a_build_without_a_gpu_serves_every_gpu_of_torch(pytestconfig):
-    script = (pytestconfig.rootpath / "setup.py").read_text().split('ARCHITECTURE_FLAGS = """')[1].split('"""')[0]
+    script = (
+        (pytestconfig.rootpath / "build_support" / "cuda_toolkit.py")
+        .read_text()
+        .split('ARCHITECTURE_FLAGS = """')[1]
+        .split('"""')[0]
+    )
     flags = assert_runs(f"import os, torch{script}", TORCH_CUDA_ARCH_LIST="")
     built = [int(number) for number in re.findall(r"code=sm_(\d+)", flags)]
     for gpu in map(int, re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags())):

@@ -69,7 +69,7 @@ def assert_within_one_ulp(got, exact):
 )
 def test_the_results_are_those_of_the_kernels(device, dtype, bits, stride):
     """mpmath vouches for the kernels. test_compile.py has every op in float32, with dynamic shapes and their tails."""
-    ops = OPS[FLOAT_TYPES.index(dtype) % stride :: stride]
+    ops = [op for op in OPS if op.is_fused][FLOAT_TYPES.index(dtype) % stride :: stride]
     operands = [hard_operands(op, dtype, 192, device) for op in ops]
     grad = torch.tensor([1, 0, -3, 1e4, 1e-4, 1, 1], dtype=dtype, device=device).repeat(28)[:192]
     with config.patch({"cpp.simdlen": bits}):
@@ -262,3 +262,13 @@ def test_an_aot_inductor_package(tmp_path, device):
         program = torch.export.export(Model(), (x[:4],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
     torch.testing.assert_close(tuple(torch._inductor.aoti_load_package(package)(x)), Model()(x))
+
+
+def test_the_longest_rules_are_called_and_not_fused():
+    def function(a, p):
+        return gradops.betainc(a, 2 * a, p).sin()
+
+    operands = [torch.rand(5) + 1, torch.rand(5)]
+    got, sources = compile_and_run(function, operands)
+    assert opaque_calls(sources) == ["betainc", "_betainc_backward_xyz"]
+    torch.testing.assert_close(got, value_and_gradients(function, operands))

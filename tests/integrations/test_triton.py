@@ -46,7 +46,7 @@ def assert_compiles_without_spills(folder, text, signature, constants, architect
 
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("rule", _C.rules(), ids=lambda rule: rule.name)
+@pytest.mark.parametrize("rule", [rule for rule in _C.rules() if not rule.stands_alone], ids=lambda rule: rule.name)
 def test_triton_compiles_every_step(tmp_path, rule, dtype, architecture):
     from gradops._integrations.inductor import ptx
 

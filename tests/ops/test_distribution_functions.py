@@ -71,6 +71,13 @@ def test_compiles(home, name):
     torch.testing.assert_close(value_and_gradients(compiled, operands), value_and_gradients(round_trip, operands))
 
 
+def test_the_rate_has_no_effect_at_zero():
+    def at_zero(a, rate):
+        return gradops.distributions.Gamma(a, rate).cdf(torch.tensor(0.0))
+
+    assert [y.item() for y in value_and_gradients(at_zero, list(torch.tensor([0.5, 1.0])))] == [0, 0, 0]
+
+
 def test_a_value_outside_the_support_is_refused(home):
     with pytest.raises(ValueError, match="support"):
         home.Beta(2.0, 2.0, validate_args=True).cdf(torch.tensor(1.5))

@@ -28,6 +28,7 @@ class Op:
     variant: str = ""
     keeps_integers: bool = False
     highest_order: float = inf  # of its derivatives
+    is_fused: bool = True  # into the kernels of higher orders and of Inductor
 
     def __str__(self):
         return f"{self.name}-{self.variant}" if self.variant else self.name
@@ -90,7 +91,7 @@ def log_iv(v, **options):
 def of_distribution(name, formula, shapes, highest_order):
     """test_quantiles.py adds larger shapes, and the points where x is a quantile of them."""
     domains = ((1e-8, 1e3),) * shapes + ((0, 1),)
-    return Op(name, formula, domains, ulps=64, stock=False, digits=40, highest_order=highest_order)
+    return Op(name, formula, domains, ulps=64, stock=False, digits=40, highest_order=highest_order, is_fused=False)
 
 
 def stock_smooth_l1(x, sigma):

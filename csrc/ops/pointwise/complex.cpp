@@ -1,4 +1,5 @@
 // The size and the phase of a complex tensor: hypot and atan2 of its parts, which are views.
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/complex.h>
 #include <ATen/ops/view_as_real.h>
 
@@ -10,7 +11,10 @@ namespace {
 
 // atan2 takes the imaginary part first.
 Stack parts_of(const Tensor& z, bool is_turned) {
-  const std::vector<Tensor> parts = at::view_as_real(z.resolve_conj()).unbind(-1);
+  Tensor pairs = at::view_as_real(z.resolve_conj());
+  // The hooks of allow_mutation_on_saved_tensors would not notice a write to the view that starts one element later.
+  if (at::SavedTensorDefaultHooks::get_hooks()) pairs = pairs.clone();
+  const std::vector<Tensor> parts = pairs.unbind(-1);
   return {parts[is_turned], parts[!is_turned]};
 }
 

@@ -174,7 +174,8 @@ Formula::Formula(const std::string& given) : text(given) {
     steps.push_back(Symbol({.rule = rule, .pass = Pass{pass}, .arguments = std::move(arguments)}));
   }
   require(!outputs.empty());
-  program = assign_slots(*this);
+  if (std::ranges::none_of(steps, [](const Symbol& step) { return step.node()->rule->stands_alone; }))
+    program = assign_slots(*this);
 }
 
 const Formula::Derived& Formula::derived(int given, int wanted) const {

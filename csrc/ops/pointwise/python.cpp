@@ -17,8 +17,8 @@ std::vector<RuleDescription> describe_rules() {
   for (const Rule& rule : all_rules()) {
     const rules::Info& info = rule.info;
     RuleDescription& described = all.emplace_back();
-    described = {info.name, kFamilies[rule.family], rule.index,   info.operand_count(),
-                 {},        info.wide_parameter,    rule.is_light};
+    described = {info.name, kFamilies[rule.family], rule.index,    info.operand_count(),
+                 {},        info.wide_parameter,    rule.is_light, rule.stands_alone};
     if (info.output_of) described.output_of = info.output_of;
     described.reads.assign(info.reads, info.reads + info.operand_count());
     described.aliases = names_in(info.aliases);

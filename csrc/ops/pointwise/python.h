@@ -12,7 +12,7 @@ struct RuleDescription {
   std::string name, family;
   int index, operand_count;
   std::optional<std::string> output_of;
-  bool has_wide_parameter, is_light;
+  bool has_wide_parameter, is_light, stands_alone;
   std::vector<std::string> aliases;
   // For each parameter: the number that stands for None, and the strings that stand for 0, 1 and so on.
   std::vector<std::tuple<double, std::vector<std::string>>> parameters;

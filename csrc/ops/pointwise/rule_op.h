@@ -20,7 +20,7 @@ constexpr Pass pass_for(int operand) { return Pass{1 << operand}; }
 struct Rule {
   rules::Info info;
   int family, index;
-  bool has_value, has_integer, needs_nonzero_integer_y, is_light;
+  bool has_value, has_integer, needs_nonzero_integer_y, is_light, stands_alone;
   // Null if the second derivatives are zero. Takes the operands and the parameters.
   rules::HessianOfThree<Symbol> (*curvature)(const std::vector<Symbol>&);
   // The value of a partial that reads no operand.

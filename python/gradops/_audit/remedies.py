@@ -2,6 +2,7 @@
 
 from gradops import linalg
 from gradops._audit.report import Problem
+from gradops._patch.names import OPS
 
 
 def _for_each(advice: dict[str, str]) -> dict[str, str]:
@@ -17,6 +18,7 @@ _OF_VALUE = _for_each(
         "div reciprocal rsqrt": "keep the divisor away from 0 with gradops.clip; for x / |x| use gradops.normalize",
         "softmax log_softmax": "use gradops.{op}, which takes a row of -inf",
         "square pow mul": "{widen}scale the input down; for a length use gradops.norm, which does not overflow",
+        "i0 i1": "use gradops.{op}e, which is scaled, or gradops.log_iv for the logarithm",
         "norm": "use gradops.patch() or gradops.norm, which does not overflow on the way",
     }
 )
@@ -24,6 +26,7 @@ _OF_SLOPE = _for_each(
     {
         "sqrt asin acos acosh": "use gradops.{op}_with_gradeps, whose slope is bounded",
         "pow": "for a square root use gradops.sqrt_with_gradeps; else keep the base away from 0 with gradops.clip",
+        "abs angle": "use gradops.patch() or gradops.{op}, whose slope has no square that could underflow",
         "std": "use gradops.sqrt_with_gradeps of the variance",
         "eigh": "eigenvalues repeat, so the vectors have no derivative: use a function of the whole matrix, such as "
         "gradops.linalg.sym_sqrtm, sym_logm, sym_expm or sym_powm",
@@ -34,6 +37,8 @@ _OF_SLOPE = _for_each(
 
 
 def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) -> str:
+    if problem is Problem.DROPPED and op in OPS:
+        return f"torch has no derivative of {op}: use gradops.patch() or gradops.{op}"
     if problem is Problem.DROPPED:
         return f"torch has no derivative of {op}: write it in ops that have one, or detach its input if that is meant"
     if problem is Problem.KINK:

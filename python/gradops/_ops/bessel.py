@@ -41,4 +41,6 @@ def log_iv(v: float, x: Tensor) -> Tensor:
 
     Slope: `I_(v+1)(x) / I_v(x) + v / x`. NaN for a negative `x`. A third derivative raises NotImplementedError.
     """
+    if isinstance(v, Tensor):
+        raise TypeError("gradops.log_iv: v must be a Python number, since there is no derivative in it")
     return unary(ops.log_iv, v, x)

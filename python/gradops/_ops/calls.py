@@ -43,16 +43,22 @@ def clip_overload(op: Any, x: Tensor, low: Any, high: Any) -> tuple[Any, Any, An
     return op.Tensor, low, high
 
 
-def as_tensors(*operands: Any) -> list[Any]:
-    """For an op with no overloads for numbers. Each becomes a tensor that does not change the result's type."""
+def ternary(op: Any, *operands: Operand) -> Tensor:
+    """For an op with no overloads for numbers."""
     if all(isinstance(x, Tensor) for x in operands):
-        return list(operands)
+        return unary(op, *operands)
+    result = unary(op, *as_tensors(*operands))
     floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
     if any(x.dim() > 0 for x in floats):
-        dtype = torch.float64
-    else:
-        dtype = max((x.dtype for x in floats), key=lambda type: type.itemsize, default=torch.get_default_dtype())
-    return [torch.scalar_tensor(x, dtype=dtype) if isinstance(x, _NUMBERS) else x for x in map(_plain, operands)]
+        return result
+    return result.to(max((x.dtype for x in floats), key=lambda type: type.itemsize, default=torch.get_default_dtype()))
+
+
+def as_tensors(*operands: Any) -> list[Any]:
+    """A number keeps all its digits. Beside a float tensor with dimensions, it does not change the result's type."""
+    return [
+        torch.scalar_tensor(x, dtype=torch.float64) if isinstance(x, _NUMBERS) else x for x in map(_plain, operands)
+    ]
 
 
 def _plain(value: Any) -> Any:

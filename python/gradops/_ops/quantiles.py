@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, as_tensors, binary, unary
+from gradops._ops.calls import Operand, binary, ternary, unary
 
 
 def ndtri(p: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def betainc(a: Operand, b: Operand, x: Operand) -> Tensor:
     It has all three partials. NaN unless `a` and `b` are positive and finite, and `x` is from 0 to 1. A second
     derivative in the shapes alone raises NotImplementedError.
     """
-    return unary(ops.betainc, *as_tensors(a, b, x))
+    return ternary(ops.betainc, a, b, x)
 
 
 def betaincinv(a: Operand, b: Operand, p: Operand) -> Tensor:
@@ -37,7 +37,7 @@ def betaincinv(a: Operand, b: Operand, p: Operand) -> Tensor:
     It has all three partials, which stay accurate where `x` rounds to 0 or 1. NaN unless `a` and `b` are positive and
     finite, and `p` is from 0 to 1. A second derivative raises NotImplementedError.
     """
-    return unary(ops.betaincinv, *as_tensors(a, b, p))
+    return ternary(ops.betaincinv, a, b, p)
 
 
 def student_t_cdf(df: Tensor, t: Operand) -> Tensor:

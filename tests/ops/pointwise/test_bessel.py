@@ -43,8 +43,8 @@ def test_the_patch_gives_the_waves_a_slope_and_all_digits(order):
     [
         ("i0", [1, 0, 0.5, 0, 0.375], [inf, inf]),
         ("i1", [0, 0.5, 0, 0.375, 0], [inf, inf]),
-        ("i0e", [1, 0], [0, 0]),
-        ("i1e", [0, 0.5], [0, 0]),
+        ("i0e", [1, 0, 0.5, 0, 0.375], [0, 0]),
+        ("i1e", [0, 0.5, 0, 0.375, 0], [0, 0]),
         ("bessel_j0", [1, 0, -0.5, 0, 0.375], [0, 0]),
         ("bessel_j1", [0, 0.5, 0, -0.375, 0], [0, 0]),
     ],
@@ -117,3 +117,14 @@ def test_log_iv_refuses_an_invalid_order(v):
 def test_log_iv_refuses_a_third_derivative():
     with pytest.raises(NotImplementedError, match="log_iv has derivatives up to the second order"):
         computed(lambda x: gradops.log_iv(1, x), [torch.ones(2)], 3)
+
+
+def test_the_usual_stable_logarithm_of_i0_has_its_curvature_at_zero():
+    with gradops.patch():
+        assert computed(lambda x: torch.special.i0e(x).log() + x.abs(), [torch.tensor(0.0)], 2)[0] == 0.5
+
+
+def test_log_iv_refuses_a_tensor_for_its_order():
+    """Its gradient would be dropped."""
+    with pytest.raises(TypeError, match=r"gradops\.log_iv: v must be a Python number"):
+        gradops.log_iv(torch.tensor(1.0, requires_grad=True), torch.ones(2))

@@ -96,3 +96,14 @@ def test_a_complex_grad_is_refused(name):
     z = torch.ones(2, dtype=torch.complex64)
     with pytest.raises(TypeError, match=f"gradops.{name}_backward: grad must be real"):
         getattr(gradops, f"{name}_backward")(z, z)
+
+
+@each_name
+def test_overwriting_the_operand_where_that_is_allowed(name):
+    leaf = torch.tensor([1 + 2j, 3 - 1j], requires_grad=True)
+    with gradops.patch(), torch.autograd.graph.allow_mutation_on_saved_tensors():
+        z = leaf * 1
+        y = getattr(torch, name)(z)
+        z.mul_(2)
+        y.sum().backward()
+    torch.testing.assert_close(leaf.grad, value_and_gradients(getattr(torch, name), [leaf])[1])

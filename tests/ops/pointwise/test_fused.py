@@ -25,6 +25,8 @@ class Calls(TorchDispatchMode):
 
 def test_each_order_is_one_kernel(op):
     op.skip_beyond(2)
+    if not op.is_fused:
+        pytest.skip("its rule stands alone")
     grad = torch.randn(7, dtype=torch.float64, requires_grad=True)
     inputs = [grad, *op.operands((7,), grad=True)]
     outputs = op.backward(*inputs)
@@ -38,6 +40,8 @@ def test_each_order_is_one_kernel(op):
 
 def test_the_tangent_of_a_gradient_is_one_kernel(op):
     op.skip_beyond(2)
+    if not op.is_fused:
+        pytest.skip("its rule stands alone")
     inputs = [torch.randn(7, dtype=torch.float64), *op.operands((7,))]
     with torch.autograd.forward_ad.dual_level():
         duals = [torch.autograd.forward_ad.make_dual(x, torch.randn_like(x)) for x in inputs]

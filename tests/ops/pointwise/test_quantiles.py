@@ -140,5 +140,10 @@ def test_numbers_beside_a_tensor(device, dtype, shape):
     torch.testing.assert_close(gradops.betaincinv(x, 1, 0.1), expected, rtol=4 * torch.finfo(dtype).eps, atol=0)
 
 
+def test_a_number_is_not_rounded_to_a_half_type():
+    assert_same(gradops.betainc(1e5, 1e5, torch.tensor(0.5).half()), torch.tensor(0.5).half())
+    assert_same(gradops.betaincinv(torch.tensor(2.0).half(), 3, 0.9999), torch.tensor(0.97054).half())
+
+
 def test_numbers_alone():
     assert_same(gradops.betainc(3, 3, 1), torch.tensor(1.0))

@@ -32,7 +32,7 @@ template <Precision kPrecision> struct ProgramThread {
   template <class Rule, int kPassNumber, bool kIsLight> GRADOPS_INLINE static Quad<T> apply_pass(Arguments& arguments) {
     constexpr rules::Pass kPass{kPassNumber};
     Quad<T> output = {};
-    if constexpr (rules::kHasPass<Rule, kPass>) {
+    if constexpr (rules::kHasPass<Rule, kPass> && !rules::kStandsAlone<Rule>) {
       using F = Formula<Rule, kPass, kPrecision>;
       F::template apply<kIsLight>(arguments.inputs, F::parameters_from(arguments.parameters), &output);
     }
