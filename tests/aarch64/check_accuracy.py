@@ -18,7 +18,7 @@ from truth import budget, worst_error
 from gradops import _C
 from gradops._integrations.inductor.steps import Step, elementwise_ops
 
-STEPS_OF = dict(elementwise_ops())
+STEPS_OF = dict(elementwise_ops(with_those_that_stand_alone=True))
 GROUP = 32  # a kernel takes a multiple of so many elements
 
 

@@ -52,7 +52,8 @@ def assert_within_one_ulp(got, exact):
     info = torch.finfo(got.dtype)
     assert_same(got.isnan(), exact.isnan())
     got, exact = (y.double().nan_to_num(0).clamp(-info.max, info.max) for y in (got, exact))
-    assert ((got - exact).abs() <= info.eps * 2 ** exact.abs().clamp(min=info.tiny).log2().floor()).all()
+    is_flushed = (exact.abs() < 2.0**-126) & (got == 0)  # which truth.ulps allows under float32's normal numbers
+    assert (is_flushed | ((got - exact).abs() <= info.eps * 2 ** exact.abs().clamp(min=info.tiny).log2().floor())).all()
 
 
 # Each type on the widest registers, then AVX2, and no vectors. The other cases would repeat these.

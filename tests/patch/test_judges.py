@@ -114,7 +114,9 @@ def test_every_type_is_kept(info):
                         got = info.op(sample.input, *sample.args, **sample.kwargs)
                 for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
                     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-                if not sample.kwargs.get("dtype") and not any(
+                if dtype.is_complex and info.name.endswith(("abs", "angle", "softsign")):  # which are routed
+                    torch.testing.assert_close(got, expected, equal_nan=True)
+                elif not sample.kwargs.get("dtype") and not any(
                     map(is_float, tree_leaves([sample.input, sample.args, sample.kwargs]))
                 ):
                     assert_same(got, expected)

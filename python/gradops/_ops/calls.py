@@ -45,7 +45,7 @@ def clip_overload(op: Any, x: Tensor, low: Any, high: Any) -> tuple[Any, Any, An
 
 def ternary(op: Any, *operands: Operand) -> Tensor:
     """For an op with no overloads for numbers."""
-    if all(isinstance(x, Tensor) for x in operands):
+    if not any(isinstance(_plain(x), _NUMBERS) for x in operands):
         return unary(op, *operands)
     result = unary(op, *as_tensors(*operands))
     floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]

@@ -35,8 +35,6 @@ def _lower(op: Any, steps_of: Callable[..., tuple[list[Step], list[Step]]], argu
     if not (dtype.is_floating_point and all(x.is_integer for x in symbols) and conditions.can_fuse(device)):
         return None
     steps, outputs = steps_of(arguments)
-    if any(step.rule.stands_alone for step in steps):
-        return None
     is_double = dtype == torch.float64 or any(step.needs_double() for step in steps)
     computed = torch.float64 if is_double else torch.float32
 

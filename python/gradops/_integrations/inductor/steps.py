@@ -33,9 +33,11 @@ class Step:
         return _C.rule_needs_double(self.rule.name, known)
 
 
-def elementwise_ops() -> Iterator[tuple["OpOverload", Callable[[Sequence[Any]], tuple[list[Step], list[Step]]]]]:
+def elementwise_ops(
+    *, with_those_that_stand_alone: bool = False
+) -> Iterator[tuple["OpOverload", Callable[[Sequence[Any]], tuple[list[Step], list[Step]]]]]:
     """Each op, and a function from its arguments to all its steps, in order, and to those that are its outputs."""
-    for rule in RULES.values():
+    for rule in (rule for rule in RULES.values() if with_those_that_stand_alone or not rule.stands_alone):
         for name, overload, kinds in rule.ops:
             yield getattr(getattr(ops, name), overload or "default"), partial(_of_rule, rule, kinds)
     for op in _C.kernel_ops():
