@@ -76,12 +76,18 @@ Tensors from_output(const Request& r) {
   return apply(r, *namesake(r).from_output, r.arguments.vec());
 }
 
+// Beyond the L1 cache, a backward pass that overwrites its gradient (pointwise/reuse.h) saves more than routing costs.
+bool gains_by_reuse(const Request& r) {
+  const Tensor& x = r.tensor(0);
+  return r.is_ordinary && !r.route.overwrites && x.is_cpu() && is_full_precision(x) && x.numel() >= 1 << 15;
+}
+
 // With an ordinary number, the zero rule has nothing to do. A symbolic one is taken for ordinary.
 Tensors unless_scaling(const Request& r) {
   const IValue& y = r.arguments[1];
   const std::optional<double> number = number_in(y);
   const bool scales = number ? std::isnormal(*number) : !y.isTensor();
-  return scales && !r.settings.is_named ? Tensors() : as_given(r);
+  return scales && !r.settings.is_named && !gains_by_reuse(r) ? Tensors() : as_given(r);
 }
 
 Tensors divide(const Request& r) {

@@ -50,13 +50,14 @@ bool is_broadcast(size_t operand, const Tensor& grad, const Context& context) {
          c10::multiply_integers(*shape) < grad.numel();
 }
 
-GRADOPS_RARE Tensors run_summed_if_possible(const RuleOp& backward, Stack arguments, const Context& context) {
+GRADOPS_RARE Tensors run_summed_if_possible(const RuleOp& backward, Stack arguments, const Context& context,
+                                            const Tensor* spare) {
   if (!can_sum(backward, arguments)) return backward.call(std::move(arguments));
   c10::SmallVector<c10::IntArrayRef, 4> shapes;
   for (size_t k = 0; k < backward.outputs.size(); ++k) {
     shapes.push_back(C10_AS_INTARRAYREF_SLOW(context.shape_of(backward.operand_of_output(k))));
   }
-  return summed_gradients(backward, arguments, shapes);
+  return summed_gradients(backward, arguments, shapes, spare);
 }
 
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
@@ -79,9 +80,9 @@ GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& cont
   if (pass == 0) return results;
   const RuleOp& backward = *op.rule.ops[pass][op.form];
   Stack arguments = backward_arguments(grads[0], context);
-  const bool passes_grad_on = pass != context.wanted;
-  Tensors computed = sums ? run_summed_if_possible(backward, std::move(arguments), context)
-                          : call_reusing(backward, std::move(arguments), passes_grad_on ? nullptr : context.spare);
+  const Tensor* spare = pass == context.wanted ? context.spare : nullptr;  // else the gradient is passed on too
+  Tensors computed = sums ? run_summed_if_possible(backward, std::move(arguments), context, spare)
+                          : call_reusing(backward, std::move(arguments), spare);
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
     if (pass & pass_for(k)) results[k] = std::move(computed[next++]);
   }

@@ -17,15 +17,18 @@ bool can_run_directly(Arguments arguments) {
   });
 }
 
+bool fits(const Tensor& spare, const Layout& layout, const Call& call) {
+  return spare.device() == call.device && spare.scalar_type() == call.type &&
+         spare.sym_sizes() == c10::SymIntArrayRef(layout.sizes) &&
+         spare.sym_strides() == c10::SymIntArrayRef(layout.strides);
+}
+
 Tensors call_reusing(const KernelOp& op, Stack arguments, const Tensor* spare, size_t output) {
   if (!spare || c10::impl::dispatch_mode_enabled() || !can_run_directly(arguments))
     return op.call(std::move(arguments));
   const Call call(op, arguments);
   const Layout layout = op.lay_out(call)[0];
-  const bool fits = spare->device() == call.device && spare->scalar_type() == call.type &&
-                    spare->sym_sizes() == c10::SymIntArrayRef(layout.sizes) &&
-                    spare->sym_strides() == c10::SymIntArrayRef(layout.strides);
-  if (!fits) return op.call(std::move(arguments));
+  if (!fits(*spare, layout, call)) return op.call(std::move(arguments));
   Tensors results;
   for (size_t k = 0; k < op.outputs.size(); ++k)
     results.push_back(k == output ? *spare : layout.allocate(call.type, call.device));

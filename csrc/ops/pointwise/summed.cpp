@@ -3,6 +3,8 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include <utility>
+
 #include "ops/core/registration.h"
 #include "ops/pointwise/parameters.h"
 #include "ops/pointwise/planning.h"
@@ -37,7 +39,8 @@ bool suits_gpu(Arguments operands) {
 }
 
 // `summed` has a bit for each output of the op that is summed to `shape`.
-Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shape, int summed) {
+Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shape, int summed,
+                       const Tensor* spare = nullptr) {
   const Layout whole = op.lay_out(call)[0];
   const auto sizes = C10_AS_INTARRAYREF_SLOW(whole.sizes), strides = C10_AS_INTARRAYREF_SLOW(whole.strides);
   TORCH_CHECK_VALUE(at::is_expandable_to(shape, sizes) && c10::multiply_integers(sizes) > 0 &&
@@ -46,7 +49,10 @@ Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shap
   const Layout reduced = layout_in_order(shape, strides);
   Tensors results;
   for (size_t k = 0; k < op.outputs.size(); ++k) {
-    results.push_back((summed >> k & 1 ? reduced : whole).allocate(call.type, call.device));
+    const bool is_whole = !(summed >> k & 1);
+    results.push_back(is_whole && spare && fits(*spare, whole, call)
+                          ? *std::exchange(spare, nullptr)
+                          : (is_whole ? whole : reduced).allocate(call.type, call.device));
   }
   if (!call.device.is_meta()) {
     PointwisePlan plan;
@@ -92,7 +98,8 @@ bool can_sum(const RuleOp& backward, Arguments arguments) {
   return std::ranges::all_of(operands, [](const IValue& x) { return x.toTensor().is_cpu(); }) || suits_gpu(operands);
 }
 
-Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::ArrayRef<c10::IntArrayRef> shapes) {
+Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::ArrayRef<c10::IntArrayRef> shapes,
+                         const Tensor* spare) {
   const Call call(backward, arguments);
   const int64_t count = c10::multiply_integers(backward.broadcast(call)).expect_int();
   const auto is_whole = [&](size_t k) { return c10::multiply_integers(shapes[k]) == count; };
@@ -112,9 +119,10 @@ Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::Array
         members.push_back(k);
       }
       const RuleOp& op = *backward.rule.ops[pass][kTensors];
+      const bool is_only_pass = members.size() == shapes.size();
       Tensors computed;
       if (sums && !c10::impl::dispatch_mode_enabled()) {  // only a mode needs to see an op
-        computed = compute_summed(op, Call(op, arguments), shapes[first], summed);
+        computed = compute_summed(op, Call(op, arguments), shapes[first], summed, is_only_pass ? spare : nullptr);
       } else if (sums) {
         const auto parameters = read_parameters(backward, arguments);
         const Tensors operands = tensors_of(call.operands());

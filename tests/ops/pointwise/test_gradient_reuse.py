@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, value_and_gradients
+from helpers import assert_same, ran_on_gradops, value_and_gradients
 
 import gradops
 
@@ -88,3 +88,20 @@ def test_a_transposed_gradient_and_a_broadcast_operand():
     x, y, weights = torch.randn(4, 6), torch.rand(6) + 1, torch.randn(6, 4)
     got = value_and_gradients(lambda x, y: gradops.div(x, y).T.contiguous() * weights, [x, y])[1:]
     assert_same(got, value_and_gradients(gradops.div, [x, y], weights.T)[1:])
+
+
+@pytest.mark.parametrize("shapes", [[(70, 48), (48,)], [(70, 1), (70, 48)], [(70, 1), (48,)], [(5000, 3), ()]], ids=str)
+def test_a_broadcast_operand(binary_op, shapes):
+    operands = [binary_op.operands(shape, torch.float32)[k] for k, shape in enumerate(shapes)]
+    weights = torch.randn(torch.broadcast_shapes(*shapes))
+    got = value_and_gradients(lambda x, y: binary_op(x, y) * weights, operands)[1:]
+    assert_same(got, value_and_gradients(binary_op, operands, weights)[1:])
+
+
+def test_the_patch_routes_the_scaling_of_a_large_tensor():
+    x = torch.randn(1 << 15, requires_grad=True)
+    for function in [lambda x: 0.3 * x, lambda x: x / 7]:
+        with gradops.patch():
+            assert ran_on_gradops(y := function(x)) and not ran_on_gradops(function(x[:8]))
+        assert_same(y, function(x))
+        torch.testing.assert_close(*(torch.autograd.grad((z * x).sum(), x) for z in (y, function(x))))
