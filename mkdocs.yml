@@ -47,6 +47,7 @@ nav:
       - libraries.md
       - benchmarks.md
   - Development:
+      - CONTRIBUTING.md
       - building.md
       - cuda.md
       - architecture.md

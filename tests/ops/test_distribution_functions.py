@@ -5,19 +5,20 @@ from math import inf
 
 import mpmath as mp
 import pytest
-import scipy.stats
 import torch
 from helpers import value_and_gradients
 from torch.autograd import gradcheck, gradgradcheck
 
 import gradops
 
+stats = pytest.importorskip("scipy.stats")
+
 # The parameters, and SciPy's distribution for them.
 CASES = {
-    "Gamma": ([2.5, 0.7], lambda a, rate: scipy.stats.gamma(a, scale=1 / rate)),
-    "Chi2": ([3.0], scipy.stats.chi2),
-    "Beta": ([0.4, 30.0], scipy.stats.beta),
-    "StudentT": ([4.5, 1.0, 2.0], scipy.stats.t),
+    "Gamma": ([2.5, 0.7], lambda a, rate: stats.gamma(a, scale=1 / rate)),
+    "Chi2": ([3.0], stats.chi2),
+    "Beta": ([0.4, 30.0], stats.beta),
+    "StudentT": ([4.5, 1.0, 2.0], stats.t),
 }
 each_name = pytest.mark.parametrize("name", CASES)
 
@@ -118,7 +119,7 @@ def test_student_in_float32(target, df, t):
 def test_student_at_its_centre_and_ends(target, df):
     """Written with betainc, the slope at the centre would be 0 times infinity."""
     student = gradops.distributions.StudentT(doubles(df, target))
-    top = scipy.stats.t.pdf(0, df)
+    top = stats.t.pdf(0, df)
     value, slope = value_and_gradients(student.cdf, [doubles([-inf, 0, inf], target)])
     assert (value.tolist(), slope.tolist()) == ([0, 0.5, 1], [0, pytest.approx(top, rel=1e-14), 0])
     value, slope = value_and_gradients(student.icdf, [doubles([0, 0.5, 1], target)])

@@ -5,7 +5,6 @@ from math import inf, nan
 
 import mpmath as mp
 import pytest
-import scipy.special
 import torch
 from helpers import assert_same, value_and_gradients
 from truth import computed, ulps
@@ -97,7 +96,7 @@ def test_log_iv_of_any_order(target, dtype, v):
 def test_log_iv_agrees_with_scipy():
     x = torch.logspace(-1, 4, 200, dtype=torch.float64)
     for v in [0, 1, 7.5, 63]:
-        expected = torch.from_numpy(scipy.special.ive(v, x.numpy())).log() + x
+        expected = torch.from_numpy(pytest.importorskip("scipy.special").ive(v, x.numpy())).log() + x
         torch.testing.assert_close(gradops.log_iv(v, x), expected, rtol=1e-13, atol=1e-13)
 
 

@@ -1,6 +1,5 @@
 """A backward pass overwrites its incoming gradient, but only if nothing else can see that."""
 
-import numpy as np
 import pytest
 import torch
 from helpers import assert_same, ran_on_gradops, value_and_gradients
@@ -51,7 +50,7 @@ def test_higher_orders_give_the_same_results(op, order):
 
 
 def test_a_gradient_whose_memory_is_held_elsewhere_is_left_alone():
-    x, kept, array = torch.randn(8), torch.ones(8), np.ones(8, np.float32)
+    x, kept, array = torch.randn(8), torch.ones(8), pytest.importorskip("numpy").ones(8, "float32")
     storage = kept.untyped_storage()
     for make in [
         lambda: kept,

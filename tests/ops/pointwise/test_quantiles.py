@@ -8,7 +8,6 @@ from math import inf, nan
 import mpmath as mp
 import pytest
 import quantile_truth
-import scipy.special
 import torch
 from helpers import assert_same, value_and_gradients
 from op_table import BY_NAME
@@ -59,7 +58,7 @@ def test_float32_follows_float64_for_shapes_up_to_a_trillion(target, name):
 @each_function
 def test_agrees_with_scipy(name):
     operands = [x.double() for x in BY_NAME[name].operands((500,))]
-    expected = torch.from_numpy(getattr(scipy.special, name)(*(x.numpy() for x in operands)))
+    expected = torch.from_numpy(getattr(pytest.importorskip("scipy.special"), name)(*(x.numpy() for x in operands)))
     torch.testing.assert_close(getattr(gradops, name)(*operands), expected, rtol=1e-13, atol=0)
 
 
