@@ -52,7 +52,7 @@ class OnNeon(TorchDispatchMode):
             return function(*args, **kwargs or {})
         arguments = [*args, *(argument.default_value for argument in function._schema.arguments[len(args) :])]
         (steps, outputs), values = STEPS_OF[function](arguments), {}
-        like = next(x for x in args if torch.is_tensor(x))
+        like = max(filter(torch.is_tensor, args), key=torch.Tensor.dim)
         full = torch.promote_types(like.dtype, torch.float32)
         for step in steps:
             given = [values[x] if isinstance(x, Step) else torch.as_tensor(x, dtype=full) for x in step.inputs]

@@ -101,6 +101,7 @@ def test_the_patch_routes_the_scaling_of_a_large_tensor():
     x = torch.randn(1 << 15, requires_grad=True)
     for function in [lambda x: 0.3 * x, lambda x: x / 7]:
         with gradops.patch():
-            assert ran_on_gradops(y := function(x)) and not ran_on_gradops(function(x[:8]))
+            y, small = function(x), function(x[:8])
+        assert ran_on_gradops(y) and not ran_on_gradops(small)
         assert_same(y, function(x))
         torch.testing.assert_close(*(torch.autograd.grad((z * x).sum(), x) for z in (y, function(x))))
