@@ -48,10 +48,14 @@ struct Gammaincinv : StandsAlone {
   GRADOPS_PARTIAL Far<V> far_slope(V a, V p) {
     return only_where(is_shape(a) & is_inside_unit(p), partial<kOperand>(far_partials(a, p)));
   }
+  // A tiny x may have underflowed. But there it is (p gamma(a + 1))^(1 / a) to the last digit, and is not needed.
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E p) {
-    const E x = value_of<Gammaincinv>(a, p), by_p = slope_of<Gammaincinv, 1>(a, p);
-    return {GammaPath::curvature(a, x).xx, chain(by_p, slope_of<GammaImplicitGrad, 1>(a, x)),
-            chain(by_p, by_p - chain(a - 1, by_p / x))};
+    const E x = value_of<Gammaincinv>(a, p), by_p = slope_of<Gammaincinv, 1>(a, p), is_tiny = (x < 1e-20) * (p > 0);
+    const E log_by_a = (value_of<Digamma>(a + 1) - (value_of<Log>(p) + value_of<Lgamma>(a + 1)) / a) / a;
+    const E twice_by_a = log_by_a + (value_of<Trigamma>(a + 1) / log_by_a - 2) / a;
+    return {select(is_tiny, chain(twice_by_a, slope_of<Gammaincinv, 0>(a, p)), GammaPath::curvature(a, x).xx),
+            select(is_tiny, chain(log_by_a - 1 / a, by_p), chain(by_p, slope_of<GammaImplicitGrad, 1>(a, x))),
+            select(is_tiny, chain((1 - a) / a / p, by_p), chain(by_p, by_p - chain(a - 1, by_p / x)))};
   }
 };
 

@@ -106,6 +106,14 @@ def test_a_quantile_that_underflows_keeps_its_slope(target):
     assert by_p.item() == pytest.approx(torch.pi / 2 * 2.0**-100, rel=1e-6, abs=0)
 
 
+def test_a_quantile_that_underflows_keeps_its_curvature(target):
+    operands = list(torch.tensor([0.15645860135555267, 4.79327368907434e-08], device=target))
+    results = computed(gradops.gammaincinv, operands, 2)
+    exact = [y.item() for y in computed(gradops.gammaincinv, [x.double() for x in operands], 2)]
+    assert exact[3] == pytest.approx(1.56997100095880556e-31, rel=1e-13, abs=0)
+    assert [y.item() for y in results] == pytest.approx(exact, rel=1e-5, abs=1e-44)
+
+
 def test_two_tiny_shapes(target):
     """The distribution function is nearly flat, so an error in it moves the quantile far."""
     operands = list(torch.tensor([1.0833599e-4, 4.982877e-5, 0.29901132], dtype=torch.float64, device=target))
