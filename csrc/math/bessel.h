@@ -58,12 +58,11 @@ template <class V> struct ScaledBessel {
   }
   GRADOPS_FIT(i0e)
   GRADOPS_FIT(i1e)
-  GRADOPS_FIT(i0e_slope) GRADOPS_FIT(i1e_slope)
+  GRADOPS_FIT(i0e_slope)
+  GRADOPS_FIT(i1e_slope)
 #undef GRADOPS_FIT
 
-      GRADOPS_INLINE V i0e() const {
-    return at_zero(1, root * i0e_fit());
-  }
+  GRADOPS_INLINE V i0e() const { return at_zero(1, root * i0e_fit()); }
   GRADOPS_INLINE V i1e() const { return product * at_zero(0.5, root * i1e_fit()); }
   // I1' over exp(a): I0 - I1 / a, which loses a bit at most.
   GRADOPS_INLINE V scaled_i1_slope() const { return at_zero(0.5, root * fma(-w, i1e_fit(), i0e_fit())); }

@@ -1,5 +1,5 @@
-// Runs elementwise kernels for check_accuracy.py, which is a process of another architecture. A request is a line of text
-// and then the inputs. The answer is a byte that says whether there is such a kernel, and then its output.
+// Runs elementwise kernels for check_accuracy.py, which is a process of another architecture. A request is a line of
+// text and then the inputs. The answer is a byte that says whether there is such a kernel, and then its output.
 #include <cstdio>
 #include <map>
 #include <string>

@@ -214,8 +214,9 @@ def test_a_cached_graph_serves_only_its_own_build_and_switch(monkeypatch):
         return run_and_get_code(torch.compile(lambda x: gradops.erf(x)), torch.ones(16))[1]
 
     assert conditions.build_id() in generated()[0]
-    monkeypatch.setattr(conditions, "build_id", lambda: "another")
-    assert "// gradops another" in generated()[0]
+    another = f"not {conditions.build_id()}"  # other builds share the cache
+    monkeypatch.setattr(conditions, "build_id", lambda: another)
+    assert f"// gradops {another}" in generated()[0]
     monkeypatch.setenv("GRADOPS_FUSE", "0")
     assert opaque_calls(generated()) == ["erf"]
 

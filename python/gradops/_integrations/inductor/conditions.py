@@ -45,7 +45,7 @@ def warn_once(reason: str) -> None:
 @cache
 def build_id() -> str:
     """Changes with anything that a compiled graph may depend on."""
-    digest = hashlib.sha256(Path(_C.__file__).read_bytes())
+    digest = hashlib.sha256(Path(_C.__file__).read_bytes() + bytes(HEADERS))  # its code names that folder
     for path in sorted([*HEADERS.rglob("*.*"), *Path(__file__).resolve().parents[2].rglob("*.py")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:20]
