@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truth import budget, worst_error
 
 from gradops import _C
-from gradops._integrations.inductor.steps import Step, elementwise_ops
+from gradops._integrations.inductor.steps import RULES, Step, elementwise_ops
 
-STEPS_OF = dict(elementwise_ops(with_those_that_stand_alone=True))
+STEPS_OF = dict(elementwise_ops(RULES.values()))
 GROUP = 32  # a kernel takes a multiple of so many elements
 
 

@@ -23,18 +23,25 @@ from gradops._patch.coverage import is_plain_float
 from gradops._patch.settings import has_word
 
 
-def _rsample(ours: Any, names: tuple[str, ...], stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    takes_call = has_word("rsample") and all(is_plain_float(getattr(self, name)) for name in names)
-    return (ours if takes_call else stock)(self, *args, **kwargs)
+def _has_plain_parameters(distribution: Any, ours: Any) -> bool:
+    return all(is_plain_float(getattr(distribution, name)) for name in ours.arg_constraints)
+
+
+def _rsample(ours: Any, stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    takes_call = has_word("rsample") and _has_plain_parameters(self, ours)
+    return (ours.rsample if takes_call else stock)(self, *args, **kwargs)
 
 
 def _missing_method(method: str, rules: dict[str, str], stock: Any, self: Any, value: Any) -> Any:
     """Only a class that has no such method of its own gets here. `rules` has the op behind each of ours."""
     for name, rule in rules.items():
-        if isinstance(self, getattr(torch.distributions, name)) and has_word(rule):
-            ours = getattr(distributions, name)
-            if all(is_plain_float(getattr(self, parameter)) for parameter in ours.arg_constraints):
-                return getattr(ours, method)(self, value)
+        ours = getattr(distributions, name)
+        if (
+            isinstance(self, getattr(torch.distributions, name))
+            and has_word(rule)
+            and _has_plain_parameters(self, ours)
+        ):
+            return getattr(ours, method)(self, value)
     return stock(self, value)
 
 
@@ -107,7 +114,7 @@ def _replace(function: Any, with_code: Any, handler: Any) -> Any:
 def replace_all() -> None:
     for name in ["Gamma", "Beta", "Dirichlet", "StudentT"]:
         ours, rsample = getattr(distributions, name), inspect.unwrap(getattr(torch.distributions, name).rsample)
-        _replace(rsample, _rsample_code, partial(_rsample, ours.rsample, tuple(ours.arg_constraints)))
+        _replace(rsample, _rsample_code, partial(_rsample, ours))
     for method, code, rules in [
         ("cdf", _cdf_code, {"Beta": "betainc", "StudentT": "betainc"}),
         ("icdf", _icdf_code, {"Gamma": "gammaincinv", "Beta": "betaincinv", "StudentT": "betaincinv"}),

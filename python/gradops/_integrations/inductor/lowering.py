@@ -9,7 +9,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 
 from gradops._integrations.inductor import compat, conditions, cpp, ptx
-from gradops._integrations.inductor.steps import Step, elementwise_ops
+from gradops._integrations.inductor.steps import RULES, Step, elementwise_ops
 
 
 def attach() -> None:
@@ -19,7 +19,7 @@ def attach() -> None:
     compat.edit_cpp_kernels(cpp.with_includes)
     compat.compile_as_cpp_20("gradops::compiled::")
     compat.count_as_costly(cpp.is_costly)
-    all_ops = dict(elementwise_ops())
+    all_ops = dict(elementwise_ops(rule for rule in RULES.values() if not rule.stands_alone))
     compat.allow_recomputation(lambda: all_ops if conditions.is_wanted() else [])
     for op, steps_of in all_ops.items():
         compat.set_lowering(op, partial(_lower, op, steps_of))

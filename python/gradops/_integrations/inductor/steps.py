@@ -1,6 +1,6 @@
 """Turns a call of an elementwise op into steps, each of which is one pass of one rule with one output."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -34,10 +34,10 @@ class Step:
 
 
 def elementwise_ops(
-    *, with_those_that_stand_alone: bool = False
+    rules: Iterable[_C.Rule],
 ) -> Iterator[tuple["OpOverload", Callable[[Sequence[Any]], tuple[list[Step], list[Step]]]]]:
     """Each op, and a function from its arguments to all its steps, in order, and to those that are its outputs."""
-    for rule in (rule for rule in RULES.values() if with_those_that_stand_alone or not rule.stands_alone):
+    for rule in rules:
         for name, overload, kinds in rule.ops:
             yield getattr(getattr(ops, name), overload or "default"), partial(_of_rule, rule, kinds)
     for op in _C.kernel_ops():
