@@ -12,14 +12,42 @@ template <class V> GRADOPS_INLINE constexpr double by_type(double if_float, doub
   return V::is_single ? if_float : if_double;
 }
 
-// c0 + x (c1 + x (c2 + ...)). Without a fast fma, rounding each product costs little accuracy here.
-template <class V, class... Rest> GRADOPS_INLINE V polynomial(V x, double c0, Rest... rest) {
+// a b + c. Without a fast fma, rounding the product costs a polynomial little accuracy.
+template <class V> GRADOPS_INLINE V multiply_add(V a, V b, V c) {
+  if constexpr (V::R::has_fast_fma) {
+    return fma(a, b, c);
+  } else {
+    return a * b + c;
+  }
+}
+
+template <class V> struct EvenAndOdd {
+  V even, odd;
+};
+
+// The polynomials in `square` that have every other coefficient.
+template <class V, class... Rest>
+GRADOPS_INLINE EvenAndOdd<V> both_halves(V square, double c0, double c1, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return {c0, c1};
+  } else if constexpr (sizeof...(rest) == 1) {
+    return {multiply_add<V>(rest..., square, c0), c1};
+  } else {
+    const EvenAndOdd<V> later = both_halves(square, rest...);
+    return {multiply_add<V>(later.even, square, c0), multiply_add<V>(later.odd, square, c1)};
+  }
+}
+
+// c0 + x (c1 + x (c2 + ...)). A long one would keep a CPU waiting, so its later terms form two chains. The first two
+// decide the rounding error, and stay as they are.
+template <int kDone = 0, class V, class... Rest> GRADOPS_INLINE V polynomial(V x, double c0, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return c0;
-  } else if constexpr (V::R::has_fast_fma) {
-    return fma(polynomial(x, rest...), x, c0);
+  } else if constexpr (kDone == 2 && sizeof...(rest) >= 11) {
+    const EvenAndOdd<V> halves = both_halves(x * x, c0, rest...);
+    return multiply_add(halves.odd, x, halves.even);
   } else {
-    return polynomial(x, rest...) * x + c0;
+    return multiply_add<V>(polynomial<kDone + 1>(x, rest...), x, c0);
   }
 }
 

@@ -4,11 +4,14 @@
 #ifdef __CUDACC__
 #define GRADOPS_INLINE __host__ __device__ __forceinline__
 #define GRADOPS_OUTLINE __host__ __device__ __noinline__
+#define GRADOPS_LAMBDA
 #else
 #ifdef __SANITIZE_ADDRESS__
+#define GRADOPS_LAMBDA
 #define GRADOPS_INLINE inline  // instrumenting each inlined copy takes five times as long to compile
 #else
 #define GRADOPS_INLINE inline __attribute__((always_inline))
+#define GRADOPS_LAMBDA __attribute__((always_inline))  // for a long one in an inner loop
 #endif
 // For rarely taken paths: one copy serves all kernels, and stays out of their loops.
 #define GRADOPS_OUTLINE __attribute__((noinline))

@@ -21,23 +21,32 @@ template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2_head(V x) {
   return {n, fma(n, -kLn2Head<V>, x)};
 }
 
+template <class V> GRADOPS_INLINE V less_multiple_of_ln2(V x, V n) {
+  return V::is_for_halves ? fma(n, -kLn2, x) : fma(n, -kLn2Tail<V>, fma(n, -kLn2Head<V>, x));
+}
+
 template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2(V x) {
-  const auto [n, r] = reduce_by_ln2_head(x);
-  return {n, V::is_for_halves ? fma(n, -kLn2, x) : fma(n, -kLn2Tail<V>, r)};
+  const V n = reduce_by_ln2_head(x).n;
+  return {n, less_multiple_of_ln2(x, n)};
 }
 
 template <class V> GRADOPS_INLINE V exp_reduced(V r) { return fma(fma(fitted::exp_tail(r), r, 1), r, 1); }
 
-// exp(x). The caller keeps |x| within about kExpLimit.
-template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(V x) {
-  const auto [n, r] = reduce_by_ln2(x);
+// exp(x) / 2^n, for the whole n that is nearest to x / ln 2.
+template <class V> GRADOPS_INLINE V exp_over_power_of_two(V x, V n) {
   if constexpr (kEstimates<V>) {
     V fraction;
     fraction.r[0] = V::R::estimate_exp2(fma(x, kLog2E, -n).r[0]);
-    return {fraction, n};
+    return fraction;
   } else {
-    return {exp_reduced(r), n};
+    return exp_reduced(less_multiple_of_ln2(x, n));
   }
+}
+
+// exp(x). The caller keeps |x| within about kExpLimit.
+template <class V> GRADOPS_INLINE Scaled<V> exp_scaled(V x) {
+  const V n = reduce_by_ln2(x).n;
+  return {exp_over_power_of_two(x, n), n};
 }
 
 // exp multiplies the relative error of its argument by |x|, so an argument that was computed must be wide.

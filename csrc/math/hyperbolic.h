@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exp.h"
+#include "inverse_root.h"
 #include "log.h"
 
 namespace gradops::math {
@@ -68,6 +69,10 @@ template <class V> GRADOPS_INLINE V atanh(V x) {
 template <class V> GRADOPS_INLINE V root_of_square_plus(V x, double offset) {
   const V a = abs(x);
   return select(a < kFarFromOne<V>, sqrt(fma(a, a, offset)), a);
+}
+
+template <class V> GRADOPS_INLINE V inverse_root_of_square_plus(V x, double offset) {
+  return inverse_root(fma(x, x, offset), [=] { return root_of_square_plus(x, offset); });
 }
 
 }  // namespace gradops::math

@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#include <type_traits>
+
 #include "config.h"
 #include "format.h"
 #include GRADOPS_TARGET_HEADER
@@ -120,6 +122,7 @@ template <class T, int K = kRegistersPerNumber, bool kForHalves = false> struct 
   GRADOPS_INLINE friend N copysign(N a, N b) { return flip_sign(abs(a), b); }
 
   GRADOPS_INLINE static N blend(Mask m, N a, N b) { GRADOPS_RETURN_EACH(N, R::select(m.r[k], a.r[k], b.r[k])); }
+  GRADOPS_INLINE static N zero_where(Mask m, N b) { GRADOPS_RETURN_EACH(N, R::zero_where(m.r[k], b.r[k])); }
   GRADOPS_INLINE static N native_scale(N a, N n) { GRADOPS_RETURN_EACH(N, R::scale(a.r[k], n.r[k])); }
 
  private:
@@ -133,7 +136,11 @@ template <class T, int K = kRegistersPerNumber, bool kForHalves = false> struct 
 // a where the mask holds, else b. Either may be a literal.
 template <class T, int K, bool kForHalves, class A, class B>
 GRADOPS_INLINE Number<T, K, kForHalves> select(Mask<T, K, kForHalves> mask, A a, B b) {
-  return Number<T, K, kForHalves>::blend(mask, a, b);
+  using N = Number<T, K, kForHalves>;
+  if constexpr (std::is_same_v<A, int> && requires { &N::R::zero_where; }) {
+    if (a == 0) return N::zero_where(mask, b);
+  }
+  return N::blend(mask, a, b);
 }
 
 using HalfNumber = Number<float, kRegistersPerNumber, true>;

@@ -64,8 +64,11 @@ struct Div {
 };
 
 struct Mod {
-  static constexpr Info info{
-      .name = "mod", .operands = {"x", "y"}, .aliases = {"remainder"}, .reads = {kNeither, kBoth}};
+  static constexpr Info info{.name = "mod",
+                             .operands = {"x", "y"},
+                             .aliases = {"remainder"},
+                             .reads = {kNeither, kBoth},
+                             .slope_underflows = false};
   static constexpr bool needs_nonzero_integer_y = true;
   GRADOPS_FORMULA V value(V x, V y) { return math::floor_remainder(x, y); }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1, -math::floor_quotient(x, y)}; }

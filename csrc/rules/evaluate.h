@@ -2,6 +2,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "rule.h"
 
@@ -65,39 +66,48 @@ template <class Rule, int kOperand, class V, class... Rest> GRADOPS_OUTLINE V fa
   return select((math::is_finite(grad) & ... & math::is_finite(arguments)), product, math::kNan);
 }
 
-// The product may be in range where the slope is not. Only a gradient that pulls it back needs a second look.
-template <class Rule, int kOperand, class V, class... Rest>
-GRADOPS_INLINE V times_slope(V grad, V slope, Rest... arguments) {
-  const V product = chain<Rule>(grad, slope);
-  if constexpr (kHasFarSlope<Rule, kOperand, V>) {
-    const auto small = abs(slope)<V::tiny, large = abs(slope)> V::huge;
-    if (any(small | large)) [[unlikely]] {
-      const auto lost = (small & (abs(grad) > 1)) | (large & (abs(grad) < 1) & (grad != 0));
-      if (!any(lost)) return product;
-      using Full = typename V::Full;
-      const V far(far_product<Rule, kOperand>(Full(grad), Full(arguments)...));
-      return select(lost & (far == far), far, product);
-    }
+// The k-th argument of a rule's formulas: an operand, or after those a parameter.
+template <class Rule, Pass kPass, int k, class In, class V>
+GRADOPS_INLINE V argument(const In& in, const V* parameters) {
+  if constexpr (k < kOperands<Rule>) {
+    return in[(kPass != kForward) + k];
+  } else {
+    return parameters[k - kOperands<Rule>];
   }
-  return product;
 }
 
-template <class Rule, Pass kPass, class V, class... Arguments>
-GRADOPS_INLINE void evaluate_on(const V* in, const V* parameters, V* out, Arguments... arguments) {
-  constexpr int known = sizeof...(arguments), first_operand = kPass != kForward;
-  if constexpr (known < kOperands<Rule>) {
-    evaluate_on<Rule, kPass>(in, parameters, out, arguments..., in[first_operand + known]);
-  } else if constexpr (known < kOperands<Rule> + kParameters<Rule> + kHasWideParameter<Rule>) {
-    evaluate_on<Rule, kPass>(in, parameters, out, arguments..., parameters[known - kOperands<Rule>]);
-  } else if constexpr (kPass == kForward) {
-    out[0] = Rule::value(arguments...);
+// The product may be in range where the slope is not. Only a gradient that pulls it back needs a second look.
+template <class Rule, int kOperand, int... k, class In, class V>
+GRADOPS_INLINE V times_slope(const In& in, const V* parameters, V slope) {
+  if constexpr (!kHasFarSlope<Rule, kOperand, V>) {
+    return chain<Rule>(in[0], slope);
   } else {
-    const auto slopes = Rule::slope(arguments...);  // the compiler drops those that are not stored
-    if constexpr (kPass & kBackwardX) out[0] = times_slope<Rule, 0>(in[0], partial<0>(slopes), arguments...);
+    constexpr bool underflows = Rule::info.slope_underflows;
+    if (all(underflows ? math::is_positive_normal(abs(slope)) : math::is_finite(slope))) [[likely]] {
+      // Beside a normal slope, the zero rule only turns -0 into 0.
+      return underflows && V::R::has_fast_fma ? fma(in[0], slope, 0) : chain<Rule>(in[0], slope);
+    }
+    const V grad = in[0], product = chain<Rule>(grad, slope);
+    auto lost = (abs(slope) > V::huge) & (abs(grad) < 1) & (grad != 0);
+    if constexpr (underflows) lost = lost | ((abs(slope) < V::tiny) & (abs(grad) > 1));
+    if (!any(lost)) return product;
+    using Full = typename V::Full;
+    const V far(far_product<Rule, kOperand>(Full(grad), Full(argument<Rule, kBackwardX, k>(in, parameters))...));
+    return select(lost & (far == far), far, product);
+  }
+}
+
+template <class Rule, Pass kPass, class In, class V, int... k>
+GRADOPS_INLINE void evaluate_on(const In& in, const V* parameters, V* out, std::integer_sequence<int, k...>) {
+  if constexpr (kPass == kForward) {
+    out[0] = Rule::value(argument<Rule, kPass, k>(in, parameters)...);
+  } else {
+    const auto slopes = Rule::slope(argument<Rule, kPass, k>(in, parameters)...);  // the unused ones are dropped
+    if constexpr (kPass & kBackwardX) out[0] = times_slope<Rule, 0, k...>(in, parameters, partial<0>(slopes));
     if constexpr (kPass & kBackwardY)
-      out[kPass & kBackwardX] = times_slope<Rule, 1>(in[0], partial<1>(slopes), arguments...);
+      out[kPass & kBackwardX] = times_slope<Rule, 1, k...>(in, parameters, partial<1>(slopes));
     if constexpr (kPass & kBackwardZ)
-      out[kOutputs<kPass> - 1] = times_slope<Rule, 2>(in[0], partial<2>(slopes), arguments...);
+      out[kOutputs<kPass> - 1] = times_slope<Rule, 2, k...>(in, parameters, partial<2>(slopes));
   }
 }
 
@@ -106,8 +116,12 @@ template <class Rule, class V> GRADOPS_INLINE V parameter(const double* given, i
   return k == 1 && kHasWideParameter<Rule> ? given[0] - static_cast<typename V::Element>(given[0]) : given[k];
 }
 
-template <class Rule, Pass kPass, class V> GRADOPS_INLINE void evaluate(const V* in, const V* parameters, V* out) {
-  evaluate_on<Rule, kPass>(in, parameters, out);
+// in[k] gives the k-th input, and is asked again wherever that is needed late. A CPU can then read it from memory
+// again, and has its few registers free in between.
+template <class Rule, Pass kPass, class V, class In>
+GRADOPS_INLINE void evaluate(const In& in, const V* parameters, V* out) {
+  constexpr int count = kOperands<Rule> + kParameters<Rule> + kHasWideParameter<Rule>;
+  evaluate_on<Rule, kPass>(in, parameters, out, std::make_integer_sequence<int, count>{});
 }
 
 }  // namespace gradops::rules

@@ -7,7 +7,8 @@
 namespace gradops::rules {
 
 struct Sinh {
-  static constexpr Info info{.name = "sinh", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{
+      .name = "sinh", .complex = true, .autocast = Autocast::kFloat32OnCuda, .slope_underflows = false};
   GRADOPS_FORMULA V value(V x) { return math::sinh_cosh(x).sinh; }
   GRADOPS_FORMULA V slope(V x) { return math::sinh_cosh(x).cosh; }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return 0.5 * math::far_exp(abs(x)); }
@@ -15,7 +16,8 @@ struct Sinh {
 };
 
 struct Cosh {
-  static constexpr Info info{.name = "cosh", .complex = true, .autocast = Autocast::kFloat32OnCuda};
+  static constexpr Info info{
+      .name = "cosh", .complex = true, .autocast = Autocast::kFloat32OnCuda, .slope_underflows = false};
   GRADOPS_FORMULA V value(V x) { return math::sinh_cosh(x).cosh; }
   GRADOPS_FORMULA V slope(V x) { return math::sinh_cosh(x).sinh; }
   GRADOPS_FORMULA Far<V> far_slope(V x) {
@@ -44,13 +46,13 @@ template <class Rule> struct InverseHyperbolic {
 struct Asinh : InverseHyperbolic<Asinh> {
   static constexpr Info info{.name = "asinh", .aliases = {"arcsinh"}, .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::asinh(x); }
-  GRADOPS_FORMULA V slope(V x) { return 1 / math::root_of_square_plus(x, 1); }
+  GRADOPS_FORMULA V slope(V x) { return math::inverse_root_of_square_plus(x, 1); }
 };
 
 struct Acosh : InverseHyperbolic<Acosh> {
   static constexpr Info info{.name = "acosh", .aliases = {"arccosh"}, .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::acosh(x); }
-  GRADOPS_FORMULA V slope(V x) { return 1 / math::root_of_square_plus(x, -1); }
+  GRADOPS_FORMULA V slope(V x) { return math::inverse_root_of_square_plus(x, -1); }
 };
 
 struct Atanh {

@@ -41,7 +41,6 @@ struct Pow {
                              .complex = true,
                              .autocast = Autocast::kFloat32OnCuda,
                              .in_place = true};
-  static constexpr bool has_long_slope = true;  // see backends/cpu/family.h
   GRADOPS_FORMULA V value(V x, V y) { return math::power<V>(x, {y, 0}).value; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto power = math::power<V>(x, {y, 0});
@@ -78,7 +77,8 @@ template <class Rule, int kSign> struct Shift {
 };
 
 struct Ldexp : Shift<Ldexp, 1> {
-  static constexpr Info info{.name = "ldexp", .operands = {"x", "y"}, .reads = {kY, kBoth}, .complex = true};
+  static constexpr Info info{
+      .name = "ldexp", .operands = {"x", "y"}, .reads = {kY, kBoth}, .complex = true, .crowds_registers = true};
 };
 
 // As in torch, an integer shift by a negative count or by the type's width shifts all bits out.

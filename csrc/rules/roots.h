@@ -2,14 +2,19 @@
 #pragma once
 
 #include "../math/cube_root.h"
+#include "../math/inverse_root.h"
 #include "../math/plane.h"
 #include "rule.h"
 
 namespace gradops::rules {
 
 struct Square {
-  static constexpr Info info{
-      .name = "square", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true, .algebraic = true};
+  static constexpr Info info{.name = "square",
+                             .complex = true,
+                             .autocast = Autocast::kFloat32OnCuda,
+                             .in_place = true,
+                             .algebraic = true,
+                             .slope_underflows = false};
   GRADOPS_FORMULA V value(V x) { return x * x; }
   GRADOPS_FORMULA V slope(V x) { return x + x; }
   GRADOPS_EXPRESSION E curvature(E) { return 2; }
@@ -66,7 +71,7 @@ struct SqrtWithGradeps {
 
 struct Rsqrt {
   static constexpr Info info{.name = "rsqrt", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
-  GRADOPS_FORMULA V value(V x) { return 1 / sqrt(x); }
+  GRADOPS_FORMULA V value(V x) { return math::inverse_root(x); }
   // -1 / (2 x sqrt(x)). Both sides are times 4, or the divisor would be subnormal where the slope is finite.
   GRADOPS_FORMULA V slope(V x) { return -2 / (x * (4 * sqrt(x))); }
   GRADOPS_EXPRESSION E curvature(E x) { return -1.5 * (slope_of<Rsqrt>(x) / x); }
@@ -88,7 +93,7 @@ struct Rcbrt {
 };
 
 struct Hypot {
-  static constexpr Info info{.name = "hypot", .operands = {"x", "y"}};
+  static constexpr Info info{.name = "hypot", .operands = {"x", "y"}, .crowds_registers = true};
   GRADOPS_FORMULA V value(V x, V y) { return math::length<V>({x, y}); }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto direction = math::over_length<1, V>({x, y});

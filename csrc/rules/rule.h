@@ -80,6 +80,10 @@ struct Info {
   bool algebraic = false;
   // The formulas get what rounding took from the one parameter as a second.
   bool wide_parameter = false;
+  // If not, a slope that is 0 or subnormal is exact, and `far_slope` serves only where it overflows.
+  bool slope_underflows = true;
+  // The slope is short, but keeps many numbers at once. A CPU then computes fewer elements together.
+  bool crowds_registers = false;
 
   constexpr int operand_count() const { return operands[2] ? 3 : operands[1] ? 2 : 1; }
   constexpr int parameter_count() const { return (parameters[0].name != nullptr) + (parameters[1].name != nullptr); }

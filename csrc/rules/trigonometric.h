@@ -1,6 +1,7 @@
 // Trigonometric functions and their inverses.
 #pragma once
 
+#include "../math/inverse_root.h"
 #include "../math/inverse_trig.h"
 #include "../math/plane.h"
 #include "../math/sinc.h"
@@ -33,7 +34,7 @@ struct Asin {
   static constexpr Info info{
       .name = "asin", .aliases = {"arcsin"}, .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::asin(x); }
-  GRADOPS_FORMULA V slope(V x) { return 1 / sqrt(fma(-x, x, 1)); }
+  GRADOPS_FORMULA V slope(V x) { return math::inverse_root(fma(-x, x, 1)); }
   GRADOPS_EXPRESSION E curvature(E x) {
     const E s = slope_of<Asin>(x);
     return x * s * s * s;
@@ -64,7 +65,8 @@ struct Atan2 {
                              .operands = {"y", "x"},
                              .aliases = {"arctan2"},
                              .autocast = Autocast::kWidestOnCuda,
-                             .in_place = true};
+                             .in_place = true,
+                             .crowds_registers = true};
   GRADOPS_FORMULA V value(V y, V x) { return math::atan2(y, x); }
   GRADOPS_FORMULA Partials<V> slope(V y, V x) {
     const auto inverted = math::over_length<2, V>({x, y});

@@ -7,6 +7,37 @@
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
+// Where the inputs of one number lie. It comes in parts, since a row may end within it.
+template <class V, int kInputs> struct Places {
+  using T = typename V::Element;
+  static constexpr int kParts = V::lanes > kRowUnit && !V::is_for_halves ? V::lanes / kRowUnit : 1;
+
+  GRADOPS_INLINE V operator[](int k) const {
+    if constexpr (V::is_for_halves) {
+      if (advances[k]) return load_halves(unknown(at[k][0]), is_bfloat16);
+    }
+    constexpr int registers = std::extent_v<decltype(V::r)> / kParts;
+    V x;
+#pragma GCC unroll 2
+    for (int part = 0; part < kParts; ++part) {
+      const auto loaded = math::Number<T, registers>::load(reinterpret_cast<const T*>(unknown(at[k][part])));
+#pragma GCC unroll 4
+      for (int r = 0; r < registers; ++r) x.r[part * registers + r] = loaded.r[r];
+    }
+    return x;
+  }
+
+  // Otherwise the compiler would keep what it has read before, on the stack.
+  GRADOPS_INLINE static const char* unknown(const char* address) {
+    asm volatile("" : "+r"(address));
+    return address;
+  }
+
+  const bool* advances;
+  bool is_bfloat16;
+  const char* at[kInputs][kParts];
+};
+
 template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& shared) {
   using T = typename V::Element;
   static_assert(kGroup % V::lanes == 0);
@@ -14,8 +45,8 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
   constexpr int64_t size = V::is_for_halves ? 2 : sizeof(T);
   const Span span = shared;  // a local copy, which the stores cannot alias
   const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
-  constexpr int parts = V::lanes > kRowUnit && !V::is_for_halves ? V::lanes / kRowUnit : 1;
-  constexpr int part_lanes = V::lanes / parts, part_registers = std::extent_v<decltype(V::r)> / parts;
+  Places<V, inputs> in{span.advances, span.is_bfloat16};
+  constexpr int parts = in.kParts, part_lanes = V::lanes / parts;
   const char* from[inputs];
   int64_t steps[inputs], left_in_row = span.row_length;
 #pragma GCC unroll 4
@@ -24,20 +55,11 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
     steps[k] = span.advances[k] ? part_lanes * size : 0;
   }
   for (int64_t i = 0; i < span.count; i += V::lanes) {
-    V in[inputs] = {}, out[outputs];
+    V out[outputs];
 #pragma GCC unroll 2
     for (int part = 0; part < parts; ++part) {
 #pragma GCC unroll 4
-      for (int k = 0; k < inputs; ++k) {
-        if constexpr (V::is_for_halves) {
-          in[k] = steps[k] ? load_halves(from[k], span.is_bfloat16) : V::load(reinterpret_cast<const T*>(from[k]));
-        } else {
-          const auto loaded = math::Number<T, part_registers>::load(reinterpret_cast<const T*>(from[k]));
-#pragma GCC unroll 4
-          for (int r = 0; r < part_registers; ++r) in[k].r[part * part_registers + r] = loaded.r[r];
-        }
-        from[k] += steps[k];
-      }
+      for (int k = 0; k < inputs; ++k) in.at[k][part] = from[k], from[k] += steps[k];
       if (!V::is_for_halves && (left_in_row -= part_lanes) == 0) [[unlikely]] {
         left_in_row = shared.row_length;
 #pragma GCC unroll 4
@@ -62,19 +84,12 @@ template <class Rule> void integer_loop(const Span& span) {
   for (int64_t i = 0; i < span.count; ++i) out[i] = Rule::integer(x[i * span.advances[0]], y[i * span.advances[1]]);
 }
 
-// A short backward pass with a `far_slope` keeps its operands alive for that. With four registers a number, AVX2 would
-// spend a third of its time on spilling them.
-template <class Rule>
-constexpr bool kHasShortSlope =
-    rules::kIsAlgebraic<Rule> ||
-    (rules::kOperands<Rule> > 1 && Rule::info.has_half_kernels && !requires { Rule::has_long_slope; });
-
 struct Loops {
   using Kernel = cpu::Kernel;
   template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
     if constexpr (kPrecision == kernels::kInteger) {
       return integer_loop<Rule>;
-    } else if constexpr (kPass != rules::kForward && kPrecision != kernels::kHalf && kHasShortSlope<Rule>) {
+    } else if constexpr (kPass != rules::kForward && kPrecision != kernels::kHalf && Rule::info.crowds_registers) {
       using T = typename pointwise::NumberFor<kPrecision>::Element;
       return float_loop<Rule, kPass, math::Number<T, std::min(math::kRegistersPerNumber, 2)>>;
     } else {

@@ -61,6 +61,18 @@ GRADOPS_INLINE Words rounded_bits(Floats x) {
 
 GRADOPS_INLINE Halves to_bfloat16(Floats x) { return __builtin_convertvector(rounded_bits(x) >> 16, Halves); }
 
+// The bfloat16s of two registers, taking turns.
+GRADOPS_INLINE Words to_bfloat16_pairs(Floats even, Floats odd) {
+#if defined(GRADOPS_TARGET_avx2)  // rounds both at once, in two thirds of the instructions
+  const __m256i one = _mm256_set1_epi16(1), kept = _mm256_blend_epi16((__m256i)((Words)even >> 16), (__m256i)odd, 0xaa),
+                cut = _mm256_blend_epi16((__m256i)even, (__m256i)((Words)odd << 16), 0xaa);
+  const __m256i carry = _mm256_min_epu16(_mm256_subs_epu16(cut | (kept & one), _mm256_set1_epi16(-0x8000)), one);
+  return (Words)_mm256_max_epi16(_mm256_adds_epu16(kept, carry), kept);  // no carry leaves a NaN, of either sign
+#else
+  return rounded_bits(even) >> 16 | (rounded_bits(odd) & 0xffff0000);
+#endif
+}
+
 template <class Vector> GRADOPS_INLINE Vector load_vector(const char* from) {
   Vector x;
   __builtin_memcpy(&x, from, sizeof x);
@@ -100,7 +112,7 @@ GRADOPS_INLINE void store_halves(math::HalfNumber x, char* to, bool is_bfloat16)
   } else {
     GRADOPS_ALWAYS_UNROLL
     for (int k = 0; k + 1 < registers; k += 2) {
-      store_vector(rounded_bits(x.r[k]) >> 16 | (rounded_bits(x.r[k + 1]) & 0xffff0000), to + k * sizeof(Halves));
+      store_vector(to_bfloat16_pairs(x.r[k], x.r[k + 1]), to + k * sizeof(Halves));
     }
   }
 }

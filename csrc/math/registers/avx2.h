@@ -20,6 +20,8 @@ template <class T> struct Register : VectorRegister<T, 32> {
   GRADOPS_INLINE static Raw min(Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_min, , a, b); }
   GRADOPS_INLINE static Raw max(Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_max, , a, b); }
   GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_blendv, , b, a, (Raw)m); }
+  // GCC would take a blend, which competes with the multiplications.
+  GRADOPS_INLINE static Raw zero_where(Mask m, Raw b) { GRADOPS_RETURN_PS_OR_PD(_mm256_andnot, , (Raw)m, b); }
   GRADOPS_INLINE static bool any(Mask m) { return _mm256_movemask_ps((__m256)m) != 0; }
   GRADOPS_INLINE static bool all(Mask m) { return _mm256_movemask_ps((__m256)m) == 0xff; }
 };
