@@ -82,6 +82,9 @@ endforeach()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT GRADOPS_SANITIZE)
   # Peeling unrolls the loops over constant sizes.
   set_source_files_properties(csrc/backends/cpu/matrices.cpp PROPERTIES COMPILE_OPTIONS -fpeel-loops)
+  # Otherwise a struct of many registers is copied through memory, as a whole.
+  set_source_files_properties(csrc/backends/cpu/rows.cpp PROPERTIES COMPILE_OPTIONS
+                              --param=sra-max-scalarization-size-Ospeed=8192)
 endif()
 foreach(target IN LISTS targets)
   add_library(kernels_${target} OBJECT ${cpu_sources})

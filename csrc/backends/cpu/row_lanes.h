@@ -1,4 +1,4 @@
-// What both loops over rows do with the lanes of a register.
+// What the loops over rows do with the lanes of a register.
 #pragma once
 
 #include <utility>
@@ -22,7 +22,7 @@ GRADOPS_INLINE void combine(rows::Values<V, N>& total, const rows::Values<V, N>&
 template <class Op, int kHalf, class V, int... kLane>
 GRADOPS_INLINE V join_lanes(V x, std::integer_sequence<int, kLane...> lanes) {
   V other;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (size_t r = 0; r < sizeof x.r / sizeof x.r[0]; ++r)
     other.r[r] = __builtin_shufflevector(x.r[r], x.r[r], (kLane ^ kHalf)...);
   if constexpr (kHalf == 1) {

@@ -43,14 +43,35 @@ template <class T> class RowMover {
     }
   }
 
-  // The input that has one number a row, in the plan's type or an integer one.
-  GRADOPS_INLINE void load_numbers(int place, T* lanes) const {
+  bool is_even_for(int rows) const { return evenly_spaced_ >= rows; }
+
+  // The input that has one number a row, in the plan's type or an integer one. Several registers need even rows.
+  GRADOPS_INLINE void load_numbers(int place, T* lanes, int registers = 1) const {
+    const Type type = plan_.operands[place].type;
+    if (type == kTypeOf<T>) return read_numbers<T>(place, lanes, registers);
+    if (type != plan_.type) return load_integers(place, lanes, registers);
+    for (int r = 0, rows = along_ ? 1 : kLanes; r < registers; ++r)
+      RowMover(plan_, along_, row_ + r * rows, left_ - r * rows).load(place, 0, 1, lanes + r * kLanes);
+  }
+
+  // Transposes contiguous rows for several registers, whose buffers are `pitch` apart. False if they do not suit that.
+  template <bool kLoads>
+  GRADOPS_INLINE bool try_tiles(int place, int64_t first, int count, T* buffer, int registers, int pitch) const {
     const rows::RowOperand& operand = plan_.operands[place];
-    if (along_ && operand.type == kTypeOf<T>) {
-      std::fill_n(lanes, kLanes, reinterpret_cast<const T*>(operand.data)[plan_.offset(place, row_)]);
-      return;
+    const int64_t stride = operand.inner_stride;
+    // The one tile of a very short row runs over into the next rows, which are read anyway, or written later.
+    const bool may_run_over = is_even_for(registers * kLanes + kChunk) && count == plan_.length && stride == count;
+    if (!is_plain() || operand.step != 1 || !is_even_for(registers * kLanes) || (count < kChunk && !may_run_over))
+      return false;
+    T* const start = reinterpret_cast<T*>(operand.data) + plan_.offset(place, row_) + first;
+    const int tiles = count / kChunk > registers ? count / kChunk : 0;
+    for (int r = 0; r < registers && tiles > 0; ++r)
+      move_tiles<kLoads>(start + r * kLanes * stride, stride, kChunk, buffer + r * pitch, kChunk * kLanes, tiles);
+    for (int i = tiles * kChunk; i < count; i += kChunk) {
+      const int at = std::max(std::min(i, count - kChunk), 0);  // the last tile overlaps the one before
+      move_tiles<kLoads>(start + at, stride, kLanes * stride, buffer + at * kLanes, pitch, registers);
     }
-    operand.type == plan_.type ? load(place, 0, 1, lanes) : load_other_numbers(place, lanes);
+    return true;
   }
 
   GRADOPS_OUTLINE void store(int place, int64_t first, int count, T* buffer) const {
@@ -63,18 +84,24 @@ template <class T> class RowMover {
   }
 
  private:
-  GRADOPS_OUTLINE void load_other_numbers(int place, T* lanes) const {
-    const Type type = plan_.operands[place].type;
-    with_element<uint16_t, uint16_t>(type, [&]<class Element>(Element*) {
-      const auto* data = reinterpret_cast<const Element*>(plan_.operands[place].data);
-      if (along_ || evenly_spaced_ >= kLanes) {
-        const int64_t first = plan_.offset(place, row_), step = along_ ? 0 : plan_.operands[place].inner_stride;
-        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = static_cast<T>(data[first + lane * step]);
-        return;
-      }
+  GRADOPS_OUTLINE void load_integers(int place, T* lanes, int registers) const {
+    with_element<uint16_t, uint16_t>(plan_.operands[place].type,
+                                     [&]<class Element>(Element*) { read_numbers<Element>(place, lanes, registers); });
+  }
+
+  template <class Element> GRADOPS_INLINE void read_numbers(int place, T* lanes, int registers) const {
+    const auto* data = reinterpret_cast<const Element*>(plan_.operands[place].data);
+    const int64_t first = plan_.offset(place, row_), step = plan_.operands[place].inner_stride;
+    if (along_) {
+      for (int r = 0; r < registers; ++r)
+        math::Number<T, 1>(static_cast<T>(data[first + r * step])).store(lanes + r * kLanes);
+    } else if (is_even_for(kLanes)) {
+#pragma GCC unroll 4
+      for (int lane = 0; lane < registers * kLanes; ++lane) lanes[lane] = static_cast<T>(data[first + lane * step]);
+    } else {
       for (int lane = 0; lane < kLanes; ++lane)
         lanes[lane] = static_cast<T>(data[plan_.offset(place, row_ + (lane < left_ ? lane : 0))]);
-    });
+    }
   }
 
   bool is_plain() const { return plan_.type == kTypeOf<T>; }
@@ -115,11 +142,7 @@ template <class T> class RowMover {
         return;
       }
       if constexpr (std::is_same_v<E, T>) {
-        // The one tile of a very short row runs over into the next rows, which are read anyway, or written later.
-        const bool may_run_over =
-            evenly_spaced_ >= kLanes + kChunk && count == plan_.length && operand.inner_stride == count;
-        if (step == 1 && (count >= kChunk || may_run_over))
-          return move_tiles<kLoads>(start, operand.inner_stride, count, buffer);
+        if (try_tiles<kLoads>(place, first, count, buffer, 1, 0)) return;
       }
     }
     for (int lane = 0; lane < kLanes && (kLoads || lane < left_); ++lane) {
@@ -128,25 +151,18 @@ template <class T> class RowMover {
     }
   }
 
-  template <bool kLoads> GRADOPS_INLINE static void move_tiles(T* start, int64_t stride, int count, T* buffer) {
+  // Between the rows `stride` apart from `start` on, and kChunk steps of the buffer.
+  template <bool kLoads>
+  GRADOPS_OUTLINE static void move_tiles(T* start, int64_t stride, int64_t advance, T* buffer, int64_t buffer_advance,
+                                         int count) {
     using R = math::Register<T>;
-    for (int i = 0; i < count; i += kChunk) {
-      const int at = i + kChunk <= count || i == 0 ? i : count - kChunk;  // the last tile overlaps the one before
+    for (; count > 0; --count, start += advance, buffer += buffer_advance) {
       typename R::Raw tile[kChunk];
+      if constexpr (kLoads) Tiles<T>::load(start, stride, tile);
 #pragma GCC unroll 4
-      for (int line = 0; line < 16 * kLanes; line += 64) {
-        __builtin_prefetch(reinterpret_cast<char*>(start + (2 * stride + i) * kLanes) + line);
-      }
-      if constexpr (kLoads) Tiles<T>::load(start + at, stride, tile);
-#pragma GCC unroll 4
-      for (int k = 0; k < kChunk; ++k) {
-        if constexpr (kLoads) {
-          R::store(buffer + (at + k) * kLanes, tile[k]);
-        } else {
-          tile[k] = R::load(buffer + (at + k < count ? at + k : 0) * kLanes);
-        }
-      }
-      if constexpr (!kLoads) Tiles<T>::store(tile, start + at, stride);
+      for (int k = 0; k < kChunk; ++k)
+        kLoads ? R::store(buffer + k * kLanes, tile[k]) : void(tile[k] = R::load(buffer + k * kLanes));
+      if constexpr (!kLoads) Tiles<T>::store(tile, start, stride);
     }
   }
 

@@ -2,8 +2,9 @@
 //   fold<Op>(wanted, f)  the Sum or the Max of the Values that f gives for the elements. f takes one element of each
 //                        of the first one, two or three input rows, or an Entry. Lanes outside `wanted` may be skipped;
 //   map(f)               writes those Values to the output rows, in their order. No fold or map may follow it;
-//   keep(f)              a function of an Entry that gives f's number again. The CPU computes that only once. An
-//                        algorithm may keep one;
+//   fold<Op, true>(wanted, f)
+//                        the same, and keeps the first of f's Values for each element;
+//   kept(f)              a function of an Entry that gives that number again. A GPU computes it anew, with this f;
 //   scan<kBackwards>(leaf, finish)
 //                        writes finish(run, entry), where `run` joins leaf(entry) of the entries up to this one.
 //                        scan.h has the details. An algorithm that scans derives from Scanning, and does nothing else;
@@ -23,11 +24,15 @@
 
 namespace gradops::kernels::rows {
 
+// The base of an algorithm that has a long formula and few sums. The CPU then works on more rows at once.
+struct LongFormula {};
+struct Scanning : LongFormula {};
+
 template <class Io>
 concept RowIo = requires { typename Io::V; };
 
-template <class Op, class Io, class F> GRADOPS_INLINE auto fold(Io& io, F f) {
-  return io.template fold<Op>(typename Io::V(0) == 0, f);
+template <class Op, bool kKeeps = false, class Io, class F> GRADOPS_INLINE auto fold(Io& io, F f) {
+  return io.template fold<Op, kKeeps>(typename Io::V(0) == 0, f);
 }
 
 // Only one element of a unit vector or a softmax is over this, whatever the rounding. Under it, 1 - y and 1 - y^2 lose

@@ -12,28 +12,25 @@ namespace gradops::kernels::rows {
 // shifts the exponent, and from a large one the difference is exact wherever its exponential is not 0 (Sterbenz).
 template <class V> class Lifted {
  public:
-  GRADOPS_INLINE explicit Lifted(V top) : anchor_(select(abs(top) > 2 * kLimit, top, 0)) {
-    near_top_ = select(anchor_ == 0, top, 0);
-    lift_ = (math::kRoundingShift<V> + V::bias + 64) - math::reduce_by_ln2(near_top_).n;
-    of_top = of_near(near_top_);
+  GRADOPS_INLINE explicit Lifted(V top) : anchor_(select(abs(top) > 2 * math::kExpLimit<V>, top, 0)) {
+    const V near_top = select(anchor_ == 0, top, 0), lift = (V::bias + 64) - math::reduce_by_ln2(near_top).n;
+    shift_ = lift + math::kRoundingShift<V>;
+    floor_ = lift * -math::kLn2;
+    of_top = of_near(near_top);
   }
 
-  GRADOPS_INLINE V below_top(V x) const {
-    const V near = x - anchor_;
-    return select(near < near_top_ - kLimit, 0, of_near(near));
-  }
+  GRADOPS_INLINE V below_top(V x) const { return of_near(max(floor_, x - anchor_)); }
 
   V of_top;
 
  private:
-  static constexpr double kLimit = math::kExpLimit<V>;
-
+  // The low bits of `shifted` are the exponent field of the result. At the floor they are 0, and so is the result.
   GRADOPS_INLINE V of_near(V near) const {
-    const math::Scaled<V> power = math::exp_scaled(near);
-    return power.fraction * V::from_bits((power.exponent + lift_).bits() << V::fraction_bits);
+    const V shifted = fma(near, math::kLog2E, shift_);
+    return math::exp_over_power_of_two(near, shifted - shift_) * V::from_bits(shifted.bits() << V::fraction_bits);
   }
 
-  V anchor_, near_top_, lift_;
+  V anchor_, floor_, shift_;
 };
 
 // The sum of exp(x - top) is 1 + excess. Counting the largest terms apart keeps a small excess exact, and gives equal
@@ -45,29 +42,29 @@ template <class V> struct Exponentials {
 
   GRADOPS_INLINE explicit Exponentials(V largest) : top(largest), lifted(largest) {}
   template <RowIo Io>
-  GRADOPS_INLINE explicit Exponentials(Io& io) : Exponentials(fold<Max>(io, [](V x) { return values(x); }).at[0]) {}
+  GRADOPS_INLINE explicit Exponentials(Io& io)
+      : Exponentials(fold<Max>(io, [](V x) GRADOPS_LAMBDA { return values(x); }).at[0]) {}
 
-  // The lifted term of each element but the largest, for a map that follows the sum.
-  template <RowIo Io> GRADOPS_INLINE auto keep_terms(Io& io) const {
-    return io.keep([*this](Entry<V> at) { return term_of(at); });
+  // The lifted term of each element but the largest.
+  GRADOPS_INLINE V term_of(Entry<V> at) const { return select(at.first != top, lifted.below_top(at.first), 0); }
+  // The same for a map, after a sum with kKeeps.
+  template <RowIo Io> GRADOPS_INLINE auto kept_terms(Io& io) const {
+    return io.kept([*this](Entry<V> at) GRADOPS_LAMBDA { return term_of(at); });
   }
-  GRADOPS_INLINE V term_of(Entry<V> at) const { return select(at.first == top, 0, lifted.below_top(at.first)); }
 
-  // Sums the terms, and beside them the Values that `more` gives, which it returns from the index 2 on.
-  template <class Io, class Term, class More> GRADOPS_INLINE auto add_up(Io& io, Term term, More more) {
-    const auto sums = fold<Sum>(io, [term, more, largest = top](Entry<V> at) {
+  // Sums the terms, and beside them the two Values that `more` gives, which it returns from the index 2 on.
+  template <bool kKeeps, class Io, class More> GRADOPS_INLINE auto add_up(Io& io, More more) {
+    const auto sums = fold<Sum, kKeeps>(io, [*this, more](Entry<V> at) GRADOPS_LAMBDA {
       const auto others = more(at);
-      return values(term(at), select(at.first == largest, 1, 0), others.at[0], others.at[1]);
+      return values(term_of(at), select(at.first != top, 0, 1), others.at[0], others.at[1]);
     });
     return set(sums), sums;
   }
-  template <class Io, class Term> GRADOPS_INLINE void add_up(Io& io, Term term) {
-    set(fold<Sum>(io,
-                  [term, largest = top](Entry<V> at) { return values(term(at), select(at.first == largest, 1, 0)); }));
+  template <bool kKeeps = false, RowIo Io> GRADOPS_INLINE void add_up(Io& io) {
+    set(fold<Sum, kKeeps>(
+        io, [*this](Entry<V> at) GRADOPS_LAMBDA { return values(term_of(at), select(at.first != top, 0, 1)); }));
   }
-  template <RowIo Io> GRADOPS_INLINE void add_up(Io& io) {
-    add_up(io, [*this](Entry<V> at) { return term_of(at); });
-  }
+  template <RowIo Io> GRADOPS_INLINE auto add_up_and_keep(Io& io) { return add_up<true>(io), kept_terms(io); }
 
   GRADOPS_INLINE V log_of_sum() const { return math::log1p(excess); }
   // `term` is that of x.

@@ -8,8 +8,6 @@
 
 namespace gradops::kernels::rows {
 
-struct Scanning {};
-
 constexpr int kScanChain = 16;
 
 // The join of all runs so far. They are joined in chains of chains, so that a rounding error grows with the logarithm

@@ -17,7 +17,7 @@ template <class T, bool kIsWhole> class RowTeam {
     if constexpr (kIsWhole) load(0);
   }
 
-  template <class Op, class F> GRADOPS_INLINE auto fold(typename V::Mask mask, F f) {
+  template <class Op, bool kKeeps = false, class F> GRADOPS_INLINE auto fold(typename V::Mask mask, F f) {
     using Result = rows::ValuesOf<V, F>;
     Result result = rows::filled<Result>(Op::kIdentity);
     const bool is_wanted = any(mask) && is_real();
@@ -38,7 +38,7 @@ template <class T, bool kIsWhole> class RowTeam {
   }
 
   // Computing again costs less than a buffer in shared memory.
-  template <class F> GRADOPS_INLINE F keep(F f) const { return f; }
+  template <class F> GRADOPS_INLINE F kept(F f) const { return f; }
 
   // A result takes the place of the element that it came from.
   template <class F> GRADOPS_INLINE void map(F f) {

@@ -47,12 +47,15 @@ template <class V, class Io> GRADOPS_INLINE void write_cosine_gradients(Io& io, 
   const V u_factor = of_v.shrinkage * select(of_u.is_short, 1 / least, of_u.inverse_length);
   const V v_factor = of_u.shrinkage * select(of_v.is_short, 1 / least, of_v.inverse_length);
   const V u_back = select(of_u.is_short, 1, rejection.u_scale), v_back = select(of_v.is_short, 1, rejection.v_scale);
+  // Each slope is a combination of the rejection and the other vector.
+  const V r_in_u = select(of_u.is_short, 0, to_r * u_factor),
+          r_in_v = select(of_v.is_short, 0, -cosine * to_r * v_factor);
+  const V v_in_u = select(of_u.is_short, of_v.inverse_length * u_factor, 0),
+          u_in_v = select(of_v.is_short, 1, sine_squared) * of_u.inverse_length * v_factor;
   io.map([=](V u, V v) {
-    const V unit_u = u * rejection.u_scale * of_u.inverse_length, unit_v = v * rejection.v_scale * of_v.inverse_length;
-    const V r = rejection(u, v) * to_r;
-    return values(
-        chain(grad, select(of_u.is_short, unit_v, r) * u_factor) * u_back,
-        chain(grad, select(of_v.is_short, unit_u, fma(sine_squared, unit_u, -cosine * r)) * v_factor) * v_back);
+    const V r = rejection(u, v);
+    return values(chain(grad, fma(r, r_in_u, v * rejection.v_scale * v_in_u)) * u_back,
+                  chain(grad, fma(r, r_in_v, u * rejection.u_scale * u_in_v)) * v_back);
   });
 }
 

@@ -7,6 +7,15 @@
 
 namespace gradops::kernels::rows {
 
+// exp(low - high) for low <= high, and 1 for equal infinities.
+template <class V> GRADOPS_INLINE V fall(V low, V high) {
+  constexpr double least = -math::kExpLimit<V>;
+  const math::Wide<V> gap = math::exact_sum(low, -high);
+  const V y =
+      math::exp_of_negative(math::Wide<V>{max(V(least), gap.high), select(gap.high > least, gap.low, 0)}).value();
+  return select(low == high, 1, y);
+}
+
 // Of some elements x with weights w: the sum of exp(x - top) is 1 + excess, and that of w exp(x - top) is `weighted`.
 // The compiler drops the sum that an algorithm does not use.
 template <class V> struct RunningSum {
@@ -18,9 +27,8 @@ template <class V> struct RunningSum {
   // A NaN in b stays out of the top, and so meets the zero rule.
   GRADOPS_INLINE friend RunningSum join(RunningSum a, RunningSum b) {
     const auto rises = b.top > a.top;
-    const V factor = select(a.top == b.top, 1, math::decay(math::exact_sum(a.top, -b.top)).value());
-    return {select(rises, b.top, a.top),
-            fma(1 + select(rises, a.excess, b.excess), factor, select(rises, b.excess, a.excess)),
+    const V top = max(b.top, a.top), factor = fall(min(a.top, b.top), top);
+    return {top, fma(1 + select(rises, a.excess, b.excess), factor, select(rises, b.excess, a.excess)),
             chain(select(rises, a.weighted, b.weighted), factor) + select(rises, b.weighted, a.weighted)};
   }
 };
@@ -57,10 +65,7 @@ struct LaterShares : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.template scan<true>(
         [](Entry<V> at) { return RunningSum<V>{-at.second, 0, at.third}; },
-        [](RunningSum<V> sum, Entry<V> at) {
-          return values(chain(sum.weighted, select(at.first == at.second, 1,
-                                                   math::decay(math::exact_sum(at.first, -at.second)).value())));
-        });
+        [](RunningSum<V> sum, Entry<V> at) { return values(chain(sum.weighted, fall(at.first, at.second))); });
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace gradops::kernels::rows {
 
-struct Logsumexp {
+struct Logsumexp : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     Exponentials<V> sum(io);
     sum.add_up(io);
@@ -15,12 +15,11 @@ struct Logsumexp {
 
 template <class V, class Io> GRADOPS_INLINE void write_shares(Io& io, V grad) {
   Exponentials<V> sum(io);
-  const auto term = sum.keep_terms(io);
-  sum.add_up(io, term);
+  const auto term = sum.add_up_and_keep(io);
   io.map([=](Entry<V> at) { return values(chain(grad, sum.share_of(at.first, term(at)))); });
 }
 
-struct LogsumexpBackward {
+struct LogsumexpBackward : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) { write_shares(io, io.number(0)); }
 };
 

@@ -8,13 +8,12 @@ namespace gradops::kernels::rows {
 // A function that gives an entry's share. A masked row has the shares 0.
 template <class V, RowIo Io> GRADOPS_INLINE auto shares_of(Io& io) {
   Exponentials<V> sum(io);
-  const auto term = sum.keep_terms(io);
-  sum.add_up(io, term);
+  const auto term = sum.add_up_and_keep(io);
   sum.drop_if_masked();
   return [=](Entry<V> at) { return sum.share_of(at.first, term(at)); };
 }
 
-struct Softmax {
+struct Softmax : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.map([share_of = shares_of<V>(io)](Entry<V> at) { return values(share_of(at)); });
   }
@@ -55,7 +54,7 @@ template <class V> GRADOPS_INLINE V log_of_divisor(const Exponentials<V>& sum) {
   return select(sum.is_masked(), math::kInfinity, sum.log_of_sum());
 }
 
-struct LogSoftmax {
+struct LogSoftmax : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     Exponentials<V> sum(io);
     sum.add_up(io);
@@ -67,9 +66,9 @@ struct LogSoftmax {
 // g - p sum(g), for the g that `grad_of` gives. At a lone largest element, 1 - p comes from the excess.
 template <class V, class Io, class GradOf> GRADOPS_INLINE void write_log_softmax_gradient(Io& io, GradOf grad_of) {
   Exponentials<V> sum(io);
-  const auto term = sum.keep_terms(io);
-  const auto sums = sum.add_up(io, term, [grad_of, top = sum.top](Entry<V> at) {
-    return values(select(at.first == top, 0, grad_of(at)), select(at.first == top, grad_of(at), 0));
+  const auto term = sum.kept_terms(io);
+  const auto sums = sum.template add_up<true>(io, [grad_of, top = sum.top](Entry<V> at) {
+    return values(select(at.first != top, grad_of(at), 0), select(at.first != top, 0, grad_of(at)));
   });
   sum.drop_if_masked();
   const auto is_lone = sum.excess < 1;
@@ -113,7 +112,7 @@ template <class V> struct Label {
 };
 
 // -log_softmax(x)[label]
-struct LabelLoss {
+struct LabelLoss : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     const Label<V> label(io);
     const auto largest = fold<Max>(
@@ -125,12 +124,11 @@ struct LabelLoss {
 };
 
 // Takes x, label and grad. A lone largest element has 1 - p from the excess, and no other p is over a half.
-struct LabelLossBackward {
+struct LabelLossBackward : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     const Label<V> label(io);
     Exponentials<V> sum(io);
-    const auto term = sum.keep_terms(io);
-    sum.add_up(io, term);
+    const auto term = sum.add_up_and_keep(io);
     const V grad = label.checked(io.number(1)) * select(sum.is_masked(), 0, 1),
             of_top = -sum.excess * sum.share_of_top();
     io.map([=](Entry<V> at) {
@@ -160,9 +158,8 @@ struct MixedLoss {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     const Mixture<V> mixture(io);
     Exponentials<V> sum(io);
-    const auto sums = sum.add_up(
-        io, [=](Entry<V> at) { return sum.term_of(at); },
-        [=](Entry<V> at) { return values(chain(mixture(at), sum.gap_to(at.first)), mixture(at)); });
+    const auto sums = sum.template add_up<false>(
+        io, [=](Entry<V> at) { return values(chain(mixture(at), sum.gap_to(at.first)), mixture(at)); });
     io.store(mixture.checked(sums.at[2] + chain(sums.at[3], log_of_divisor(sum))), 0);
   }
 };

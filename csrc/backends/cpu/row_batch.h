@@ -1,0 +1,142 @@
+// Some rows, staged so that each register finds its steps one after another. One call moves many registers' worth,
+// since finding the way costs as much as moving a few short rows.
+#pragma once
+
+#include "backends/cpu/row_lengths.h"
+#include "backends/cpu/row_mover.h"
+
+namespace gradops::backends::cpu::GRADOPS_TARGET {
+
+template <class T> class RowBatch {
+ public:
+  static constexpr int kLanes = RowMover<T>::kLanes, kMostTogether = std::max(math::kRegistersPerNumber, 2);
+
+  // Where an operand is staged. An operand with one number a row has one step.
+  struct Place {
+    T* first;
+    int64_t pitch;  // from one register's rows to the next
+    GRADOPS_INLINE T* at(int r, int step) const { return first + r * pitch + step * kLanes; }
+  };
+
+  // It holds `steps` of its rows at a time, which are no more than kLongestShort. A number has `together` registers.
+  RowBatch(const RowPlan& plan, bool along, int steps, int together)
+      : plan(plan),
+        along_(along),
+        together_(together),
+        rows_of_register_(along ? 1 : kLanes),
+        pitch_(steps * kLanes),
+        most_registers_(std::clamp(kSteps / std::max(steps, 1), together, kMostRegisters) / together * together) {}
+
+  // Takes the next rows, of which `left` belong to this thread, and their numbers. Returns how many it has taken.
+  GRADOPS_OUTLINE int64_t start(int64_t row, int64_t left) {
+    const int rows = static_cast<int>(std::min<int64_t>(left, most_registers_ * rows_of_register_)),
+              of_number = together_ * rows_of_register_;
+    row_ = row, left_ = left;
+    registers = (rows + of_number - 1) / of_number * together_;
+    is_even_ = mover(0).is_even_for(registers * rows_of_register_);
+    for (int k = rows::kFirstNumber; k < rows::kFirstOutput; ++k) {
+      if (plan.operands[k].data) load_numbers(k);
+    }
+    return rows;
+  }
+
+  GRADOPS_OUTLINE void load(int64_t first, int count) {
+    first_step = first, steps = count;
+    for (int k = 0; k < rows::kMostRows; ++k) {
+      if (!has_rows(k)) {
+        places[k] = places[0];
+      } else if (!finds_in_place(k)) {
+        places[k] = {buffers_[k], pitch_};
+        move<true>(k);
+      }
+    }
+    for (int k = rows::kFirstOutput; k < rows::kPlaces; ++k) {  // also those that are not wanted are written
+      const bool is_number = plan.operands[k].data && !has_rows(k);
+      if (!has_rows(k) || !finds_in_place(k)) places[k] = {buffer_of_output(k), is_number ? kLanes : pitch_};
+    }
+  }
+
+  GRADOPS_OUTLINE void store() {
+    for (int k = rows::kFirstOutput; k < rows::kPlaces; ++k) {
+      if (!has_rows(k) && plan.operands[k].data) store_numbers(k);
+      if (has_rows(k) && places[k].first == buffer_of_output(k)) move<false>(k);
+    }
+  }
+
+  // While the registers from r on compute, their outputs arrive, and the same share of the next batch's inputs.
+  GRADOPS_INLINE void fetch(int r) const {
+    const int64_t bytes = together_ * rows_of_register_ * plan.length * sizeof(T);
+    for (int k = 0; k < rows::kPlaces; ++k) {
+      const rows::RowOperand& x = plan.operands[k];
+      if (!has_rows(k) || x.inner_stride != plan.length || plan.type != kTypeOf<T>) continue;
+      const int64_t row = row_ + (r + (k < rows::kFirstOutput ? registers : 0)) * rows_of_register_;
+      for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(x.data + row * plan.length * sizeof(T) + i, 0, 2);
+    }
+  }
+
+  const RowPlan& plan;
+  int registers;  // a multiple of those of a number
+  int64_t first_step;
+  int steps;
+  Place places[rows::kPlaces];
+
+ private:
+  static constexpr int kSteps = 4096 / (kLanes * sizeof(T)), kMostRegisters = 32;  // all operands stay in the L1 cache
+  static_assert(kSteps <= kMostTogether * kLongestShort);
+
+  bool has_rows(int place) const { return plan.row_places >> place & 1; }
+  T* buffer_of_output(int place) { return buffers_[rows::kMostRows + place - rows::kFirstOutput]; }
+  bool has_rows_for(int r) const { return left_ > r * rows_of_register_; }
+
+  // A register for which no rows are left repeats the first.
+  GRADOPS_INLINE RowMover<T> mover(int r) const {
+    const int skipped = has_rows_for(r) ? r * rows_of_register_ : 0;
+    return {plan, along_, row_ + skipped, left_ - skipped};
+  }
+
+  // Across rows, only those of a panel lie in place, and each register's are one run of it.
+  GRADOPS_INLINE bool finds_in_place(int place) {
+    const rows::RowOperand& operand = plan.operands[place];
+    if (along_ ? !is_even_ : plan.inner != kLanes || left_ < registers * kLanes) return false;
+    places[place] = {mover(0).in_place(place, first_step, steps), along_ ? operand.inner_stride : operand.outer_stride};
+    return places[place].first;
+  }
+
+  template <bool kLoads> GRADOPS_INLINE void move(int place) const {
+    const Place to = places[place];
+    if (!along_ && mover(0).template try_tiles<kLoads>(place, first_step, steps, to.first, registers, pitch_)) return;
+    for (int r = 0; r < registers; ++r) {
+      if (kLoads) mover(r).load(place, first_step, steps, to.at(r, 0));
+      if (!kLoads && has_rows_for(r)) mover(r).store(place, first_step, steps, to.at(r, 0));
+    }
+  }
+
+  GRADOPS_INLINE void load_numbers(int place) {
+    const bool is_shared = is_even_ && plan.operands[place].inner_stride == 0;
+    const Place to = places[place] = {numbers_[place - rows::kFirstNumber], is_shared ? 0 : kLanes};
+    if (is_even_) return mover(0).load_numbers(place, to.first, is_shared ? 1 : registers);
+    for (int r = 0; r < registers; ++r) mover(r).load_numbers(place, to.at(r, 0));
+  }
+
+  GRADOPS_INLINE void store_numbers(int place) const {
+    const rows::RowOperand& operand = plan.operands[place];
+    const Place from = places[place];
+    if (is_even_ && plan.type == kTypeOf<T> && operand.inner_stride == 1) {
+      T* const to = reinterpret_cast<T*>(operand.data) + plan.offset(place, row_);
+      if (!along_) std::copy_n(from.first, registers * kLanes, to);
+      for (int r = 0; along_ && r < registers; ++r) to[r] = *from.at(r, 0);
+      return;
+    }
+    for (int r = 0; r < registers && has_rows_for(r); ++r) mover(r).store(place, 0, 1, from.at(r, 0));
+  }
+
+  const bool along_;
+  const int together_, rows_of_register_, pitch_, most_registers_;
+  int64_t row_, left_;
+  bool is_even_;  // all registers have rows, and those are evenly spaced
+  // The spare steps part the cache sets of the buffers.
+  alignas(64) T buffers_[rows::kMostRows + rows::kMostResults][(kMostTogether * kLongestShort + 10) * kLanes];
+  alignas(64) T numbers_[rows::kMostNumbers][kMostRegisters * kLanes];
+};
+
+}  // namespace gradops::backends::cpu::GRADOPS_TARGET
