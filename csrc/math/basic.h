@@ -71,6 +71,16 @@ template <class V> GRADOPS_INLINE typename V::Mask is_finite(V x) { return abs(x
 template <class V> GRADOPS_INLINE typename V::Mask is_positive_normal(V x) { return (x >= V::tiny) & (x <= V::huge); }
 template <class V> GRADOPS_INLINE typename V::Mask is_whole(V x) { return round(x) == x; }
 
+// Where it can, this compares integers: comparisons of floats would compete with the multiplications.
+template <class V> GRADOPS_INLINE bool all_positive_normal(V x) {
+  if constexpr (requires { &V::R::template all_under<1>; }) {
+    const auto least = V(V::tiny).bits();
+    return V::R::all_under((x.bits() - least).r, (V(kInfinity).bits() - least).r[0]);
+  } else {
+    return all(is_positive_normal(x));
+  }
+}
+
 // -1, 0, 1 or NaN.
 template <class V> GRADOPS_INLINE V sign(V x) { return select(x > 0, 1, select(x < 0, -1, abs(x))); }
 

@@ -22,7 +22,7 @@ template <class V> GRADOPS_INLINE V iterated_inverse_root(V x) {
 template <class V, class Root> GRADOPS_INLINE V inverse_root(V x, Root root) {
   if constexpr (kIteratesRoot<V>) {
     const V y = iterated_inverse_root(x);
-    if (all(is_positive_normal(x))) [[likely]]
+    if (all_positive_normal(x)) [[likely]]
       return y;
     return select(is_positive_normal(x), y, 1 / root());
   } else {

@@ -33,7 +33,7 @@ template <class V> GRADOPS_OUTLINE LogParts<V> log_parts_anywhere(V x) {
 }
 
 template <class V> GRADOPS_INLINE LogParts<V> log_parts(V x) {
-  if (!all(is_positive_normal(x))) [[unlikely]]
+  if (!all_positive_normal(x)) [[unlikely]]
     return log_parts_anywhere(x);  // the same bits in the lanes that are normal
   const auto [fraction, exponent] = split_normal(x);
   return {exponent, log1p_reduced(fraction - 1)};

@@ -65,6 +65,18 @@ def test_numbers_keep_float32_precision_beside_halves(target):
     assert gradops.ldexp(x.bfloat16() * 2.0**-120, torch.tensor([257], device=target)).item() == 2.0**127
 
 
+@pytest.mark.parametrize("step", [2**-8, 2**-8 + 2**-20, 2**-8 - 2**-20, 1.0])
+def test_bfloat16_is_rounded_to_nearest_even(target, step):
+    x = torch.arange(-(2**15), 2**15, device=target).to(torch.int16).view(torch.bfloat16)
+    assert_same([gradops.mul(x, 1 + step)], [(x.float() * (1 + step)).bfloat16()])
+
+
+@pytest.mark.parametrize("bits", [-1, 2**31 - 1])
+def test_rounding_to_bfloat16_does_not_carry_out_of_a_nan(target, bits):
+    nan = torch.tensor(bits, dtype=torch.int32, device=target).view(torch.float32)
+    assert gradops.mul(torch.ones(64, dtype=torch.bfloat16, device=target), nan).isnan().all()
+
+
 def test_other_spellings_of_numbers():
     numpy = pytest.importorskip("numpy")
     x = torch.tensor([3.0])
