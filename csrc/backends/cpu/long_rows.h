@@ -161,17 +161,20 @@ template <class T> class LongRows {
       const Steps steps = steps_of(staged);
       const bool is_ragged = schedule_.along && first + count == steps_ && plan_.length % kLanes != 0;
       const int ragged = is_ragged ? count - 1 : -1;
-      // While a sum computes, the next row of the first input arrives, and this row of the output.
-      const T *next = steps.from[0] + plan_.operands[rows::kFirstRow].inner_stride * schedule_.along,
-              *output = kKeeps ? mover_.in_place(rows::kFirstOutput, first, count) : nullptr;
-      if (!output) output = steps.kept;
+      // While a sum computes, the next row of two inputs arrives, and this row of the output.
+      const bool fits_twice = schedule_.along && segments() == 1;  // in the L2 cache
+      const auto next = [&](int k) { return steps.from[k] + plan_.operands[k].inner_stride * fits_twice; };
+      const T* const output = mover_.in_place(rows::kFirstOutput, first, count);
+      const T* const upcoming[] = {next(0), next(1), output ? output : steps.kept};
       for (int block = 0; block < count; block += kChain * chains) {
         const int end = block + kChain * chains < count ? block + kChain * chains : count;
         for (int chain = 0; chain < chains; ++chain) {
           Result part = rows::filled<Result>(Op::kIdentity);
           for (int i = block + chain; i < end; i += chains) {
-            if constexpr (std::is_same_v<Op, rows::Sum>) __builtin_prefetch(next + i * kLanes, 0, 2);
-            if constexpr (kKeeps) __builtin_prefetch(output + i * kLanes, 1, 2);
+#pragma GCC unroll 3
+            for (const T* row : upcoming) {
+              if constexpr (std::is_same_v<Op, rows::Sum>) __builtin_prefetch(row + i * kLanes, 0, 2);
+            }
             Result terms = steps.apply(f, i);
             if constexpr (kKeeps) terms.at[0].store(steps.kept + i * kLanes);
             if (i == ragged) [[unlikely]] {

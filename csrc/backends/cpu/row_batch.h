@@ -63,15 +63,11 @@ template <class T> class RowBatch {
     }
   }
 
-  // While the registers from r on compute, their outputs arrive, and the same share of the next batch's inputs.
-  GRADOPS_INLINE void fetch(int r) const {
-    const int64_t bytes = together_ * rows_of_register_ * plan.length * sizeof(T);
-    for (int k = 0; k < rows::kPlaces; ++k) {
-      const rows::RowOperand& x = plan.operands[k];
-      if (!has_rows(k) || x.inner_stride != plan.length || plan.type != kTypeOf<T>) continue;
-      const int64_t row = row_ + (r + (k < rows::kFirstOutput ? registers : 0)) * rows_of_register_;
-      for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(x.data + row * plan.length * sizeof(T) + i, 0, 2);
-    }
+  // Where register r of the next batch finds its rows, if those follow each other. Otherwise any memory will do.
+  GRADOPS_INLINE const T* upcoming(int place, int r) const {
+    const rows::RowOperand& x = plan.operands[place];
+    if (!has_rows(place) || x.inner_stride != plan.length || plan.type != kTypeOf<T>) return buffers_[0];
+    return reinterpret_cast<const T*>(x.data) + (row_ + (registers + r) * rows_of_register_) * plan.length;
   }
 
   const RowPlan& plan;
@@ -82,7 +78,7 @@ template <class T> class RowBatch {
 
  private:
   static constexpr int kSteps = 4096 / (kLanes * sizeof(T)), kMostRegisters = 32;  // all operands stay in the L1 cache
-  static_assert(kSteps <= kMostTogether * kLongestShort);
+  static_assert(kSteps <= 2 * kLongestShort, "a scan that comes in parts must have the batch to itself");
 
   bool has_rows(int place) const { return plan.row_places >> place & 1; }
   T* buffer_of_output(int place) { return buffers_[rows::kMostRows + place - rows::kFirstOutput]; }

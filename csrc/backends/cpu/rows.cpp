@@ -47,7 +47,6 @@ struct RowLoop {
       row += batch.start(row, end - row);
       if (is_whole) batch.load(0, steps);
       for (int first = 0; first < batch.registers; first += together) {
-        if (is_whole && !kAlong) batch.fetch(first);
         Io io(batch, first);
         Algorithm::template run<typename Io::V>(io);
       }

@@ -22,9 +22,11 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     auto total = rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
     if (!any(wanted)) return total;
     const int steps = batch_.steps;
+    const Upcoming<0, 1, rows::kFirstOutput> upcoming(*this);
     for (int first = 0; first < (kAlong ? 1 : steps); first += kChain) {  // too few chains for their sum to need care
       auto chain = rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
       for_steps<false>(first, std::min(first + kChain, steps), f, [&](int i, const auto& terms) GRADOPS_LAMBDA {
+        if constexpr (std::is_same_v<Op, rows::Sum>) upcoming.fetch(i);
         if constexpr (kKeeps) kept_[i] = terms.at[0];
         combine<Op>(chain, terms);
       });
@@ -53,14 +55,16 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     using Run = std::invoke_result_t<Leaf, rows::Entry<V>>;
     std::unique_ptr<rows::Prefix<Run, 5>> before;
     Run chain = Run::empty();
-    int in_chain = 0;
+    const bool is_whole = length() <= kLongestShort;
+    const Upcoming<0, 1, 2, rows::kFirstOutput, rows::kFirstOutput + 1> upcoming(*this);
+    int64_t step = 0;
     const auto next = [&](rows::Entry<V> entry) GRADOPS_LAMBDA {
-      if (in_chain++ == rows::kScanChain) [[unlikely]]
-        add(before, std::exchange(chain, Run::empty())), in_chain = 1;
+      if (is_whole) upcoming.fetch(step);
+      if (step++ % rows::kScanChain == 0 && step > 1) [[unlikely]]
+        add(before, std::exchange(chain, Run::empty()));
       chain = join(chain, leaf(entry));
       return finish(before ? join(before->total, chain) : chain, entry);
     };
-    const bool is_whole = length() <= kLongestShort;
     for (int64_t done = 0; done < length(); done += kLongestShort) {
       const int count = static_cast<int>(std::min<int64_t>(length() - done, kLongestShort));
       if (!is_whole) batch_.load(kBackwards ? length() - done - count : done, count);
@@ -77,6 +81,19 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
 
  private:
   using Place = typename RowBatch<T>::Place;
+
+  // While a step computes, the same share of the next batch arrives. Asking for more at once would make it wait.
+  template <int... kPlace> struct Upcoming {
+    const T* first[sizeof...(kPlace)];
+
+    GRADOPS_INLINE explicit Upcoming(const ShortRows& io) : first{io.batch_.upcoming(kPlace, io.first_)...} {}
+    GRADOPS_INLINE void fetch(int step) const {
+      constexpr int line = 64 / sizeof(T), lines = (V::lanes + line - 1) / line;
+#pragma GCC unroll 16
+      for (size_t n = 0; n < sizeof...(kPlace) * lines; ++n)
+        __builtin_prefetch(first[n / lines] + step * V::lanes + n % lines * line, 0, 2);
+    }
+  };
 
   GRADOPS_INLINE Place place(int k) const { return {batch_.places[k].at(first_, 0), batch_.places[k].pitch}; }
 

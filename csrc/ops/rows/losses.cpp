@@ -8,6 +8,9 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "ops/autograd/function.h"
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
@@ -63,8 +66,9 @@ Tensor shares_of_labels(const LossCall& call, const Tensor& labels, const Tensor
       return label == ignored ? 0 : label >= 0 && label < classes ? weights[label] : 1;
     };
     const c10::ArrayRef all(labels.const_data_ptr<int64_t>(), labels.numel());
-    long double sum = 0;
-    for (const int64_t label : all) sum += weight_of(label);
+    const auto add = [&](long double sum, int64_t label) { return sum + weight_of(label); };
+    const long double sum = weights ? std::accumulate(all.begin(), all.end(), 0.0L, add)
+                                    : std::ssize(all) - std::ranges::count(all, ignored);
     const double inverse = call.reduction == "mean" ? 1 / static_cast<double>(sum) : 1;
     scalar_t* to = shares.mutable_data_ptr<scalar_t>();
     for (int64_t k = 0, count = shares.numel(); k < count; ++k)

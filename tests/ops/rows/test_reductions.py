@@ -70,6 +70,18 @@ def test_same_bits_in_any_layout_and_position(target, name, dtype):
 
 
 @each_name
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_a_row_does_not_depend_on_where_a_batch_of_rows_ends(target, name, dtype):
+    case = Case(name, {"dim": 1})
+    for length in [2, 3, 8, 11, 32]:
+        operands = case.random((531, length), dtype, target)
+        grad = torch.randn_like(case(*operands))
+        expected = value_and_gradients(case, operands, grad)
+        for rows in [slice(0, 128), slice(1, 257), slice(7, 520), slice(500, 531)]:
+            assert_same(value_and_gradients(case, [x[rows] for x in operands], grad[rows]), [y[rows] for y in expected])
+
+
+@each_name
 @pytest.mark.parametrize(("shape", "dim"), [((2, 70001), 1), ((70001, 9), 0), ((30001, 3), 1), ((50, 3, 333), 1)])
 def test_same_bits_at_any_thread_count(name, shape, dim):
     case = Case(name, {"dim": dim})
