@@ -84,16 +84,21 @@ template <class Rule> void integer_loop(const Span& span) {
   for (int64_t i = 0; i < span.count; ++i) out[i] = Rule::integer(x[i * span.advances[0]], y[i * span.advances[1]]);
 }
 
+// The polynomials of doubles are twice as long, and two registers leave the multipliers waiting on them.
+constexpr int kRegistersPerDouble = math::kRegistersPerNumber > 1 ? 4 : 1;
+
 struct Loops {
   using Kernel = cpu::Kernel;
   template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
     if constexpr (kPrecision == kernels::kInteger) {
       return integer_loop<Rule>;
-    } else if constexpr (kPass != rules::kForward && kPrecision != kernels::kHalf && Rule::info.crowds_registers) {
-      using T = typename pointwise::NumberFor<kPrecision>::Element;
-      return float_loop<Rule, kPass, math::Number<T, std::min(math::kRegistersPerNumber, 2)>>;
-    } else {
+    } else if constexpr (kPrecision == kernels::kHalf) {
       return float_loop<Rule, kPass, pointwise::NumberFor<kPrecision>>;
+    } else {
+      using T = typename pointwise::NumberFor<kPrecision>::Element;
+      constexpr bool is_crowded = kPass != rules::kForward && Rule::info.crowds_registers;
+      constexpr int registers = sizeof(T) == 8 ? kRegistersPerDouble : math::kRegistersPerNumber;
+      return float_loop<Rule, kPass, math::Number<T, is_crowded ? std::min(registers, 2) : registers>>;
     }
   }
 };
