@@ -84,7 +84,7 @@ template <class T> class Operand {
   const char* read(const Tile& tile, const Target& target) {
     const char* from = locate(tile);
     if (is_contiguous_ && !is_constant_ && type_ == native_) return from;
-    if (from == buffered_ && tile.size == buffered_size_ && tile.length == buffered_length_) return buffer_;  // a bias
+    if (from == buffered_ && tile.size <= buffered_size_ && tile.length == buffered_length_) return buffer_;  // a bias
     buffered_ = from, buffered_size_ = tile.size, buffered_length_ = tile.length;
     if (is_constant_) {
       T number;

@@ -80,7 +80,10 @@ template <class T> class Worker {
         !std::all_of(plan.inputs, plan.inputs + plan.input_count, is_direct)) {
       return kBuffered;
     }
-    return by_rows ? std::min(kDirect, kBuffered / kRowUnit * plan.sizes[0]) : kDirect;
+    // Operand::read_rows buffers each row that repeats one number.
+    const auto repeats = [](const Input& x) { return !x.constant && x.strides[0] == 0; };
+    const bool buffers_rows = by_rows && std::any_of(plan.inputs, plan.inputs + plan.input_count, repeats);
+    return buffers_rows ? std::min(kDirect, kBuffered / kRowUnit * plan.sizes[0]) : kDirect;
   }
 
   Worker(const PointwisePlan& plan, const Tiling& tiling, const Target& target)

@@ -66,7 +66,7 @@ def test_operands_that_are_transposed_to_each_other(target, dtype, shape):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(
-    "shape", [(2, 16), (131, 16), (600, 16), (200, 160), (45, 48), (33, 64), (3, 1040), (5, 3, 32)], ids=str
+    "shape", [(2, 16), (131, 16), (1100, 16), (200, 160), (45, 48), (33, 64), (3, 1040), (5, 3, 32)], ids=str
 )
 def test_rows_that_are_read_in_place(target, dtype, shape):
     """Each operand has other gaps between its rows, and an odd count of them leaves half a group."""
