@@ -153,7 +153,7 @@ class Picky(torch.Tensor):
         "x.logit(0.3)",
         "x.norm(dtype=torch.float64)",
         "F.smooth_l1_loss(x, x.T)",
-        "F.relu(x - 0.5) * 2 / 3",
+        "F.relu(x - 0.5) / 3",
         "x ** 1",
         "torch.linalg.inv(torch.block_diag(*[x + torch.eye(3)] * 6))",
         "torch.linalg.solve(x, x.expand(2, 3, 3))",

@@ -18,12 +18,12 @@ _lock = threading.RLock()  # a generator that is collected may end its block at 
 class Block:
     """An open `with` block."""
 
-    generator: FrameType | None = None  # the frame of the generator that has the `with` statement, if one does
-    within: Sequence["Block"] = ()  # the blocks of the generators that were running when this one began
-    is_open = True
+    __slots__ = ("generator", "is_open", "owner", "settings", "thread", "within")
 
     def __init__(self, settings: Any, owner: object) -> None:
-        self.settings, self.owner, self.thread = settings, owner, threading.get_ident()
+        self.settings, self.owner, self.thread, self.is_open = settings, owner, threading.get_ident(), True
+        self.generator: FrameType | None = None  # the frame of the generator that has the `with` statement, if one does
+        self.within: Sequence[Block] = ()  # the blocks of the generators that were running when this one began
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
