@@ -98,8 +98,10 @@ endforeach()
 
 if(NOT GRADOPS_TORCH_DIR)
   # The kernels need no torch, so they alone can be compiled for another machine, and checked under an emulator.
-  add_executable(serve_kernels tests/aarch64/serve_kernels.cpp)
-  target_link_libraries(serve_kernels PRIVATE kernels_portable -static)
+  foreach(server serve_kernels serve_plans)
+    add_executable(${server} tests/aarch64/${server}.cpp)
+    target_link_libraries(${server} PRIVATE kernels_portable -static)
+  endforeach()
   return()
 endif()
 
@@ -121,6 +123,10 @@ target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches o
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
 target_link_libraries(ops PUBLIC c10 torch_cpu)  # and through them torch's OpenMP runtime
 set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)  # needs no runtime
+
+if(GRADOPS_CUDA_SIMULATOR AND LINUX)  # the build for tests
+  target_sources(ops PRIVATE tests/aarch64/send_plans.cpp)
+endif()
 
 include(cmake/cuda.cmake)
 

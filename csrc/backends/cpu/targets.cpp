@@ -59,9 +59,7 @@ bool is_light(pointwise::KernelId id) { return available_targets()[0].families[i
 
 const std::vector<Target>& available_targets() { return all_targets(); }
 
-void add_target(const std::string& name, const HostBackend& substitute) {
-  all_targets().push_back({.name = name, .substitute = &substitute});
-}
+void add_target(const Target& target) { all_targets().push_back(target); }
 
 const Target& current_target() { return available_targets()[current_index]; }
 

@@ -32,6 +32,6 @@ const Target& target_for(const PointwisePlan& plan);
 void use_target(const std::string& name);
 
 // While the library loads: offers another back end after the instruction sets.
-void add_target(const std::string& name, const HostBackend& substitute);
+void add_target(const Target& target);
 
 }  // namespace gradops::backends::cpu

@@ -19,7 +19,7 @@ template <class Plan> void run(const Plan& plan) {
 
 constexpr HostBackend kSimulator{run, run, run, run};
 
-[[maybe_unused]] const bool kIsOffered = (cpu::add_target("cuda-simulator", kSimulator), true);
+[[maybe_unused]] const bool kIsOffered = (cpu::add_target({.name = "cuda-simulator", .substitute = &kSimulator}), true);
 
 }  // namespace
 }  // namespace gradops::backends::simulator
