@@ -49,8 +49,21 @@ template <class T> struct Register : VectorRegister<T, 16> {
 #endif
     return m;
   }
-  GRADOPS_INLINE static Raw min(Raw a, Raw b) { return select((Mask)(a < b), a, b); }
-  GRADOPS_INLINE static Raw max(Raw a, Raw b) { return select((Mask)(a > b), a, b); }
+#if defined(__x86_64__) && __GNUC__ == 11
+  // With SSE2 alone, GCC 11 crashes where comparisons of doubles from two branches meet. It leaves builtins alone.
+#define GRADOPS_COMPARISON(name, builtin)                                          \
+  GRADOPS_INLINE static Mask name(Raw a, Raw b) {                                  \
+    if constexpr (sizeof(T) == 4) return (Mask)__builtin_ia32_##builtin##ps(a, b); \
+    if constexpr (sizeof(T) == 8) return (Mask)__builtin_ia32_##builtin##pd(a, b); \
+  }
+  GRADOPS_COMPARISON(less, cmplt)
+  GRADOPS_COMPARISON(less_equal, cmple)
+  GRADOPS_COMPARISON(equal, cmpeq)
+  GRADOPS_COMPARISON(not_equal, cmpneq)
+#undef GRADOPS_COMPARISON
+#endif
+  GRADOPS_INLINE static Raw min(Raw a, Raw b) { return select(Register::less(a, b), a, b); }
+  GRADOPS_INLINE static Raw max(Raw a, Raw b) { return select(Register::less(b, a), a, b); }
   GRADOPS_INLINE static bool any(Mask m) { return (((Halves)m)[0] | ((Halves)m)[1]) != 0; }
   GRADOPS_INLINE static bool all(Mask m) { return !any(~m); }
 

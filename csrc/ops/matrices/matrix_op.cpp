@@ -189,7 +189,7 @@ void define_public(torch::Library& library, Op op, Function function) {
                   {checked(function.forward), checked(function.backward), function.differentiable});
 }
 
-const KernelOp& op_named(const std::string& name) { return kernel_op("_matrices_" + name); }
+const KernelOp& op_named(std::string_view name) { return kernel_op(std::string("_matrices_").append(name)); }
 
 KernelCall fallible_call(const Call& caller, bool raises, const std::string& name, Stack arguments) {
   const KernelOp& op = op_named(raises ? name + "_or_raise" : name);

@@ -51,7 +51,7 @@ void define(torch::Library& library, Op op, Method method, Derivative derivative
 // compute halves in float32. By default they are the private op of that name, and then take its slots.
 void define_public(torch::Library& library, Op op, Function function = {});
 
-const KernelOp& op_named(const std::string& name);
+const KernelOp& op_named(std::string_view name);
 inline Tensors call(const std::string& name, Stack arguments) { return op_named(name).call(std::move(arguments)); }
 
 // The call of a private op that can fail, or of its twin that raises in the caller's name.

@@ -173,6 +173,6 @@ void define(torch::Library& library, Op op, Method method, Derivative derivative
   define_kernels(library, *new RowOp(std::move(op), method, std::move(derivative)));
 }
 
-const KernelOp& op_named(const std::string& name) { return kernel_op("_rows_" + name); }
+const KernelOp& op_named(std::string_view name) { return kernel_op(std::string("_rows_").append(name)); }
 
 }  // namespace gradops::ops::rows

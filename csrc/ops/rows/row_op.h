@@ -32,7 +32,7 @@ void define(torch::Library& library, Op op, Method method, Derivative derivative
 // serve the half types.
 void define_public(torch::Library& library, Op op, const char* for_halves = nullptr);
 
-const KernelOp& op_named(const std::string& name);
+const KernelOp& op_named(std::string_view name);
 
 // A public op's `dim`, as the private op takes it. As in torch, None or an empty list means all dimensions.
 c10::DimVector read_dims(const std::string& title, const IValue& dim, int64_t rank);
