@@ -71,8 +71,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   # GCC would copy a struct of registers 16 bytes at a time, and the next whole load would wait for those stores.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
-    list(APPEND flags_avx2 -mmove-max=256 -mstore-max=256)
-    list(APPEND flags_avx512 -mmove-max=512 -mstore-max=512)
+    list(APPEND flags_avx2 -mmove-max=256 $<$<VERSION_LESS:$<CXX_COMPILER_VERSION>,16>:-mstore-max=256>)
+    list(APPEND flags_avx512 -mmove-max=512 $<$<VERSION_LESS:$<CXX_COMPILER_VERSION>,16>:-mstore-max=512>)
   endif()
 endif()
 family_sources(cpu_sources backends/cpu/family.h cpu.cpp)
@@ -120,6 +120,9 @@ compile_together(routing formulas patch)
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches one page fewer
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  target_compile_options(ops PRIVATE -Wno-maybe-uninitialized)  # it takes the address of a SmallVector's room for a read
+endif()
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
 target_link_libraries(ops PUBLIC c10 torch_cpu)  # and through them torch's OpenMP runtime
 set_source_files_properties(csrc/backends/cpu/run.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)  # needs no runtime
