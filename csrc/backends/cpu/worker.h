@@ -34,6 +34,7 @@ template <class T> class Interpreter {
     for (int k = 0; k < plan_->input_count; ++k) moves[k] = inputs[k].advances;
     std::fill(moves + Program::kFirstOutput, moves + Program::kFirstConstant, true);
     const Program& program = *plan_->program;
+    const int lines_per_step = kLines / std::max(program.step_count, 1) + 1;
     for (int64_t start = 0; start < count; start += kPiece) {
       for (int k = 0; k < plan_->input_count; ++k) {
         slots_[k] = reinterpret_cast<T*>(const_cast<char*>(inputs[k].first)) + (moves[k] ? start : 0);
@@ -44,6 +45,7 @@ template <class T> class Interpreter {
       Span span{std::min(kPiece, count - start)};
       for (int s = 0; s < program.step_count; ++s) {
         const Program::Step& step = program.steps[s];
+        fetch_ahead(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
 #pragma GCC unroll 4
         for (int k = 0; k < rules::kMostInputs; ++k) {
           span.inputs[k] = slots_[step.inputs[k]];
@@ -58,6 +60,15 @@ template <class T> class Interpreter {
 
  private:
   static constexpr int64_t kPiece = 2048 / sizeof(T);
+  static constexpr int kLine = 64 / sizeof(T), kLines = kPiece / kLine;
+
+  // Most steps read only temporaries, and memory would stand idle. So each asks for some lines of a later piece.
+  void fetch_ahead(const bool* moves, int begin, int end) const {
+    for (int k = 0; k < plan_->input_count; ++k) {
+      for (int line = begin; moves[k] && line < end; ++line)
+        __builtin_prefetch(slots_[k] + 2 * kPiece + line * kLine, 0, 2);
+    }
+  }
 
   const PointwisePlan* plan_;
   T* slots_[Program::kSlots];
