@@ -13,8 +13,8 @@ from torch import nn
 import gradops
 
 Scope = contextlib.AbstractContextManager[Any]
-NOT_ROUTED = ["x.shape", "x.view(2, 4)", "x[0]", "x.sum()", "torch.cumsum(x, dim=0)", "x + x", "x * 2", "F.relu(x)"]
-ROUTED = ["x.exp()", "x * x", "x.tanh()", "F.gelu(x)", "x.norm()"]
+NOT_ROUTED = ["x.shape", "x.view(2, 4)", "x[0]", "x.sum()", "torch.cumsum(x, dim=0)", "x + x", "x / 3", "F.relu(x)"]
+ROUTED = ["x.exp()", "x * x", "x * 2", "x.tanh()", "F.gelu(x)", "x.norm()"]
 
 
 def best_seconds(step: Callable[[], object], scopes: Sequence[Scope], calls: int, rounds: int) -> list[float]:
