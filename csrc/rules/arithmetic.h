@@ -56,6 +56,7 @@ struct Div {
                              .complex = true,
                              .in_place = true,
                              .algebraic = true};
+  static constexpr bool divides_gradient = true;  // that of x is grad / y, which rounds once
   GRADOPS_FORMULA V value(V x, V y) { return x / y; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1 / y, -(x / y) / y}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
