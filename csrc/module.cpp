@@ -5,6 +5,7 @@
 
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
+#include "kernels/pointwise/common_formulas.h"
 #include "ops/core/python.h"
 #include "ops/formulas/python.h"
 #include "ops/patch/python.h"
@@ -88,6 +89,7 @@ void add_rules(py::module_& module) {
   module.def("rules", &describe_rules);
   module.def("shortcut_of_rule", &shortcut_of_rule);
   module.def("rule_needs_double", &rule_needs_double);
+  module.def("common_formulas", [] { return std::to_array(gradops::kernels::pointwise::kCommonFormulas); });
 }
 
 #ifdef GRADOPS_CUDA_SIMULATOR

@@ -78,16 +78,53 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
   }
 }
 
+// For rows of any length. The last register of a row overlaps the one before. It is computed first, since an output may
+// overwrite an input.
+template <class Rule, rules::Pass kPass, class T> GRADOPS_OUTLINE void row_loop(const Span& shared) {
+  using V = math::Number<T, 1>;
+  constexpr int inputs = rules::kInputs<Rule, kPass>, outputs = rules::kOutputs<kPass>;
+  const Span span = shared;
+  const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
+  const char* rows[inputs];
+  int64_t steps[inputs];
+  GRADOPS_ALWAYS_UNROLL
+  for (int k = 0; k < inputs; ++k) {
+    rows[k] = static_cast<const char*>(span.inputs[k]), steps[k] = span.advances[k] ? sizeof(T) : 0;
+  }
+  const auto evaluate = [&](int64_t i, V* out) GRADOPS_LAMBDA {
+    V in[inputs];
+    GRADOPS_ALWAYS_UNROLL
+    for (int k = 0; k < inputs; ++k) in[k] = V::load(reinterpret_cast<const T*>(rows[k] + i * steps[k]));
+    rules::evaluate<Rule, kPass>(in, parameters, out);
+  };
+  const auto store = [&](int64_t i, const V* out) GRADOPS_LAMBDA {
+    GRADOPS_ALWAYS_UNROLL
+    for (int k = 0; k < outputs; ++k) out[k].store(static_cast<T*>(span.outputs[k]) + i);
+  };
+  const int64_t last = span.row_length - V::lanes;
+  for (int64_t start = 0; start < span.count; start += span.row_length) {
+    V out[outputs], at_last[outputs];
+    evaluate(last, at_last);
+    for (int64_t i = 0; i < last; i += V::lanes) evaluate(i, out), store(start + i, out);
+    store(start + last, at_last);
+    GRADOPS_ALWAYS_UNROLL
+    for (int k = 0; k < inputs; ++k) rows[k] += span.row_length * steps[k] + span.gaps[k];
+  }
+}
+
+// Beside so few instructions, copying rows into a buffer would double the time.
+template <class Rule, rules::Pass kPass, class V> void light_loop(const Span& span) {
+  const bool is_whole = span.row_length % kRowUnit == 0 && span.count % kGroup == 0;
+  is_whole ? float_loop<Rule, kPass, V>(span) : row_loop<Rule, kPass, typename V::Element>(span);
+}
+
 template <class Rule> void integer_loop(const Span& span) {
   const auto *x = static_cast<const int64_t*>(span.inputs[0]), *y = static_cast<const int64_t*>(span.inputs[1]);
   auto* out = static_cast<int64_t*>(span.outputs[0]);
   for (int64_t i = 0; i < span.count; ++i) out[i] = Rule::integer(x[i * span.advances[0]], y[i * span.advances[1]]);
 }
 
-// The polynomials of doubles are twice as long, and two registers leave the multipliers waiting on them.
-constexpr int kRegistersPerDouble = math::kRegistersPerNumber > 1 ? 4 : 1;
-
-struct Loops {
+template <bool kIsLight> struct Loops {
   using Kernel = cpu::Kernel;
   template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
     if constexpr (kPrecision == kernels::kInteger) {
@@ -97,16 +134,21 @@ struct Loops {
     } else {
       using T = typename pointwise::NumberFor<kPrecision>::Element;
       constexpr bool is_crowded = kPass != rules::kForward && Rule::info.crowds_registers;
-      constexpr int registers = sizeof(T) == 8 ? kRegistersPerDouble : math::kRegistersPerNumber;
-      return float_loop<Rule, kPass, math::Number<T, is_crowded ? std::min(registers, 2) : registers>>;
+      constexpr int registers = sizeof(T) == 8 ? math::kMostRegistersPerNumber : math::kRegistersPerNumber;
+      using V = math::Number<T, is_crowded ? std::min(registers, 2) : registers>;
+      if constexpr (kIsLight) {
+        return light_loop<Rule, kPass, V>;
+      } else {
+        return float_loop<Rule, kPass, V>;
+      }
     }
   }
 };
 
 }  // namespace gradops::backends::cpu::GRADOPS_TARGET
 
-#define GRADOPS_DEFINE_FAMILY(family)                                   \
-  const gradops::backends::RuleKernels<gradops::backends::cpu::Kernel>* \
-  gradops::backends::cpu::GRADOPS_TARGET::family() {                    \
-    return pointwise::kernels_of_family<Loops>(rules::family{});        \
+#define GRADOPS_DEFINE_FAMILY(family)                                                            \
+  const gradops::backends::RuleKernels<gradops::backends::cpu::Kernel>*                          \
+  gradops::backends::cpu::GRADOPS_TARGET::family() {                                             \
+    return pointwise::kernels_of_family<Loops<rules::kIsLight<rules::family>>>(rules::family{}); \
   }

@@ -23,8 +23,18 @@ struct Span {
   // Except for a kernel of kHalf or kInteger, the inputs may be rows with gaps of so many bytes between them.
   int64_t row_length, gaps[rules::kMostInputs];  // a multiple of kRowUnit, or 0 for no rows
 };
-
+// The kernels of a light family also take rows of any length over kRowUnit, and any number of them.
 using Kernel = void (*)(const Span&);
+
+// One input of a Span.
+struct Source {
+  const char* first;
+  bool advances;
+  int64_t gap = 0;
+};
+
+// The loop of one of kCommonFormulas. It takes data as a Span does, but no rows.
+using FormulaKernel = void (*)(const Source* inputs, char* const* outputs, int64_t count);
 
 // Contiguous conversions of a 16-bit type, for a multiple of one register of floats.
 struct HalfConversions {
@@ -73,6 +83,7 @@ struct RowSchedule {
   void run_matrices(const MatrixPlan&, int64_t begin, int64_t end);              \
   void run_rows(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end); \
   void run_pairs(const PairPlan&, int64_t begin, int64_t end);                   \
+  FormulaKernel formula_kernel(int formula, bool is_double);                     \
   extern const RowCopies kRowCopies;                                             \
   extern const Sums kSums;                                                       \
   extern const HalfConversions kFloat16, kBFloat16;                              \

@@ -37,13 +37,6 @@ void convert(const Target& target, const char* from, Type from_type, char* to, T
   });
 }
 
-// One input of a Span.
-struct Source {
-  const char* first;
-  bool advances;
-  int64_t gap = 0;
-};
-
 // The kernel computes in T, and takes elements of the type `native`.
 template <class T> class Operand {
  public:
@@ -66,7 +59,7 @@ template <class T> class Operand {
     return buffer_;
   }
 
-  // Whether a kernel can take rows of kRowUnit elements, or of a multiple, without their being copied.
+  // Whether a kernel can take its rows without their being copied.
   bool has_plain_rows() const {
     return !is_contiguous_ && !is_constant_ && type_ == kTypeOf<T> && (strides_[0] == sizeof(T) || strides_[0] == 0);
   }

@@ -39,8 +39,8 @@ struct RowLoop {
                                                                  int64_t end) {
     // Many sums and four registers each would not fit. Doubles would gain little from four, and compile slowly.
     constexpr bool takes_more = std::is_base_of_v<rows::LongFormula, Algorithm> && sizeof(T) == 4;
-    // A register along a row stages so few steps that the buffers hold four of AVX-512's too.
-    constexpr int most = kAlong && RowBatch<T>::kLanes == 16 ? 4 : RowBatch<T>::kMostTogether;
+    // A register along a row stages so few steps that the buffers hold more of them.
+    constexpr int most = std::max(kAlong ? math::kMostRegistersPerNumber : 0, RowBatch<T>::kMostTogether);
     constexpr int together = takes_more ? most : 2;
     using Io = ShortRows<T, together, kAlong>;
     const bool is_whole = kAlong || steps == plan.length;

@@ -20,7 +20,8 @@ namespace {
                        kSums,                                             \
                        run_matrices,                                      \
                        run_rows,                                          \
-                       run_pairs});                                       \
+                       run_pairs,                                         \
+                       formula_kernel});                                  \
   }
 
 std::vector<Target> detect_targets() {
@@ -53,9 +54,9 @@ bool is_slowed_by_avx512() {
 #endif
 }
 
-bool is_light(pointwise::KernelId id) { return available_targets()[0].families[id.family][id.rule].is_light; }
-
 }  // namespace
+
+bool is_light(pointwise::KernelId id) { return available_targets()[0].families[id.family][id.rule].is_light; }
 
 const std::vector<Target>& available_targets() { return all_targets(); }
 

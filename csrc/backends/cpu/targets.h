@@ -17,6 +17,7 @@ struct Target {
   void (*run_matrices)(const MatrixPlan&, int64_t begin, int64_t end);
   void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
   void (*run_pairs)(const PairPlan&, int64_t begin, int64_t end);
+  FormulaKernel (*formula_kernel)(int formula, bool is_double);
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 
   Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {
@@ -29,6 +30,8 @@ const std::vector<Target>& available_targets();
 const Target& current_target();
 // The current target, unless a narrower one gives the same bits sooner.
 const Target& target_for(const PointwisePlan& plan);
+// Whether its family has rules::kIsLight.
+bool is_light(pointwise::KernelId id);
 void use_target(const std::string& name);
 
 // While the library loads: offers another back end after the instruction sets.

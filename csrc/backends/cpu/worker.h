@@ -5,85 +5,18 @@
 #include <cstring>
 #include <memory>
 
-#include "backends/cpu/operand.h"
+#include "backends/cpu/interpreter.h"
 
 namespace gradops::backends::cpu {
-
-using pointwise::Program;
-
-// Runs a program's steps one after another on a piece that is so short that the temporaries stay in the L1 cache.
-template <class T> class Interpreter {
- public:
-  void load(const PointwisePlan& plan, const Target& target) {
-    plan_ = &plan;
-    const Program& program = *plan.program;
-    std::fill_n(slots_, Program::kSlots, nullptr);
-    for (int k = 0; k < Program::kMostTemporaries; ++k) slots_[Program::kFirstTemporary + k] = temporaries_[k];
-    for (int k = 0; k < program.constant_count; ++k) {
-      std::fill_n(slots_[Program::kFirstConstant + k] = constants_[k], kGroup, static_cast<T>(program.constants[k]));
-    }
-    for (int s = 0; s < program.step_count; ++s) {
-      const Program::Step& step = program.steps[s];
-      kernels_[s] = target.kernel(step.kernel, plan.precision);
-      for (int k = 0; k < rules::kMostParameters; ++k) parameters_[s][k] = program.constants[step.parameters[k]];
-    }
-  }
-
-  void run(const Source* inputs, char* const* outputs, int64_t count) {
-    bool moves[Program::kSlots] = {};
-    for (int k = 0; k < plan_->input_count; ++k) moves[k] = inputs[k].advances;
-    std::fill(moves + Program::kFirstOutput, moves + Program::kFirstConstant, true);
-    const Program& program = *plan_->program;
-    const int lines_per_step = kLines / std::max(program.step_count, 1) + 1;
-    for (int64_t start = 0; start < count; start += kPiece) {
-      for (int k = 0; k < plan_->input_count; ++k) {
-        slots_[k] = reinterpret_cast<T*>(const_cast<char*>(inputs[k].first)) + (moves[k] ? start : 0);
-      }
-      for (int k = 0; k < plan_->output_count; ++k) {
-        slots_[Program::kFirstOutput + k] = reinterpret_cast<T*>(outputs[k]) + start;
-      }
-      Span span{std::min(kPiece, count - start)};
-      for (int s = 0; s < program.step_count; ++s) {
-        const Program::Step& step = program.steps[s];
-        fetch_ahead(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
-#pragma GCC unroll 4
-        for (int k = 0; k < rules::kMostInputs; ++k) {
-          span.inputs[k] = slots_[step.inputs[k]];
-          span.advances[k] = moves[step.inputs[k]];
-        }
-        span.outputs[0] = slots_[step.output];
-        span.parameters = parameters_[s];
-        kernels_[s](span);
-      }
-    }
-  }
-
- private:
-  static constexpr int64_t kPiece = 2048 / sizeof(T);
-  static constexpr int kLine = 64 / sizeof(T), kLines = kPiece / kLine;
-
-  // Most steps read only temporaries, and memory would stand idle. So each asks for some lines of a later piece.
-  void fetch_ahead(const bool* moves, int begin, int end) const {
-    for (int k = 0; k < plan_->input_count; ++k) {
-      for (int line = begin; moves[k] && line < end; ++line)
-        __builtin_prefetch(slots_[k] + 2 * kPiece + line * kLine, 0, 2);
-    }
-  }
-
-  const PointwisePlan* plan_;
-  T* slots_[Program::kSlots];
-  Kernel kernels_[Program::kMostSteps];
-  double parameters_[Program::kMostSteps][rules::kMostParameters];
-  alignas(64) T constants_[Program::kMostConstants][kGroup];
-  alignas(64) T temporaries_[Program::kMostTemporaries][kPiece];
-};
 
 template <class T> class Worker {
  public:
   // The most elements of a tile.
   static int64_t capacity_for(const PointwisePlan& plan) {
     constexpr int64_t kBuffered = kBufferBytes / sizeof(T), kDirect = 8192;  // few enough for threads to share evenly
-    const bool by_rows = plan.dims == 2 && takes_rows(plan) && plan.count % kGroup == 0 && !plan.scatters;
+    // A kernel takes the rows of one plane: the first two dimensions.
+    const int64_t plane = plan.dims > 1 ? plan.sizes[0] * plan.sizes[1] : 0;
+    const bool by_rows = plane > kBuffered && takes_rows(plan, plane) && !plan.scatters;
     const auto is_direct = [&](const Input& x) {
       return x.constant || (x.type == native_type(plan) && (x.dense || (by_rows && x.strides[0] <= size_of(x.type))));
     };
@@ -91,17 +24,18 @@ template <class T> class Worker {
         !std::all_of(plan.inputs, plan.inputs + plan.input_count, is_direct)) {
       return kBuffered;
     }
+    if (!by_rows) return kDirect;
     // Operand::read_rows buffers each row that repeats one number.
     const auto repeats = [](const Input& x) { return !x.constant && x.strides[0] == 0; };
-    const bool buffers_rows = by_rows && std::any_of(plan.inputs, plan.inputs + plan.input_count, repeats);
-    return buffers_rows ? std::min(kDirect, kBuffered / kRowUnit * plan.sizes[0]) : kDirect;
+    const bool buffers_rows = std::any_of(plan.inputs, plan.inputs + plan.input_count, repeats);
+    return std::min(kDirect, buffers_rows ? std::min(plane, kBuffered / kRowUnit * plan.sizes[0]) : plane);
   }
 
   Worker(const PointwisePlan& plan, const Tiling& tiling, const Target& target)
       : plan_(plan),
         target_(target),
         native_(native_type(plan)),
-        takes_rows_(tiling.last == 1 && tiling.counts[0] == 1 && takes_rows(plan)),
+        has_whole_rows_(tiling.last == 1 && tiling.counts[0] == 1),
         memory_(thread_memory()) {
     for (int k = 0; k < plan.input_count; ++k) {
       const Input& input = plan.inputs[k];
@@ -113,20 +47,22 @@ template <class T> class Worker {
     for (int k = 0; k < plan.output_count; ++k) {
       memory_.outputs[k].describe(tiling, plan.outputs[k], plan.output_type, strides, native_);
     }
-    if (plan.program) {
-      memory_.interpreter.load(plan, target);
-    } else {
+    if (!plan.program) {
       kernel_ = target.kernel(plan.kernel, plan.precision);
+    } else if (plan.program->common_formula >= 0) {
+      formula_kernel_ = target.formula_kernel(plan.program->common_formula, std::is_same_v<T, double>);
+    } else {
+      memory_.interpreter.load(plan, target);
     }
   }
 
   // An output that is to be summed stays in its buffer.
   void run(const Tile& tile) {
-    const int64_t rest = tile.size % kGroup;
+    const bool by_rows = has_whole_rows_ && takes_rows(plan_, tile.size);
     row_length_ = 0;
     for (int k = 0; k < plan_.input_count; ++k) {
       Operand<T>& input = memory_.inputs[k];
-      if (takes_rows_ && rest == 0 && input.has_plain_rows()) {
+      if (by_rows && input.has_plain_rows()) {
         inputs_[k] = input.read_rows(tile, target_), row_length_ = tile.length;
       } else if (plan_.inputs[k].data) {
         inputs_[k] = {input.read(tile, target_), !input.is_constant()};
@@ -135,6 +71,7 @@ template <class T> class Worker {
     for (int k = 0; k < plan_.output_count; ++k) {
       outputs_[k] = is_summed(k) ? memory_.outputs[k].buffer() : memory_.outputs[k].destination(tile);
     }
+    const int64_t rest = row_length_ ? 0 : tile.size % kGroup;
     if (tile.size > rest) compute(inputs_, outputs_, tile.size - rest);
     if (rest > 0) compute_rest(tile.size - rest, rest);
     for (int k = 0; k < plan_.output_count; ++k) {
@@ -161,11 +98,15 @@ template <class T> class Worker {
     return plan.precision == kernels::kHalf ? plan.output_type : kTypeOf<T>;
   }
 
-  static bool takes_rows(const PointwisePlan& plan) {
-    return !plan.program && plan.precision != kernels::kHalf && !std::is_integral_v<T> && plan.sizes[0] % kRowUnit == 0;
+  // Whether the kernel can take so many elements as rows.
+  static bool takes_rows(const PointwisePlan& plan, int64_t count) {
+    if (plan.program || plan.precision == kernels::kHalf || std::is_integral_v<T>) return false;
+    return (plan.sizes[0] % kRowUnit == 0 && count % kGroup == 0) ||
+           (plan.sizes[0] > kRowUnit && is_light(plan.kernel));
   }
 
   void compute(const Source* inputs, char* const* outputs, int64_t count) {
+    if (formula_kernel_) return formula_kernel_(inputs, outputs, count);
     if (plan_.program) return memory_.interpreter.run(inputs, outputs, count);
     Span span{count, {}, {}, {}, plan_.parameters, native_ == Type::kBFloat16, row_length_, {}};
     for (int k = 0; k < plan_.input_count; ++k) {
@@ -200,9 +141,10 @@ template <class T> class Worker {
   const PointwisePlan& plan_;
   const Target& target_;
   const Type native_;
-  const bool takes_rows_;
+  const bool has_whole_rows_;
   Memory& memory_;
   Kernel kernel_ = nullptr;
+  FormulaKernel formula_kernel_ = nullptr;
   int64_t dense_[pointwise::kMostDims], row_length_;
   Source inputs_[Program::kMostInputs];
   char* outputs_[Program::kMostOutputs];

@@ -27,6 +27,7 @@ struct Program {
   };
 
   int step_count, constant_count;
+  int common_formula;  // its place in kCommonFormulas, or -1
   Step steps[kMostSteps];
   double constants[kMostConstants];
 };

@@ -8,6 +8,7 @@
 namespace gradops::math::inline avx2 {
 
 constexpr int kRegistersPerNumber = 4;  // two leave the multipliers waiting on each polynomial
+constexpr int kMostRegistersPerNumber = kRegistersPerNumber;
 
 template <class T> struct Register : VectorRegister<T, 32> {
   using typename VectorRegister<T, 32>::Raw;

@@ -8,6 +8,7 @@
 namespace gradops::math::inline avx512 {
 
 constexpr int kRegistersPerNumber = 2;
+constexpr int kMostRegistersPerNumber = 4;  // two leave the multipliers waiting on the long polynomials of doubles
 
 template <class T> struct Register : VectorRegister<T, 64> {
   using typename VectorRegister<T, 64>::Raw;

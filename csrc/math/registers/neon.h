@@ -8,6 +8,7 @@
 namespace gradops::math::inline portable {
 
 constexpr int kRegistersPerNumber = 4;  // a core has up to four multipliers, each with a latency of four cycles
+constexpr int kMostRegistersPerNumber = kRegistersPerNumber;
 
 // Calls the float or the double form of an intrinsic.
 #define GRADOPS_RETURN_F32_OR_F64(intrinsic, ...) \

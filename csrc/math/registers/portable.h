@@ -8,6 +8,7 @@
 namespace gradops::math::inline portable {
 
 constexpr int kRegistersPerNumber = 1;
+constexpr int kMostRegistersPerNumber = kRegistersPerNumber;
 
 template <class T> struct Register : VectorRegister<T, 16> {
   using typename VectorRegister<T, 16>::Raw;

@@ -1,5 +1,7 @@
 #include "ops/pointwise/slots.h"
 
+#include "kernels/pointwise/common_formulas.h"
+
 namespace gradops::ops::pointwise {
 
 std::optional<kernels::pointwise::Program> assign_slots(const Formula& formula) {
@@ -25,7 +27,9 @@ std::optional<kernels::pointwise::Program> assign_slots(const Formula& formula) 
   std::vector<int> free_slots;  // the last to be freed is the likeliest to be in the cache
   for (int slot = Program::kFirstConstant; slot-- > Program::kFirstTemporary;) free_slots.push_back(slot);
 
-  Program program{};
+  using kernels::pointwise::kCommonFormulas;
+  const auto common = std::ranges::find(kCommonFormulas, formula.text.toStringView());
+  Program program{.common_formula = common == std::end(kCommonFormulas) ? -1 : int(common - kCommonFormulas)};
   for (const Symbol& symbol : formula.steps) {
     const auto& [input, refusal, rule, pass, arguments] = *symbol.node();
     Program::Step& step = program.steps[program.step_count++];
