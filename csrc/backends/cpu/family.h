@@ -38,7 +38,7 @@ template <class V, int kInputs> struct Places {
   const char* at[kInputs][kParts];
 };
 
-template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& shared) {
+template <class Rule, rules::Pass kPass, class V, bool kFetchesAhead = false> void float_loop(const Span& shared) {
   using T = typename V::Element;
   static_assert(kGroup % V::lanes == 0);
   constexpr int inputs = rules::kInputs<Rule, kPass>, outputs = rules::kOutputs<kPass>;
@@ -59,7 +59,10 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
 #pragma GCC unroll 2
     for (int part = 0; part < parts; ++part) {
 #pragma GCC unroll 4
-      for (int k = 0; k < inputs; ++k) in.at[k][part] = from[k], from[k] += steps[k];
+      for (int k = 0; k < inputs; ++k) {
+        if constexpr (kFetchesAhead) fetch_ahead<part_lanes * size>(from[k]);
+        in.at[k][part] = from[k], from[k] += steps[k];
+      }
       if (!V::is_for_halves && (left_in_row -= part_lanes) == 0) [[unlikely]] {
         left_in_row = shared.row_length;
 #pragma GCC unroll 4
@@ -72,6 +75,7 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
       if constexpr (V::is_for_halves) {
         store_halves(out[k], static_cast<char*>(span.outputs[k]) + i * size, span.is_bfloat16);
       } else {
+        if constexpr (kFetchesAhead) fetch_ahead<sizeof(V)>(static_cast<T*>(span.outputs[k]) + i);
         out[k].store(static_cast<T*>(span.outputs[k]) + i);
       }
     }
@@ -80,7 +84,8 @@ template <class Rule, rules::Pass kPass, class V> void float_loop(const Span& sh
 
 // For rows of any length. The last register of a row overlaps the one before. It is computed first, since an output may
 // overwrite an input.
-template <class Rule, rules::Pass kPass, class T> GRADOPS_OUTLINE void row_loop(const Span& shared) {
+template <class Rule, rules::Pass kPass, class T, bool kFetchesAhead>
+GRADOPS_OUTLINE void row_loop(const Span& shared) {
   using V = math::Number<T, 1>;
   constexpr int inputs = rules::kInputs<Rule, kPass>, outputs = rules::kOutputs<kPass>;
   const Span span = shared;
@@ -94,12 +99,18 @@ template <class Rule, rules::Pass kPass, class T> GRADOPS_OUTLINE void row_loop(
   const auto evaluate = [&](int64_t i, V* out) GRADOPS_LAMBDA {
     V in[inputs];
     GRADOPS_ALWAYS_UNROLL
-    for (int k = 0; k < inputs; ++k) in[k] = V::load(reinterpret_cast<const T*>(rows[k] + i * steps[k]));
+    for (int k = 0; k < inputs; ++k) {
+      if constexpr (kFetchesAhead) fetch_ahead<sizeof(V)>(rows[k] + i * steps[k]);
+      in[k] = V::load(reinterpret_cast<const T*>(rows[k] + i * steps[k]));
+    }
     rules::evaluate<Rule, kPass>(in, parameters, out);
   };
   const auto store = [&](int64_t i, const V* out) GRADOPS_LAMBDA {
     GRADOPS_ALWAYS_UNROLL
-    for (int k = 0; k < outputs; ++k) out[k].store(static_cast<T*>(span.outputs[k]) + i);
+    for (int k = 0; k < outputs; ++k) {
+      if constexpr (kFetchesAhead) fetch_ahead<sizeof(V)>(static_cast<T*>(span.outputs[k]) + i);
+      out[k].store(static_cast<T*>(span.outputs[k]) + i);
+    }
   };
   const int64_t last = span.row_length - V::lanes;
   for (int64_t start = 0; start < span.count; start += span.row_length) {
@@ -112,10 +123,14 @@ template <class Rule, rules::Pass kPass, class T> GRADOPS_OUTLINE void row_loop(
   }
 }
 
-// Beside so few instructions, copying rows into a buffer would double the time.
+// Beside so few instructions, copying rows into a buffer or waiting for memory would be most of the time.
 template <class Rule, rules::Pass kPass, class V> void light_loop(const Span& span) {
-  const bool is_whole = span.row_length % kRowUnit == 0 && span.count % kGroup == 0;
-  is_whole ? float_loop<Rule, kPass, V>(span) : row_loop<Rule, kPass, typename V::Element>(span);
+  using T = typename V::Element;
+  if (span.row_length % kRowUnit == 0 && span.count % kGroup == 0) {
+    span.is_large ? float_loop<Rule, kPass, V, true>(span) : float_loop<Rule, kPass, V, false>(span);
+  } else {
+    span.is_large ? row_loop<Rule, kPass, T, true>(span) : row_loop<Rule, kPass, T, false>(span);
+  }
 }
 
 template <class Rule> void integer_loop(const Span& span) {

@@ -72,11 +72,6 @@ template <int kFormula> struct CommonFormula {
   template <class T> static void loop(const Source* inputs, char* const* outputs, int64_t count) {
     // The steps keep so many numbers that more registers would not fit.
     using V = math::Number<T, std::min(math::kRegistersPerNumber, 2)>;
-    // With five streams and more, the hardware does not fetch far enough ahead.
-    const auto fetch_ahead = [](const T* at) GRADOPS_LAMBDA {
-      for_each_index<(sizeof(V) + 63) / 64>(
-          [&](auto line) GRADOPS_LAMBDA { __builtin_prefetch(reinterpret_cast<const char*>(at) + 2048 + 64 * line); });
-    };
     const T* from[kInputs];
     T* to[kOutputs];
     int64_t steps[kInputs];
@@ -87,12 +82,12 @@ template <int kFormula> struct CommonFormula {
     for (int64_t i = 0; i < count; i += V::lanes) {
       V values[kInputs + kSteps];
       for_each_index<kInputs>([&](auto k) GRADOPS_LAMBDA {
-        fetch_ahead(from[k]);
+        fetch_ahead<sizeof(V)>(from[k]);
         values[k] = V::load(std::exchange(from[k], from[k] + steps[k]));
       });
       for_each_index<kSteps>([&](auto k) GRADOPS_LAMBDA { values[kInputs + k] = step<1 + k>(values); });
       for_each_index<kOutputs>([&](auto k) GRADOPS_LAMBDA {
-        fetch_ahead(to[k] + i);
+        fetch_ahead<sizeof(V)>(to[k] + i);
         argument<kSteps + 1, 1 + k>(values).store(to[k] + i);
       });
     }

@@ -41,7 +41,7 @@ template <class T> class Interpreter {
       Span span{std::min(kPiece, count - start)};
       for (int s = 0; s < program.step_count; ++s) {
         const Program::Step& step = program.steps[s];
-        fetch_ahead(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
+        fetch_next_piece(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
 #pragma GCC unroll 4
         for (int k = 0; k < rules::kMostInputs; ++k) {
           span.inputs[k] = slots_[step.inputs[k]];
@@ -59,7 +59,7 @@ template <class T> class Interpreter {
   static constexpr int kLine = 64 / sizeof(T), kLines = kPiece / kLine;
 
   // Most steps touch only temporaries, and memory would stand idle. So each asks for some lines of the next piece.
-  GRADOPS_INLINE void fetch_ahead(const bool* moves, int begin, int end) const {
+  GRADOPS_INLINE void fetch_next_piece(const bool* moves, int begin, int end) const {
     const auto fetch = [&](const T* piece) GRADOPS_LAMBDA {
       for (int line = begin; line < end; ++line) __builtin_prefetch(piece + kPiece + line * kLine);
     };

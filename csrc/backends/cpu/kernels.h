@@ -12,6 +12,12 @@ constexpr int64_t kGroup = 32;
 // What a kernel of floats or doubles loads at a time divides this.
 constexpr int64_t kRowUnit = 16;
 
+// Asks for bytes that a loop will reach later. For a short loop, the hardware does not look far enough ahead.
+template <int kBytes> [[gnu::always_inline]] static inline void fetch_ahead(const void* at) {
+#pragma GCC unroll 4
+  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(static_cast<const char*>(at) + 2048 + line);
+}
+
 // Contiguous data in the kernel's own type, or in a 16-bit type for a kernel of kHalf. `count` is a multiple of kGroup.
 struct Span {
   int64_t count;
@@ -22,7 +28,9 @@ struct Span {
   bool is_bfloat16;
   // Except for a kernel of kHalf or kInteger, the inputs may be rows with gaps of so many bytes between them.
   int64_t row_length, gaps[rules::kMostInputs];  // a multiple of kRowUnit, or 0 for no rows
+  bool is_large;                                 // the tensors are unlikely to be in the cache
 };
+
 // The kernels of a light family also take rows of any length over kRowUnit, and any number of them.
 using Kernel = void (*)(const Span&);
 

@@ -83,6 +83,9 @@ template <class T> class Worker {
   const T* terms(int output) const { return reinterpret_cast<const T*>(outputs_[output]); }
 
  private:
+  // Of one tensor. Smaller ones are often in the cache, where fetching ahead costs up to a tenth of the time.
+  static constexpr size_t kLargeBytes = 2 << 20;
+
   // Too large for the stack of every thread that may call.
   struct Memory {
     Operand<T> inputs[Program::kMostInputs], outputs[Program::kMostOutputs];
@@ -109,6 +112,7 @@ template <class T> class Worker {
     if (formula_kernel_) return formula_kernel_(inputs, outputs, count);
     if (plan_.program) return memory_.interpreter.run(inputs, outputs, count);
     Span span{count, {}, {}, {}, plan_.parameters, native_ == Type::kBFloat16, row_length_, {}};
+    span.is_large = plan_.count * sizeof(T) >= kLargeBytes;
     for (int k = 0; k < plan_.input_count; ++k) {
       span.inputs[k] = inputs[k].first, span.advances[k] = inputs[k].advances, span.gaps[k] = inputs[k].gap;
     }

@@ -1,7 +1,6 @@
 // The formulas that take most of the time when a network is differentiated twice. The CPU has a loop for each, which
 // gives the interpreter's bits sooner. They decide no result: ops/pointwise/formula.h derives every formula from the
-// rules, and only then looks for its text here. tests/ops/pointwise/test_common_formulas.py shows a text that has
-// changed.
+// rules, and only then looks for its text here. test_common_formulas.py shows a text that has changed.
 #pragma once
 
 #include <string_view>

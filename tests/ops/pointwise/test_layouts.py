@@ -83,15 +83,28 @@ def test_rows_that_are_read_in_place(target, dtype, shape):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(1, 17), (700, 17), (301, 49), (45, 48), (5, 33, 197), (3, 2, 1001), (3, 4099), (2, 8200)], ids=str
+    "shape",
+    [
+        (1, 17),
+        (700, 17),
+        (301, 49),
+        (45, 48),
+        (5, 33, 197),
+        (3, 2, 1001),
+        (3, 4099),
+        (2, 8200),
+        (2700, 197),
+        (2700, 208),
+    ],
+    ids=str,
 )
 def test_rows_of_any_length_in_a_cheap_op(target, dtype, shape):
     """The last register of a row overlaps the one before, also where the output overwrites an input."""
-    x, weights, wide = (torch.rand(*shape[:-1], n, dtype=dtype, device=target) + 1 for n in (shape[-1],) * 2 + (9000,))
+    x, weights = torch.rand(2, *shape, dtype=dtype, device=target) + 1
+    wide = torch.rand(*shape[:-1], shape[-1] + 3, dtype=dtype, device=target) + 1
     for y in [wide[..., :1], wide.flatten()[: shape[-1]], wide[..., 1 : shape[-1] + 1], wide[:1, ..., :1]]:
         for ours, theirs in [(gradops.mul, torch.mul), (gradops.div, torch.div)]:
-            got, expected = (value_and_gradients(lambda x: f(x, y) * weights, [x]) for f in (ours, theirs))  # noqa: B023
-            assert_same(got, expected)
+            assert_same(*(value_and_gradients(lambda x, f=f, y=y: f(x, y) * weights, [x]) for f in (ours, theirs)))
             torch.testing.assert_close(*(value_and_gradients(f, [x, y], weights) for f in (ours, theirs)))
         assert_same(gradops.inplace.mul_(x.clone(), y), x * y)
 
