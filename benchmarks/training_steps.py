@@ -56,6 +56,12 @@ def gradient_penalty(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.mean((torch.autograd.grad(score, x, create_graph=True)[0].norm(dim=-1) - 1).square())
 
 
+def heat_equation(points: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    temperature = torch.tanh(torch.tanh(points @ first) @ second / 6).sum()
+    in_time, in_space = torch.autograd.grad(temperature, points, create_graph=True)[0].unbind(-1)
+    return (in_time - torch.autograd.grad(in_space.sum(), points, create_graph=True)[0][:, 1]).square().mean()
+
+
 def alone(op: Callable[..., Tensor]) -> Loss:
     return lambda x, *rest: (
         (op(x + 3 * torch.eye(3, device=x.device) if x.dim() == 3 else x, *rest) * 0.3).square().sum()
@@ -69,6 +75,7 @@ STEPS: dict[str, tuple[Loss, list[tuple[int, ...]]]] = {
     "a flow on spheres": (spherical_flow, [(8192, 32), (32,)]),
     "elastic elements": (rigid_elements, [(32768, 3, 3)]),
     "a gradient penalty": (gradient_penalty, [(8192, 32), (32, 32), (32, 32)]),
+    "a physics-informed network": (heat_equation, [(8192, 2), (2, 32), (32, 32)]),
 }
 ROW_OPS: dict[str, Loss] = {"norm": torch.norm, "normalize": F.normalize, "logsumexp": torch.logsumexp}
 ROW_AND_MATRIX_OPS: dict[str, tuple[Loss, list[tuple[int, ...]]]] = {
@@ -119,7 +126,7 @@ def main() -> None:
             grown = [[size * options.grow if size > 1000 else size for size in shape] for shape in shapes]
             operands = [torch.randn(shape, device=options.device, requires_grad=True) for shape in grown]
             row = [race(loss, operands, options.seconds)[0]]
-            if not options.eager and loss is not gradient_penalty:
+            if not options.eager and loss not in (gradient_penalty, heat_equation):
                 torch.compiler.reset()
                 row += race(torch.compile(loss, fullgraph=True, dynamic=False), operands, options.seconds)
             rows.append(row)
