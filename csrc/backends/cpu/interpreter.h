@@ -30,6 +30,8 @@ template <class T> class Interpreter {
     for (int k = 0; k < plan_->input_count; ++k) moves[k] = inputs[k].advances;
     std::fill(moves + Program::kFirstOutput, moves + Program::kFirstConstant, true);
     const Program& program = *plan_->program;
+    // All streams together, against an L2 cache. Within it, fetching ahead only costs time.
+    const bool exceeds_cache = plan_->count * sizeof(T) * (plan_->input_count + plan_->output_count) >= 2 << 20;
     const int lines_per_step = (kLines + program.step_count - 1) / program.step_count;
     for (int64_t start = 0; start < count; start += kPiece) {
       for (int k = 0; k < plan_->input_count; ++k) {
@@ -41,7 +43,7 @@ template <class T> class Interpreter {
       Span span{std::min(kPiece, count - start)};
       for (int s = 0; s < program.step_count; ++s) {
         const Program::Step& step = program.steps[s];
-        fetch_next_piece(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
+        if (exceeds_cache) fetch_next_piece(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
 #pragma GCC unroll 4
         for (int k = 0; k < rules::kMostInputs; ++k) {
           span.inputs[k] = slots_[step.inputs[k]];
