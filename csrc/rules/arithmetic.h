@@ -56,8 +56,8 @@ struct Div {
                              .complex = true,
                              .in_place = true,
                              .algebraic = true};
-  static constexpr bool divides_gradient = true;  // that of x is grad / y, which rounds once
   GRADOPS_FORMULA V value(V x, V y) { return x / y; }
+  // The gradient of x is not grad / y: both partials must share the rounding of 1 / y, to cancel exactly in x / x.
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1 / y, -(x / y) / y}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
     return {0, slope_of<Div, 1>(E(1), y), -2 * (slope_of<Div, 1>(x, y) / y)};

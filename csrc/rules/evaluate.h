@@ -16,7 +16,6 @@ template <class Rule> constexpr int kOperands = Rule::info.operand_count();
 template <class Rule> constexpr int kParameters = Rule::info.parameter_count();
 template <class Rule> constexpr bool kHasWideParameter = Rule::info.wide_parameter;
 template <class Rule> constexpr bool kIsAlgebraic = Rule::info.algebraic;
-template <class Rule> constexpr bool kDividesGradient = requires { Rule::divides_gradient; };
 template <class Rule> constexpr bool kSelects = Rule::info.selects;
 template <class Rule> constexpr bool kHasInteger = requires { Rule::integer(0, 0); };
 template <class Rule> constexpr bool kStandsAlone = requires { Rule::stands_alone; };
@@ -80,9 +79,7 @@ GRADOPS_INLINE V argument(const In& in, const V* parameters) {
 // The product may be in range where the slope is not. Only a gradient that pulls it back needs a second look.
 template <class Rule, int kOperand, int... k, class In, class V>
 GRADOPS_INLINE V times_slope(const In& in, const V* parameters, V slope) {
-  if constexpr (kOperand == 0 && kDividesGradient<Rule>) {
-    return select(in[0] != 0, in[0] / in[2], 0);
-  } else if constexpr (!kHasFarSlope<Rule, kOperand, V>) {
+  if constexpr (!kHasFarSlope<Rule, kOperand, V>) {
     return chain<Rule>(in[0], slope);
   } else {
     constexpr bool underflows = Rule::info.slope_underflows;

@@ -76,9 +76,15 @@ Tensors from_output(const Request& r) {
   return apply(r, *namesake(r).from_output, r.arguments.vec());
 }
 
-// torch turns the number into a tensor in each pass, which is most of a small call's time. Our results have its bits.
-bool scales_faster(const Request& r) {
-  return r.is_ordinary && !r.route.overwrites && r.tensor(0).is_cpu() && is_full_precision(r.tensor(0));
+// torch turns the number into a tensor in each pass, which is most of a small call's time. Our gradient has its bits,
+// unless that takes a rounded reciprocal. Such a quotient is routed only beyond the L1 cache, where overwriting the
+// gradient (pointwise/reuse.h) saves much more.
+bool scales_faster(const Request& r, double number) {
+  const Tensor& x = r.tensor(0);
+  const bool rounds =
+      std::string_view(namesake(r).info.name) == "div" && std::abs(number) != std::ldexp(1., std::ilogb(number));
+  return r.is_ordinary && !r.route.overwrites && x.is_cpu() && is_full_precision(x) &&
+         (!rounds || x.numel() >= 1 << 15);
 }
 
 // With an ordinary number, the zero rule has nothing to do. A symbolic one is taken for ordinary.
@@ -86,7 +92,7 @@ Tensors unless_scaling(const Request& r) {
   const IValue& y = r.arguments[1];
   const std::optional<double> number = number_in(y);
   const bool scales = number ? std::isnormal(*number) : !y.isTensor();
-  return scales && !r.settings.is_named && !(number && scales_faster(r)) ? Tensors() : as_given(r);
+  return scales && !r.settings.is_named && !(number && scales_faster(r, *number)) ? Tensors() : as_given(r);
 }
 
 Tensors divide(const Request& r) {
