@@ -104,7 +104,8 @@ def test_rows_of_any_length_in_a_cheap_op(target, dtype, shape):
     wide = torch.rand(*shape[:-1], shape[-1] + 3, dtype=dtype, device=target) + 1
     for y in [wide[..., :1], wide.flatten()[: shape[-1]], wide[..., 1 : shape[-1] + 1], wide[:1, ..., :1]]:
         for ours, theirs in [(gradops.mul, torch.mul), (gradops.div, torch.div)]:
-            assert_same(*(value_and_gradients(lambda x, f=f, y=y: f(x, y) * weights, [x]) for f in (ours, theirs)))
+            dense = value_and_gradients(ours, [x, y.expand(shape).contiguous()], weights)[1]
+            assert_same(value_and_gradients(lambda x, f=ours, y=y: f(x, y), [x], weights), [theirs(x, y), dense])
             torch.testing.assert_close(*(value_and_gradients(f, [x, y], weights) for f in (ours, theirs)))
         assert_same(gradops.inplace.mul_(x.clone(), y), x * y)
 
