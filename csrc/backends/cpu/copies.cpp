@@ -15,10 +15,11 @@ template <class E, int64_t kBytes> struct Chunk {
 };
 
 // Whole registers, whatever the length: a row overruns into the next one's place, which that one then puts right.
-template <class E, int64_t kBytes, bool kIsOneChunk> void gather_in_chunks(const StridedRows rows, char* to) {
+// A row takes kChunks of them, or any number if that is 0.
+template <class E, int64_t kBytes, int kChunks> void gather_in_chunks(const StridedRows rows, char* to) {
   using Vector = typename Chunk<E, kBytes>::Vector;
   const int64_t bytes = rows.length * sizeof(E),
-                covered = kIsOneChunk ? kBytes : (bytes + kBytes - 1) / kBytes * kBytes;
+                covered = kChunks ? kChunks * kBytes : (bytes + kBytes - 1) / kBytes * kBytes;
   if (rows.step == 0) {
 #pragma GCC unroll 4
     for (int64_t r = 0; r < rows.count; ++r, to += bytes) {
@@ -97,8 +98,9 @@ void gather(const StridedRows& rows, char* to) {
   with_word(rows.size, [&]<class E>(E) {
     const int64_t bytes = rows.length * rows.size;
     if (rows.step > rows.size) return gather_strided<E>(rows, to);
-    if (bytes <= 16) return gather_in_chunks<E, 16, true>(rows, to);
-    bytes <= kWidest ? gather_in_chunks<E, kWidest, true>(rows, to) : gather_in_chunks<E, kWidest, false>(rows, to);
+    if (bytes <= 16) return gather_in_chunks<E, 16, 1>(rows, to);
+    if (bytes <= kWidest) return gather_in_chunks<E, kWidest, 1>(rows, to);
+    bytes <= 2 * kWidest ? gather_in_chunks<E, kWidest, 2>(rows, to) : gather_in_chunks<E, kWidest, 0>(rows, to);
   });
 }
 

@@ -67,14 +67,18 @@ struct RowCopies {
   void (*scatter)(const char* from, const StridedRows& to);
 };
 
+// How many terms of each sum `add_floats` takes fastest.
+constexpr int64_t kLayersTogether = 4;
+
 // Sums in double. Their order depends on the arguments alone, and not on the instruction set.
 struct Sums {
-  // Each term goes to a sum of its own. Doubles need `errors`, which collects the rounding errors.
-  void (*add_floats)(const float* terms, double* sums, int64_t count, bool is_first);
+  // Adds term i to sum i % period.
+  void (*add_floats)(const float* terms, int64_t count, double* sums, int64_t period);
+  // Each term goes to a sum of its own, and `errors` collects the rounding errors.
   void (*add_doubles)(const double* terms, double* sums, double* errors, int64_t count);
   // Sums an array of the shape (outer, length, inner) over its middle, in place, into one of (outer, inner).
   void (*fold)(double* array, int64_t outer, int64_t length, int64_t inner);
-  // What add_floats and then fold would give for an array of the shape (rows, length, 1).
+  // What fold would give for floats of the shape (rows, length, 1).
   void (*sum_rows)(const float* terms, double* sums, int64_t rows, int64_t length);
 };
 

@@ -9,7 +9,9 @@
 
 namespace gradops::backends::cpu {
 
-constexpr int64_t kBufferBytes = 4096;  // the five of a binary op leave room in a 32 KiB cache
+constexpr int64_t kTileBytes = 4096;  // the five buffers of a binary op leave room in a 32 KiB cache
+// For a plan that sums. More work surrounds each of its tiles, and it seldom fills more than one buffer.
+constexpr int64_t kBufferBytes = 2 * kTileBytes;
 constexpr int64_t kMostInBuffer = kBufferBytes / sizeof(float);
 
 // Converts contiguous elements. One of the two types is T.

@@ -32,17 +32,17 @@ template <class T> class Summing {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / segments_, segment = task % segments_;
       const int64_t first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
-      const Tile whole = tile(group, 0);
+      const Tile whole = tile(group, 0), box = box_of_totals(whole);
       for (int64_t index = first; index < last; ++index) {
         const Tile next = index == 0 ? whole : tile(group, index);
         worker.run(next);
         for (int k = 0; k < plan_.output_count; ++k) {
-          if (worker.is_summed(k)) add(worker.terms(k), next.size, totals[k], index == first ? whole.size : 0);
+          if (worker.is_summed(k)) add(worker.terms(k), next.size, totals[k], box.size, index == first);
         }
       }
       for (int k = 0; k < plan_.output_count; ++k) {
         if (!worker.is_summed(k)) continue;
-        const int64_t count = fold(totals[k], whole);
+        const int64_t count = fold(totals[k], box);
         if (segments_ == 1) {
           store(totals[k].sums, count, k, whole);
         } else {
@@ -89,23 +89,31 @@ template <class T> class Summing {
     }
   }
 
-  // The first `fresh` totals start from zero.
-  void add(const T* terms, int64_t count, Totals& totals, int64_t fresh) const {
+  // It is a group's first tile, with fewer layers if some can share their totals.
+  Tile box_of_totals(Tile box) const {
+    if (!kIsDouble && is_summed(tiling_.last) && box.layers % kLayersTogether == 0) {
+      box.layers /= kLayersTogether, box.size /= kLayersTogether;
+    }
+    return box;
+  }
+
+  void add(const T* terms, int64_t count, Totals& totals, int64_t period, bool is_first) const {
+    const int64_t fresh = is_first ? (period + kGroup - 1) / kGroup * kGroup : 0;
+    std::fill_n(totals.sums, fresh, 0);
     if constexpr (kIsDouble) {
-      for (double* array : {totals.sums, totals.errors}) std::fill_n(array, (fresh + kGroup - 1) / kGroup * kGroup, 0);
+      std::fill_n(totals.errors, fresh, 0);
       target_.sums.add_doubles(terms, totals.sums, totals.errors, count);
     } else {
-      if (fresh > count) std::fill(totals.sums + count, totals.sums + fresh, 0);
-      target_.sums.add_floats(terms, totals.sums, count, fresh > 0);
+      target_.sums.add_floats(terms, count, totals.sums, period);
     }
   }
 
   // Returns how many sums are left.
-  int64_t fold(Totals& totals, const Tile& whole) const {
-    for (int64_t i = 0; kIsDouble && i < whole.size; ++i) totals.sums[i] += totals.errors[i];
+  int64_t fold(Totals& totals, const Tile& box) const {
+    for (int64_t i = 0; kIsDouble && i < box.size; ++i) totals.sums[i] += totals.errors[i];
     int64_t outer = 1;
     for (int d = tiling_.last; d >= 0; --d) {
-      const int64_t extent = d == tiling_.last ? whole.layers : tiling_.extents[d];
+      const int64_t extent = d == tiling_.last ? box.layers : tiling_.extents[d];
       if (is_summed(d)) {
         const int64_t inner = std::accumulate(tiling_.extents, tiling_.extents + d, int64_t{1}, std::multiplies());
         target_.sums.fold(totals.sums, outer, extent, inner);

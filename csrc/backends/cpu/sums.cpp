@@ -1,4 +1,5 @@
 // The sums over a broadcast operand's gradient. Compiled once for each instruction set.
+#include <algorithm>
 #include <cstring>
 
 #include "backends/cpu/kernels.h"
@@ -21,13 +22,26 @@ GRADOPS_INLINE Raw widen(const float* from) {
 #endif
 }
 
-void add_floats(const float* terms, double* sums, int64_t count, bool is_first) {
+template <int kLayers> void add_layers(const float* terms, double* sums, int64_t count) {
+  const auto add = [&](int64_t i, auto sum, auto load) GRADOPS_LAMBDA {
+    auto total = load(terms + i);
+    GRADOPS_ALWAYS_UNROLL
+    for (int layer = 1; layer < kLayers; ++layer) total += load(terms + layer * count + i);
+    return sum + total;
+  };
+  const auto load = [](const float* from) GRADOPS_LAMBDA { return widen(from); };
   int64_t i = 0;
 #pragma GCC unroll 4
-  for (; i + V::lanes <= count; i += V::lanes) {
-    V::R::store(sums + i, is_first ? widen(terms + i) : V::R::load(sums + i) + widen(terms + i));
+  for (; i + V::lanes <= count; i += V::lanes) V::R::store(sums + i, add(i, V::R::load(sums + i), load));
+  for (; i < count; ++i) sums[i] = add(i, sums[i], [](const float* from) -> double { return *from; });
+}
+
+// Loading and storing a sum takes longer than adding to it, so whole layers are added together first.
+void add_floats(const float* terms, int64_t count, double* sums, int64_t period) {
+  if (count == kLayersTogether * period) return add_layers<kLayersTogether>(terms, sums, period);
+  for (int64_t start = 0; start < count; start += period) {
+    add_layers<1>(terms + start, sums, std::min(period, count - start));
   }
-  for (; i < count; ++i) sums[i] = is_first ? terms[i] : sums[i] + terms[i];
 }
 
 void add_doubles(const double* terms, double* sums, double* errors, int64_t count) {
@@ -46,29 +60,41 @@ void add_doubles(const double* terms, double* sums, double* errors, int64_t coun
 
 GRADOPS_INLINE Raw widen(const double* from) { return V::R::load(from); }
 
-// Eight running sums, and then their halves, in registers of any width.
-template <class T> GRADOPS_INLINE double sum_of_long_row(const T* row, int64_t length) {
+typedef double Four __attribute__((vector_size(32)));
+
+// The first half of eight running sums, plus the second, from registers of any width.
+GRADOPS_INLINE Four halved(const Raw* sums) {
+#if defined(GRADOPS_TARGET_avx512)
+  return __builtin_shufflevector(sums[0], sums[0], 0, 1, 2, 3) + __builtin_shufflevector(sums[0], sums[0], 4, 5, 6, 7);
+#elif defined(GRADOPS_TARGET_avx2)
+  return sums[0] + sums[1];
+#else
+  return __builtin_shufflevector(sums[0] + sums[2], sums[1] + sums[3], 0, 1, 2, 3);
+#endif
+}
+
+// Each row has eight running sums, which are then halved three times. Four rows share the shuffles of that.
+template <int kRows, class T> GRADOPS_INLINE void sum_long_rows(const T* terms, double* sums, int64_t length) {
   constexpr int registers = 8 / V::lanes;
-  Raw sums[registers];
+  const auto load = [&](int k, int64_t i)
+                        GRADOPS_LAMBDA { return widen(terms + k / registers * length + k % registers * V::lanes + i); };
+  Raw running[kRows * registers];
   GRADOPS_ALWAYS_UNROLL
-  for (int k = 0; k < registers; ++k) sums[k] = widen(row + k * V::lanes);
+  for (int k = 0; k < kRows * registers; ++k) running[k] = load(k, 0);
   int64_t i = 8;
   for (; i + 8 <= length; i += 8) {
     GRADOPS_ALWAYS_UNROLL
-    for (int k = 0; k < registers; ++k) sums[k] += widen(row + i + k * V::lanes);
+    for (int k = 0; k < kRows * registers; ++k) running[k] += load(k, i);
   }
-#if defined(GRADOPS_TARGET_avx512)
-  const auto four =
-      __builtin_shufflevector(sums[0], sums[0], 0, 1, 2, 3) + __builtin_shufflevector(sums[0], sums[0], 4, 5, 6, 7);
-#elif defined(GRADOPS_TARGET_avx2)
-  const auto four = sums[0] + sums[1];
-#else
-  const auto four = __builtin_shufflevector(sums[0] + sums[2], sums[1] + sums[3], 0, 1, 2, 3);
-#endif
-  const auto two = __builtin_shufflevector(four, four, 0, 1) + __builtin_shufflevector(four, four, 2, 3);
-  double total = two[0] + two[1];
-  for (; i < length; ++i) total += row[i];
-  return total;
+  const auto pair = [&](int first, int second) GRADOPS_LAMBDA {
+    const Four a = halved(running + first % kRows * registers), b = halved(running + second % kRows * registers);
+    return __builtin_shufflevector(a, b, 0, 1, 4, 5) + __builtin_shufflevector(a, b, 2, 3, 6, 7);
+  };
+  const Four even = pair(0, 2), odd = pair(1, 3);
+  Four totals = __builtin_shufflevector(even, odd, 0, 4, 2, 6) + __builtin_shufflevector(even, odd, 1, 5, 3, 7);
+  const int64_t step = kRows > 1 ? length : 0;
+  for (; i < length; ++i) totals += Four{terms[i], terms[step + i], terms[2 * step + i], terms[3 * step + i]};
+  std::memcpy(sums, &totals, kRows * sizeof(double));
 }
 
 // kLength is the length, or 0 for any.
@@ -87,7 +113,9 @@ template <class T> void sum_rows(const T* terms, double* sums, int64_t rows, int
   if (length == 2) return sum_short_rows<2>(terms, sums, rows, length);
   if (length == 3) return sum_short_rows<3>(terms, sums, rows, length);
   if (length < 8) return sum_short_rows<0>(terms, sums, rows, length);
-  for (int64_t r = 0; r < rows; ++r) sums[r] = sum_of_long_row(terms + r * length, length);
+  int64_t r = 0;
+  for (; r + 4 <= rows; r += 4) sum_long_rows<4>(terms + r * length, sums + r, length);
+  for (; r < rows; ++r) sum_long_rows<1>(terms + r * length, sums + r, length);
 }
 
 GRADOPS_INLINE void add_to(double* sums, const double* terms, int64_t count) {

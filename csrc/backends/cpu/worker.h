@@ -13,14 +13,15 @@ template <class T> class Worker {
  public:
   // The most elements of a tile.
   static int64_t capacity_for(const PointwisePlan& plan) {
-    constexpr int64_t kBuffered = kBufferBytes / sizeof(T), kDirect = 8192;  // few enough for threads to share evenly
+    if (plan.summed_outputs) return kBufferBytes / sizeof(T);
+    constexpr int64_t kBuffered = kTileBytes / sizeof(T), kDirect = 8192;  // few enough for threads to share evenly
     // A kernel takes the rows of one plane: the first two dimensions.
     const int64_t plane = plan.dims > 1 ? plan.sizes[0] * plan.sizes[1] : 0;
     const bool by_rows = plane > kBuffered && takes_rows(plan, plane) && !plan.scatters;
     const auto is_direct = [&](const Input& x) {
       return x.constant || (x.type == native_type(plan) && (x.dense || (by_rows && x.strides[0] <= size_of(x.type))));
     };
-    if ((plan.dims > 1 && !by_rows) || plan.output_type != native_type(plan) || plan.summed_outputs ||
+    if ((plan.dims > 1 && !by_rows) || plan.output_type != native_type(plan) ||
         !std::all_of(plan.inputs, plan.inputs + plan.input_count, is_direct)) {
       return kBuffered;
     }
