@@ -12,9 +12,13 @@ template <class V> GRADOPS_INLINE V erf(V x) {
   return copysign(expm1_moderate(-fma(a, fitted::log_erfc_tail(a), a)), x);
 }
 
-// exp(-rate a^2) for a power of two `rate`. The caller keeps the argument within about kExpLimit.
-template <class V> GRADOPS_INLINE Scaled<V> gaussian(V a, double rate) {
-  return exp_scaled(exact_product(-rate * a, a));
+// exp(-rate a^2) for a positive power of two `rate`. The caller keeps the argument within about kExpLimit.
+template <class V> GRADOPS_INLINE ScaledDown<V> gaussian(V a, double rate) {
+  return exp_scaled_down(exact_product(-rate * a, a));
+}
+
+template <class V> GRADOPS_INLINE Scaled<V> gaussian_reciprocal(V a, double rate) {
+  return exp_scaled(exact_product(rate * a, a));
 }
 
 // The normal distribution's tail over exp(-a^2 / 2), for finite a >= 0. The fit is in u = 1 / (a + 4).

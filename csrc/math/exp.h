@@ -73,18 +73,20 @@ template <class V> constexpr double kFarExpLimit = 4 * kExpLimit<V>;
 template <class V> GRADOPS_OUTLINE Far<V> far_exp(Wide<V> x) { return exp_scaled(clamp_size(x, kFarExpLimit<V>)); }
 template <class V> GRADOPS_INLINE Far<V> far_exp(V x) { return far_exp(Wide<V>{x, 0}); }
 
-// For a plain or wide x from -kExpLimit to 0.
-template <class Argument> GRADOPS_INLINE auto exp_of_negative(Argument x) {
+// For a plain or wide x from -kExpLimit to 27, where exp(x) nears 2^40.
+template <class Argument> GRADOPS_INLINE auto exp_scaled_down(Argument x) {
   const auto power = exp_scaled(x);
   return ScaledDown<decltype(power.fraction)>{power.fraction, power.exponent};
 }
 
 // exp(-|x|), which never overflows.
-template <class V> GRADOPS_INLINE ScaledDown<V> decay(V x) { return exp_of_negative(-min(V(kExpLimit<V>), abs(x))); }
+template <class V> GRADOPS_INLINE ScaledDown<V> decay(V x) {
+  return exp_scaled_down(max(V(-kExpLimit<V>), copysign(x, V(-1))));
+}
 
 template <class V> GRADOPS_INLINE ScaledDown<V> decay(Wide<V> x) {
   const V size = abs(x.high);
-  return exp_of_negative(
+  return exp_scaled_down(
       -Wide<V>{min(V(kExpLimit<V>), size), select(size < kExpLimit<V>, flip_sign(x.low, x.high), 0)});
 }
 
@@ -120,6 +122,20 @@ template <class V> GRADOPS_INLINE Complements<V> decay_and_rest(V x) {
 template <class V> GRADOPS_INLINE Scaled<V> exp2_scaled(V x) {
   const V n = round(x), r = x - n;
   return {fma(fitted::exp2_tail(r), r, 1), n};
+}
+
+// 1 / (1 + exp(-x)). Both sides are scaled down, so the divisor stays finite while the result is not yet 0.
+template <class V> GRADOPS_INLINE V logistic(V x) {
+  constexpr int kDrop = V::is_single ? 32 : 80;  // kExpLimit / ln 2 less this is at most the highest exponent
+  const auto [fraction, exponent] = exp_scaled(clamp(-x, -40, kExpLimit<V>));  // exp(-40) is lost beside 1
+  const V unit = by_type<V>(0x1p-32, 0x1p-80);
+  return moderate_quotient(unit, fma(fraction, power_of_two(exponent, -kDrop), unit));
+}
+
+// factor e / (1 + e)^2, for a power of two `factor`. Both sides are scaled up: e is subnormal before the result is.
+template <class V> GRADOPS_INLINE V logistic_slope(ScaledDown<V> e, double factor = 1) {
+  const V lifted = e.fraction * power_of_two(e.exponent, 80);
+  return moderate_quotient(lifted, fma(lifted, fma(lifted, 0x1p-80 / factor, 2 / factor), 0x1p80 / factor));
 }
 
 // The logistic function of x, given e = exp(-|x|).

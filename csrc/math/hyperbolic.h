@@ -15,10 +15,11 @@ template <class V> struct SinhCosh {
 template <class V> GRADOPS_INLINE SinhCosh<V> sinh_cosh(V x) {
   const auto [n, r] = reduce_by_ln2(min(V(kExpLimit<V>), abs(x)));
   const V z = r * r, sinh_r = fma(z * r, fitted::sinh_tail(z), r), cosh_r_less_1 = z * fitted::cosh_tail(z);
-  const V mirrored = power_of_two(-2 * min(V(30), n));  // 2^-60 no longer shows beside 1
-  const V odd = 1 - mirrored, even = 1 + mirrored;
-  return {flip_sign(scale(fma(even, sinh_r, fma(odd, cosh_r_less_1, odd)), n - 1), x),
-          scale(even + fma(odd, sinh_r, even * cosh_r_less_1), n - 1)};
+  // The terms hold 2^79 of the factor 2^(n - 1), so that the rest is finite. 2^-60 no longer shows beside 1.
+  const V mirrored = power_of_two(-2 * min(V(30), n), 79), rest = power_of_two(n, -80);
+  const V odd = 0x1p79 - mirrored, even = 0x1p79 + mirrored;
+  return {flip_sign(fma(even, sinh_r, fma(odd, cosh_r_less_1, odd)) * rest, x),
+          (even + fma(odd, sinh_r, even * cosh_r_less_1)) * rest};
 }
 
 template <class V> GRADOPS_INLINE V tanh(V x) {
@@ -26,11 +27,7 @@ template <class V> GRADOPS_INLINE V tanh(V x) {
   return flip_sign(moderate_quotient(t, t + 2), x);
 }
 
-// 4 e / (1 + e)^2 with e = exp(-2 |x|). The 4 comes before the scaling, because e is subnormal before the result is.
-template <class V> GRADOPS_INLINE V sech_squared(V x) {
-  const V four_e = decay(x + x).times(4);
-  return moderate_quotient(four_e, fma(four_e, fma(four_e, 1.0 / 16, 0.5), 1));
-}
+template <class V> GRADOPS_INLINE V sech_squared(V x) { return logistic_slope(decay(x + x), 4); }
 
 // log(1 + t^2 / (2 + 2 t)) for t = expm1(|x|). From where exp(-2 |x|) is under half an ulp, it is |x| - ln 2.
 template <class V> GRADOPS_INLINE V log_cosh(V x) {

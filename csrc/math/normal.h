@@ -25,13 +25,13 @@ template <class V> GRADOPS_INLINE V erfc(V x) {
 template <class V> GRADOPS_INLINE V erfcx(V x) {
   const V mirrored = erfcx_positive(abs(x));
   if (!any(x < 0)) return mirrored;
-  return select(x < 0, gaussian(min(V(kErfcLimit<V>), abs(x)), -1).times(2) - mirrored, mirrored);
+  return select(x < 0, gaussian_reciprocal(min(V(kErfcLimit<V>), abs(x)), 1).times(2) - mirrored, mirrored);
 }
 
 template <class V> GRADOPS_INLINE V erfcx_slope(V x) {
   const V mirrored = -2 * kRoot2 * scaled_normal_loss(kRoot2 * abs(x)), a = min(V(kErfcLimit<V>), abs(x));
   if (!any(x < 0)) return mirrored;
-  return select(x < 0, mirrored - gaussian(a, -1).times(4 * a), mirrored);
+  return select(x < 0, mirrored - gaussian_reciprocal(a, 1).times(4 * a), mirrored);
 }
 
 // The n-th derivative, for n >= 1, from y(k + 1) = 2 x y(k) + 2 k y(k - 1). From x = 2 on that cancels, so it runs
@@ -91,7 +91,7 @@ template <class V> GRADOPS_INLINE V log_ndtr(V x) {
 
 template <class V> GRADOPS_INLINE V log_ndtr_slope(V x) {
   const V a = abs(x), u = 1 / (a + 4), fit = fitted::scaled_normal_tail(fma(u, -8, 1));
-  const Scaled<V> density = gaussian(min(V(kNormalLimit<V>), a), 0.5);
+  const ScaledDown<V> density = gaussian(min(V(kNormalLimit<V>), a), 0.5);
   const V ratio = kInverseRootTwoPi / select(x < 0, fit, 1 - density.times(u * fit));
   return select(x < 0, (a + 4) * ratio, density.times(ratio));
 }

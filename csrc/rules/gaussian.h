@@ -40,7 +40,7 @@ struct Gelu {
 
   GRADOPS_FORMULA Tail<V> normal_tail(V x) {
     const V a = min(V(math::kNormalLimit<V>), abs(x));
-    const auto density = math::exp_of_negative(math::exact_product(-0.5 * a, a));
+    const auto density = math::exp_scaled_down(math::exact_product(-0.5 * a, a));
     return {density.times(a * math::scaled_normal_tail_at(math::moderate_quotient(1, a + 4))),
             density.times(math::scaled_gelu_slope(a))};
   }
@@ -56,7 +56,7 @@ struct Gelu {
 
   GRADOPS_FORMULA Tail<V> logistic_tail(V x) {
     const V a = min(V(math::by_type<V>(11.2, 21.65)), abs(x));  // v is about kExpLimit there
-    const auto fall = math::exp_of_negative(-logit(a));
+    const auto fall = math::exp_scaled_down(-logit(a));
     const V upper = math::moderate_quotient(1, 1 + fall.value());
     return {fall.times(a * upper), fall.times(upper * fma(-a * upper, logit_slope(a), 1))};
   }

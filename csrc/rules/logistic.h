@@ -9,9 +9,8 @@ namespace gradops::rules {
 
 struct Sigmoid {
   static constexpr Info info{.name = "sigmoid", .complex = true};
-  GRADOPS_FORMULA V value(V x) { return math::logistic(x, math::decay(x).value()); }
-  GRADOPS_FORMULA V slope_from_decay(V e) { return math::moderate_quotient(e, fma(e, e + 2, 1)); }
-  GRADOPS_FORMULA V slope(V x) { return slope_from_decay(math::decay(x).value()); }
+  GRADOPS_FORMULA V value(V x) { return math::logistic(x); }
+  GRADOPS_FORMULA V slope(V x) { return math::logistic_slope(math::decay(x)); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(-abs(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Tanh>(0.5 * x) * slope_of<Sigmoid>(x); }
 };
@@ -34,9 +33,7 @@ struct SharpSigmoid {
                              .has_half_kernels = false,
                              .wide_parameter = true};
   static constexpr bool slope_only = true;
-  GRADOPS_FORMULA V slope(V x, V beta, V rest) {
-    return Sigmoid::slope_from_decay(math::decay(sharpened(x, beta, rest)).value());
-  }
+  GRADOPS_FORMULA V slope(V x, V beta, V rest) { return math::logistic_slope(math::decay(sharpened(x, beta, rest))); }
   GRADOPS_FORMULA Far<V> far_slope(V x, V beta, V rest) {
     return math::far_exp(sharpened(-flip_sign(abs(x), beta), beta, rest));
   }
@@ -87,13 +84,13 @@ struct Mish {
   static constexpr double kLinearFrom = 21;
   GRADOPS_FORMULA V value(V x) {
     const V near = math::clamp(x, -math::kExpLimit<V>, kLinearFrom);
-    const auto growth = math::exp_scaled(near);
+    const auto growth = math::exp_scaled_down(near);
     const V e = growth.value();
     return select(x > kLinearFrom, x, growth.times(near * math::moderate_quotient(e + 2, fma(e, e + 2, 2))));
   }
   GRADOPS_FORMULA V slope(V x) {
     const V near = math::clamp(x, -math::kExpLimit<V>, kLinearFrom);
-    const auto growth = math::exp_scaled(near);
+    const auto growth = math::exp_scaled_down(near);
     const V e = growth.value(), divisor = fma(e, e + 2, 2);
     return select(x > kLinearFrom, 1,
                   growth.times(math::moderate_quotient(fma(e + 2, divisor, near * fma(e, 4, 4)), divisor * divisor)));
@@ -114,12 +111,12 @@ struct Silu {
   static constexpr Info info{.name = "silu", .complex = true};
   GRADOPS_FORMULA V value(V x) {
     const V a = min(V(math::kExpLimit<V>), abs(x));
-    const auto fall = math::exp_of_negative(-a);
+    const auto fall = math::exp_scaled_down(-a);
     return copysign(max(V(0), x) - fall.times(math::moderate_quotient(a, 1 + fall.value())), x);
   }
   GRADOPS_FORMULA V slope(V x) {
     const V a = min(V(math::kExpLimit<V>), abs(x));
-    const auto fall = math::exp_of_negative(-a);
+    const auto fall = math::exp_scaled_down(-a);
     const V e = fall.value(), mirrored = fall.times(math::moderate_quotient(1 - a + e, fma(e, e + 2, 1)));
     return select(x < 0, mirrored, 1 - mirrored);
   }

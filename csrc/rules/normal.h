@@ -74,7 +74,7 @@ struct Ndtri {
 struct NdtriFromOutput : FromOutput {
   static constexpr Info info{.name = "_ndtri_from_output", .output_of = "ndtri", .has_half_kernels = false};
   GRADOPS_FORMULA V slope(V y) {
-    return math::gaussian(min(V(math::kNormalLimit<V>), abs(y)), -0.5).times(1 / math::kInverseRootTwoPi);
+    return math::gaussian_reciprocal(min(V(math::kNormalLimit<V>), abs(y)), 0.5).times(1 / math::kInverseRootTwoPi);
   }
   GRADOPS_EXPRESSION E curvature(E y) { return y * slope_of<NdtriFromOutput>(y); }
 };

@@ -12,7 +12,7 @@ template <class V> GRADOPS_INLINE V fall(V low, V high) {
   constexpr double least = -math::kExpLimit<V>;
   const math::Wide<V> gap = math::exact_sum(low, -high);
   const V y =
-      math::exp_of_negative(math::Wide<V>{max(V(least), gap.high), select(gap.high > least, gap.low, 0)}).value();
+      math::exp_scaled_down(math::Wide<V>{max(V(least), gap.high), select(gap.high > least, gap.low, 0)}).value();
   return select(low == high, 1, y);
 }
 
