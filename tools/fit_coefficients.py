@@ -160,7 +160,7 @@ FITS = [
     odd_tail("sinh", mp.sinh, HALF_LN2),
     even_tail("cosh", mp.cosh, HALF_LN2),
     plain_tail("log1p_tail", "log1p(x)", mp.log1p, LOG_RANGE, tolerance=0.55, types=("float",)),
-    plain_tail("log1p_unit_tail", "log1p(x)", mp.log1p, (0, 1), tolerance=0.55),
+    plain_tail("log1p_unit_tail", "log1p(x)", mp.log1p, (0, 1), tolerance=0.55, types=("float",)),
     Fit(
         "atanh_tail",
         "2 (atanh(s) - s) / s^3 at x = s^2",
@@ -169,6 +169,7 @@ FITS = [
         lambda z, y: z / 2,
         types=("double",),
     ),
+    Fit("atanh_third_tail", "2 (atanh(s) - s) / s^3 at x = s^2", atanh_tail, (0, 1 / 9), lambda z, y: z / 2),
     Fit(
         "atanh_far_tail",
         "2 (atanh(s) - s - s^3 / 3) / s^5 at x = s^2",

@@ -132,13 +132,17 @@ template <class V> struct ScaledDown {
   }
 };
 
+// The exponent that a number's exponent field stands for, once that is shifted to the low bits.
+template <class V> GRADOPS_INLINE V exponent_in(typename V::Bits field) {
+  return V::from_bits(field | V(kRoundingShift<V>).bits()) - (kRoundingShift<V> + V::bias);
+}
+
 // A positive normal x, with the fraction in [sqrt(1/2), sqrt(2)).
 template <class V> GRADOPS_INLINE Scaled<V> split_normal(V x) {
   const auto root_half = V(0.70710678118654752).bits();
   const auto shifted = x.bits() + (V(1).bits() - root_half);  // the exponent field now steps at sqrt(1/2)
-  const V exponent = V::from_bits((shifted >> V::fraction_bits) | V(kRoundingShift<V>).bits());
   constexpr auto fraction_mask = (typename V::Word{1} << V::fraction_bits) - 1;
-  return {V::from_bits((shifted & fraction_mask) + root_half), exponent - (kRoundingShift<V> + V::bias)};
+  return {V::from_bits((shifted & fraction_mask) + root_half), exponent_in<V>(shifted >> V::fraction_bits)};
 }
 
 // That exponent for an x >= 0, kept to where the power of two and its inverse are both normal.

@@ -57,9 +57,19 @@ template <class V> GRADOPS_INLINE V acosh(V x) {
   return inverse_hyperbolic(t + sqrt(fma(t, t, t + t)), select(t < 0, kNan, x), (t >= 0) & (x < kFarFromOne<V>));
 }
 
+// atanh(a) = n ln(2) / 2 + atanh(s), where (1 + s) / (1 - s) is (1 + a) / (1 - a) over 2^n. That takes one division.
 template <class V> GRADOPS_INLINE V atanh(V x) {
-  const V a = abs(x);
-  return flip_sign(select(a < 1, 0.5 * log1p_moderate((a + a) / (1 - a)), select(a == 1, kInfinity, kNan)), x);
+  const V a = abs(x), whole = round(a);
+  // The bits are a binary logarithm to within 0.09. Adding 1/8 keeps s under 1/3, and so little below 0 that nothing
+  // cancels.
+  const auto field = ((1 + a).bits() - (1 - a).bits() + V(1.125).bits()) >> V::fraction_bits;
+  const V power = V::from_bits(field << V::fraction_bits);
+  const V difference = fma(power, a - whole, fma(power, whole - 1, 1)) + a;  // 1 + a - 2^n (1 - a), rounded once
+  const V s = difference / (2 + (a + a - difference)), z = s * s;
+  const V y = fma(exponent_in<V>(field), kLn2 / 2, fma(0.5 * z * s, fitted::atanh_third_tail(z), s));
+  if (all(a < 1)) [[likely]]
+    return flip_sign(y, x);
+  return flip_sign(select(a < 1, y, select(a == 1, kInfinity, kNan)), x);
 }
 
 // sqrt(x^2 + offset) for an offset of 1 or -1, also where x^2 overflows.

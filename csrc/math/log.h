@@ -17,7 +17,14 @@ template <class V> GRADOPS_INLINE V log1p_reduced(V f) {
 }
 
 // log(1 + x) for x in [0, 1].
-template <class V> GRADOPS_INLINE V log1p_unit(V x) { return fma(x * x, fitted::log1p_unit_tail(x), x); }
+template <class V> GRADOPS_INLINE V log1p_unit(V x) {
+  if constexpr (V::is_single) {
+    return fma(x * x, fitted::log1p_unit_tail(x), x);
+  } else {  // As above. It saves 9 terms.
+    const V s = x / (2 + x), z = s * s;
+    return fma(s, fma(z, fitted::atanh_third_tail(z), -x), x);
+  }
+}
 
 // log(x) = exponent ln 2 + rest. For x that is not positive and finite, `rest` is the whole result.
 template <class V> struct LogParts {

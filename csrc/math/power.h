@@ -51,10 +51,20 @@ template <class V> GRADOPS_OUTLINE PowerAndPartials<V> power_anywhere(V x, Wide<
           flip_sign(result.by_base, select(even, x, 1)) * invalid, select(x < 0, kNan, result.by_exponent)};
 }
 
+// exp(-limit) times epsilon is normal. So no result needs scaling while |log x^y| + |log x| is under it.
+template <class V> constexpr double kPlainPowerLimit = V::is_single ? 70 : 670;
+
 template <class V> GRADOPS_INLINE PowerAndPartials<V> power(V x, Wide<V> y) {
   if (!all(is_positive_normal(x) & is_finite(y.high))) [[unlikely]]
     return power_anywhere(x, y);
-  return power_of_positive(split_normal(x), y);
+  const Wide<V> log = log_wide(split_normal(x)), product = log * y;
+  const auto in_range = abs(product.high) + abs(log.high) < kPlainPowerLimit<V>;
+  const auto plain = in_range & ((abs(y.high) > V::epsilon) | (y.high == 0));
+  if (!all(plain)) [[unlikely]]
+    return power_of_positive(split_normal(x), y);  // the same bits in the plain lanes
+  const auto [fraction, exponent] = exp_scaled_faithfully(product);
+  const V value = fraction * power_of_two(exponent);
+  return {value, value / x * y.high, value * log.high};
 }
 
 // x 2^y where 2^y alone is out of range, or y is not finite. Inline, so that a pass computes only its own results.

@@ -70,10 +70,12 @@ struct SqrtWithGradeps {
 };
 
 struct Rsqrt {
-  static constexpr Info info{.name = "rsqrt", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
+  static constexpr Info info{.name = "rsqrt", .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::inverse_root(x); }
   // -1 / (2 x sqrt(x)). Both sides are times 4, or the divisor would be subnormal where the slope is finite.
-  GRADOPS_FORMULA V slope(V x) { return -2 / (x * (4 * sqrt(x))); }
+  GRADOPS_FORMULA V slope_by_root(V x) { return -2 / (x * (4 * sqrt(x))); }
+  GRADOPS_FORMULA V slope(V x) { return math::kIteratesRoot<V> ? -0.5 * value(x) / x : slope_by_root(x); }
+  GRADOPS_FORMULA Far<V> far_slope(V x) { return slope_by_root(Far(x)); }
   GRADOPS_EXPRESSION E curvature(E x) { return -1.5 * (slope_of<Rsqrt>(x) / x); }
 };
 

@@ -50,6 +50,18 @@ def test_result_does_not_depend_on_its_neighbours(target, op, dtype):
     assert_same(value_and_gradients(op, [x[order] for x in operands]), [y[::32][order] for y in alone])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_power_beside_one_that_needs_scaling(target, dtype):
+    """The short way for results far from the ends of the range must give the bits of the long one."""
+    info, count = torch.finfo(dtype), 2000
+    x = info.max ** (torch.rand(count, dtype=dtype, device=target) ** 3 * torch.randn(count, device=target).sign())
+    small = info.tiny ** (torch.rand_like(x) ** 3)
+    y = torch.where(torch.rand_like(x) < 0.5, small, torch.randn_like(x) * 3)
+    alone = value_and_gradients(gradops.pow, [x.repeat_interleave(64), y.repeat_interleave(64)])
+    beside = [torch.stack([t, torch.full_like(t, 300)], 1).flatten() for t in (x, y)]
+    assert_same([t[::2] for t in value_and_gradients(gradops.pow, beside)], [t[::64] for t in alone])
+
+
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("shape", [(16, 128), (3, 37, 307), (200, 161)], ids=str)
 def test_operands_that_are_transposed_to_each_other(target, dtype, shape):
