@@ -94,6 +94,7 @@ template <int kRows, class T> GRADOPS_INLINE void sum_long_rows(const T* terms, 
   Four totals = __builtin_shufflevector(even, odd, 0, 4, 2, 6) + __builtin_shufflevector(even, odd, 1, 5, 3, 7);
   const int64_t step = kRows > 1 ? length : 0;
   for (; i < length; ++i) totals += Four{terms[i], terms[step + i], terms[2 * step + i], terms[3 * step + i]};
+  totals += 0.0;  // as below
   std::memcpy(sums, &totals, kRows * sizeof(double));
 }
 
@@ -102,7 +103,7 @@ template <int64_t kLength, class T> void sum_short_rows(const T* terms, double* 
   const int64_t length = kLength ? kLength : given;
 #pragma GCC unroll 4
   for (int64_t r = 0; r < rows; ++r) {
-    double total = terms[r * length];
+    double total = terms[r * length] + 0.0;  // as every sum starts from +0, and is never -0
     GRADOPS_ALWAYS_UNROLL
     for (int64_t i = 1; i < length; ++i) total += terms[r * length + i];
     sums[r] = total;

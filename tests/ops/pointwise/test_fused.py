@@ -112,6 +112,15 @@ def test_the_gradient_of_a_broadcast_operand_is_an_accurate_sum(target, name, sh
     torch.testing.assert_close([y.double() for y in got[1:]], wide[1:], rtol=ulps * torch.finfo(dtype).eps, atol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("width", [3, 5, 16, 49])
+def test_a_sum_of_negative_zeros_is_positive_in_any_layout(target, dtype, width):
+    x = torch.zeros(9, width, dtype=dtype, device=target)
+    for x_laid_out in [x, x.T.contiguous().T]:
+        for y in [x[:, :1] + 1, x[0] + 1]:
+            assert not value_and_gradients(gradops.mul, [x_laid_out, y], x_laid_out - 1)[2].signbit().any()
+
+
 def test_a_broadcast_gradient_takes_no_full_temporary():
     x, bias = torch.randn(512, 512), torch.randn(512, requires_grad=True)
     y, grad = gradops.hypot(x, bias), torch.ones_like(x)
