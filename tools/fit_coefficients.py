@@ -1,6 +1,8 @@
 """Generate csrc/math/fitted.h: every fitted polynomial, table and many-digit constant.
 
 python tools/fit_coefficients.py
+
+The last digits of a long table vary with the machine's LAPACK. The error that is stated above it does not.
 """
 
 import subprocess

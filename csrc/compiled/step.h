@@ -1,5 +1,5 @@
-// One pass of a rule as a plain function, for the code that torch.compile generates. This folder ships with the
-// headers, but is private.
+// One pass of a rule as a plain function, for the code that torch.compile generates and for the CPU's common formulas.
+// This folder ships with the headers, but is private.
 #pragma once
 
 #include <tuple>

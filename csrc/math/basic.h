@@ -122,7 +122,7 @@ template <class V> struct Scaled {
   GRADOPS_INLINE V times(V factor) const { return scale(fraction * factor, exponent); }
 };
 
-// The same for an exponent from -(bias + 79) to 40 and a product under 2^40. One variable factor then suffices.
+// The same for an exponent from -(bias + 79) to 40 and a result under 2^40. One variable factor then suffices.
 template <class V> struct ScaledDown {
   V fraction, exponent;
   GRADOPS_INLINE V value() const { return times(1); }

@@ -128,7 +128,8 @@ template <class V> GRADOPS_INLINE Scaled<V> exp2_scaled(V x) {
 template <class V> GRADOPS_INLINE V logistic(V x) {
   constexpr int kDrop = V::is_single ? 32 : 80;  // kExpLimit / ln 2 less this is at most the highest exponent
   const auto [fraction, exponent] = exp_scaled(clamp(-x, -40, kExpLimit<V>));  // exp(-40) is lost beside 1
-  const V unit = by_type<V>(0x1p-32, 0x1p-80);
+  const V unit = power_of_two(V(-kDrop));
+  // Where the divisor passes 2^126 in float, an estimate gives 0, which is right.
   return moderate_quotient(unit, fma(fraction, power_of_two(exponent, -kDrop), unit));
 }
 

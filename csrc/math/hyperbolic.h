@@ -59,9 +59,9 @@ template <class V> GRADOPS_INLINE V acosh(V x) {
 
 // atanh(a) = n ln(2) / 2 + atanh(s), where (1 + s) / (1 - s) is (1 + a) / (1 - a) over 2^n. That takes one division.
 template <class V> GRADOPS_INLINE V atanh(V x) {
-  const V a = abs(x), whole = round(a);
-  // The bits are a binary logarithm to within 0.09. Adding 1/8 keeps s under 1/3, and so little below 0 that nothing
-  // cancels.
+  const V a = abs(x), whole = round(a);  // splitting a so keeps both fmas below exact
+  // A number's bits are its binary logarithm to within 0.09. Those of 1.125 restore the bias and add an eighth, which
+  // keeps s from -0.07 to 1/3. A more negative s would cancel with the first term.
   const auto field = ((1 + a).bits() - (1 - a).bits() + V(1.125).bits()) >> V::fraction_bits;
   const V power = V::from_bits(field << V::fraction_bits);
   const V difference = fma(power, a - whole, fma(power, whole - 1, 1)) + a;  // 1 + a - 2^n (1 - a), rounded once

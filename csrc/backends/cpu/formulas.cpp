@@ -19,10 +19,11 @@ constexpr string_view field(string_view text, string_view separator, int k) {
   return end == text.npos ? "" : field(text.substr(end + separator.size()), separator, k - 1);
 }
 
-// Such as -0.5 or $3. It is correctly rounded while the digits fit a double.
+// Such as -0.5 or $3. It is correctly rounded, since the digits fit a double.
 constexpr double number_in(string_view word) {
   double digits = 0, unit = 1;
   for (const char letter : word) digits = letter >= '0' && letter <= '9' ? 10 * digits + (letter - '0') : digits;
+  if (word.find_first_not_of("$-.0123456789") != word.npos || digits >= 0x1p53) throw "not a short plain number";
   for (size_t k = 0; k < field(word, ".", 1).size(); ++k) unit *= 10;
   return (word[0] == '-' ? -digits : digits) / unit;
 }

@@ -18,7 +18,8 @@ template <int kBytes> [[gnu::always_inline]] static inline void fetch_ahead(cons
   for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(static_cast<const char*>(at) + 2048 + line);
 }
 
-// Contiguous data in the kernel's own type, or in a 16-bit type for a kernel of kHalf. `count` is a multiple of kGroup.
+// Contiguous data in the kernel's own type, or in a 16-bit type for a kernel of kHalf. `count` is a multiple of kGroup,
+// and `row_length` of kRowUnit. A kernel of a light family also takes any number of rows that are longer than kRowUnit.
 struct Span {
   int64_t count;
   const void* inputs[rules::kMostInputs];
@@ -27,11 +28,10 @@ struct Span {
   const double* parameters;
   bool is_bfloat16;
   // Except for a kernel of kHalf or kInteger, the inputs may be rows with gaps of so many bytes between them.
-  int64_t row_length, gaps[rules::kMostInputs];  // a multiple of kRowUnit, or 0 for no rows
+  int64_t row_length, gaps[rules::kMostInputs];  // the length is 0 for no rows
   bool is_large;                                 // the tensors are unlikely to be in the cache
 };
 
-// The kernels of a light family also take rows of any length over kRowUnit, and any number of them.
 using Kernel = void (*)(const Span&);
 
 // One input of a Span.

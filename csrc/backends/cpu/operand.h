@@ -10,7 +10,7 @@
 namespace gradops::backends::cpu {
 
 constexpr int64_t kTileBytes = 4096;  // the five buffers of a binary op leave room in a 32 KiB cache
-// For a plan that sums. More work surrounds each of its tiles, and it seldom fills more than one buffer.
+// A plan that sums has tiles of twice the size. More work surrounds each, and it seldom fills more than one buffer.
 constexpr int64_t kBufferBytes = 2 * kTileBytes;
 constexpr int64_t kMostInBuffer = kBufferBytes / sizeof(float);
 

@@ -89,7 +89,7 @@ template <class T> class Summing {
     }
   }
 
-  // It is a group's first tile, with fewer layers if some can share their totals.
+  // The shape of a group's totals: that of its first tile, with fewer layers if some can share their totals.
   Tile box_of_totals(Tile box) const {
     if (!kIsDouble && is_summed(tiling_.last) && box.layers % kLayersTogether == 0) {
       box.layers /= kLayersTogether, box.size /= kLayersTogether;

@@ -1,5 +1,5 @@
 // One thread's work on an elementwise plan. Kernels take contiguous rows of their own type. Anything else passes
-// through buffers, so every element meets the same instructions, whatever its position, stride or thread.
+// through buffers, so every element meets the same arithmetic, whatever its position, stride or thread.
 #pragma once
 
 #include <cstring>
