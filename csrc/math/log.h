@@ -6,13 +6,18 @@
 
 namespace gradops::math {
 
+// log(1 + f) = 2 atanh(s), and 2 s = f - s f. In double the one division saves about half of the terms.
+template <class V, class Tail> GRADOPS_INLINE V log1p_by_atanh(V f, Tail tail) {
+  const V s = f / (2 + f), z = s * s;
+  return fma(s, fma(z, tail(z), -f), f);
+}
+
 // log(1 + f) for 1 + f in [sqrt(1/2), sqrt(2)].
 template <class V> GRADOPS_INLINE V log1p_reduced(V f) {
   if constexpr (V::is_single) {
     return fma(f * f, fitted::log1p_tail(f), f);
-  } else {  // One division saves 13 terms: log(1 + f) = 2 atanh(s), and 2 s = f - s f.
-    const V s = f / (2 + f), z = s * s;
-    return fma(s, fma(z, fitted::atanh_tail(z), -f), f);
+  } else {
+    return log1p_by_atanh(f, [](V z) GRADOPS_LAMBDA { return fitted::atanh_tail(z); });
   }
 }
 
@@ -20,9 +25,8 @@ template <class V> GRADOPS_INLINE V log1p_reduced(V f) {
 template <class V> GRADOPS_INLINE V log1p_unit(V x) {
   if constexpr (V::is_single) {
     return fma(x * x, fitted::log1p_unit_tail(x), x);
-  } else {  // As above. It saves 9 terms.
-    const V s = x / (2 + x), z = s * s;
-    return fma(s, fma(z, fitted::atanh_third_tail(z), -x), x);
+  } else {
+    return log1p_by_atanh(x, [](V z) GRADOPS_LAMBDA { return fitted::atanh_third_tail(z); });
   }
 }
 

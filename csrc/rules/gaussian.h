@@ -40,7 +40,7 @@ struct Gelu {
 
   GRADOPS_FORMULA Tail<V> normal_tail(V x) {
     const V a = min(V(math::kNormalLimit<V>), abs(x));
-    const auto density = math::exp_scaled_down(math::exact_product(-0.5 * a, a));
+    const auto density = math::gaussian(a, 0.5);
     return {density.times(a * math::scaled_normal_tail_at(math::moderate_quotient(1, a + 4))),
             density.times(math::scaled_gelu_slope(a))};
   }

@@ -33,11 +33,14 @@ template <class T> class Summing {
       const int64_t group = task / segments_, segment = task % segments_;
       const int64_t first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
       const Tile whole = tile(group, 0), box = box_of_totals(whole);
+      for (int k = 0; k < plan_.output_count; ++k) {
+        if (worker.is_summed(k)) totals[k].clear(box.size);
+      }
       for (int64_t index = first; index < last; ++index) {
         const Tile next = index == 0 ? whole : tile(group, index);
         worker.run(next);
         for (int k = 0; k < plan_.output_count; ++k) {
-          if (worker.is_summed(k)) add(worker.terms(k), next.size, totals[k], box.size, index == first);
+          if (worker.is_summed(k)) add(worker.terms(k), next.size, totals[k], box.size);
         }
       }
       for (int k = 0; k < plan_.output_count; ++k) {
@@ -70,6 +73,12 @@ template <class T> class Summing {
 
   struct alignas(64) Totals {
     double sums[kCapacity], errors[kIsDouble ? kCapacity : 1];
+
+    void clear(int64_t count) {
+      const int64_t padded = (count + kGroup - 1) / kGroup * kGroup;
+      std::fill_n(sums, padded, 0);
+      if constexpr (kIsDouble) std::fill_n(errors, padded, 0);
+    }
   };
 
   bool is_summed(int dim) const { return plan_.summed_dims >> dim & 1; }
@@ -97,11 +106,8 @@ template <class T> class Summing {
     return box;
   }
 
-  void add(const T* terms, int64_t count, Totals& totals, int64_t period, bool is_first) const {
-    const int64_t fresh = is_first ? (period + kGroup - 1) / kGroup * kGroup : 0;
-    std::fill_n(totals.sums, fresh, 0);
+  void add(const T* terms, int64_t count, Totals& totals, int64_t period) const {
     if constexpr (kIsDouble) {
-      std::fill_n(totals.errors, fresh, 0);
       target_.sums.add_doubles(terms, totals.sums, totals.errors, count);
     } else {
       target_.sums.add_floats(terms, count, totals.sums, period);
