@@ -45,10 +45,10 @@ template <int kOperand, class Slopes> GRADOPS_INLINE auto partial(Slopes slopes)
   }
 }
 
-// It asks for the address and not for a call, since nvcc loses a pack of arguments within `requires`.
+// Within `requires`, nvcc rejects a call with a pack of arguments, and the address of a template. Unary plus works.
 template <class Rule, int kOperand, class V>
-constexpr bool kHasFarSlope = kIsAlgebraic<Rule> || requires { &Rule::template far_slope<V>; } ||
-                              requires { &Rule::template far_slope<kOperand, V>; };
+constexpr bool kHasFarSlope = kIsAlgebraic<Rule> || requires { +Rule::template far_slope<V>; } ||
+                              requires { +Rule::template far_slope<kOperand, V>; };
 
 template <class Rule, int kOperand, class... V> GRADOPS_INLINE auto far_slope(V... arguments) {
   if constexpr (kIsAlgebraic<Rule>) {
