@@ -7,29 +7,58 @@ import re
 import pytest
 
 # From the lowest. A folder may include from itself and from those before it.
-LAYERS = [
-    "math",
-    "rules",
-    "kernels",
-    "backends",
-    "ops/core",
-    "ops/autograd",
-    "ops/pointwise",
-    "ops/rows",
-    "ops/matrices",
-]
-LAYERS += ["ops/released", "ops/formulas", "ops/patch"]
+LAYERS = ["math", "rules", "compiled", "formulas.h", "kernels", "backends"]
+LAYERS += [f"ops/{name}" for name in ["core", "autograd", "pointwise", "rows", "matrices"]]
+LAYERS += ["ops/released", "ops/formulas", "ops/patch", "module.cpp"]
+# The build writes these headers, each of which lists a folder.
+GENERATED = {"families.h": "rules", "all_rules.h": "rules", "all_rows.h": "kernels", "all_matrices.h": "kernels"}
+
+
+def includes(root):
+    """Each file with each header of ours that it includes, found as the compiler finds it. Both are relative."""
+    for path in sorted(root.rglob("*.*")):
+        for opening, name in re.findall(r'^\s*#\s*include\s*(["<])([^">]+)', path.read_text(), re.MULTILINE):
+            places = [path.parent / name, root / name] if opening == '"' else [root / name]
+            header = next((place.resolve() for place in places if place.is_file()), root / GENERATED.get(name, name))
+            if header.exists() or opening == '"':
+                assert header.exists(), f"{path} includes {name}, which is nowhere"
+                yield path.relative_to(root), header.relative_to(root)
+
+
+def height_of(path):
+    heights = [height for height, layer in enumerate(LAYERS) if path.is_relative_to(layer)]
+    assert heights, f"{path} is in no layer"
+    return heights[0]
+
+
+def is_forbidden(path, header):
+    reaches_the_gpu = path.is_relative_to("backends/cpu") and header.is_relative_to("backends/cuda")
+    return reaches_the_gpu or height_of(header) > height_of(path)
 
 
 def test_each_folder_includes_only_lower_ones(pytestconfig):
-    root, checked = pytestconfig.rootpath / "csrc", 0
-    for height, layer in enumerate(LAYERS):
-        for path in (root / layer).rglob("*.*"):
-            for included in re.findall(r'#include "(\w+/[^"]*)"', path.read_text()):
-                checked += 1
-                assert not included.startswith(tuple(f"{higher}/" for higher in LAYERS[height + 1 :])), path
-                assert not (path.parent.name == "cpu" and "cuda" in included), path
-    assert checked > 100
+    found = list(includes((pytestconfig.rootpath / "csrc").resolve()))
+    assert [f"{path} includes {header}" for path, header in found if is_forbidden(path, header)] == []
+    assert {height_of(path) for path, _ in found} == set(range(len(LAYERS)))
+
+
+@pytest.mark.parametrize(
+    ("path", "spelling", "header"),
+    [
+        ("math/a.h", '"rules/b.h"', "rules/b.h"),
+        ("math/a.h", "<rules/b.h>", "rules/b.h"),
+        ("math/a.h", '"../rules/b.h"', "rules/b.h"),
+        ("math/a.h", '"all_rules.h"', "rules/b.h"),
+        ("math/registers/a.h", '"../../rules/b.h"', "rules/b.h"),
+        ("ops/core/a.h", '"ops/core/../patch/b.h"', "ops/patch/b.h"),
+        ("backends/cpu/a.h", '"../cuda/b.h"', "backends/cuda/b.h"),
+    ],
+)
+def test_a_forbidden_include_is_seen_in_any_spelling(tmp_path, path, spelling, header):
+    for name, text in {path: f"#include {spelling}\n", header: ""}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert [is_forbidden(*pair) for pair in includes(tmp_path.resolve())] == [True]
 
 
 def test_the_package_has_no_import_cycle(pytestconfig):
