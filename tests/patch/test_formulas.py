@@ -522,21 +522,24 @@ def test_types_strides_memory_and_overwriting_are_those_of_torch(device, text, d
             y = eval(text, NAMES, {"x": x})
         return (y.dtype, y.stride(), y._is_view()), sum(y.nbytes for y in saved.values())
 
-    def after_overwriting(scope):
+    def after_overwriting(scope, leaf):
         with scope:
             y = eval(text, NAMES, {"x": (x := leaf.clone())})
         x.zero_() if "square" not in text else None
-        return torch.autograd.grad(y.mul_(2) if "sqrt" not in text else y, leaf, torch.ones_like(y))[0]
+        # Unequal, or a softmax would have no gradient. Every type holds these exactly.
+        grad = (torch.arange(y.numel()) % 7 + 1).view(y.shape).to(y) / 8
+        return torch.autograd.grad(y.mul_(2) if "sqrt" not in text else y, leaf, grad)[0].double()
 
     leaf = torch.rand(3, 4, 5, dtype=dtype, device=device, requires_grad=True)
     ours, theirs = outcome(gradops.patch(stabilize=True)), outcome(contextlib.nullcontext())
     assert ours[0] == theirs[0]
     assert ours[1] <= theirs[1] * (2 if dtype == torch.bfloat16 else 1)  # a long formula saves float32
+    # The budgets: 8 ulp of float32 in terms of the size 1, which may cancel, and then 1 ulp of the result's type.
     torch.testing.assert_close(
-        after_overwriting(gradops.patch(stabilize=True)),
-        after_overwriting(contextlib.nullcontext()),
-        rtol=0.05,
-        atol=0.02,
+        after_overwriting(gradops.patch(stabilize=True), leaf),
+        after_overwriting(contextlib.nullcontext(), leaf.double()),
+        rtol=torch.finfo(dtype).eps,
+        atol=8 * torch.finfo(torch.float32).eps,
     )
 
 
