@@ -66,10 +66,9 @@ class patch(Scope):
         return self._words
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Format 1 has only the ops. Few of them mean that `only` named them."""
+        """Format 1 has only the ops. It routed their calls whatever the gain, and offered no choice of tails."""
         if "_ops" in state:
-            is_named = len(state["_ops"]) < len(OPS) / 2
-            state = {"_words": spell(state["_ops"], is_exact=is_named, is_named=is_named)}
+            state = {"_words": spell(state["_ops"], is_exact=False, is_named=True)}
         vars(self).update(state)
         self._start()
 
