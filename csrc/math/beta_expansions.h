@@ -1,8 +1,8 @@
-// The sums and the continued fraction of the incomplete beta function. N is a Number, or a Dual in a and b.
+// The sums and the continued fraction of the incomplete beta function. N is a Number, a Dual or a Jet.
 // Each lane stops by itself, so that its bits do not depend on its neighbours.
 #pragma once
 
-#include "dual.h"
+#include "beta_jet.h"
 
 namespace gradops::math {
 
@@ -24,6 +24,11 @@ template <class V> GRADOPS_INLINE typename V::Mask shows_in(Dual<V> term, Dual<V
   return shows_in(term.value, sum.value) | shows_in(term.first, sum.first) | shows_in(term.second, sum.second);
 }
 
+template <class V> GRADOPS_INLINE typename V::Mask shows_in(Jet<V> term, Jet<V> sum) {
+  return shows_in(term.dual, sum.dual) | shows_in(term.aa, sum.aa) | shows_in(term.ab, sum.ab) |
+         shows_in(term.bb, sum.bb);
+}
+
 // More than any lane takes. The fraction is slowest for a huge a, a tiny b and a y = 1, where its error falls like
 // exp(-4 sqrt(depth)). The series is slowest at x = 0.6.
 template <class V> constexpr int kMostBetaTerms = V::is_single ? 48 : 144;
@@ -35,12 +40,12 @@ template <class V> struct BetaArguments {
 
 // x^a / (a B(a, b)) times 1 plus this is I_x(a, b). For a < 1/2.
 template <class N, class V> GRADOPS_INLINE N beta_series(BetaArguments<V> at, typename V::Mask summing) {
-  const N a = with_slopes<N, V>(at.a, 1, 0), b = with_slopes<N, V>(at.b, 0, 1), x = with_slopes<N, V>(at.x, 0, 0);
+  const N a = with_slopes<N, V>(at.a, 1, 0), b = with_slopes<N, V>(at.b, 0, 1);
   N power = 1, sum = 0;
   GRADOPS_NO_UNROLL
   for (int n = 1; n < kMostBetaTerms<V> && any(summing); ++n) {
-    power = power * ((n - b) * x * (1.0 / n));
-    const N term = select(summing, power / (a + n), N(0));
+    power = power * ((-b + V(n)) * at.x * V(1.0 / n));
+    const N term = select(summing, power / (a + V(n)), N(0));
     sum = sum + term;
     summing = summing & shows_in(term, sum);
   }
@@ -50,14 +55,17 @@ template <class N, class V> GRADOPS_INLINE N beta_series(BetaArguments<V> at, ty
 // x^a y^b / B(a, b) over I_x(a, b): the fraction of DiDonato and Morris (1992), which has `lead` in place of every
 // difference that would cancel. It is summed by Steed's method, in a unit that keeps its terms in range.
 template <class N, class V> GRADOPS_INLINE N beta_fraction(BetaArguments<V> at, typename V::Mask summing) {
-  const N a = with_slopes<N, V>(at.a, 1, 0), b = with_slopes<N, V>(at.b, 0, 1), x = with_slopes<N, V>(at.x, 0, 0);
-  const N lead = with_slopes<N, V>(at.lead + 1, at.y, -at.x), unit = with_slopes<N, V>(1 / (at.lead + 2), 0, 0);
+  const N a = with_slopes<N, V>(at.a, 1, 0), b = with_slopes<N, V>(at.b, 0, 1);
+  const V x = at.x, unit = 1 / (at.lead + 2);
+  const N lead = with_slopes<N, V>(at.lead + 1, at.y, -x);
   N inverse = 1 / (a + 1), sum = (1 - inverse) * lead, term = -with_slopes<N, V>(at.lead + 2, 0, 0), ratio = 1;
   GRADOPS_NO_UNROLL
   for (int m = 1; m < kMostBetaTerms<V> && any(summing); ++m) {
-    const N next = 1 / (a + (2 * m + 1)), reach = (b - m) * x, share = reach * inverse;
-    const N numerator = fma(inverse, N(-m), N(1)) * ((x + share) * unit) * (reach * unit) * m;
-    const N denominator = fma(fma(next, N(-m - 1), N(1)), fma(2 - x, N(m), lead), fma(share, N(m), N(m))) * unit;
+    const V index = m;
+    const N next = 1 / (a + V(2 * m + 1)), reach = (b + -index) * x, share = reach * inverse;
+    const N numerator = fma(inverse, -index, V(1)) * ((share + x) * unit) * (reach * unit) * index;
+    const N later_lead = with_slopes<N, V>(fma(2 - x, index, at.lead + 1), at.y, -x);
+    const N denominator = fma(fma(next, V(-m - 1), V(1)), later_lead, fma(share, index, index)) * unit;
     const N carried = numerator * ratio;
     ratio = 1 / (m == 1 ? denominator : denominator + carried);
     term = select(summing, -(term * carried * ratio), N(0));

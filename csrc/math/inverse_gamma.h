@@ -56,7 +56,7 @@ template <class V> GRADOPS_OUTLINE Quantile<V> gamma_quantile(V a, V p) {
   Quantile<V> y{kNan, kNan};
   if (any(searching)) {
     const Far<V> guess = gamma_quantile_guess(a, p, z);
-    y = search_quantile(p, Far<V>(Scaled<V>{guess.fraction, guess.exponent}), searching,
+    y = search_quantile(p, tail_logs(p), Far<V>(Scaled<V>{guess.fraction, guess.exponent}), searching,
                         [a](Far<V> x, typename V::Mask wanted) { return gamma_tail_at(a, x, wanted); });
   }
   if (!any(uniform)) return y;

@@ -15,17 +15,28 @@ template <class V> constexpr double kLastStep = by_type<V>(0x1p-6, 0x1p-13);
 // Most searches take two or three.
 constexpr int kMostQuantileSteps = 12;
 
-// `tail_at(point, wanted)` gives a Tail. The lanes that are not `searching` return anything.
-template <class V, class TailAt>
-GRADOPS_INLINE Quantile<V> search_quantile(V p, Far<V> point, typename V::Mask searching, TailAt tail_at) {
-  constexpr double kEnd = static_cast<int>(kFarExpLimit<V> * kLog2E);  // no derivative comes back from beyond
+// The logarithms of p and 1 - p.
+template <class V> struct TailLogs {
+  Wide<V> lower, upper;
+};
+
+template <class V> GRADOPS_INLINE TailLogs<V> tail_logs(V p) {
   const Wide<V> q = exact_ordered_sum(V(1), -p);
-  const Wide<V> log_p = log_wide(split(p)), log_q = log_wide(split(q.high)) + Wide<V>{q.low / q.high, 0};
+  return {log_wide(split(p)), log_wide(split(q.high)) + Wide<V>{q.low / q.high, 0}};
+}
+
+// `tail_at(point, wanted)` gives a Tail, whose logarithm is to meet one of the `targets`. The lanes that are not
+// `searching` return anything.
+template <class V, class TailAt>
+GRADOPS_INLINE Quantile<V> search_quantile(V p, TailLogs<V> targets, Far<V> point, typename V::Mask searching,
+                                           TailAt tail_at) {
+  constexpr double kEnd = static_cast<int>(kFarExpLimit<V> * kLog2E);  // no derivative comes back from beyond
   V rate = 1, target = 1;
   GRADOPS_NO_UNROLL
   for (int k = 0; k < kMostQuantileSteps && any(searching); ++k) {
     const Tail<V> tail = tail_at(point, searching);
-    const Wide<V> miss = choose(tail.is_lower, log_p, log_q) + -(tail.exponent + log_wide(split(tail.factor)));
+    const Wide<V> miss =
+        choose(tail.is_lower, targets.lower, targets.upper) + -(tail.exponent + log_wide(split(tail.factor)));
     // The derivative of log(tail), and the first three of that derivative's logarithm.
     const V slope = select(tail.is_lower, tail.rate, -tail.rate);
     const V first = tail.tilt - slope, second = fma(-slope, first, tail.bend), both = fma(first, first, second);
@@ -45,7 +56,7 @@ GRADOPS_INLINE Quantile<V> search_quantile(V p, Far<V> point, typename V::Mask s
     // The rate at the root itself: for a large shape, it differs from that at the rounded root.
     const V growth = step * fma(step, fma(step * (1.0 / 6), third, 0.5 * second), first);
     rate = select(searching, tail.rate * select(leaves, 1, exp(growth)), rate);
-    target = select(searching, select(tail.is_lower, p, q.high), target);
+    target = select(searching, select(tail.is_lower, p, 1 - p), target);
     point = Far<V>::choose(searching, moved, point);
     searching = searching & ~leaves & (max(abs(newton), bending) > kLastStep<V>);
   }

@@ -3,6 +3,7 @@
 
 #include "../math/inverse_beta.h"
 #include "../math/inverse_gamma.h"
+#include "../math/student_quantile.h"
 #include "evaluate.h"
 #include "gamma_distribution.h"
 #include "log_space.h"
@@ -124,12 +125,17 @@ struct Betaincinv : StandsAlone {
 };
 
 // Twice the tail beyond t is the Beta(df / 2, 1/2) distribution function at the odds df / t^2. Rounding that to an x
-// would lose a tail's digits, and the slope at t = 0. The partials in df cancel by df, so gradops.distributions calls
-// these in float64.
+// would lose a tail's digits, and the slope at t = 0.
 struct StudentT : StandsAlone {
-  GRADOPS_FORMULA Far<V> odds(V df, V t) { return Far(df) / Far(t) / Far(t); }
   // Beyond 1 / epsilon^2 the distribution is normal.
   GRADOPS_FORMULA V limited(V df) { return min(V(1 / V::epsilon / V::epsilon), df); }
+  // Half of a subnormal df would be rounded. At fixed odds, a tiny shape only scales the density.
+  GRADOPS_FORMULA V shape(V df) { return 0.5 * max(V(2 * V::tiny), limited(df)); }
+  // 0 stands for its neighbour.
+  GRADOPS_FORMULA V size_of(V t) { return select(t == 0, V::tiny, min(V(V::huge), abs(t))); }
+  GRADOPS_FORMULA math::BetaPoint<V> point(V df, V t) {
+    return math::BetaPoint(Far(limited(df)) / Far(size_of(t)) / Far(size_of(t)));
+  }
   GRADOPS_EXPRESSION E log_density_slope(E df, E t) { return -(1 + 1 / df) * t / (1 + t / df * t); }
   GRADOPS_EXPRESSION E missing() {
     return E::unsupported("gradops: the cdf and icdf of StudentT have derivatives of the first order only in df");
@@ -138,23 +144,28 @@ struct StudentT : StandsAlone {
 
 struct StudentTCdf : StudentT {
   static constexpr Info info{.name = "_student_t_cdf", .operands = {"df", "t"}, .has_half_kernels = false};
-  GRADOPS_FORMULA V size_of(V t) { return math::clamp(abs(t), V::tiny, V::huge); }
   GRADOPS_FORMULA V value(V df, V t) {
     const auto is_valid = (df > 0) & (t == t);
-    const math::BetaPoint point(odds(limited(df), size_of(t)));
-    const V both = math::lower_tail(math::beta_tail<false, V>(0.5 * limited(df), 0.5, point, is_valid));
+    const V both = math::lower_tail(math::beta_tail<false>(shape(df), V(0.5), point(df, t), is_valid));
     const V tail = select(math::is_finite(t), 0.5 * both, 0);
     return select(is_valid, select(t < 0, tail, 1 - tail), math::kNan);
   }
-  GRADOPS_FORMULA Partials<V> slope(V df, V t) {
-    const auto is_valid = (df > 0) & (t == t);
-    const math::BetaPoint point(odds(limited(df), size_of(t)));
-    const auto [by_a, by_b, by_u] = math::beta_slopes<V>(0.5 * limited(df), 0.5, point, is_valid);
-    const V by_df = -math::sign(t) * (0.25 * by_a + 0.5 * by_u / Far(limited(df))).value();
-    const V at_end = select(is_valid, 0, math::kNan), density = (by_u / Far(size_of(t))).value();
-    const auto inside = is_valid & math::is_finite(t);
-    return {select(inside & (df == limited(df)), by_df, at_end), select(inside, density, at_end)};
+  template <class V> GRADOPS_OUTLINE static Partials<Far<V>> far_partials(V df, V t) {
+    const math::BetaPoint<V> at = point(df, t);
+    const auto [by_a, by_b, by_u] = math::beta_slopes<V>(shape(df), 0.5, at, (df > 0) & (t == t));
+    const Far<V> per_df = by_u / Far(2 * shape(df));
+    const Far<V> by_log_t = Far<V>::choose(df < 2 * V::tiny, per_df * Far(df), by_u);
+    const auto series = math::student_quantile_slope(df, limited(df), at);
+    const Far<V> of_tail = Far<V>::choose(series.serves, by_log_t * series.of_log_t, 0.25 * by_a + 0.5 * per_df);
+    return {Far(-math::sign(t)) * of_tail, by_log_t / Far(size_of(t))};
   }
+  GRADOPS_FORMULA Partials<V> slope(V df, V t) {
+    const auto is_valid = (df > 0) & (t == t), inside = is_valid & math::is_finite(t);
+    const auto [by_df, density] = far_partials(df, t);
+    const V at_end = select(is_valid, 0, math::kNan);
+    return {select(inside, by_df.value(), at_end), select(inside, density.value(), at_end)};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V df, V t) { return only_where(df > 0, partial<kOperand>(far_partials(df, t))); }
   GRADOPS_EXPRESSION Hessian<E> curvature(E df, E t) {
     return {missing<E>(), missing<E>(), chain(slope_of<StudentTCdf, 1>(df, t), log_density_slope(df, t))};
   }
@@ -162,23 +173,36 @@ struct StudentTCdf : StudentT {
 
 struct StudentTIcdf : StudentT {
   static constexpr Info info{.name = "_student_t_icdf", .operands = {"df", "p"}, .has_half_kernels = false};
-  // The median has the slope of its neighbour.
+  // The search needs a p under 1, so it takes the median's neighbour.
   GRADOPS_FORMULA V both_tails(V p) { return min(V(1 - V::epsilon / 2), 2 * min(p, 1 - p)); }
   GRADOPS_FORMULA math::Quantile<V> search(V df, V p) {
-    return math::beta_quantile<V>(0.5 * limited(df), 0.5, both_tails(p), (df > 0) & is_inside_unit(p));
+    return math::beta_quantile<V>(shape(df), 0.5, both_tails(p), (df > 0) & is_inside_unit(p));
   }
   GRADOPS_FORMULA V value(V df, V p) {
     const V size = sqrt(Far(limited(df)) / search(df, p).point).value();
-    return on_unit<V>(df > 0, p, math::sign(p - 0.5) * size, -math::kInfinity, math::kInfinity);
+    return on_unit<V>(df > 0, p, select(p == 0.5, 0, math::sign(p - 0.5) * size), -math::kInfinity, math::kInfinity);
   }
-  GRADOPS_FORMULA Partials<V> slope(V df, V p) {
+  template <class V> GRADOPS_OUTLINE static Partials<Far<V>> far_partials(V df, V p) {
     const math::Quantile<V> found = search(df, p);
     const auto [by_a, by_b, by_p] =
-        math::beta_quantile_slopes<V>(0.5 * limited(df), 0.5, both_tails(p), found, (df > 0) & is_inside_unit(p));
+        math::beta_quantile_slopes<V>(shape(df), 0.5, both_tails(p), found, (df > 0) & is_inside_unit(p));
     const Far<V> size = sqrt(Far(limited(df)) / found.point);
-    const V by_df = math::sign(p - 0.5) * (size * (0.5 / Far(limited(df)) + -0.25 * by_a)).value();
-    return {on_unit<V>(df > 0, p, select(df == limited(df), by_df, 0), 0, 0),
-            on_unit<V>(df > 0, p, (size * by_p).value(), math::kInfinity, math::kInfinity)};
+    const auto series = math::student_quantile_slope(df, limited(df), math::BetaPoint(found.point));
+    const Far<V> of_log_t = Far<V>::choose(series.serves, series.of_log_t, 0.5 / Far(2 * shape(df)) + -0.25 * by_a);
+    Partials<Far<V>> y{Far(math::sign(p - 0.5)) * (size * of_log_t), size * by_p};
+    // The median's neighbour lies epsilon / df peak widths away, and the density changes by the square of that.
+    if (const auto apart = (p == 0.5) & (df * df < V::epsilon); any(apart)) {
+      y.y = Far<V>::choose(apart, 1 / StudentTCdf::far_partials(df, V(0)).y, y.y);
+    }
+    return y;
+  }
+  GRADOPS_FORMULA Partials<V> slope(V df, V p) {
+    const auto [by_df, by_p] = far_partials(df, p);
+    return {on_unit<V>(df > 0, p, by_df.value(), 0, 0),
+            on_unit<V>(df > 0, p, by_p.value(), math::kInfinity, math::kInfinity)};
+  }
+  GRADOPS_PARTIAL Far<V> far_slope(V df, V p) {
+    return only_where((df > 0) & is_inside_unit(p), partial<kOperand>(far_partials(df, p)));
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E df, E p) {
     const E by_p = slope_of<StudentTIcdf, 1>(df, p);

@@ -154,3 +154,76 @@ def test_a_number_is_not_rounded_to_a_half_type():
 
 def test_numbers_alone():
     assert_same(gradops.betainc(3, 3, 1), torch.tensor(1.0))
+
+
+def assert_near(function, point, expected, dtype, device, allowed=64):
+    results = value_and_gradients(function, list(torch.tensor(point, dtype=dtype, device=device)))
+    for k, (got, exact) in enumerate(zip(results, expected, strict=True)):
+        assert ulps(got.item(), exact, abs(exact), dtype) <= allowed, (k, got, exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "point"),
+    [
+        ("betainc", [2, 2.0**-145, 0.25]),
+        ("betainc", [2.0**-140, 2.0**-142, 0.25]),
+        ("betainc", [2.0**-20, 2.0**125, 2.0**-126]),
+        ("betaincinv", [1, 2.0**-140, 2.0**-140]),
+        ("betaincinv", [2.0**-20, 2.0**125, 1 - 2.0**-21]),
+        ("betaincinv", [2.0**-29, 2.0**-27, 0.800000011920929]),
+        ("betaincinv", [2.0**-12, 2.0**-37, 2.0**-25]),
+        ("betaincinv", [2.0**-50, 3 * 2.0**-50, 0.75]),
+    ],
+    ids=str,
+)
+@each_type
+def test_extreme_shapes(target, name, point, dtype):
+    assert_near(getattr(gradops, name), point, getattr(quantile_truth, name)(*point), dtype, target)
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_float32_follows_float64_for_shapes_of_any_size(target, name):
+    operands, info = [x.to(target) for x in hard_points(name, -44, 38, 6000)], torch.finfo(torch.float32)
+    function = getattr(gradops, name)
+    exact = value_and_gradients(function, [x.double() for x in operands])
+    for got, want in zip(value_and_gradients(function, operands), exact, strict=True):
+        got, want = got.double().clamp(-info.max, info.max), want.clamp(-info.max, info.max)
+        torch.testing.assert_close(got, want, rtol=BY_NAME[name].ulps * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "power"),
+    [(torch.float32, 70), (torch.float32, 126), (torch.float64, 200), (torch.float64, 1022)],
+    ids=str,
+)
+def test_the_mean_of_huge_shapes(target, dtype, power):
+    """The peak is normal. At the highest powers, the sum of the shapes overflows."""
+    unit = mp.mpf(2) ** power
+    density = mp.npdf(0, 0, mp.sqrt(3 / (64 * unit)))
+    expected = [0.5, -3 / (16 * unit) * density, 1 / (16 * unit) * density, density]
+    assert_near(gradops.betainc, [2.0**power, 3 * 2.0**power, 0.25], expected, dtype, target)
+
+
+@pytest.mark.parametrize(
+    ("df", "t"), [(3, -0.5), (16, -0.1), (17, -4), (1e3, -2), (1e9, -0.5), (1e15, -3), (1e40, -1), (1e100, -2)]
+)
+def test_student_in_float64(target, df, t):
+    def tail(df):
+        height = mp.exp(mp.loggamma((df + 1) / 2) - mp.loggamma(df / 2)) / mp.sqrt(mp.pi * df)
+        density = height * (1 + t * t / df) ** (-(df + 1) / 2)
+        return 0.5 + t * density * mp.hyp2f1((df + 1) / 2, 1, 1.5, t * t / (df + t * t)), density
+
+    with mp.workdps(400):
+        t, step = mp.mpf(t), mp.mpf(df) / 2**40
+        p, density = tail(mp.mpf(df))
+        by_df = (tail(df + step)[0] - tail(df - step)[0]) / (2 * step)
+    assert_near(torch.ops.gradops._student_t_cdf, [df, float(t)], [p, by_df, density], torch.float64, target)
+    expected = [t, -by_df / density, 1 / density]
+    assert_near(torch.ops.gradops._student_t_icdf, [df, float(p)], expected, torch.float64, target)
+
+
+@pytest.mark.parametrize("df", [1e-20, 1e-300, 5e-324])
+def test_the_centre_of_student_with_a_tiny_df(target, df):
+    density = mp.sqrt(df) / 2
+    assert_near(torch.ops.gradops._student_t_cdf, [df, 0], [0.5, 0, density], torch.float64, target)
+    assert_near(torch.ops.gradops._student_t_icdf, [df, 0.5], [0, 0, 1 / density], torch.float64, target)
