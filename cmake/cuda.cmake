@@ -19,7 +19,8 @@ if(GRADOPS_CUDA_SIMULATOR)
   add_library(kernels_simulated OBJECT ${simulator_sources})
   target_include_directories(kernels_simulated SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
   if(NOT GRADOPS_SANITIZE)
-    target_compile_options(kernels_simulated PRIVATE -Og)  # the same bits as -O2, in half the time to compile
+    # The same bits as -O2 with forced inlining, in much less time to compile.
+    target_compile_options(kernels_simulated PRIVATE -O1 -DGRADOPS_FOR_SIMULATOR)
   endif()
   list(APPEND kernel_libraries kernels_simulated)
 endif()

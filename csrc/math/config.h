@@ -6,9 +6,9 @@
 #define GRADOPS_OUTLINE __host__ __device__ __noinline__
 #define GRADOPS_LAMBDA
 #else
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || defined(GRADOPS_FOR_SIMULATOR)
 #define GRADOPS_LAMBDA
-#define GRADOPS_INLINE inline  // instrumenting each inlined copy takes five times as long to compile
+#define GRADOPS_INLINE inline  // where only tests run the code, forcing it would take much longer to compile
 #else
 #define GRADOPS_INLINE inline __attribute__((always_inline))
 #define GRADOPS_LAMBDA __attribute__((always_inline))  // for a long one in an inner loop
@@ -19,11 +19,9 @@
 
 #ifdef __CUDA_ARCH__
 #define GRADOPS_UNROLL _Pragma("unroll")
-#define GRADOPS_UNROLL_TWICE _Pragma("unroll 2")
 #define GRADOPS_NO_UNROLL _Pragma("unroll 1")
 #else
 #define GRADOPS_UNROLL
-#define GRADOPS_UNROLL_TWICE
 #define GRADOPS_NO_UNROLL
 #endif
 

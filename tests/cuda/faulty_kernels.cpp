@@ -24,7 +24,7 @@ void report(const char* name, Body body, cuda::Grid grid = {2, 64, 64 * sizeof(i
     std::set<int> outcomes;
     int64_t sectors = 0;
     for (int run = 0; run < 20; ++run) {
-      numbers[0] = numbers[1] = 0;
+      numbers[0] = 0;
       sectors = simulator::count_launches([=] { launch(body, grid); })[0].sectors;
       outcomes.insert(numbers[0]);
     }
@@ -59,14 +59,7 @@ int main() {
     for (int bits = 1; bits < 16; bits *= 2) sum += shuffle_xor(sum, bits);
     if (thread_index() == 19) numbers[0] = sum;
   });
-  const Body count_blocks = [] {
-    if (thread_index() == 0) ++numbers[1];
-    sync_grid();
-    numbers[0] = numbers[1] * 100 + 1;
-  };
-  report("grid", count_blocks, {3, 64, 0, /*is_cooperative=*/true});
-  report("grid that is not cooperative", count_blocks);
-  report("too many blocks", count_blocks, {1000, 64, 0, /*is_cooperative=*/true});
+  report("too much shared memory", [] {}, {1, 64, cuda::kPlainSharedBytes + 1});
   report("misaligned", [] { read(reinterpret_cast<const double*>(numbers + 1)); });
   report("coalesced", [] { read(numbers + thread_index()); });
   report("strided", [] { read(numbers + 8 * thread_index()); });

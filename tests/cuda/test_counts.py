@@ -57,6 +57,7 @@ def cost_of(step):
 
 
 ROW_CASES = [reduction_table.Case(name, {"dim": -1}) for name in reduction_table.NAMES if name != "logcumsumexp"]
+LEFT_TO_TORCH = {"neg", "add", "sub", "rad2deg", "deg2rad", "ldexp", "angle", "relu", "tril", "triu", "trace"}
 ROUTED = [
     *((op, lambda op: op.operands((64, 64))) for op in STOCK_OPS),
     *((case, lambda case: case.random((64, 256))) for case in ROW_CASES),
@@ -72,8 +73,8 @@ ROUTED = [
 def test_the_patch_moves_no_more_bytes_in_no_more_launches(case, make_operands):
     operands = [x.float().requires_grad_() for x in make_operands(case)]
     with gradops.patch():
-        if not ran_on_gradops(value := case.in_torch(*operands)):
-            pytest.skip("the patch leaves it to torch")
+        value = case.in_torch(*operands)
+    assert ran_on_gradops(value) != (case.name in LEFT_TO_TORCH)
     grad = torch.rand_like(value)
     for step in [
         lambda: value_and_gradients(case.in_torch, operands, grad),

@@ -4,6 +4,7 @@ import linalg_table
 import pytest
 import reduction_table
 import torch
+import torch.nn.functional as F
 from cuda_table import HAS_SIMULATOR, simulator
 from helpers import assert_same, value_and_gradients
 from op_table import BY_NAME
@@ -95,9 +96,9 @@ def test_summed_gradients(run, shape, summed, dtype):
 
 @TYPES
 @pytest.mark.parametrize("name", reduction_table.NAMES)
-@pytest.mark.parametrize(("count", "length"), [(300, 5), (70, 100), (19, 513), (18, 2500), (3, 9001), (2, 40001)])
+@pytest.mark.parametrize(("count", "length"), [(300, 5), (70, 104), (19, 513), (18, 2504), (3, 9001), (2, 40000)])
 def test_a_row_has_the_same_bits_however_it_is_shared(run, name, count, length, dtype):
-    """Alone it may be cut among blocks. Across the rows it has other chunks and fewer warps."""
+    """Across the rows, its lanes are in other warps, or in several blocks. One element on, it is not aligned."""
     case = reduction_table.Case(name, {"dim": -1})
     operands = case.random((count, length), dtype)
     grad = torch.randn_like(case(*operands))
@@ -106,7 +107,20 @@ def test_a_row_has_the_same_bits_however_it_is_shared(run, name, count, length, 
     got = run(step_of(case), grad, *operands)
     assert_near(got, step_of(case.in_torch)(*(x.double() for x in [grad, *operands])), ulps)
     assert_same(run(step_of(case), grad, *(x.T.contiguous().T for x in operands)), got)
+    assert_same(run(step_of(case), grad, *(F.pad(x, (1, 0))[:, 1:] for x in operands)), got)
     assert_same(run(step_of(case), grad[-1], *(x[-1] for x in operands)), [y[-1] for y in got])
+
+
+@pytest.mark.parametrize("name", ["normalize", "logsumexp", "log_softmax", "logcumsumexp"])
+def test_a_huge_row_takes_several_launches(run, name):
+    """The second row needs the scaled sum of squares. Across the rows, a scan has three levels."""
+    case = reduction_table.Case(name, {"dim": -1})
+    x = torch.randn(2, 270_001) * torch.tensor([[1], [1e-30]])
+    grad = torch.rand_like(case(x))
+    got = run(step_of(case), grad, x)
+    assert_near([y[:1] for y in got], step_of(case.in_torch)(grad[:1].double(), x[:1].double()), 16)
+    assert_near([y[1:] for y in got], step_of(case)(grad[1:].double(), x[1:].double()), 16)
+    assert_same(run(step_of(case), grad, x.T.contiguous().T), got)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

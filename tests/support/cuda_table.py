@@ -112,20 +112,24 @@ ELEMENTWISE = [
     Case("mul by a row of 127", lambda: call(gradops.mul, rand(1024, 127), rand(127)), traffic=1.25),
     Case("mul by a transpose", lambda: call(gradops.mul, rand(384, 384), rand(384, 384).T), traffic=3.4),
 ]
+# A lane reads neighbours one by one in rows of 3, and in a scan. A row of odd length is not aligned. The cache serves
+# what these read twice. A row that is too long for registers is read once for each pass.
 ROWS = [
-    Case("norm, rows of 3", lambda: call(gradops.norm, rand(N // 4, 3), dim=1)),
+    Case("norm, rows of 3", lambda: call(gradops.norm, rand(N // 4, 3), dim=1), traffic=2.5),
     Case("norm, rows of 64", lambda: call(gradops.norm, rand(2048, 64), dim=1)),
     Case("norm, rows of 768", lambda: call(gradops.norm, rand(256, 768), dim=1)),
     Case("norm, columns of 768", lambda: call(gradops.norm, rand(768, 256), dim=0)),
-    Case("norm, one huge row", lambda: call(gradops.norm, rand(4 * N))),
+    Case("norm, one huge row", lambda: call(gradops.norm, rand(4 * N)), launches=3),
     Case("normalize, rows of 768, bfloat16", lambda: call(gradops.normalize, half(256, 768))),
     Case("normalize, rows of 768, backward", lambda: gradients(gradops.normalize, rand(256, 768))),
-    Case("logsumexp, rows of 8,191", lambda: call(gradops.logsumexp, rand(32, 8191), dim=1)),
-    Case("logsumexp, rows of 8,191, backward", lambda: gradients(partial(gradops.logsumexp, dim=1), rand(32, 8191))),
+    Case("logsumexp, rows of 8,192", lambda: call(gradops.logsumexp, rand(32, 8192), dim=1)),
+    Case("logsumexp, rows of 8,192, backward", lambda: gradients(partial(gradops.logsumexp, dim=1), rand(32, 8192))),
+    Case("softmax, rows of 197", lambda: call(gradops.softmax, rand(1024, 197)), traffic=1.5),
     Case("softmax, rows of 1,024", lambda: call(gradops.softmax, rand(128, 1024))),
     Case("softmax, rows of 1,024, backward", lambda: gradients(gradops.softmax, rand(128, 1024))),
-    Case("logcumsumexp, rows of 1,024", lambda: call(gradops.logcumsumexp, rand(128, 1024), dim=1)),
-    Case("logsumexp, rows of 50,257", lambda: call(gradops.logsumexp, rand(16, 50257), dim=1), traffic=2.1),
+    Case("log_softmax, rows of 1,024, bfloat16", lambda: call(gradops.log_softmax, half(128, 1024))),
+    Case("logcumsumexp, rows of 1,024", lambda: call(gradops.logcumsumexp, rand(128, 1024), dim=1), traffic=2),
+    Case("logsumexp, rows of 50,257", lambda: call(gradops.logsumexp, rand(16, 50257), dim=1), traffic=2.5),
 ]
 MATRICES = [
     Case("inv, 3 x 3", lambda: call(gradops.linalg.inv_ex, square(4096, 3))),

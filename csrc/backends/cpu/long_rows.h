@@ -24,7 +24,7 @@ template <class T> class LongRows {
         steps_(schedule.along ? (plan.length + kLanes - 1) / kLanes : plan.length),
         segment_steps_(schedule.along ? kSegment / kLanes : kSegment) {}
 
-  template <class Op, bool kKeeps = false, class F> GRADOPS_INLINE auto fold(typename V::Mask wanted, F f) {
+  template <class Op, bool kKeeps = false, class Mask, class F> GRADOPS_INLINE auto fold(Mask wanted, F f) {
     if (kKeeps && !scratch_) scratch_.reset(new T[steps_ * kLanes]);
     return any(wanted) ? fold_segments<Op, kKeeps>(f) : rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
   }

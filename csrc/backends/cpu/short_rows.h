@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "backends/cpu/prefix.h"
 #include "backends/cpu/row_batch.h"
 #include "backends/cpu/row_lanes.h"
 
@@ -18,7 +19,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
   // It has the batch's registers from `first` on.
   GRADOPS_INLINE ShortRows(RowBatch<T>& batch, int first) : batch_(batch), first_(first) {}
 
-  template <class Op, bool kKeeps = false, class F> GRADOPS_INLINE auto fold(typename V::Mask wanted, F f) {
+  template <class Op, bool kKeeps = false, class Mask, class F> GRADOPS_INLINE auto fold(Mask wanted, F f) {
     auto total = rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
     if (!any(wanted)) return total;
     const int steps = batch_.steps;
@@ -53,14 +54,14 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
   // Rows that the batch cannot hold whole pass through it in parts.
   template <bool kBackwards, class Leaf, class Finish> GRADOPS_INLINE void scan(Leaf leaf, Finish finish) {
     using Run = std::invoke_result_t<Leaf, rows::Entry<V>>;
-    std::unique_ptr<rows::Prefix<Run, 5>> before;
+    std::unique_ptr<Prefix<Run, 5>> before;
     Run chain = Run::empty();
     const bool is_whole = length() <= kLongestShort;
     const Upcoming<0, 1, 2, rows::kFirstOutput, rows::kFirstOutput + 1> upcoming(*this);
     int64_t step = 0;
     const auto next = [&](rows::Entry<V> entry) GRADOPS_LAMBDA {
       if (is_whole) upcoming.fetch(step);
-      if (step++ % rows::kScanChain == 0 && step > 1) [[unlikely]]
+      if (step++ % kScanChain == 0 && step > 1) [[unlikely]]
         add(before, std::exchange(chain, Run::empty()));
       chain = join(chain, leaf(entry));
       return finish(before ? join(before->total, chain) : chain, entry);
@@ -121,8 +122,8 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     }
   }
 
-  template <class Prefix, class Run> GRADOPS_OUTLINE static void add(std::unique_ptr<Prefix>& before, Run chain) {
-    if (!before) before = std::make_unique<Prefix>();
+  template <class Total, class Run> GRADOPS_OUTLINE static void add(std::unique_ptr<Total>& before, Run chain) {
+    if (!before) before = std::make_unique<Total>();
     before->add(chain);
   }
 

@@ -16,7 +16,6 @@ constexpr int kPlainSharedBytes = 48 << 10;
 struct Grid {
   int64_t blocks;
   int threads = kBlockThreads, shared_bytes = 0;
-  bool is_cooperative = false;  // all blocks run at once, and so may wait for each other
 };
 
 // Where launches go. The simulator lowers the limits, so that small tensors take the paths of large ones.

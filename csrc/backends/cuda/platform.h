@@ -89,42 +89,14 @@ __global__ __launch_bounds__(Thread::kMostThreads,
   Thread::run(work);
 }
 
-// These ignore errors, since the check after a plan's launches finds the last one.
-inline int attribute_of_gpu(cudaDeviceAttr attribute) {
-  int gpu = 0, value = 0;
-  cudaGetDevice(&gpu);
-  cudaDeviceGetAttribute(&value, attribute, gpu);
-  return value;
-}
-
-inline int most_shared_bytes() { return attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
-
-// The limit is always raised to the same value, since other threads may be launching this kernel too.
-template <class Thread, class Work> auto* kernel_for(const Grid& grid) {
-  auto* function = kernel<Thread, Work>;
-  if (grid.shared_bytes > kPlainSharedBytes) {
-    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes());
-  }
-  return function;
-}
-
-// How many such blocks the GPU holds at once.
-template <class Thread, class Work> int resident_blocks(const Grid& grid) {
-  int each = 0;
-  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel_for<Thread, Work>(grid), grid.threads, grid.shared_bytes);
-  return each * attribute_of_gpu(cudaDevAttrMultiProcessorCount);
-}
-
+// The check after a plan's launches finds an error. No block ever waits for another, which could hang behind the
+// kernel of a collective.
 template <class Thread, class Work> void start(const Work& work, const Grid& grid, const Stream& stream) {
-  cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
-  cooperative.val.cooperative = 1;
   const cudaLaunchConfig_t configuration{.gridDim = static_cast<unsigned>(grid.blocks),
                                          .blockDim = grid.threads,
                                          .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                                         .stream = static_cast<cudaStream_t>(stream.handle),
-                                         .attrs = &cooperative,
-                                         .numAttrs = grid.is_cooperative};
-  cudaLaunchKernelEx(&configuration, kernel_for<Thread, Work>(grid), work);
+                                         .stream = static_cast<cudaStream_t>(stream.handle)};
+  cudaLaunchKernelEx(&configuration, kernel<Thread, Work>, work);
 }
 
 }  // namespace gradops::backends::cuda::device

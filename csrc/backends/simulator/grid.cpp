@@ -52,25 +52,20 @@ int64_t count_sectors(std::span<const Thread> warp) {
   return std::ssize(sectors);
 }
 
-// Runs one block at a time, or all blocks of a cooperative grid.
+// Runs one block at a time, in a random order.
 class Scheduler {
  public:
   void run(const Kernel& kernel, const cuda::Grid& grid, const void* argument) {
-    kernel_ = &kernel, argument_ = argument, is_cooperative_ = grid.is_cooperative;
+    kernel_ = &kernel, argument_ = argument;
     std::vector<unsigned> blocks(grid.blocks);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::ranges::shuffle(blocks, random_);
-    const size_t together = grid.is_cooperative ? blocks.size() : 1;
-    for (size_t first = 0; first < blocks.size(); first += together)
-      run_blocks(grid, std::span(blocks).subspan(first, together));
+    for (const unsigned block : blocks) run_block(grid, block);
   }
 
   uint64_t meet(Group group, uint64_t value, int source, Site site) {
-    if (group == Group::kGrid && !is_cooperative_) fail("only a cooperative grid can wait for all its blocks", site);
     Thread& self = *current_;
-    const size_t size = group == Group::kWarp    ? kWarp
-                        : group == Group::kBlock ? self.place.block_threads
-                                                 : threads_.size();
+    const size_t size = group == Group::kWarp ? kWarp : threads_.size();
     const size_t index = &self - threads_.data(), first = index - index % size;
     self.waits = true, self.value = value, self.source = source, self.site = site;
     int& arrived = arrivals_[first + static_cast<int>(group)];
@@ -95,15 +90,12 @@ class Scheduler {
   std::vector<Launch>* launches = nullptr;  // while they are counted
 
  private:
-  void run_blocks(const cuda::Grid& grid, std::span<const unsigned> blocks) {
-    std::vector<std::vector<char>> shared;  // all NaN, and with no spare byte to hide from the sanitizer
+  void run_block(const cuda::Grid& grid, unsigned block) {
+    std::vector<char> shared(grid.shared_bytes, '\xff');  // all NaN, and with no spare byte to hide from the sanitizer
     threads_.clear();
-    for (const unsigned block : blocks) {
-      char* memory = shared.emplace_back(grid.shared_bytes, '\xff').data();
-      const auto count = static_cast<unsigned>(grid.threads);
-      for (unsigned thread = 0; thread < count; ++thread)
-        threads_.push_back({{thread, block, count, memory, launches != nullptr}});
-    }
+    const auto count = static_cast<unsigned>(grid.threads);
+    for (unsigned thread = 0; thread < count; ++thread)
+      threads_.push_back({{thread, block, count, shared.data(), launches != nullptr}});
     arrivals_.assign(threads_.size(), 0);
     for (Thread& thread : threads_) ready_.push_back(&thread);
     while (!ready_.empty() && failure_.empty()) {
@@ -151,7 +143,6 @@ class Scheduler {
 
   const Kernel* kernel_;
   const void* argument_;
-  bool is_cooperative_;
   std::vector<Thread> threads_;
   std::vector<Thread*> ready_;
   Thread* current_;
@@ -175,8 +166,8 @@ void Scheduler::serve() {
 }  // namespace
 
 void run_grid(const Kernel& kernel, const cuda::Grid& grid, std::string_view argument) {
-  if (grid.blocks < 1 || grid.blocks > (grid.is_cooperative ? kResidentBlocks : INT32_MAX) || grid.threads < 1 ||
-      grid.threads % kWarp != 0 || grid.threads > kernel.most_threads || grid.shared_bytes > kMostSharedBytes) {
+  if (grid.blocks < 1 || grid.blocks > INT32_MAX || grid.threads < 1 || grid.threads % kWarp != 0 ||
+      grid.threads > kernel.most_threads || grid.shared_bytes > cuda::kPlainSharedBytes) {
     throw std::logic_error("CUDA simulator: invalid configuration argument");
   }
   if (scheduler.launches) scheduler.launches->push_back({kernel.name, std::string(argument), grid, 0});

@@ -4,10 +4,12 @@
 //   map(f)               writes those Values to the output rows, in their order. No fold or map may follow it;
 //   fold<Op, true>(wanted, f)
 //                        the same, and keeps the first of f's Values for each element;
-//   kept(f)              a function of an Entry that gives that number again. A GPU computes it anew, with this f;
+//   kept(f)              a function of an Entry that gives that number again. A GPU may compute it anew, with this f;
 //   scan<kBackwards>(leaf, finish)
 //                        writes finish(run, entry), where `run` joins leaf(entry) of the entries up to this one.
-//                        scan.h has the details. An algorithm that scans derives from Scanning, and does nothing else;
+//                        A Run is what the algorithm knows of some neighbouring elements: Run::empty() of none, and
+//                        join(a, b) of those of a and then of b. Such an algorithm derives from Scanning, and does
+//                        nothing else;
 //   number(k)            the k-th of the inputs that have one number a row;
 //   store(y, k)          writes the k-th output, if that has one number a row. Such outputs follow the output rows;
 //   option(k)            the call's k-th option as a double;
@@ -18,7 +20,6 @@
 #include "kernels/registry.h"
 #include "kernels/rows/folds.h"
 #include "kernels/rows/plan.h"
-#include "kernels/rows/scan.h"
 
 #define GRADOPS_ROW_ALGORITHM template <class V, class Io> GRADOPS_INLINE static void
 
@@ -31,8 +32,13 @@ struct Scanning : LongFormula {};
 template <class Io>
 concept RowIo = requires { typename Io::V; };
 
+// In place of a mask. The threads of a GPU then need no vote.
+struct Everywhere {
+  GRADOPS_INLINE friend bool any(Everywhere) { return true; }
+};
+
 template <class Op, bool kKeeps = false, class Io, class F> GRADOPS_INLINE auto fold(Io& io, F f) {
-  return io.template fold<Op, kKeeps>(typename Io::V(0) == 0, f);
+  return io.template fold<Op, kKeeps>(Everywhere{}, f);
 }
 
 // Only one element of a unit vector or a softmax is over this, whatever the rounding. Under it, 1 - y and 1 - y^2 lose

@@ -33,6 +33,21 @@ template <class V> class Lifted {
   V anchor_, floor_, shift_;
 };
 
+// The same by a GPU's estimate, for a half type. Its x - top is near enough, and the exponent is off by 2^-17 at most.
+template <class V>
+  requires math::kEstimates<V>
+class Lifted<V> {
+ public:
+  GRADOPS_INLINE explicit Lifted(V top) : top_(top) {}
+
+  GRADOPS_INLINE V below_top(V x) const { return math::exp_over_power_of_two(x - top_, V(-64)); }
+
+  V of_top = 0x1p64;
+
+ private:
+  V top_;
+};
+
 // The sum of exp(x - top) is 1 + excess. Counting the largest terms apart keeps a small excess exact, and gives equal
 // infinities equal shares.
 template <class V> struct Exponentials {

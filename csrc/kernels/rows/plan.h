@@ -29,7 +29,7 @@ struct RowPlan {
   int row_places;  // a bit for each place that has rows
 
   GRADOPS_INLINE int64_t rows() const { return outer * inner; }
-  GRADOPS_INLINE int64_t offset(int place, int64_t row) const {
+  int64_t offset(int place, int64_t row) const {
     const RowOperand& operand = operands[place];
     if (outer == 1) return row * operand.inner_stride;
     return row / inner * operand.outer_stride + row % inner * operand.inner_stride;

@@ -1,93 +1,108 @@
 #include "backends/cuda/rows/work.h"
 
 #include <algorithm>
-#include <utility>
+#include <vector>
 
 namespace gradops::backends::cuda {
 namespace {
 
-int computed_size(const RowPlan& plan) { return plan.type == Type::kFloat64 ? 8 : 4; }
+constexpr int bits_for(int64_t count) { return std::bit_width(static_cast<uint64_t>(std::max<int64_t>(count, 1) - 1)); }
+constexpr int kUsualBlockBits = bits_for(kBlockThreads);
 
-bool has_rows(const RowPlan& plan, int place) { return plan.operands[place].data && plan.row_places >> place & 1; }
+// Of the Values of a fold, or of a Run.
+int64_t result_bytes(const RowPlan& plan) { return rows::kMostValues * std::max(size_of(plan.type), 4); }
 
-bool lies_across(const RowPlan& plan, int place) {
-  const rows::RowOperand& x = plan.operands[place];
+bool lies_across(const RowPlan& plan) {
+  const rows::RowOperand& x = plan.operands[rows::kFirstRow];
   return x.step > 1 && plan.inner > 1 && x.inner_stride < x.step;
 }
 
-// The outputs take the buffers of the inputs.
-int count_buffers(const RowPlan& plan) {
-  int buffers = 1;
-  for (int k = 0; k < rows::kMostRows; ++k) {
-    if (has_rows(plan, rows::kFirstRow + k) ||
-        (k < rows::kMostResults && plan.row_places >> (rows::kFirstOutput + k) & 1))
-      buffers = k + 1;
-  }
-  return buffers;
+bool has_packets(const RowPlan& plan, const rows::RowOperand& x) {
+  const int64_t strides = plan.length | (plan.inner > 1 ? x.inner_stride : 0) | (plan.outer > 1 ? x.outer_stride : 0);
+  return x.step == 1 && (reinterpret_cast<intptr_t>(x.data) | strides * size_of(plan.type)) % kPacketBytes == 0;
 }
 
-Path path_of(const RowWork& work, int place) {
-  const RowPlan& plan = work.plan;
-  const rows::RowOperand& x = plan.operands[place];
-  if (!has_rows(plan, place)) return Path::kNone;
-  if (x.step != 1 && plan.length > 1) return lies_across(plan, place) ? Path::kAcross : Path::kAlong;
-  const bool is_dense =
-      x.inner_stride == plan.length && (plan.outer == 1 || x.outer_stride == plan.inner * plan.length);
-  return is_dense && work.chunks == 1 && work.pitch == plan.length ? Path::kTogether : Path::kRuns;
+// One block's threads serve a row of up to 16 chains each. Beyond that, more blocks are worth more launches. 2^18
+// lanes fill an H100.
+int lane_bits_for(int64_t chains) {
+  const int for_one_each = bits_for(chains), of_block = bits_for(kMostRowThreads);
+  return for_one_each <= of_block + 4 ? std::min(for_one_each, of_block) : std::min(for_one_each - 2, 18);
+}
+
+void set_parts(RowWork& work, int64_t lanes) {
+  work.parts = static_cast<unsigned>(divide_up(lanes, int64_t{1} << work.team_bits));
+  work.grid.blocks = int64_t{work.groups} * work.parts;
 }
 
 }  // namespace
 
-RowWork row_work(const RowPlan& plan, int most_shared_bytes) {
-  const int budget = std::min(most_shared_bytes, 72 << 10);  // three blocks on one of an H100's multiprocessors
-  const bool is_across = lies_across(plan, rows::kFirstRow);
-  const int64_t segments = divide_up(plan.length, kSegment);
-  const int64_t most_width = plan.scans ? kSegment : kWarp * kSegment;  // a fold has a lane for each segment's sum
+RowWork row_work(const RowPlan& plan) {
   RowWork work{plan};
-  work.lanes = power_of_two_for(divide_up(plan.length, kChain), kWarp);
-  const auto lay_out = [&](int team, int rows, int64_t width) {
-    work.team_bits = std::countr_zero<unsigned>(team);
-    work.rows = rows;
-    work.width = static_cast<unsigned>(std::min(width, most_width));
-    work.pitch = work.width | is_across;
-    unsigned end = segments > 1 ? rows::kMostValues * rows * kWarp : 0;
-    for (int k = 0; k < count_buffers(plan); ++k) work.buffers[k] = std::exchange(end, end + skewed(rows * work.pitch));
-    work.grid = {divide_up(plan.rows(), rows), team * rows, static_cast<int>(end) * computed_size(plan)};
-    return work.grid.shared_bytes;
-  };
+  const int size = size_of(plan.type), packet = kPacketBytes / size;
+  const int64_t chains = std::max<int64_t>(divide_up(plan.length, packet * kChainPackets), 1);
+  const int lane_bits = plan.scans ? bits_for(chains) : lane_bits_for(chains);
+  work.rows = plan.rows();
+  work.gap_bits = plan.scans || plan.length % packet == 0 ? 0 : std::min(lane_bits, kWarpBits);
+  const int packet_gap = plan.scans ? packet : packet << lane_bits;
+  for (int p = 0; p < kChainPackets; ++p) {
+    for (int e = 0; e < packet; ++e) work.offsets[p][e] = p * packet_gap + (e << work.gap_bits);
+  }
+  work.chain_gap = kChainPackets * packet_gap;
+  work.chains = static_cast<unsigned>(divide_up(chains, int64_t{1} << lane_bits));
+  work.is_across = lies_across(plan);
+  for (int place = 0; place < rows::kPlaces; ++place)
+    work.in_packets |= has_packets(plan, plan.operands[place]) << place;
 
-  // Along the rows, a warp takes up to two segments. Across them, it takes 16 rows to fill a sector with halves.
-  int team = work.lanes * power_of_two_for(plan.scans ? 1 : segments / 2, kBlockThreads / kWarp),
-      rows = kBlockThreads / team;
-  if (is_across && work.lanes == kWarp) {
-    rows = std::max(rows, power_of_two_for(plan.rows(), kMostRowThreads / kWarp));
-    team = plan.scans ? kWarp : std::max(kWarp, kBlockThreads / rows);
+  // Across the rows, a block takes two sectors of each step. A team joins the parts of its row, and so needs a member
+  // for each. A team of several blocks is small, so that there are blocks enough.
+  const int block_bits = bits_for(plan.scans ? kMostKeepingThreads : kMostRowThreads);
+  const int least_row_bits = work.is_across ? bits_for(std::min<int64_t>(plan.inner, 2 * kSectorBytes / size)) : 0;
+  int team_bits = lane_bits;
+  if (team_bits + least_row_bits > block_bits) {
+    team_bits = std::max({kUsualBlockBits - least_row_bits, kWarpBits - 1, plan.scans ? 0 : (lane_bits + 1) / 2});
   }
-  while (lay_out(team, rows, is_across ? std::min<int64_t>(plan.length, kSegment) : plan.length) > budget && rows > 1)
-    rows /= 2;
-  if (lay_out(team, rows, plan.length) > budget || work.width < plan.length) {
-    // The row is read again for each fold, so a large chunk gains nothing, and a small one lets more blocks overlap.
-    int width = kWarp * kSegment;
-    while (lay_out(team, rows, width) > budget / 2 && width > kSegment) width /= 2;
-  }
-  work.groups = static_cast<unsigned>(work.grid.blocks);
-  work.last_rows = static_cast<unsigned>(plan.rows() - (work.grid.blocks - 1) * rows);
-  work.chunks = work.chunks_of_part = plan.length == 0 ? 1 : static_cast<unsigned>(divide_up(plan.length, work.width));
-  work.last_width = static_cast<unsigned>(plan.length - int64_t{work.chunks - 1} * work.width);
-  work.parts = 1;
-  for (int place = 0; place < rows::kPlaces; ++place) work.paths[place] = path_of(work, place);
+  work.team_bits = team_bits;
+  work.row_bits = std::min(std::max(least_row_bits, kUsualBlockBits - team_bits), block_bits - team_bits);
+  work.groups = static_cast<unsigned>(divide_up(work.rows, int64_t{1} << work.row_bits));
+  work.grid.threads = 1 << (team_bits + work.row_bits);
+  work.level.leaves = chains;
+  set_parts(work, plan.scans ? chains : int64_t{1} << lane_bits);
+
+  // A scan has a tree for each row. A fold has a result for each row, and one for each of its warps.
+  const int warps = work.is_across ? 1 << std::min<int>(team_bits + work.row_bits - kWarpBits, team_bits)
+                                   : 1 << std::max(team_bits - kWarpBits, 0);
+  const int results = plan.scans ? 2 * work.grid.threads : warps > 1 ? (warps + 1) << work.row_bits : 0;
+  work.grid.shared_bytes = static_cast<int>(results * result_bytes(plan));
   return work;
 }
 
-void cut_rows(RowWork& work, int resident_blocks, const Stream& stream) {
-  const unsigned most = resident_blocks / work.groups;
-  if (most < 2) return;
-  work.chunks_of_part = std::bit_ceil(static_cast<unsigned>(divide_up(work.chunks, most)));
-  work.parts = static_cast<unsigned>(divide_up(work.chunks, work.chunks_of_part));
-  work.grid.blocks *= work.parts;
-  work.grid.is_cooperative = true;
-  work.partial_results =
-      stream.workspace(2 * rows::kMostValues * work.grid.blocks * work.rows * computed_size(work.plan));
+void start_folds(RowWork work, int folds, bool maps, const Stream& stream, StartRows start) {
+  if (work.parts > 1) {
+    work.partial_results = stream.workspace(folds * work.rows * work.parts * result_bytes(work.plan));
+    for (; work.fold < folds; ++work.fold) start(work, stream);
+    if (!maps) work.grid.blocks = work.groups;  // the first part writes a row's numbers
+  }
+  start(work, stream);
+}
+
+void start_scan(RowWork work, const Stream& stream, StartRows start) {
+  if (work.parts == 1) return start(work, stream);
+  std::vector<RowWork> levels{work};
+  int64_t runs = 0;
+  while (work.parts > 1) {
+    runs += work.level.leaves = work.parts;
+    set_parts(work, work.level.leaves);
+    levels.push_back(work);
+  }
+  const int64_t bytes = work.rows * result_bytes(work.plan);
+  char* room = static_cast<char*>(stream.workspace(runs * bytes));
+  for (size_t k = 1; k < levels.size(); room += levels[k++].level.leaves * bytes) {
+    levels[k].level.runs = levels[k - 1].level.above = room;
+    RowWork rising = levels[k - 1];
+    rising.level.rises = true;
+    start(rising, stream);
+  }
+  for (auto level = levels.rbegin(); level != levels.rend(); ++level) start(*level, stream);
 }
 
 }  // namespace gradops::backends::cuda

@@ -1,7 +1,8 @@
 // How the blocks and threads of a GPU share the rows of a plan.
 //
-// A block takes some rows, and a team of its threads takes each. The rows pass through shared memory in chunks, so
-// that any layout is read in whole sectors. A row that is one chunk is read only once, however often it is folded.
+// The length and the type of a row alone fix its lanes, and the elements of each. A lane takes a chain of four packets
+// at a time, and a balanced tree joins the lanes. The layout and the number of rows only decide which lanes share a
+// block, so they change no bit of a result.
 #pragma once
 
 #include "backends/backend.h"
@@ -11,43 +12,46 @@
 
 namespace gradops::backends::cuda {
 
-// A lane adds kChain terms in a chain, and the chains of a warp make a segment.
-constexpr int kChain = 16, kSegment = kChain * kWarp;
-constexpr int kMostRowThreads = 512;
-
-// How a block moves its share of an operand.
-enum class Path : uint8_t {
-  kNone,      // the place has no rows
-  kTogether,  // they follow each other in memory, and are one run
-  kRuns,      // each is a run
-  kAlong,     // element by element, and neighbouring threads take neighbours in a row
-  kAcross,    // the same, but they take neighbouring rows
-};
+constexpr int kChainPackets = 4, kWarpBits = 5;
+// A block that keeps its chains in registers is smaller, so that a thread may have 128 of them.
+constexpr int kMostRowThreads = 1024, kMostKeepingThreads = 512;
 
 struct RowWork {
   RowPlan plan;
-  Path paths[rows::kPlaces];
-  unsigned lanes;      // the chains of a segment
-  unsigned team_bits;  // a row has 2^team_bits threads
-  // A block takes a group of rows, and a chunk of each at a time. The last group and the last chunk may be smaller.
-  unsigned groups, rows, last_rows;
-  unsigned chunks, width, last_width;
-  // In shared memory: from one row to the next, and where each operand starts. The segments' sums come first.
-  unsigned pitch, buffers[rows::kMostRows];
-  unsigned parts, chunks_of_part;  // the blocks that share a row. If they are several, each has a power of two.
-  void* partial_results;           // by row, parity of the fold, value and part
+  unsigned in_packets;           // a bit for each place whose packets are aligned runs of memory
+  unsigned team_bits, row_bits;  // a block has a team of 2^team_bits lanes for each of 2^row_bits rows
+  // Rows of an odd length cannot all be aligned. There 2^gap_bits neighbouring lanes take neighbouring elements, so
+  // that a warp still moves whole sectors, and the elements of a packet are that far apart.
+  unsigned gap_bits;
+  int offsets[kChainPackets][kPacketBytes / 2];  // of each element of each packet, from the first of its chain
+  int chain_gap;                                 // from one chain of a lane to the next
+  unsigned chains;                               // of a lane
+  int64_t rows;
+  bool is_across;          // neighbouring threads take neighbouring rows, and not neighbouring lanes
+  unsigned groups, parts;  // of the rows, and of a row. A block takes one part of one group.
   Grid grid;
 
-  GRADOPS_INLINE unsigned rows_of(unsigned group) const { return group + 1 < groups ? rows : last_rows; }
-  GRADOPS_INLINE unsigned length_of(unsigned chunk) const { return chunk + 1 < chunks ? width : last_width; }
+  // A row of several parts takes a launch for each fold, and one more. Each runs the algorithm from the start, and
+  // reads the results of the earlier folds.
+  int fold;
+  void* partial_results;  // by fold, value, row and part
+
+  // A scan of several parts is a scan of their runs, which may have parts again.
+  struct Level {
+    int64_t leaves;  // of a row
+    void* runs;      // by row and leaf. Null where the leaves are the chains.
+    void* above;     // the runs of the next level, if there is one
+    bool rises;      // it gives that level its runs. Later it takes from there what comes before each part.
+  } level;
+
+  bool fits_registers() const { return chains == 1 && parts == 1 && !is_across && grid.threads <= kMostKeepingThreads; }
 };
 
-// One spare element after every 32 spreads the packets and the short rows of a warp over the banks.
-GRADOPS_INLINE constexpr unsigned skewed(unsigned index) { return index + index / kWarp; }
+RowWork row_work(const RowPlan& plan);
 
-// For a block that may have so much shared memory. One block takes all of a row.
-RowWork row_work(const RowPlan& plan, int most_shared_bytes);
-// Cuts the rows into parts, if they are too few for the blocks that the GPU can hold.
-void cut_rows(RowWork& work, int resident_blocks, const Stream& stream);
+// These start the kernel as often as the work needs.
+using StartRows = void (*)(const RowWork&, const Stream&);
+void start_folds(RowWork work, int folds, bool maps, const Stream& stream, StartRows start);
+void start_scan(RowWork work, const Stream& stream, StartRows start);
 
 }  // namespace gradops::backends::cuda

@@ -22,7 +22,6 @@ template <class V> struct RunningSum {
   V top, excess, weighted;
 
   GRADOPS_INLINE static RunningSum empty() { return {-math::kInfinity, -1, 0}; }
-  template <class F> GRADOPS_INLINE RunningSum each(F f) const { return {f(top), f(excess), f(weighted)}; }
 
   // A NaN in b stays out of the top, and so meets the zero rule.
   GRADOPS_INLINE friend RunningSum join(RunningSum a, RunningSum b) {

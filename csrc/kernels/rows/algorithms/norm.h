@@ -22,13 +22,14 @@ template <class V> struct Length {
 
   GRADOPS_INLINE V value() const { return root * inverse_scale; }
   // An element of the unit vector, or of the zero vector.
-  GRADOPS_INLINE V unit(V x) const { return x * scale / divisor; }
+  GRADOPS_INLINE V unit(V x) const { return math::moderate_quotient(x * scale, divisor); }
 
   // Makes unit() divide by at least `floor`. Returns the lanes in which that matters.
   GRADOPS_INLINE typename V::Mask raise_to(V floor) {
     const auto is_short = value() < floor;
-    divisor = select(is_short, floor, divisor);
-    scale = select(is_short, 1, scale);
+    const V for_floor = Rescaling<V>(floor * floor).scale;  // keeps the divisor moderate
+    divisor = select(is_short, floor * for_floor, divisor);
+    scale = select(is_short, for_floor, scale);
     return is_short;
   }
 

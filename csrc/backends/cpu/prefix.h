@@ -1,12 +1,9 @@
-// What the back ends' scans share. A Run is what an algorithm knows of some neighbouring elements. It has
-//   Run::empty()   that of no element;
-//   join(a, b)     that of the elements of a, and then those of b;
-//   each(f)        a copy with f applied to each of its numbers.
+// The running total of a scan. kernels/rows/algorithm.h describes a Run.
 #pragma once
 
 #include "math/config.h"
 
-namespace gradops::kernels::rows {
+namespace gradops::backends::cpu::GRADOPS_TARGET {
 
 constexpr int kScanChain = 16;
 
@@ -21,7 +18,6 @@ template <class Run, int kLevels> class Prefix {
   GRADOPS_INLINE void add(Run run) {
     ++count_;
     bool carries = true;
-    GRADOPS_UNROLL
     for (unsigned level = 0, span = kScanChain; level < kLevels; ++level, span *= kScanChain) {
       if (carries) run = join(chains_[level], run);
       const bool is_full = level + 1 < kLevels && count_ % span == 0;
@@ -29,7 +25,6 @@ template <class Run, int kLevels> class Prefix {
       carries = is_full;
     }
     total = chains_[0];
-    GRADOPS_UNROLL
     for (unsigned level = 1, span = kScanChain; level < kLevels; ++level, span *= kScanChain) {
       if (count_ >= span) total = join(chains_[level], total);
     }
@@ -42,4 +37,4 @@ template <class Run, int kLevels> class Prefix {
   unsigned long count_ = 0;
 };
 
-}  // namespace gradops::kernels::rows
+}  // namespace gradops::backends::cpu::GRADOPS_TARGET
