@@ -22,12 +22,16 @@ template <class T> class Columns {
 
   int64_t row() const { return row_; }
   const PairPlan& plan() const { return plan_; }
-  GRADOPS_INLINE V number(int k, int64_t row, int64_t column) const { return *at(k, row, column); }
-  GRADOPS_INLINE T* padded(int k, int64_t row) const { return at(k, row, 0) + first_; }
+  GRADOPS_INLINE T* address(int k, int64_t row, int64_t column) const {
+    const auto& x = plan_.operands[k];
+    return static_cast<T*>(x.data) + batch_ * x.batch_stride + row * x.row_stride + column * x.column_stride;
+  }
+  GRADOPS_INLINE V number(int k, int64_t row, int64_t column) const { return *address(k, row, column); }
+  GRADOPS_INLINE T* padded(int k, int64_t row) const { return address(k, row, 0) + first_; }
 
   // Spare lanes repeat the first column.
   GRADOPS_INLINE V load(int k, int64_t row) const {
-    const T* from = at(k, row, first_);
+    const T* from = address(k, row, first_);
     const int64_t step = plan_.operands[k].column_stride;
     if (step == 1 && count_ == V::lanes) return V::load(from);
     if (step == 0) return *from;
@@ -37,7 +41,7 @@ template <class T> class Columns {
   }
 
   GRADOPS_INLINE void store(int k, int64_t row, V y) const {
-    T* to = at(k, row, first_);
+    T* to = address(k, row, first_);
     const int64_t step = plan_.operands[k].column_stride;
     if (step == 1 && count_ == V::lanes) return y.store(to);
     T lanes[V::lanes];
@@ -46,11 +50,6 @@ template <class T> class Columns {
   }
 
  private:
-  GRADOPS_INLINE T* at(int k, int64_t row, int64_t column) const {
-    const auto& x = plan_.operands[k];
-    return static_cast<T*>(x.data) + batch_ * x.batch_stride + row * x.row_stride + column * x.column_stride;
-  }
-
   const PairPlan& plan_;
   const int64_t batch_, row_, first_, count_;
 };

@@ -1,7 +1,7 @@
 // Euclidean distances and their derivatives. docs/reductions.md has the formulas. An algorithm reaches its operands
 // through a back end's Io, which knows the task:
 //   row(), plan()            its row, and the sizes;
-//   number(k, row, column)   one entry, for all lanes;
+//   number(k, row, column)   one entry, for all lanes. address(k, row, column) points to it;
 //   load(k, row), store(k, row, y)   the entries in the lanes' columns;
 //   padded(k, row)           their address, in a padded operand whose columns are neighbours.
 #pragma once
@@ -59,48 +59,75 @@ struct Distances {
 };
 
 // Takes grad and the distances, and gives grad / distance, or 0 at distance 0. If the lengths and a second output
-// follow, that gets the weights of the far pairs, and the first keeps the rest.
+// follow, that gets the weights of the far pairs, and the first keeps the rest. A weight that is out of range is NaN,
+// and its pair is near. Under a distance of 2^20, what a subnormal weight has lost is still subnormal in the gradient.
 struct Weights {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
     const int64_t i = io.row();
     const V grad = io.load(0, i), distance = io.load(1, i);
-    const V weight = select(grad != 0, grad / select(distance == 0, math::kInfinity, distance), 0);
+    const V quotient = grad / select(distance == 0, math::kInfinity, distance);
+    const auto is_lost = (abs(quotient) > V::huge) | ((abs(quotient) < V::tiny) & (distance > 0x1p20));
+    const V weight = select(grad != 0, select(is_lost, math::kNan, quotient), 0);
     if (!io.plan().operands[3].data) return io.store(2, i, weight);
     const V a = io.number(3, i, 0), b = io.load(4, 0);
-    const auto far = is_far(distance * distance, fma(a, a, b * b));
+    const auto far = is_far(distance * distance, fma(a, a, b * b)) & (weight == weight);
     io.store(2, i, select(far, 0, weight));
     io.store(5, i, select(far, weight, 0));
   }
 };
 
-// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Takes the weights, and
-// x, y and the output transposed and padded. The tasks' rows share the coordinates. The points must be finite.
+// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Takes the weights; x, y
+// and the output transposed and padded; and grad and the distances. The points must be finite. The tasks' rows share
+// the i. Each has rows of the output for its sums, and as many for their rounding errors.
 struct Pulls {
-  static constexpr int kTile = 8;
-  static_assert(kPadding % kTile == 0);
-
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
+    constexpr int kTile = V::lanes == 1 ? 16 : 8;  // a GPU has more registers, and its sums are farther away
+    static_assert(kPadding % kTile == 0);
     const PairPlan& plan = io.plan();
-    const int64_t begin = plan.depth * io.row() / plan.rows, end = plan.depth * (io.row() + 1) / plan.rows;
-    for (int64_t first = 0; first < plan.others; first += kTile) {
+    const int64_t share = ((plan.others + plan.rows - 1) / plan.rows + kTile - 1) / kTile * kTile;
+    for (int64_t first = io.row() * share; first < (io.row() + 1) * share && first < plan.others; first += kTile) {
       V weights[kTile];
-      auto pulls = V(0) != 0;
+      auto pulls = V(0) != 0, is_lost = pulls;
       GRADOPS_ALWAYS_UNROLL
       for (int k = 0; k < kTile; ++k) {
         weights[k] = first + k < plan.others ? io.load(0, first + k) : V(0);
-        pulls = pulls | (weights[k] != 0);
+        pulls = pulls | (weights[k] != 0), is_lost = is_lost | (weights[k] != weights[k]);
       }
       if (!any(pulls)) continue;
-      for (int64_t m = begin; m < end; ++m) {
+      if (any(is_lost)) [[unlikely]] {
+        add_lost<V>(io, first, kTile);
+        GRADOPS_ALWAYS_UNROLL
+        for (int k = 0; k < kTile; ++k) weights[k] = select(weights[k] == weights[k], weights[k], 0);
+      }
+      for (int64_t m = 0; m < plan.depth; ++m) {
         const V own = V::load(io.padded(2, m));
+        const auto* others = io.address(1, m, first);
         V sum = 0;
         GRADOPS_ALWAYS_UNROLL
-        for (int k = 0; k < kTile; ++k) sum = fma(weights[k], own - io.number(1, m, first + k), sum);
-        // The second half of the output's rows collects the rounding errors.
-        const math::Wide<V> total = math::exact_sum(V::load(io.padded(3, m)), sum);
-        total.high.store(io.padded(3, m));
-        (V::load(io.padded(3, plan.depth + m)) + total.low).store(io.padded(3, plan.depth + m));
+        for (int k = 0; k < kTile; ++k) sum = fma(weights[k], own - V(others[k]), sum);
+        add(io, m, sum);
       }
+    }
+  }
+
+ private:
+  template <class V, class Io> GRADOPS_INLINE static void add(const Io& io, int64_t m, V term) {
+    auto *const sum = io.padded(3, 2 * io.row() * io.plan().depth + m), *const error = io.padded(
+                                                                            3,
+                                                                            (2 * io.row() + 1) * io.plan().depth + m);
+    const math::Wide<V> total = math::exact_sum(V::load(sum), term);
+    total.high.store(sum);
+    (V::load(error) + total.low).store(error);
+  }
+
+  // grad times the unit vector, for the pairs that have no weight.
+  template <class V, class Io> GRADOPS_INLINE static void add_lost(const Io& io, int64_t first, int count) {
+    GRADOPS_NO_UNROLL
+    for (int64_t i = first; i < first + count && i < io.plan().others; ++i) {
+      const V weight = io.load(0, i), grad = io.load(4, i), distance = io.load(5, i);
+      GRADOPS_NO_UNROLL
+      for (int64_t m = 0; m < io.plan().depth && any(weight != weight); ++m)
+        add(io, m, select(weight == weight, 0, grad * ((V::load(io.padded(2, m)) - io.number(1, m, i)) / distance)));
     }
   }
 };
@@ -125,11 +152,16 @@ template <bool kMakesFinite> struct Copy {
   }
 };
 
-// Adds the rounding errors of Pulls to its sums.
+// Adds up the sums of Pulls and their rounding errors. `others` counts those.
 struct Join {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
-    const int64_t m = io.row();
-    io.store(1, m, rows::Sum::result<V>({V::load(io.padded(0, m)), V::load(io.padded(0, io.plan().rows + m))}));
+    const int64_t m = io.row(), depth = io.plan().rows;
+    math::Wide<V> total{0, 0};
+    for (int64_t part = 0; part < io.plan().others; ++part) {
+      total = rows::Sum::add(total, V::load(io.padded(0, 2 * part * depth + m)));
+      total.low = total.low + V::load(io.padded(0, (2 * part + 1) * depth + m));
+    }
+    io.store(1, m, rows::Sum::result(total));
   }
 };
 

@@ -19,7 +19,7 @@ struct PairPlan {
   bool is_double;
   int64_t batch, rows, columns;
   int64_t depth;          // the coordinates of a point
-  int64_t others;         // for kPulls: the points that pull on each
+  int64_t others;         // for kPulls: the points that pull on each. For kJoin: the rows of that plan
   int64_t steps_of_task;  // about how long one takes
   PairOperand operands[6];
 };

@@ -107,13 +107,28 @@ struct Centred {
 // A GPU is not waited for.
 bool may_have(const Tensor& x) { return !x.is_cpu() || x.count_nonzero().item<int64_t>() > 0; }
 
+// What Pulls reads of each pair.
+struct Pairs {
+  Tensor weights, grad, distances;
+};
+
 // The sum over i of weights(i, j) (y(j) - x(i)), from the finite transposes of x and y.
-Tensor exact_pulls(const Operand& weights, const Tensor& x, const Tensor& y, const Tensor& of_x, const Tensor& of_y) {
+Tensor exact_pulls(const Pairs& pairs, bool is_transposed, const Tensor& x, const Tensor& y, const Tensor& of_x,
+                   const Tensor& of_y) {
   const int64_t depth = x.size(-1), others = x.size(-2), count = y.size(-2);
-  const Tensor sums = padded_like(y, 2 * depth), result = allocate_like(y, count, depth);
-  const int64_t rows = x.is_cpu() ? 1 : (depth + 3) / 4;  // a GPU shares the coordinates among threads
-  run({PairPlan::kPulls, {}, {}, rows, count, depth, others, others * depth + 1}, {weights, of_x, of_y, sums});
-  run(over_coordinates(PairPlan::kJoin, y), {sums, {result, /*is_transposed=*/true}});
+  // A GPU shares the i among threads, until 2^18 fill it. Their sums take at most twice the memory of the weights.
+  const int64_t most_parts = std::min(others / std::max<int64_t>(depth, 32), (1 << 18) / std::max<int64_t>(count, 1));
+  const int64_t parts = x.is_cpu() ? 1 : std::clamp<int64_t>(most_parts, 1, 256);
+  const Tensor sums = padded_like(y, 2 * parts * depth), result = allocate_like(y, count, depth);
+  run({PairPlan::kPulls, {}, {}, parts, count, depth, others, others * depth + 1}, {{pairs.weights, is_transposed},
+                                                                                    of_x,
+                                                                                    of_y,
+                                                                                    sums,
+                                                                                    {pairs.grad, is_transposed},
+                                                                                    {pairs.distances, is_transposed}});
+  PairPlan join = over_coordinates(PairPlan::kJoin, y);
+  join.others = parts;
+  run(join, {sums, {result, /*is_transposed=*/true}});
   return result;
 }
 
@@ -146,8 +161,9 @@ Tensors compute_gradients(const Call& call) {
   const Centred centred(x, y);
   const bool has_far = centred.x.defined();
   const Tensor near = allocate_like(x, x.size(-2), y.size(-2)), far = has_far ? near.new_empty(near.sizes()) : Tensor();
+  const Pairs pairs{near, batch.flat(call["grad"]), batch.flat(call["distances"])};
   run(over_pairs(PairPlan::kWeights, x, y),
-      {batch.flat(call["grad"]), batch.flat(call["distances"]), near, centred.x_lengths, centred.y_lengths, far});
+      {pairs.grad, pairs.distances, near, centred.x_lengths, centred.y_lengths, far});
   const bool has_near = !has_far || may_have(near);
   const bool is_finite =
       has_far && x.is_cpu() && std::isfinite((centred.x_lengths.sum() + centred.y_lengths.sum()).item<double>());
@@ -159,7 +175,7 @@ Tensors compute_gradients(const Call& call) {
   const auto gradient = [&](int own, int other) {
     if (!call.option(own == 0 ? "for_x" : "for_y").toBool()) return points[own].new_zeros(points[own].sizes());
     const Tensor of_near =
-        has_near ? exact_pulls({near, own == 0}, points[other], points[own], transposes[other], transposes[own])
+        has_near ? exact_pulls(pairs, own == 0, points[other], points[own], transposes[other], transposes[own])
                  : Tensor();
     if (!has_far) return of_near;
     const Tensor weights = own == 0 ? far : far.mT(), of_far = finite[own] * weights.sum(-1, /*keepdim=*/true);

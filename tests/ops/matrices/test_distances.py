@@ -79,3 +79,26 @@ def test_the_differences_are_never_formed():
         gradops.cdist(x, y).sum().backward()
     sizes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     assert max(sizes) == 4 * 1000 * 1000
+
+
+@pytest.mark.parametrize(("count", "depth"), [(5, 3), (130, 40)])
+@pytest.mark.parametrize(("size", "weight"), [(1e25, 1e-25), (1e-25, 1e25)])
+def test_a_weight_beyond_the_range(target, count, depth, size, weight):
+    """grad / distance is out of range, but the gradient is not."""
+    operands = [x.to(target) for x in torch.randn(2, count, depth) * size]
+    grad = (torch.rand(count, count, device=target) + 1) * weight
+    expected = value_and_gradients(stock_distances, [x.double() for x in operands], grad.double())
+    for got, exact in zip(value_and_gradients(gradops.cdist, operands, grad)[1:], expected[1:], strict=True):
+        assert (got - exact).norm(dim=1).max() <= 16 * torch.finfo().eps * weight * count
+
+
+@pytest.mark.parametrize("size", [1e25, 1e-25])
+def test_second_derivatives_where_the_squares_are_out_of_range(target, size):
+    def change_of_slope(distances, x, y, direction):
+        (slope,) = torch.autograd.grad(distances(x.requires_grad_(), y).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope, x, direction)[0]
+
+    operands = [*(torch.randn(2, 6, 3, device=target) * size), torch.randn(6, 3, device=target)]
+    exact = change_of_slope(stock_distances, *(x.double() for x in operands))
+    error = change_of_slope(gradops.cdist, *operands) - exact
+    assert error.abs().max() <= 32 * torch.finfo().eps * exact.abs().max()
