@@ -13,12 +13,11 @@ namespace {
 using kernels::matrices::kLevelRatio;
 using kernels::matrices::kModerate;
 
-// For each matrix, as a 1 x 1 one: whether it may be badly scaled. Undefined if none is.
+// For each matrix on the CPU, as a 1 x 1 one: whether it may be badly scaled. Undefined if none is.
 template <class T> Tensor find_suspects(const Tensor& lu) {
   const int64_t n = lu.size(-1);
-  const bool is_packed = lu.is_cpu() && lu.dim() == 2;
-  const Tensor entries = is_packed ? lu : lu.diagonal(0, -2, -1).cpu().contiguous();
-  const int64_t step = is_packed ? lu.stride(0) + lu.stride(1) : 1, count = lu.numel() / (n * n);
+  const Tensor entries = lu.dim() == 2 ? lu : lu.diagonal(0, -2, -1).contiguous();
+  const int64_t step = lu.dim() == 2 ? lu.stride(0) + lu.stride(1) : 1, count = lu.numel() / (n * n);
   Tensor suspects;
   for (int64_t matrix = 0; matrix < count; ++matrix) {
     kernels::matrices::Extremes<math::Number<T>> diagonal;
@@ -27,7 +26,7 @@ template <class T> Tensor find_suspects(const Tensor& lu) {
     if (!suspects.defined()) suspects = entries.new_zeros(lu.sizes().slice(0, lu.dim() - 2), at::kBool);
     suspects.mutable_data_ptr<bool>()[matrix] = true;
   }
-  return suspects.defined() ? as_matrices(suspects.to(lu.device())) : suspects;
+  return suspects.defined() ? as_matrices(suspects) : suspects;
 }
 
 // For each column: the least and the greatest exponent of its entries that are not zero, less those of their rows.
@@ -41,6 +40,11 @@ int bias_of(const Tensor& x) {
   return x.scalar_type() == at::kDouble ? math::Format<double>::bias : math::Format<float>::bias;
 }
 
+Tensors factors_of(const Tensor& a) {
+  const auto [lu, pivots, info] = at::linalg_lu_factor_ex(a);
+  return {lu, pivots, info};
+}
+
 Tensors factor_large(const Call& call) { return LargeLu::computed(call, call["a"]).stored; }
 
 }  // namespace
@@ -50,31 +54,37 @@ Tensor times_power_of_two(const Tensor& x, const Tensor& exponent) {
   return Expression::value("ldexp", {Expression(x), Expression(exponent)}).tensor();
 }
 
-LargeLu LargeLu::computed(const Call& call, const Tensor& a) {
-  const auto [lu, pivots, info] = at::linalg_lu_factor_ex(a);
-  return {call, a, {lu, pivots, info}};
+LargeLu::LargeLu(const Call& call, const Tensor& a, Tensors given) : stored(std::move(given)) {
+  const bool is_on_gpu = !a.is_cpu() && a.numel() > 0;
+  if (is_on_gpu) choose_scaling(call, a, {});
+  if (stored.empty()) stored = factors_of(scaled(a));
+  lu_ = stored[0], pivots_ = stored[1];
+  if (is_on_gpu || lu_.numel() == 0) return;
+  const Tensor suspects = a.scalar_type() == at::kDouble ? find_suspects<double>(lu_) : find_suspects<float>(lu_);
+  if (suspects.defined()) choose_scaling(call, a, suspects);
+  if (!is_scaled()) return;
+  const Tensors again = factors_of(scaled(a));
+  lu_ = again[0], pivots_ = again[1];
+  if (stored.size() > 2) stored[2] = again[2];
 }
 
-LargeLu::LargeLu(const Call& call, const Tensor& a, Tensors plain)
-    : stored(std::move(plain)), lu_(stored[0]), pivots_(stored[1]) {
-  if ((!lu_.is_cpu() && !call.op.may_wait) || lu_.numel() == 0) return;
-  const bool is_double = a.scalar_type() == at::kDouble;
-  Tensor chosen = is_double ? find_suspects<double>(lu_) : find_suspects<float>(lu_);
-  if (!chosen.defined()) return;
+Tensor LargeLu::scaled(const Tensor& a) const {
+  return is_scaled() ? times_power_of_two(a, -of_rows_ - of_columns_.mT()) : a;
+}
+
+void LargeLu::choose_scaling(const Call& call, const Tensor& a, const Tensor& suspects) {
   const Tensor sizes = a.abs(), rows = sizes.amax(-1, true), columns = sizes.amax(-2, true);
-  const Tensor least = rows.amin(-2, true), most = rows.amax(-2, true);
-  const double moderate = is_double ? kModerate<double> : kModerate<float>;
-  chosen = chosen & most.isfinite() &
-           ((most > least * kLevelRatio) | (most > moderate) | (least.minimum(columns.amin(-1, true)) < 1 / moderate));
-  if (!chosen.any().item().toBool()) return;
-  const Tensor of_rows = at::where(most > least * kLevelRatio, rows, most).log2().floor().nan_to_num(0, 0, 0);
+  const Tensor least = rows.amin(-2, true), most = rows.amax(-2, true), is_uneven = most > least * kLevelRatio;
+  const double moderate = a.scalar_type() == at::kDouble ? kModerate<double> : kModerate<float>;
+  Tensor chosen =
+      (most < INFINITY) & (is_uneven | (most > moderate) | (least.minimum(columns.amin(-1, true)) < 1 / moderate));
+  if (suspects.defined()) chosen = chosen & suspects;
+  if ((a.is_cpu() || call.op.may_wait) && !chosen.any().item().toBool()) return;
+  const Tensor of_rows = at::where(is_uneven, rows, most).log2().floor().nan_to_num(0, 0, 0);
   const auto [bottom, top] = exponent_ranges(a, of_rows);
   chosen = chosen & ((top - bottom).amax(-1, true) < bias_of(a) - 1);
-  of_rows_ = at::where(chosen, of_rows, 0);
-  of_columns_ = at::where(chosen, top.mT(), 0);
-  Tensor info;
-  std::tie(lu_, pivots_, info) = at::linalg_lu_factor_ex(times_power_of_two(a, -of_rows_ - of_columns_.mT()));
-  if (stored[2].defined()) stored[2] = info;
+  of_rows_ = of_rows * chosen;
+  of_columns_ = top.mT() * chosen;
 }
 
 Tensor LargeLu::solve(const Tensor& b, bool transposed) const {

@@ -2,6 +2,7 @@
 #include "ops/matrices/solve.h"
 
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/linalg_lu_factor_ex.h>
 
 #include "ops/matrices/lu.h"
 #include "ops/matrices/zero_rule.h"
@@ -83,6 +84,8 @@ Function function(bool raises, std::optional<size_t> output_of_lu) {
   const auto forward = [=](const Call& caller) {
     const Tensors solved = private_call(caller, raises).outputs();
     if (!output_of_lu) return solved;
+    if (output_of_lu == 0 && caller.device.is_cuda() && !is_small(caller["a"]))  // these may be a scaled matrix's
+      return Tensors{solved[0], std::get<0>(at::linalg_lu_factor_ex(caller["a"].detach()))};
     const bool was_broadcast = solved[1].sym_sizes() != caller["a"].sym_sizes();
     return Tensors{solved[0], was_broadcast ? call("lu", {caller["a"]})[*output_of_lu] : solved[1 + *output_of_lu]};
   };

@@ -24,8 +24,6 @@ def assert_within(got, expected, dtype, ulps=256):
 @pytest.mark.parametrize("scaled", ["rows", "columns", "both", "some rows"])
 def test_scaled_by_powers_of_two(target, n, dtype, scaled):
     """The truth is that of the plain matrix, scaled. Each entry is judged at its own scale."""
-    if target == "cuda" and n > 16:
-        pytest.skip("on a GPU, only the ops that wait for it scale a large matrix")
     reach = math.log2(torch.finfo(dtype).max) * {"both": 0.3, "some rows": 0.15}.get(scaled, 0.6)
     exponents = torch.linspace(-reach, reach, n, dtype=torch.float64, device=target).round()
     rows = (exponents[torch.randperm(n)] * (scaled != "columns")).exp2()[:, None]
@@ -37,6 +35,8 @@ def test_scaled_by_powers_of_two(target, n, dtype, scaled):
     a, outer = (rows * plain * columns.T).to(dtype), rows * columns.T
 
     assert_near(linalg.inv(a) * outer.T, plain.inverse())
+    assert_same(linalg.inv_ex(a)[0], linalg.inv(a))
+    assert_same(linalg.solve_ex(a, b.to(dtype))[0], linalg.solve(a, b.to(dtype)))
     for ours, stock in [(linalg.det, torch.det), (BY_NAME["slogdet"], BY_NAME["slogdet"].in_torch)]:
         (value, slope), expected = value_and_gradients(ours, [a]), value_and_gradients(stock, [plain])
         torch.testing.assert_close(value.double(), expected[0], rtol=0, atol=256 * n * torch.finfo(dtype).eps * 30)
