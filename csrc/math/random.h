@@ -44,7 +44,7 @@ template <class V> GRADOPS_OUTLINE DrawnGamma<V> draw_gamma(V a, V counter) {
   using Bits = typename V::Bits;
   const auto raised = a < 1;
   const V d = select(raised, a + 1, a) - 1.0 / 3, c = (1.0 / 3) / sqrt(d);
-  DrawnGamma<V> draw{select(a > 0, a, kNan), 0};
+  DrawnGamma<V> draw{select(a >= 0, a, kNan), 0};
   auto open = (a > 0) & is_finite(a);
   // An attempt fails less than once in 20, so the bound only rules out an endless loop.
   for (uint64_t attempt = 1; attempt <= 64 && any(open); ++attempt) {

@@ -123,16 +123,18 @@ struct GammaDraw {
 };
 
 // A constant draw, as a function of the shape at a fixed quantile: it follows d draw / da = Slope(a, draw).
+// The shape 0, which torch's samplers take, gives a draw at rest.
 template <class Slope> struct Path {
   GRADOPS_FORMULA V value(V, V draw) { return draw; }
-  GRADOPS_FORMULA Partials<V> slope(V a, V draw) { return {Slope::value(a, draw), 0}; }
+  GRADOPS_FORMULA Partials<V> slope(V a, V draw) { return {select(a == 0, 0, Slope::value(a, draw)), 0}; }
   GRADOPS_PARTIAL Far<V> far_slope(V a, V draw)
     requires(kOperand == 0)
   {
-    return Slope::far_value(a, draw);
+    return only_where(a > 0, Slope::far_value(a, draw));
   }
   GRADOPS_EXPRESSION Hessian<E> curvature(E a, E draw) {
-    return {slope_of<Slope, 0>(a, draw) + chain(value_of<Slope>(a, draw), slope_of<Slope, 1>(a, draw)), 0, 0};
+    const E change = slope_of<Slope, 0>(a, draw) + chain(value_of<Slope>(a, draw), slope_of<Slope, 1>(a, draw));
+    return {select(a == 0, 0, change), 0, 0};
   }
 };
 

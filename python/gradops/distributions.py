@@ -62,18 +62,21 @@ class Chi2(_stock.Chi2, Gamma):
 
 
 class Dirichlet(_stock.Dirichlet):
-    """Gamma draws that are normalised in log space, so that sparse shapes give sparse draws."""
+    """Gamma draws that are normalised in log space, so that sparse shapes give sparse draws.
+
+    A shape moves its own share at a fixed quantile, and the other shares in proportion.
+    """
 
     def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, its entries lie strictly between 0 and 1."""
         shape = self._extended_shape(_torch.Size(sample_shape))
-        weights = _sampling.log_weights_of_shares(self.concentration, shape, generator)
+        weights = _sampling.dirichlet_log_weights(self.concentration, shape, generator, is_floored=True)
         return _sampling.inside_unit(weights.softmax(-1), self.concentration.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
         shape = self._extended_shape(_torch.Size(sample_shape))
-        weights = _sampling.log_standard_gamma(self.concentration, shape, generator)
+        weights = _sampling.dirichlet_log_weights(self.concentration, shape, generator, is_floored=False)
         return weights.log_softmax(-1).to(self.concentration.dtype)
 
 
@@ -84,7 +87,7 @@ def _shapes_of(beta: _stock.Beta) -> _Tensor:
 
 
 class Beta(_stock.Beta):
-    """The sigmoid of the difference of two log-Gamma draws."""
+    """The sigmoid of the difference of two log-Gamma draws. It moves with the shapes at a fixed quantile."""
 
     _shared: _Tensor | None = None  # the one tensor that is both shapes
 
@@ -104,14 +107,14 @@ class Beta(_stock.Beta):
     def rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
         pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
-        first, second = _sampling.log_weights_of_shares(_shapes_of(self), shape, generator, is_pair=True).unbind(-1)
-        return _sampling.inside_unit(_activations.sigmoid(first - second), pair.dtype)
+        odds = _sampling.beta_log_odds(_shapes_of(self), shape, generator, is_floored=True)
+        return _sampling.inside_unit(_activations.sigmoid(odds), pair.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""
         pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
-        first, second = _sampling.log_standard_gamma(_shapes_of(self), shape, generator).unbind(-1)
-        return _activations.log_sigmoid(first - second).to(pair.dtype)
+        odds = _sampling.beta_log_odds(_shapes_of(self), shape, generator, is_floored=False)
+        return _activations.log_sigmoid(odds).to(pair.dtype)
 
     def cdf(self, value: _Tensor) -> _Tensor:
         """The probability of a draw under `value`, differentiable in it and in both shapes."""

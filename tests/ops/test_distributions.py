@@ -275,3 +275,18 @@ def test_a_shared_tiny_shape_in_float16(expands):
 def test_draws_at_a_subnormal_shape(family, dtype):
     shape = torch.full((1000, 2), torch.finfo(dtype).tiny / 4, dtype=dtype)
     assert family(dist, shape).sample().isfinite().all()
+
+
+@pytest.mark.parametrize("shapes", [(1, 1), (0.3, 2), (20, 5), (1, 1, 1), (0.5, 3, 40, 1)], ids=str)
+def test_a_draw_moves_as_that_of_torch_does(device, shapes):
+    """So its gradient has no larger variance. torch approximates the same slope to some three digits."""
+    a = torch.tensor(shapes, dtype=torch.float64, device=device).repeat(2000, 1).requires_grad_()
+    grad = torch.randn_like(a)
+    draws = [dist.Dirichlet(a).rsample()]
+    if len(shapes) == 2:
+        share = dist.Beta(*a.unbind(-1)).rsample()
+        draws.append(torch.stack([share, 1 - share], -1))
+    for x in draws:
+        slopes = torch._dirichlet_grad(x.detach(), a.detach(), a.detach().sum(-1, True).expand_as(a))
+        expected = slopes * (grad - (x.detach() * grad).sum(-1, True))
+        assert (torch.autograd.grad(x, a, grad)[0] - expected).norm() < 0.01 * expected.norm()

@@ -49,7 +49,7 @@ def student_t_icdf(df: Tensor, p: Operand) -> Tensor:
 
 
 def _in_float64(op: Any, df: Tensor, x: Operand) -> Tensor:
-    """The partial in `df` is a difference that cancels by a factor of `df`."""
+    """The partial in `df` is a difference that cancels by a factor of `df`, up to 16."""
     # torch.result_type would break a compiled graph.
     dtype = (df.detach() * x).dtype if isinstance(x, Tensor) and x.dtype != df.dtype else df.dtype
     return binary(op, df.double(), x.double() if isinstance(x, Tensor) else x).to(dtype)

@@ -22,20 +22,29 @@ def log_standard_gamma(a: Tensor, shape: torch.Size, generator: Source) -> Tenso
     return binary(ops._log_gamma_path, a, _draw(a, shape, "log", generator))
 
 
-def log_weights_of_shares(a: Tensor, shape: torch.Size, generator: Source, *, is_pair: bool = False) -> Tensor:
-    """Log draws for a softmax along the last dimension. Each is raised, if need be, so that its share is normal.
+def dirichlet_log_weights(a: Tensor, shape: torch.Size, generator: Source, *, is_floored: bool) -> Tensor:
+    """Their softmax along the last dimension is a draw. With `is_floored`, each is raised so that its share is normal.
 
     That gives such a share the slope of the smallest one, as in torch; without it the mean of log(share) would have
-    more bias than in torch. The second share of a pair is read as 1 minus the first, so it must not round away there.
+    more bias than in torch.
     """
-    draws = _draw(a, shape, "log", generator)
-    info = torch.finfo(draws.dtype)
-    draws = draws.clamp_min(info.min / 2)
-    top = draws.amax(-1, keepdim=True) * (1 + info.eps)  # the factor keeps a gap below a huge negative number
-    floor = top + math.log(info.tiny)
-    if is_pair:
-        floor = torch.cat([floor, top + math.log(info.eps / 2)], -1)
-    return binary(ops._log_gamma_path, a, draws.maximum(floor))
+    draws = _finite_log_draws(a, shape, generator)
+    if is_floored:
+        info = torch.finfo(draws.dtype)
+        top = draws.amax(-1, keepdim=True) * (1 + info.eps)  # the factor keeps a gap below a huge negative number
+        draws = draws.maximum(top + math.log(info.tiny))
+    weights: Tensor = ops._rows_dirichlet_path.default(a.to(draws.dtype), draws, [-1], True)
+    return weights
+
+
+def beta_log_odds(pair: Tensor, shape: torch.Size, generator: Source, *, is_floored: bool) -> Tensor:
+    """Their sigmoid is a draw. `is_floored` is as above, and also keeps 1 minus the draw from rounding to 0."""
+    first, second = _finite_log_draws(pair, shape, generator).unbind(-1)
+    odds, info = first - second, torch.finfo(first.dtype)
+    if is_floored:
+        odds = odds.clamp(math.log(info.tiny), -math.log(info.eps / 2))
+    moving: Tensor = ops._beta_path.default(*pair.to(odds.dtype).unbind(-1), odds)
+    return moving
 
 
 def standard_normal(like: Tensor, generator: Source) -> Tensor:
@@ -55,6 +64,11 @@ def inside_unit(draw: Tensor, dtype: torch.dtype) -> Tensor:
     return draw
 
 
+def _finite_log_draws(a: Tensor, shape: torch.Size, generator: Source) -> Tensor:
+    draws = _draw(a, shape, "log", generator)
+    return draws.clamp_min(torch.finfo(draws.dtype).min / 2)
+
+
 def _draw(a: Tensor, shape: torch.Size, space: str, generator: Source) -> Tensor:
     """The kernel is a pure function of consecutive counters, and only their start is random.
 
@@ -65,7 +79,7 @@ def _draw(a: Tensor, shape: torch.Size, space: str, generator: Source) -> Tensor
         raise TypeError(f"gradops.distributions: a shape parameter must have a float type, but has {a.dtype}")
     start = torch.randint(2**52, (), device=a.device, **_keywords(generator))
     counters = torch.arange(shape.numel(), dtype=torch.float64, device=a.device).view(shape) + start
-    return binary(ops._gamma_draw, a.detach(), counters, space).to(torch.promote_types(a.dtype, torch.float32))
+    return binary(ops._gamma_draw, a.detach(), counters, space).to(a.dtype if a.itemsize > 2 else torch.float32)
 
 
 def _keywords(generator: Source) -> dict[str, Any]:

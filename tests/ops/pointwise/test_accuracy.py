@@ -40,10 +40,6 @@ def test_higher_orders(op, order):
 def test_halves_follow_float64_on_every_bit_pattern(target, op, dtype):
     info, every = torch.finfo(dtype), torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     operands = [every.to(target), *(every[torch.randperm(2**16)].to(target) for _ in op.domains[1:])]
-    if len(operands) == 3:  # docs/special.md limits the shapes of the Beta functions
-        operands[:2] = [
-            torch.where((x > 0) & (x < math.inf), x.float().clamp(1e-15, 1e14), x).to(dtype) for x in operands[:2]
-        ]
     wide = [x.double() for x in operands]
     for got, exact in zip(value_and_gradients(op, operands), value_and_gradients(op, wide), strict=True):
         assert_same(got.isnan(), exact.isnan())
