@@ -30,24 +30,25 @@ template <class V> GRADOPS_INLINE V acos(V x) {
   return select(outer, select(x < 0, pi_times_less(1, angle), angle), pi_times_less(0.5, flip_sign(angle, x)));
 }
 
-// The angle in the first quadrant whose tangent, or cotangent where it is steep, is t in [0, 1].
-template <class V> GRADOPS_INLINE V first_quadrant_angle(V t, typename V::Mask steep) {
-  const V z = t * t, angle = fma(z * t, fitted::atan_tail(z), t);
-  return select(steep, pi_times_less(0.5, angle), angle);
+// For t in [0, 1].
+template <class V> GRADOPS_INLINE V atan_of_ratio(V t) {
+  const V z = t * t;
+  return fma(z * t, fitted::atan_tail(z), t);
 }
 
 template <class V> GRADOPS_INLINE V atan(V x) {
-  const V a = abs(x);
-  return flip_sign(first_quadrant_angle(min(1 / a, a), a > 1), x);
+  const V a = abs(x), angle = atan_of_ratio(min(1 / a, a));
+  return flip_sign(select(a > 1, pi_times_less(0.5, angle), angle), x);
 }
 
+// Each octant is rounded once, so a right angle is the same from both sides.
 template <class V> GRADOPS_INLINE V atan2(V y, V x) {
   const V rise = abs(y), run = abs(x);
   const auto steep = rise > run;
   const V ratio = min(run, rise) / max(rise, run);                 // in this order, either NaN passes
   const V t = select(rise == run, select(run == 0, 0, 1), ratio);  // 0 / 0 and inf / inf
-  const V angle = first_quadrant_angle(t, steep);
-  return flip_sign(select(sign_bit(x), pi_times_less(1, angle), angle), y);
+  const V angle = atan_of_ratio(t), flat = select(sign_bit(x), pi_times_less(1, angle), angle);
+  return flip_sign(select(steep, pi_times_less(0.5, flip_sign(angle, x)), flat), y);
 }
 
 }  // namespace gradops::math

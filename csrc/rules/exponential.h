@@ -14,12 +14,9 @@ struct ExpFromOutput {
   GRADOPS_EXPRESSION E curvature(E) { return 1; }
 };
 
+// It saves its input: an output that has underflowed cannot give the product of the slope and a large gradient.
 struct Exp {
-  static constexpr Info info{.name = "exp",
-                             .slope_from_output = ExpFromOutput::info.name,
-                             .complex = true,
-                             .autocast = Autocast::kFloat32OnCuda,
-                             .in_place = true};
+  static constexpr Info info{.name = "exp", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return math::exp(x); }
   GRADOPS_FORMULA V slope(V x) { return math::exp(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(x); }

@@ -1,5 +1,6 @@
 """What the patch mends in softmax, the losses and the distances, and what it keeps of torch's."""
 
+import math
 from math import exp, inf
 
 import pytest
@@ -61,3 +62,13 @@ def test_exact_tails_reach_softmax():
 def test_a_bad_label_gets_the_error_of_torch():
     with gradops.patch(), pytest.raises(IndexError, match=r"^Target 3 is out of bounds"):
         F.cross_entropy(torch.ones(1, 3, requires_grad=True), torch.tensor([3]))
+
+
+@pytest.mark.parametrize("length", [2, 700])
+def test_a_confident_log_softmax_keeps_its_small_slope(target, length):
+    x = torch.zeros(length, device=target)
+    x[0] = 30
+    miss = (length - 1) / (math.exp(30) + length - 1)
+    function = gradops.patch()(lambda x: F.log_softmax(x, 0)[0])
+    for slope in (value_and_gradients(function, [x])[1], torch.func.grad(function)(x), torch.func.jacfwd(function)(x)):
+        assert [slope[0].item(), slope[1:].sum().item()] == pytest.approx([miss, -miss], rel=1e-5, abs=0)

@@ -40,16 +40,12 @@ Tensors log_tangent(const Tensors& tangents, const Context& c) {
 }
 
 Tensors log_backward_from_output(const Tensors& grads, const Context& c) {
-  const Along along(c);
-  if (can_fuse({grads[0], c["y"]})) return along.fused("log_softmax_from_output_backward", {c["y"], grads[0]});
-  const Expression grad = wide(grads[0]), p = Expression::value("exp", {wide(c["y"])});
-  return {unless_masked(along, grad - chain(along.sum(grad), p), p).tensor()};
+  if (can_fuse({grads[0], c["y"]})) return Along(c).fused("log_softmax_from_output_backward", {c["y"], grads[0]});
+  return {gradient_of_log(Along(c), wide(grads[0]), Expression::value("exp", {wide(c["y"])})).tensor()};
 }
 
 Tensors log_tangent_from_output(const Tensors& tangents, const Context& c) {
-  const Along along(c);
-  const Expression tangent = wide(tangents[0]), p = Expression::value("exp", {wide(c["y"])});
-  return {unless_masked(along, tangent - along.dot(tangent, p), p).tensor()};
+  return {tangent_of_log(Along(c), wide(tangents[0]), Expression::value("exp", {wide(c["y"])})).tensor()};
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

@@ -1,7 +1,7 @@
 """Special values, edge conventions and the zero rule."""
 
 import itertools
-from math import factorial, inf, nan
+from math import factorial, inf, nan, pi
 
 import pytest
 import torch
@@ -185,3 +185,10 @@ def test_backward_is_linear_also_at_a_zero_gradient(op):
     grad = torch.zeros_like(operands[0], requires_grad=True)
     for gradient, slope in zip(op.backward(grad, *operands), op.backward(grad + 1, *operands), strict=True):
         assert_same(torch.autograd.grad(gradient.sum(), grad, retain_graph=True)[0], slope)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_right_angle_is_the_same_from_both_sides(target, dtype):
+    x = torch.tensor([0.0, -0.0, 1e-30, -1e-30], dtype=dtype, device=target)
+    for sign in (1, -1):
+        assert_same(g.atan2(torch.full_like(x, sign), x), torch.full_like(x, sign * pi / 2))

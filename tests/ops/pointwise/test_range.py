@@ -129,3 +129,14 @@ def test_the_implicit_gradient_at_a_tiny_shape_and_a_huge_draw(target, dtype):
         x = operands[2].item()
         by_x = gradops.gamma_implicit_grad_backward(*operands)[1].item()
         assert by_x == pytest.approx(1 / x + 1 / (a * x) / x, rel=16 * torch.finfo(dtype).eps, abs=0)
+
+
+@pytest.mark.parametrize(("dtype", "x", "grad"), [(torch.float32, -120, 1e30), (torch.float64, -800, 1e300)], ids=str)
+def test_exp_after_its_value_has_left_the_range(target, dtype, x, grad):
+    points, grads = torch.tensor([[x, x / 1.2, -x], [grad, grad, 1 / grad]], dtype=dtype, device=target)
+    expected = [float(mp.exp(point) * factor) for point, factor in zip(points.tolist(), grads.tolist(), strict=True)]
+    for got in (
+        value_and_gradients(gradops.exp, [points], grads)[1],
+        torch.func.jvp(gradops.exp, (points,), (grads,))[1],
+    ):
+        assert got.tolist() == pytest.approx(expected, rel=4 * torch.finfo(dtype).eps, abs=0)

@@ -87,12 +87,20 @@ struct LogSoftmaxBackward {
   }
 };
 
-// Takes the output and grad, as torch does.
+// Takes the output and grad, as torch does. That output has all digits of a dominant 1 - p, as -expm1.
 struct LogSoftmaxFromOutputBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    const auto sums = fold<Sum>(io, [](V y, V grad) { return values(grad, select(y == -math::kInfinity, 0, 1)); });
-    const V kept = select(sums.at[1] == 0, 0, 1);
-    io.map([=](V y, V grad) { return values(grad * kept - chain(sums.at[0], math::decay(y).value())); });
+    constexpr double kLogOfDominant = -0.2876820724517809;
+    const auto sums = fold<Sum>(io, [](V y, V grad) {
+      const auto dominant = y > kLogOfDominant;
+      return values(grad, select(dominant, 0, grad), select(dominant, y, 0), select(y == -math::kInfinity, 0, 1));
+    });
+    const V kept = select(sums.at[3] == 0, 0, 1), rest = -math::expm1_moderate(sums.at[2]);
+    io.map([=](V y, V grad) {
+      const auto dominant = y > kLogOfDominant;
+      const V taken = chain(select(dominant, sums.at[1], sums.at[0]), math::decay(y).value());
+      return values(grad * select(dominant, rest, kept) - taken);
+    });
   }
 };
 
