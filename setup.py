@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,8 @@ from find_torch import Torch, find_torch, no_torch  # noqa: E402
 from toolchain import check_machine, find_program, switch  # noqa: E402
 from wheel_metadata import metadata  # noqa: E402
 
-VERSION = "0.1.0"
+VERSION = re.findall(r'^__version__ = "(.+)"', (ROOT / "python" / "gradops" / "__init__.py").read_text(), re.M)[0]
+SWITCHES = ["GRADOPS_CUDA_SIMULATOR", "GRADOPS_NATIVE", "GRADOPS_SANITIZE", "GRADOPS_WERROR"]
 
 
 @functools.cache
@@ -78,7 +80,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
             "GRADOPS_PYBIND11_INCLUDE": pybind11_headers(torch),
             "GRADOPS_TORCH_DIR": torch.folder,
             **cuda_options(torch),
-            **{name: bool(switch(name)) for name in ("GRADOPS_CUDA_SIMULATOR", "GRADOPS_SANITIZE", "GRADOPS_WERROR")},
+            **{name: bool(switch(name)) for name in SWITCHES},
         }
         run_cmake(folder, options)
         module.parent.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,8 @@ if str(torch.__version__) != TORCH_VERSION:
 
 import gradops._C as _C  # noqa: E402  (it would crash under another torch)
 
+if not _C.instruction_sets():
+    raise ImportError(f"gradops was built with GRADOPS_NATIVE=1 on a CPU with other instructions: {_REBUILD}")
 if _forced := os.environ.get("GRADOPS_ISA"):
     try:
         _C.use_instruction_set(_forced)

@@ -26,15 +26,19 @@ namespace {
 
 std::vector<Target> detect_targets() {
   std::vector<Target> targets;
-#ifdef __x86_64__
-  // These also ask whether the operating system saves the registers. Every CPU with AVX2 and FMA has F16C.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512) GRADOPS_ADD_TARGET(avx512)
-  if (has_avx2) GRADOPS_ADD_TARGET(avx2)
+  // __builtin_cpu_supports also asks whether the operating system saves the registers. Every CPU with AVX2 and FMA has
+  // F16C, and every one with AVX-512 has all three.
+#ifdef GRADOPS_WITH_avx512
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl"))
+    GRADOPS_ADD_TARGET(avx512)
 #endif
+#ifdef GRADOPS_WITH_avx2
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) GRADOPS_ADD_TARGET(avx2)
+#endif
+#ifdef GRADOPS_WITH_portable
   GRADOPS_ADD_TARGET(portable)
+#endif
   return targets;
 }
 
@@ -47,7 +51,7 @@ std::atomic<size_t> current_index = 0;
 
 // Intel's first CPUs with AVX-512, which lack VBMI, lower their clock for half a millisecond after each use of it.
 bool is_slowed_by_avx512() {
-#ifdef __x86_64__
+#if defined(GRADOPS_WITH_avx512) && defined(GRADOPS_WITH_avx2)
   return available_targets()[0].name == "avx512" && !__builtin_cpu_supports("avx512vbmi");
 #else
   return false;
