@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from speed import best_seconds, training_step
+from speed import Step, best_seconds, training_step
 from table import describe_machine
 from torch import Tensor
 
@@ -58,6 +58,17 @@ CALLS: dict[str, tuple[Callable[..., Tensor], list[Shape]]] = {
 }
 
 
+def race(step: Step, seconds: float, device: str, turns: int = 5) -> tuple[float, float]:
+    """The time in stock torch, and under the patch. A model enters the block once for many calls: that is untimed."""
+    times = []
+    for _ in range(turns):
+        stock = best_seconds([step], seconds / turns / 2, device, least_runs=2)
+        with gradops.patch():
+            times.append(stock + best_seconds([step], seconds / turns / 2, device, least_runs=2))
+    theirs, ours = map(min, zip(*times, strict=True))
+    return theirs, ours
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="time only the calls that match this")
@@ -69,12 +80,7 @@ def main() -> None:
     for name, (function, shapes) in CALLS.items():
         if not re.search(options.pattern, name):
             continue
-        step, times = training_step(function, [torch.randn(shape) for shape in shapes]), []
-        for _ in range(5):  # a model enters the block once for many calls, so that is not timed
-            stock = best_seconds([step], options.seconds / 10, "cpu", least_runs=2)
-            with gradops.patch():
-                times.append(stock + best_seconds([step], options.seconds / 10, "cpu", least_runs=2))
-        theirs, ours = map(min, zip(*times, strict=True))
+        theirs, ours = race(training_step(function, [torch.randn(shape) for shape in shapes]), options.seconds, "cpu")
         ratios.append(theirs / ours)
         print(f"| {name} | {theirs * 1e6:.0f} | {ratios[-1]:.2f} |", flush=True)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x. Least: {min(ratios):.2f}x.")
