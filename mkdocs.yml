@@ -46,6 +46,7 @@ nav:
       - api.md
       - libraries.md
       - benchmarks.md
+      - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md
       - building.md

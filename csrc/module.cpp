@@ -33,6 +33,10 @@ constexpr patch::Interpreter kInterpreter{
     [](const std::vector<PyObject*>& tensors, bool may_be_sharded) {
       const py::gil_scoped_acquire gil;
       return accepts(std::vector<py::handle>(tensors.begin(), tensors.end()), may_be_sharded).cast<bool>();
+    },
+    [](const char* formula, const char* cure) {
+      const py::gil_scoped_acquire gil;
+      on_rewrite(formula, cure);
     }};
 
 void add_patch(py::module_& module) {
@@ -42,11 +46,13 @@ void add_patch(py::module_& module) {
       .def_readonly("is_pointwise", &patch::RoutedOp::is_pointwise)
       .def_readonly("is_only_on_request", &patch::RoutedOp::is_only_on_request);
   module.def("routed_ops", &patch::routed_ops);
-  module.def("start_routing", [](py::function find, py::function accept) {
+  module.def("start_routing", [](py::function find, py::function accept, py::function note) {
+    on_rewrite = note.release();
     find_settings = find.release();
     accepts = accept.release();
     return patch::start_routing(kInterpreter);
   });
+  module.attr("LONGEST_COMPILED_ROW") = patch::kLongestCompiledRow;
   module.def("settings_changed", &patch::settings_changed);
   module.def("count_recomputation", &patch::count_recomputation);
   module.def("settings_in_force", &patch::words_in_force);
@@ -54,13 +60,6 @@ void add_patch(py::module_& module) {
 
 void add_formulas(py::module_& module) {
   using namespace gradops::ops::formulas;
-  module.def("start_following_formulas", [](py::function note) {
-    on_rewrite = note.release();
-    return patch::start_following_formulas([](const char* formula, const char* cure) {
-      const py::gil_scoped_acquire gil;
-      on_rewrite(formula, cure);
-    });
-  });
   py::class_<Observed, std::shared_ptr<Observed>>(module, "ObservedFormula")
       .def_readonly("formula", &Observed::formula)
       .def_readonly("cure", &Observed::cure)

@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    for source, page in [("README.md", "index.md"), ("CONTRIBUTING.md", "CONTRIBUTING.md")]:
+    for source, page in [("README.md", "index.md"), *((name, name) for name in ["CHANGELOG.md", "CONTRIBUTING.md"])]:
         files.append(File.generated(config, page, content=(ROOT / source).read_text().replace("](docs/", "](")))
     files.append(File.generated(config, "LICENSE", abs_src_path=str(ROOT / "LICENSE")))
     return files

@@ -50,6 +50,7 @@ struct Log1mexp {
 
 struct Xlogy {
   static constexpr Info info{.name = "xlogy", .operands = {"x", "y"}};
+  static constexpr Reads only_compared[] = {kX, kNeither};
   GRADOPS_FORMULA V value(V x, V y) { return select((x == 0) & (y == y), 0, x * math::log(y)); }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) {
     const auto is_flat = (x == 0) & (y <= 0);

@@ -12,8 +12,8 @@ struct Relu {
 };
 
 struct Prelu {
-  static constexpr Info info{
-      .name = "prelu", .operands = {"x", "weight"}, .reads = {kBoth, kX}, .autocast = Autocast::kLowerPrecision};
+  // As in torch, both partials count as functions of both operands.
+  static constexpr Info info{.name = "prelu", .operands = {"x", "weight"}, .autocast = Autocast::kLowerPrecision};
   GRADOPS_FORMULA V value(V x, V weight) { return select(x > 0, x, weight * x); }
   GRADOPS_FORMULA Partials<V> slope(V x, V weight) { return {select(x > 0, 1, weight), min(V(0), x)}; }
   GRADOPS_EXPRESSION Hessian<E> curvature(E x, E) { return {0, select(x > 0, 0, 1), 0}; }
@@ -26,8 +26,12 @@ struct LeakyRelu {
   GRADOPS_FORMULA V slope(V x, V slope) { return Prelu::slope(x, slope).x; }
 };
 
+struct OnlyCompares {
+  static constexpr Reads only_compared[] = {kAll, kAll, kAll};
+};
+
 // One side of clip: kSign is 1 for a lower bound and -1 for an upper one. At a tie, x gets the gradient.
-template <int kSign> struct Bound {
+template <int kSign> struct Bound : OnlyCompares {
   GRADOPS_FORMULA V value(V x, V bound) {
     return select(bound == bound, kSign > 0 ? max(bound, x) : min(bound, x), bound);
   }
@@ -44,7 +48,7 @@ struct AtMost : Bound<-1> {
   static constexpr Info info{.name = "_clip_max", .operands = {"x", "max"}, .selects = true};
 };
 
-struct Between {
+struct Between : OnlyCompares {
   static constexpr Info info{.name = "_clip_between", .operands = {"x", "min", "max"}, .selects = true};
   GRADOPS_FORMULA V value(V x, V low, V high) { return AtMost::value(AtLeast::value(x, low), high); }
   GRADOPS_FORMULA ThreePartials<V> slope(V x, V low, V high) {
@@ -53,7 +57,7 @@ struct Between {
   }
 };
 
-struct Clip {
+struct Clip : OnlyCompares {
   static constexpr Info info{
       .name = "clip",
       .parameters = {{"min", Parameter::kLowerBound, "None"}, {"max", Parameter::kUpperBound, "None"}},
@@ -104,7 +108,16 @@ struct AbsFlatAtNan {
   GRADOPS_FORMULA V slope(V x) { return select(x == x, Abs::slope(x), 0); }
 };
 
-using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Between, Clip, SmoothL1, SmoothL1Loss, AbsFlatAtNan>;
+// For patch(): torch's slope is 0 at 0, as for abs. So copysign(abs(x)^p, x) and its like stay at rest there.
+struct CopysignFlatAtZero {
+  static constexpr Info info{
+      .name = "_copysign_flat_at_zero", .operands = {"x", "y"}, .reads = {kBoth, kNeither}, .selects = true};
+  GRADOPS_FORMULA V value(V x, V y) { return Copysign::value(x, y); }
+  GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {select(x == 0, 0, Copysign::slope(x, y).x), 0}; }
+};
+
+using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Between, Clip, SmoothL1, SmoothL1Loss, AbsFlatAtNan,
+                         CopysignFlatAtZero>;
 template <> inline constexpr bool kIsLight<piecewise> = true;
 
 }  // namespace gradops::rules

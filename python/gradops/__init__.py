@@ -13,6 +13,7 @@ from gradops._helpers.jacobian import hvp, jvp, jvp_diff, vjp
 from gradops._helpers.version import torch_version
 from gradops._integrations import dtensor as _dtensor
 from gradops._integrations import inductor as _inductor
+from gradops._integrations import nodes as _nodes
 from gradops._integrations import onnx as _onnx
 from gradops._ops.activations import (
     clip,
@@ -131,6 +132,8 @@ softrelu = softplus
 gammaln = lgamma
 gelu_erf = gelu
 xelu = leaky_relu
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "abs",
@@ -263,6 +266,7 @@ if _typing.TYPE_CHECKING:
 
 
 _moved.register()
+_nodes.register()
 _dtensor.register()
 _inductor.register()
 _onnx.register()

@@ -100,8 +100,8 @@ def test_one_fault_gives_one_finding(case):
         with gradops.patch(stabilize=True):
             assert summary(audited(function, at)) == []
     elif advice == "gradops.patch()" or problem.startswith("gradient"):
-        assert f'gradops.patch(only="{op}")' in finding.remedy or not problem.startswith("gradient")
-        with gradops.patch(only=op if problem.startswith("gradient") else None):
+        assert f"call gradops.{op} at this line" in finding.remedy or not problem.startswith("gradient")
+        with gradops.patch(exact_tails=problem.startswith("gradient")):
             assert summary(audited(function, at)) == []
 
 
@@ -361,7 +361,7 @@ def test_nesting_threads_and_exceptions():
 
 
 def test_either_order_with_patch():
-    with gradops.audit() as report, gradops.patch(only="tanh"):
+    with gradops.audit() as report, gradops.patch(only="tanh", exact_tails=True):
         value_and_gradients(lambda x: x.tanh() + x.sigmoid(), [tensor(20.0)])
     assert summary(report) == [("sigmoid", "gradient saturated to 0")]
 

@@ -73,7 +73,7 @@ def test_repeated_eigenvalues(scope):
 def test_an_exact_slope_is_not_advised_where_it_would_do_harm(scope):
     (finding,) = findings_of(lambda x: torch.log(1 - x.sigmoid() + 1e-9 * x.detach()), [20], scope)
     assert finding.problem == "gradient saturated to 0"
-    assert "only=" not in finding.remedy
+    assert "its slope is exact" not in finding.remedy
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -160,3 +160,20 @@ def test_a_build_without_a_gpu_serves_every_gpu_of_torch(pytestconfig):
     for gpu in map(int, re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags())):
         assert gpu < 70 or any(number // 10 == gpu // 10 and number <= gpu for number in built), (gpu, flags)
     assert f"code=compute_{max(built)}" in flags
+
+
+def test_a_cpu_scalar_in_a_row_op_is_not_waited_for(gpu):
+    x, number, label = torch.rand(5, device=gpu), torch.tensor(-2.0), torch.tensor(3)
+    calls = [
+        lambda number, label: gradops.norm_backward(number, x),
+        lambda number, label: gradops.cosine_similarity(x[0], number),
+        lambda number, label: gradops.cross_entropy(x, label),
+        lambda number, label: gradops.cross_entropy_backward(number, x, label),
+    ]
+    expected = [call(number.to(gpu), label.to(gpu)) for call in calls]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = [call(number, label) for call in calls]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(got, expected)

@@ -102,10 +102,7 @@ for schema in torch._C._jit_get_all_schemas():
 """
 
 
-CRASHES = pytest.mark.xfail(strict=True, reason="record_overwrite copies an operand before its storage is checked")
-
-
-@pytest.mark.parametrize("records_an_overwrite", [False, pytest.param(True, marks=CRASHES)])
+@pytest.mark.parametrize("records_an_overwrite", [False, True])
 def test_freed_storage_is_an_error_in_every_op(records_an_overwrite):
     """FSDP frees and shrinks the storage of tensors that keep their shape. An op that read it might crash."""
 

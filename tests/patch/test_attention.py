@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, value_and_gradients
+from helpers import assert_runs, assert_same, value_and_gradients
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import gradops
@@ -100,3 +101,42 @@ def test_overwriting_the_result_still_raises():
         y = F.scaled_dot_product_attention(x, x, x).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_kernel_that_gets_no_gradient_adds_nothing():
+    """As cuDNN's does, this stand-in returns unwritten memory for an undefined gradient."""
+    assert_runs("""if True:
+        import torch, gradops
+        library, formula = torch.library.Library("aten", "IMPL"), lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v
+        def forward(q, k, v, *rest, **options):
+            seed = torch.zeros((), dtype=torch.long)
+            return formula(q, k, v), q.new_zeros(q.shape[:3]), seed, seed, 5, 5, seed, seed, q.new_empty(0)
+        def backward(grad, q, k, v, *rest, **options):
+            return [torch.full_like(x, 1000) for x in (q, k, v)]
+        library.impl("_scaled_dot_product_cudnn_attention", forward, "CPU")
+        library.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CPU")
+        operands = list(torch.randn(3, 1, 2, 5, 4, requires_grad=True))
+        with gradops.patch():
+            y, _, _, _, length, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*operands, None, True)
+        assert length == 5
+        slopes = [torch.autograd.grad(z.sin().sum(), operands, create_graph=True) for z in (y, formula(*operands))]
+        torch.testing.assert_close(*slopes)
+    """)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("width", [64, 20], ids=["64", "padded"])
+@pytest.mark.parametrize("kernel", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_each_kernel_of_a_gpu_in_bfloat16(gpu, kernel, width, use):
+    width = width if kernel == "FLASH_ATTENTION" or width == 64 else 24  # the others pad nothing
+    operands = list(torch.randn(3, 2, 2, 128, width, device=gpu).bfloat16())
+    attention = partial(F.scaled_dot_product_attention, is_causal=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = tree_leaves(use(attention, [x.double() for x in operands]))
+    torch.full((2**24,), 1000, device=gpu, dtype=torch.bfloat16)  # what unwritten memory will hold
+    with sdpa_kernel(getattr(SDPBackend, kernel)), gradops.patch():
+        got = tree_leaves(use(attention, operands))
+    for y, truth in zip(got, expected, strict=True):
+        # One number sums 32,768 terms of either sign, which are each rounded to 8 bits.
+        assert (y - truth).norm() <= 0.03 * truth.norm() + (8 if y.dim() == 0 else 0)

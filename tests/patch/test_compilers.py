@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import assert_runs, assert_same, ran_on_gradops, value_and_gradients
 from patching import SLOPE_OF_TANH_AT_10, STOCK, block, leaf
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import gradops
@@ -23,7 +24,7 @@ def test_compiled_code_follows_the_patch_in_force():
         STOCK,
         gradops.patch(exact_tails=True),
         gradops.patch(skip="tanh"),
-        gradops.patch(only="tanh"),
+        gradops.patch(only="tanh", exact_tails=True),
         STOCK,
     ]:
         with scope:
@@ -50,7 +51,7 @@ def test_compile_gives_the_eager_result(backend):
 
 
 def with_block(x):
-    with gradops.patch(only="tanh"):
+    with gradops.patch(only="tanh", exact_tails=True):
         return x.tanh()
 
 
@@ -246,3 +247,42 @@ def test_torchscript_takes_the_registered_ops():
 
     x = leaf(-30, 1)
     assert_same(value_and_gradients(torch.jit.script(activation), [x]), value_and_gradients(activation, [x]))
+
+
+def saved_bytes(step):
+    storages = {}
+
+    def keep(x):
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        step()
+    return sum(storages.values())
+
+
+SAVING = {
+    "attention": (lambda q: torch.matmul(q, q.transpose(-2, -1)).div(4.0).softmax(dim=-1).matmul(q), (2, 4, 128, 16)),
+    "a loss in float32": (lambda x: F.cross_entropy(x.float(), torch.arange(64, device=x.device) % 10), (64, 512)),
+    "one of few classes": (lambda x: F.cross_entropy(x.float(), torch.arange(640, device=x.device) % 10), (640, 10)),
+    "distances": (lambda x: (x[:, None] - x).norm(dim=-1).sum(), (100, 3)),
+}
+
+
+@pytest.mark.parametrize("name", SAVING)
+def test_compiled_code_saves_no_more(device, name):
+    function, shape = compiled(SAVING[name][0], "inductor"), SAVING[name][1]
+    x = torch.randn(shape, device=device).to(torch.float32 if name == "attention" else torch.bfloat16).requires_grad_()
+    assert saved_bytes(gradops.patch()(lambda: function(x))) <= 1.1 * saved_bytes(lambda: function(x))
+
+
+@pytest.mark.parametrize("function", [F.softmax, F.log_softmax, F.normalize, torch.norm, torch.logsumexp])
+def test_a_compiler_gets_torchs_op_for_long_rows(function):
+    def is_routed(length, **options):
+        graphs = []
+        backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
+        with gradops.patch(**options):
+            compiled(lambda x: function(x, dim=-1), backend)(torch.randn(5, length))
+        return "gradops._rows" in graphs[0].code
+
+    assert [is_routed(16), is_routed(17), is_routed(17, exact_tails=True)] == [True, False, True]

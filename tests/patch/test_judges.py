@@ -42,7 +42,7 @@ each_op = pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name
 
 
 def everything():
-    return gradops.patch(only=OPS)
+    return gradops.patch(only=OPS, exact_tails=True)
 
 
 def is_float(x):

@@ -58,7 +58,7 @@ def test_exact_slopes_only_on_request():
             return value_and_gradients(FORMULAS["cross_entropy"][0], [torch.tensor(17.0)])[1].item()
 
     assert gradient() == gradient(skip="exp") == 0
-    assert gradient(exact_tails=True) == gradient(only="sigmoid") == pytest.approx(math.exp(-17) * 1e12, rel=1e-5)
+    assert gradient(exact_tails=True) == pytest.approx(math.exp(-17) * 1e12, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -28,12 +28,19 @@ GRADOPS_RARE void set_tangents(const KernelOp& op, Arguments arguments, Argument
   }
 }
 
+GRADOPS_RARE void compute_for_modes(const KernelOp& op, Stack& stack) {
+  Tensor result = op.for_modes(Call(op, op.arguments_on(stack)));
+  torch::jit::drop(stack, op.declared().size());
+  stack.emplace_back(std::move(result));
+}
+
 GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   const c10::DispatchKeySet below = keys & c10::after_ADInplaceOrView_keyset;
   const c10::DispatchKey next = below.highestPriorityTypeId();
   const bool is_next = next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA;
-  is_next ? compute(op, stack) : op.handle->redispatchBoxed(below, &stack);
+  if (is_next) return compute(op, stack);
+  op.for_modes&& has_user_mode() ? compute_for_modes(op, stack) : op.handle -> redispatchBoxed(below, &stack);
 }
 
 // Inlining torch's node into it would take half a minute to compile.

@@ -14,7 +14,7 @@ Call prepare(const Op& op, Stack& arguments) {
   for (size_t k = 0; k < op.operands.size(); ++k) {
     const auto type = op.operands[k].type.value_or(op.takes_halves ? call.type : at::toOpMathType(call.type));
     if (call.operand(k).scalar_type() != type) arguments[k] = call.operand(k).to(type);
-    if (call.operand(k).device() != call.device) arguments[k] = call.operand(k).to(call.device);  // a CPU scalar
+    if (call.operand(k).device() != call.device) arguments[k] = on_device(call.operand(k), call.device);
   }
   return call;
 }

@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/edge.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -20,6 +21,20 @@ inline bool is_recorded(const Tensor& x) { return x.requires_grad() && at::GradM
 inline bool is_within_transform() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+// Whether torch.compile, or the like, is tracing a graph for its back end.
+inline bool is_compiling() {
+  return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
+}
+
+// Whether a dispatch mode is on, other than those with which torch traces.
+inline bool has_user_mode() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using enum c10::impl::TorchDispatchModeKey;
+  if (!c10::impl::dispatch_mode_enabled()) return false;
+  const auto is_on = [](auto key) { return Modes::get_mode(key).has_value(); };
+  return Modes::stack_len() > is_on(FAKE) + is_on(PROXY) + is_on(FUNCTIONAL);
 }
 
 // Whether nothing will differentiate a backward pass on these tensors, so that one fused kernel may do it.

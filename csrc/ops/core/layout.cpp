@@ -114,4 +114,8 @@ Tensor Layout::allocate(at::ScalarType type, c10::Device device) const {
   return at::empty_strided(plain_sizes, plain_strides, at::TensorOptions(device).dtype(type));
 }
 
+Tensor on_device(const Tensor& x, c10::Device device) {
+  return x.device() == device ? x : x.new_ones({}, x.options().device(device)).mul(x);
+}
+
 }  // namespace gradops::ops::inline core

@@ -63,4 +63,8 @@ c10::SmallVector<Stretch<kTensors>, 4> merge(c10::IntArrayRef order, c10::IntArr
   return merged;
 }
 
+// x, which is on that device or is a 0-d CPU tensor. A copy from the host would wait for the device, but a kernel takes
+// such an operand as an argument.
+Tensor on_device(const Tensor& x, c10::Device device);
+
 }  // namespace gradops::ops::inline core

@@ -35,6 +35,8 @@ struct Slot {
   bool is_python_number = false;
 };
 
+struct Call;
+
 struct Op {
   std::string name, overload;
   std::vector<Slot> operands, outputs;
@@ -42,6 +44,9 @@ struct Op {
   Autocast autocast = Autocast::kNone;
   // The op, usually of ATen, that takes complex operands. It gets the options that it has a name for.
   std::string for_complex;
+  // Computes the one output with ATen's ops, while a user's dispatch mode is watching. The autograd node stays ours,
+  // so a checkpoint saves the same tensors with the mode and without.
+  Tensor (*for_modes)(const Call&) = nullptr;
   bool may_wait = false;  // for a GPU, so that a compiler must leave it out of its CUDA graphs
   bool promotes = true;   // else the operands must have one float type
   bool keeps_integers = false;

@@ -1,10 +1,10 @@
 #include "ops/formulas/follow.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/result_type.h>
 
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
+#include "ops/core/types.h"
 
 namespace gradops::ops::formulas {
 namespace {
@@ -48,7 +48,7 @@ Tensor rewritten(const Site& site) {
   const bool is_binary = site.arguments.size() > 1 && site.arguments[1].isTensor();
   const bool has_number = is_binary && (site.number(0) || site.number(1));
   const Tensor x = stable_value(*site.completion, is_binary && !has_number
-                                                      ? at::result_type(site.tensor(0), site.tensor(1))
+                                                      ? promote(site.arguments.slice(0, 2))
                                                       : site.tensor(has_number && site.number(0)).scalar_type());
   const c10::SymDimVector sizes(x.sym_sizes());
   const bool is_entrywise = x.dim() > 0 && !site.op.operator_name().name.ends_with("mm");

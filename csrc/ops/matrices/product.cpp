@@ -2,11 +2,12 @@
 #include "ops/matrices/product.h"
 
 #include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/matmul_native.h>
 
 namespace gradops::ops::matrices::product {
 
 Tensors large(const Call& call) {
-  const Tensor result = call["a"].matmul(call["b"]);
+  const Tensor result = at::native::matmul(call["a"], call["b"]);  // so that a mode sees mm or bmm
   const int64_t guarded = call.option("direction").toInt();
   if (guarded != 1 && guarded != 2) return {result};
   const Tensor& direction = call.operand(guarded - 1);
@@ -14,9 +15,28 @@ Tensors large(const Call& call) {
   return {result.masked_fill_(has_nonzero(direction).logical_not(), 0)};
 }
 
+// Whether the operand is one large matrix that a whole batch shares.
+bool is_shared(size_t operand, const Tensor& grad, const Tensor& other, const Context& c) {
+  return c.shape_of && c.shape_of(operand).size() == 2 && grad.dim() > 2 && !(is_small(grad) && is_small(other));
+}
+
+// The sum of factor^T direction over a batch, as one product and so with no temporary.
+Tensor summed_product(const Tensor& factor, const Tensor& direction) {
+  return times_direction(ZeroRule(direction, factor)(factor).flatten(0, -2).mT(), direction.flatten(0, -2));
+}
+
 Tensors backward(const Tensors& grads, const Context& c) {
-  return {c.wants(0) ? direction_times(grads[0], c["b"].mT()) : Tensor(),
-          c.wants(1) ? times_direction(c["a"].mT(), grads[0]) : Tensor()};
+  const Tensor& grad = grads[0];
+  Tensors results(2);
+  if (c.wants(0)) {
+    const Tensor& b = c["b"];
+    results[0] = is_shared(0, grad, b, c) ? summed_product(b.mT(), grad.mT()).mT() : direction_times(grad, b.mT());
+  }
+  if (c.wants(1)) {
+    const Tensor& a = c["a"];
+    results[1] = is_shared(1, grad, a, c) ? summed_product(a, grad) : times_direction(a.mT(), grad);
+  }
+  return results;
 }
 
 Tensors tangent(const Tensors& tangents, const Context& c) {
@@ -42,12 +62,9 @@ struct Factors {
   c10::SymDimVector shape;
 };
 
-// torch folds a batch times one large matrix into one product, which saves that matrix's gradient a temporary.
 Tensors forward(const Call& given) {
   if (!at::isFloatingType(given.type)) return {given["a"].matmul(given["b"])};
   const Factors x(given);
-  const bool may_fold = (x.a.dim() == 2) != (x.b.dim() == 2) && !(is_small(x.a) && is_small(x.b));
-  if (may_fold) return {given["a"].matmul(given["b"])};
   const Tensor result = call("matmul", {x.a, x.b, 0})[0];
   return {x.is_row || x.is_column ? at::_unsafe_view_symint(result, x.shape) : result};
 }
@@ -62,12 +79,20 @@ Tensors public_backward(const Call& given, const Tensors& grads) {
   return {gradients[0], x.is_column ? gradients[1].squeeze(-1) : gradients[1]};
 }
 
+// FLOP counters and the policies of checkpoints know torch's products.
+Tensor for_modes(const Call& call) {
+  check_shapes(call);
+  const FullPrecision guard;
+  return large(call)[0].contiguous();
+}
+
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define(library,
          {.name = "matmul",
           .operands = {{"a", "mk"}, {"b", "kn"}},
           .outputs = {{"product", "mn"}},
-          .options = "int direction=0"},
+          .options = "int direction=0",
+          .for_modes = for_modes},
          by<kernels::matrices::Product>(large), {{{"b"}, {"a"}}, backward, tangent});
   define_public(library,
                 {.name = "matmul",

@@ -3,7 +3,6 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_fused_sdp_choice.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -89,6 +88,21 @@ struct GradopsAttention : torch::autograd::Function<GradopsAttention> {
   }
 };
 
+// torch's node still runs where the formula has taken its gradient, and that of cuDNN then returns unwritten memory.
+struct NothingFromNothing : torch::autograd::FunctionPostHook {
+  variable_list operator()(const variable_list& results, const variable_list& grads) override {
+    return std::ranges::any_of(grads, &Tensor::defined) ? results : variable_list(results.size());
+  }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}  // it creates no graph
+};
+
+// torch's kernel may be followed by views and casts.
+void guard_node_of(const Tensor& result) {
+  torch::autograd::Node* node = result.grad_fn().get();
+  while (node && node->num_outputs() == 1) node = node->next_edge(0).function.get();
+  if (node) node->add_post_hook(std::make_unique<NothingFromNothing>());
+}
+
 std::optional<c10::OperatorHandle> levels_op;
 
 // Two bits for autograd and for each transform of torch.func: one is set for a gradient, and both for a tangent. Only
@@ -141,11 +155,18 @@ Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref
   }
   if (!r.is_ordinary) return {};
   Tensors outputs = stock(given);
+  guard_node_of(outputs[0]);
   outputs[0] = GradopsAttention::apply(outputs[0], given[0], given[1], given[2], if_defined(mask), is_causal, scale);
   return outputs;
 }
 
-Tensor mask_of(const Request& r) { return r.find("attn_mask").toOptional<Tensor>().value_or(Tensor()); }
+std::optional<size_t> place_of_mask(const Request& r) {
+  const std::optional<int> place = r.route.aten.schema().argumentIndexWithName("attn_mask");
+  return place ? place : r.route.aten.schema().argumentIndexWithName("attn_bias");
+}
+Tensor mask_of(const Request& r) {
+  return place_of_mask(r) ? r.arguments[*place_of_mask(r)].toOptional<Tensor>().value_or(Tensor()) : Tensor();
+}
 bool is_compiled(const Request& r) { return r.tensor(0).key_set().has(c10::DispatchKey::Python) || r.is_traced; }
 
 Tensors attention(const Request& r) {
@@ -166,13 +187,20 @@ Tensors attention(const Request& r) {
   });
 }
 
-// vmap chooses this kernel before a derivative outside it sees the call.
+// vmap chooses a kernel before a derivative outside it sees the call.
 Tensors attention_within_vmap(const Request& r) {
-  if (is_compiled(r)) return {};
-  return with_derivatives(r, mask_of(r), [&](const variable_list& x) -> Tensors {
-    const auto [result, totals] = at::_scaled_dot_product_flash_attention_for_cpu(
-        x[0], x[1], x[2], 0, r.find("is_causal").toBool(), if_defined(x[3]), r.find("scale").toOptional<double>());
-    return {result, totals};
+  if (is_compiled(r) || r.tensor(0).dim() != 4 || r.tensor(1).dim() != 4) return {};
+  // CUDA's flash attention, which takes no mask, aligns the causal one with the last row, and not with the first.
+  if (!place_of_mask(r) && r.find("is_causal").toBool() && r.tensor(0).size(2) != r.tensor(1).size(2)) return {};
+  return with_derivatives(r, mask_of(r), [&](const variable_list& x) {
+    Stack stack = r.arguments.vec();
+    std::copy_n(x.begin(), 3, stack.begin());
+    if (place_of_mask(r)) stack[*place_of_mask(r)] = if_defined(x[3]);
+    r.route.aten.callBoxed(stack);
+    Tensors outputs;
+    for (const IValue& y : stack)
+      outputs.push_back(y.isTensor() ? y.toTensor() : at::scalar_tensor(y.toInt(), at::kLong));
+    return outputs;
   });
 }
 
@@ -182,7 +210,9 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) { define_levels(library); }
 
 void add_attention_routes(Table& table) {
   table.add({"scaled_dot_product_attention"}, {"scaled_dot_product_attention"}, attention, Changes::kGradients);
-  table.add_more({"_scaled_dot_product_flash_attention_for_cpu"}, attention_within_vmap, Changes::kGradients);
+  table.add_more({"_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention",
+                  "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"},
+                 attention_within_vmap, Changes::kGradients);
 }
 
 }  // namespace gradops::ops::patch

@@ -82,7 +82,11 @@ void offer_stack(const Route& route, Stack& stack, bool is_traced, c10::function
   }
   if (stack.size() == others + 1 && stack.back().isTensorList()) return;  // torch's own outputs are there
   stack.resize(others);
-  for (Tensor& output : outcome.outputs) stack.emplace_back(std::move(output));
+  for (const c10::Argument& declared : route.aten.schema().returns()) {
+    Tensor& output = outcome.outputs[stack.size() - others];
+    declared.type()->kind() == c10::TypeKind::IntType ? stack.emplace_back(output.item<int64_t>())
+                                                      : stack.emplace_back(std::move(output));
+  }
 }
 
 torch::CppFunction eager_kernel(DispatchKey key, const Route& route) {
@@ -141,12 +145,13 @@ struct Silent : c10::WarningHandler {
 
 }  // namespace
 
-std::vector<std::string> start_routing(Interpreter given) {
+std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Interpreter given) {
   interpreter = given;
+  formulas::note_rewrite = given.note_rewrite;
   Silent silent;  // torch warns that the tracer's kernels are overridden
   const c10::WarningUtils::WarningHandlerGuard guard(&silent);
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);  // for good
-  std::vector<std::string> names;
+  std::vector<std::string> names, followed;
   for (const Route& route : table().routes) {
     names.push_back(toString(route.aten.operator_name()));
     for (const DispatchKey key :
@@ -166,20 +171,12 @@ std::vector<std::string> start_routing(Interpreter given) {
       looks_inside ? aten.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack) : pass_on();
     });
   }
-  return names;
-}
-
-std::vector<std::string> start_following_formulas(void (*note_rewrite)(const char*, const char*)) {
-  formulas::note_rewrite = note_rewrite;
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);  // for good
-  std::vector<std::string> names;
   for (const Route& route : table().only_of_formulas) {
-    names.push_back(toString(route.aten.operator_name()));
+    followed.push_back(toString(route.aten.operator_name()));
     for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutogradMeta})
-      library.impl(names.back().c_str(), eager_kernel(key, route));
+      library.impl(followed.back().c_str(), eager_kernel(key, route));
   }
-  has_formulas = true;
-  return names;
+  return {names, followed};
 }
 
 }  // namespace gradops::ops::patch

@@ -1,6 +1,5 @@
 #include "ops/patch/offer.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/autograd/modes.h"
@@ -13,6 +12,14 @@ bool is_differentiated(const IValue& x) {
   return x.isTensor() && x.toTensor().defined() && (is_recorded(x.toTensor()) || has_tangent(x.toTensor()));
 }
 bool is_subclass(const IValue& x) { return x.isTensor() && x.toTensor().key_set().has(c10::DispatchKey::Python); }
+
+bool is_half(const IValue& x) { return x.isTensor() && at::isReducedFloatingType(x.toTensor().scalar_type()); }
+
+bool is_under_autocast(Arguments arguments) {
+  const c10::DispatchKeySet on = c10::autocast_dispatch_keyset - c10::impl::tls_local_dispatch_key_set().excluded_;
+  return std::ranges::any_of(arguments,
+                             [=](const IValue& x) { return x.isTensor() && !(x.toTensor().key_set() & on).empty(); });
+}
 
 thread_local int recomputations = 0;
 
@@ -27,9 +34,7 @@ bool takes_complex(const Route& route) { return route.changes == Changes::kCompl
 bool wants_values(const Route& route, Arguments arguments) {
   if (route.changes != Changes::kValues && !(takes_complex(route) && arguments[0].toTensor().is_complex()))
     return false;
-  if (route.is_pointwise && std::ranges::any_of(arguments, is_subclass)) {
-    return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
-  }
+  if (route.is_pointwise && std::ranges::any_of(arguments, is_subclass)) return is_compiling();
   return !is_in_plain_backward();
 }
 
@@ -40,15 +45,16 @@ GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is
   const Settings& settings = settings_in_force();
   if (!settings.routes[route.op]) return {{}, true};
   const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites, takes_complex(route));
-  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, differentiated};
+  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, true};
 
-  const bool casts_on_cuda = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA);
+  const bool is_autocast = is_under_autocast(arguments);
+  if (is_autocast && route.is_made_of_pow && std::ranges::any_of(arguments, is_half)) return {{}, false};
   const Unrouted unrouted;
   const c10::impl::ExcludeDispatchKeyGuard autocast_has_run(c10::autocast_dispatch_keyset);
   try {
     return {route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced,
-                           is_traced, casts_on_cuda}),
-            differentiated};
+                           is_traced, is_autocast}),
+            true};
   } catch (const c10::OutOfMemoryError&) {
     throw;  // no fault of the arguments
   } catch (const c10::AcceleratorError&) {
@@ -75,12 +81,11 @@ Tensors follow(const Route& route, Arguments arguments, bool is_traced, c10::fun
 }  // namespace
 
 bool follows_formulas() {
-  return has_formulas && !formulas::is_busy && !is_in_plain_backward() &&
-         (formulas::is_observed || settings_in_force().is_stable);
+  return !formulas::is_busy && !is_in_plain_backward() && (formulas::is_observed || settings_in_force().is_stable);
 }
 
 Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch) {
-  if (has_formulas && route.steps && may_follow(*route.steps, arguments) && follows_formulas()) {
+  if (route.steps && may_follow(*route.steps, arguments) && follows_formulas()) {
     if (Tensors outputs = follow(route, arguments, is_traced, in_torch); !outputs.empty())
       return {std::move(outputs), false};
   }

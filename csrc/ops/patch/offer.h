@@ -18,13 +18,9 @@ class Unrouted {
   bool before_;
 };
 
-// Set once the ops that only formulas need have their kernels.
-inline bool has_formulas = false;
-
 // All that a call costs while no patch is on.
 inline bool may_route() {
-  return (!is_idle.load(std::memory_order_relaxed) || (has_formulas && formulas::is_observed)) &&
-         !Unrouted::is_in_force;
+  return (!is_idle.load(std::memory_order_relaxed) || formulas::is_observed) && !Unrouted::is_in_force;
 }
 
 // Whether formulas are to be rewritten or observed here. Those of torch's own backward formulas are not.
@@ -33,7 +29,7 @@ bool follows_formulas();
 struct Outcome {
   Tensors outputs;  // none if the call is left to torch
   // Whether the calls that torch's kernel makes must stay with torch too: the user has skipped the op, or torch's
-  // backward formula counts on torch's own hidden outputs.
+  // backward formula counts on torch's own hidden outputs. That holds without grad too, so the values are the same.
   bool stays_whole;
 };
 

@@ -95,20 +95,25 @@ Tensors unless_scaling(const Request& r) {
   return scales && !r.settings.is_named && !(number && scales_faster(r, *number)) ? Tensors() : as_given(r);
 }
 
+// On a GPU, torch multiplies by the reciprocal of a CPU scalar. A call that needs no gradient gets those bits.
 Tensors divide(const Request& r) {
-  if (!r.arguments[2].isNone()) return {};  // the rounding mode
+  if (r.arguments.size() > 2 && !r.arguments[2].isNone()) return {};  // the rounding mode
+  const IValue& y = r.arguments[1];
+  const std::optional<double> number = number_in(y);
+  const bool is_exact = number && (*number == 0 || !std::isfinite(*number));
+  if (r.tensor(0).is_cuda() && (!y.isTensor() || y.toTensor().is_cpu()) && !is_exact) return {};
   return unless_scaling({r.route, r.settings, r.arguments.slice(0, 2), r.is_differentiated, r.is_ordinary});
 }
 
 Tensors subtract_from(const Request& r) { return apply(r, "sub", {r.arguments[1], r.arguments[0], r.arguments[2]}); }
 
-// torch fills or copies for the exponents 0 and 1, and its squares, roots and reciprocals have our values. Its power of
+// torch fills or copies for the exponents 0 and 1, and its squares and reciprocals have our values. Its power of
 // a number is contiguous.
 Tensors power(const Request& r) {
   if (!r.arguments[0].isTensor()) return number_in(r.arguments[0]) ? Tensors{as_given(r)[0].contiguous()} : Tensors();
   if (r.arguments[1].isTensor()) return as_given(r);
   const std::optional<double> y = number_in(r.arguments[1]);
-  const bool has_same_values = y == 2 || y == 0.5 || y == -1;
+  const bool has_same_values = y == 2 || y == -1;
   return !y || y == 0 || y == 1 || (has_same_values && !r.is_differentiated) ? Tensors() : as_given(r);
 }
 
@@ -126,7 +131,9 @@ IValue copy_unless_number(const Request& r, size_t k) {
 }
 
 // torch saves x and the result.
-Tensors copysign(const Request& r) { return apply(r, "copysign", {r.arguments[0], copy_unless_number(r, 1)}); }
+Tensors copysign(const Request& r) {
+  return apply(r, "_copysign_flat_at_zero", {r.arguments[0], copy_unless_number(r, 1)});
+}
 
 // torch saves the result, and only the operands that require grad.
 Tensors hypot(const Request& r) {
@@ -142,7 +149,8 @@ Tensors ldexp(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
   if (!x.is_floating_point() || (y.is_floating_point() && y.dtype() != x.dtype())) return {};
   if (x.sym_sizes() != y.sym_sizes() && !(x.is_contiguous_or_false() && y.is_contiguous_or_false())) return {};
-  if (y.requires_grad() && !r.settings.is_named) return {};  // the op would save two copies, and torch its result
+  // For the gradient of y the op would save two copies, and torch its result. The type decides, and not grad mode.
+  if (y.is_floating_point() && !r.settings.is_named) return {};
   return apply(r, "ldexp", {y.requires_grad() ? copy_unless_number(r, 0) : x, copy_unless_number(r, 1)});
 }
 
@@ -239,22 +247,22 @@ void add_pointwise_routes(Table& table) {
   for (const char* name : {"ndtr", "bessel_j0", "bessel_j1"})
     table.add(op(name), {c10::str("special_", name)}, on_private_copy);
 
-  for (const char* name : {"exp", "tan", "tanh", "rsqrt"}) table.add(op(name), {name}, from_output);
+  for (const char* name : {"exp", "tan", "tanh", "sqrt", "rsqrt"}) table.add(op(name), {name}, from_output);
   table.add(op("expm1", "special_expm1"), {"expm1"}, from_output);
   table.add(op("ndtri"), {"special_ndtri"}, from_output);
   table.add(op("sigmoid", "special_expit"), {"sigmoid"}, from_output);
-  for (const char* name : {"sqrt", "reciprocal"}) table.add(op(name), {name}, from_output, kGradients);
+  table.add(op("reciprocal"), {"reciprocal"}, from_output, kGradients);
 
   table.add(op("square"), {"square"}, as_given, kGradients);
+  table.mark_as_made_of_pow();
   table.add(op("pow", "power rpow"), {"pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "pow.Tensor"}, power);
   table.add(op("hypot"), {"hypot"}, hypot);
   table.add(op("ldexp"), {"ldexp.Tensor", "ldexp"}, ldexp);
+  table.mark_as_made_of_pow();
   table.add(op("mul", "multiply rmul"), {"mul.Tensor", "mul.Scalar"}, unless_scaling, kGradients);
-  table.add(op("div", "divide true_divide truediv rdiv rtruediv"), {"div.Tensor", "div.Scalar"}, unless_scaling,
-            kGradients);
-  table.add_more({"div.Tensor_mode", "div.Scalar_mode"}, divide, kGradients);
-  table.add(op("mod", "remainder rmod"), {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, as_given,
-            kGradients);
+  table.add(op("div", "divide true_divide truediv rdiv rtruediv"),
+            {"div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"}, divide, kGradients);
+  table.add(op("mod", "remainder rmod"), {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, as_given);
   table.add(op("abs", "absolute"), {"abs"}, absolute, kComplexValues);
   table.add(op("angle"), {"angle"}, angle, kComplexValues);
   table.add(op("copysign"), {"copysign.Tensor", "copysign.Scalar"}, copysign, kGradients);
@@ -266,9 +274,9 @@ void add_pointwise_routes(Table& table) {
   table.add(on_request("neg", "negative"), {"neg"}, as_given, kGradients);
   table.add(on_request("rad2deg", "degrees"), {"rad2deg"}, as_given, kGradients);
   table.add(on_request("deg2rad", "radians"), {"deg2rad"}, as_given, kGradients);
-  table.add(on_request("add", "radd"), {"add.Tensor", "add.Scalar"}, as_given, kGradients);
-  table.add(on_request("sub", "subtract rsub"), {"sub.Tensor", "sub.Scalar"}, as_given, kGradients);
-  table.add_more({"rsub.Tensor", "rsub.Scalar"}, subtract_from, kGradients);
+  table.add(on_request("add", "radd"), {"add.Tensor", "add.Scalar"}, as_given);
+  table.add(on_request("sub", "subtract rsub"), {"sub.Tensor", "sub.Scalar"}, as_given);
+  table.add_more({"rsub.Tensor", "rsub.Scalar"}, subtract_from);
 
   // As torch spells them, these do not work element by element.
   table.add({"prelu"}, {"_prelu_kernel"}, prelu, kGradients);

@@ -25,13 +25,12 @@ struct Interpreter {
   Answer (*find_settings)(bool may_inherit);
   // Whether these tensors, of which some are subclasses or wrapped by torch.func, can run gradops' ops.
   bool (*accepts)(const std::vector<_object*>& tensors, bool may_be_sharded);
+  void (*note_rewrite)(const char* formula, const char* cure);
 };
 
-// Registers the patch's kernels with ATen's ops, and returns the full names of those. Call it once.
-std::vector<std::string> start_routing(Interpreter interpreter);
-
-// Registers the further kernels that formulas need, and returns the names of their ops. Call it once, after that.
-std::vector<std::string> start_following_formulas(void (*note_rewrite)(const char* formula, const char* cure));
+// Registers the patch's kernels with ATen's ops. Returns the full names of the ops with routes, and of those that only
+// formulas need. Call it once, at import: the dispatcher has no lock for a thread that is calling such an op.
+std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Interpreter interpreter);
 
 // After a block or an installation has begun or ended. `is_idle` if none is left in the whole process. `known`
 // may give this thread's settings, to spare the question.
@@ -40,6 +39,9 @@ const std::string& words_in_force();
 
 // +1 as a checkpoint begins to run its forward code again in this thread, and -1 as it ends.
 void count_recomputation(int change);
+
+// Under a compiler, only rows up to this length are routed.
+constexpr int kLongestCompiledRow = 16;
 
 // One name that `only` and `skip` take.
 struct RoutedOp {

@@ -29,6 +29,13 @@ Tensor Request::private_copy(const Tensor& x) const {
   return is_differentiated ? copy_without_node(x) : x;
 }
 
+// Inductor fuses torch's op with its neighbours, saves less for it, and finds attention by it. Our kernel is faster
+// only where the CPU's vectors are longer than the rows, which Inductor then takes element by element.
+bool Request::leaves_rows_to_compiler(const c10::SymInt& length) const {
+  if (is_ordinary || is_traced || settings.is_named || settings.is_exact || !is_compiling()) return false;
+  return !tensor(0).is_cpu() || !TORCH_STATICALLY_KNOWN_TRUE(length.sym_le(kLongestCompiledRow));
+}
+
 void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
   ops.push_back(std::move(op));
   add_more(overloads, adapter, changes);
@@ -46,6 +53,10 @@ void Table::add_more(const std::vector<std::string>& overloads, Adapter adapter,
             {ops.size() - 1, pointwise::find_rule(ops.back().name), *aten, adapter, changes, is_pointwise, overwrites});
     }
   }
+}
+
+void Table::mark_as_made_of_pow() {
+  for (Route& route : routes) route.is_made_of_pow |= route.op + 1 == ops.size();
 }
 
 const Table& table() {

@@ -17,16 +17,20 @@ struct Request {
   // A copy, for an op to save where torch's would not save x. The model may then still overwrite x.
   Tensor private_copy(const Tensor& x) const;
 
+  // Whether a compiler is to get torch's own op, for rows of that length.
+  bool leaves_rows_to_compiler(const c10::SymInt& length) const;
+
   const Route& route;
   const Settings& settings;
   Arguments arguments;
   bool is_differentiated;  // now, or perhaps when a trace is run
   bool is_ordinary;        // no subclass, transform, mode or tracer has to see the ops
   bool is_traced = false;
-  bool casts_on_cuda = false;  // autocast is on, and would reach the ops within this one
+  bool is_autocast = false;  // on the operands' device, so that it would reach the ops within this one
 };
 
-// Returns the outputs, or none to leave the call to torch. So does an error from a check.
+// Returns the outputs, or none to leave the call to torch. So does an error from a check. An output that is an integer
+// comes as a 0-d tensor.
 using Adapter = Tensors (*)(const Request&);
 
 // What gradops changes. Where nothing is differentiated, only a call whose values change is routed.
@@ -41,6 +45,7 @@ struct Route {
   Changes changes;
   bool is_pointwise;
   bool overwrites;                             // its first argument
+  bool is_made_of_pow = false;                 // in torch, and so has the autocast policy of that
   const formulas::StepsOfOp* steps = nullptr;  // if it may be a part of a formula
 };
 
@@ -50,6 +55,9 @@ class Table {
   void add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes = Changes::kValues);
   // Adds further overloads to the last op.
   void add_more(const std::vector<std::string>& overloads, Adapter adapter, Changes changes = Changes::kValues);
+
+  // Of the last op.
+  void mark_as_made_of_pow();
 
   std::vector<RoutedOp> ops;
   std::vector<Route> routes;

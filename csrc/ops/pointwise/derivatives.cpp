@@ -109,15 +109,8 @@ GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Conte
 }
 
 Tensors gradients_of_backward(const Tensors& grads, const Context& context) {
-  const RuleOp& op = op_of(context);
   const auto [formula, inputs] = as_formula(context);
-  int read = 0, wanted = context.wanted;
-  for (size_t k = 0; k < op.outputs.size(); ++k) read |= op.rule.info.reads[op.operand_of_output(k)];
-  for (size_t k = 1; k < inputs.size(); ++k) {
-    const bool is_stand_in = !(read >> (k - 1) & 1) && inputs[k].is(inputs[0]);
-    if (is_stand_in && context.wants(0)) wanted &= ~(1 << k);  // it would only add zeros to the gradient of `grad`
-  }
-  return formula_gradients(*formula, inputs, grads, wanted, context.spare);
+  return formula_gradients(*formula, inputs, grads, context.wanted, context.spare);
 }
 
 }  // namespace

@@ -110,6 +110,25 @@ std::vector<Symbol> forward_mode(const Formula& formula, int given) {
   return results;
 }
 
+// For each output, a bit for each input that it reads. A backward pass reads only the operands that its partial does.
+std::vector<int> inputs_read(const Formula& formula) {
+  std::map<const Node*, int> read;
+  for (size_t k = 0; k < formula.inputs.size(); ++k) read[formula.inputs[k].node()] = 1 << k;
+  for (const Symbol& step : formula.steps) {
+    const Node& node = *step.node();
+    int of_arguments = ~0;
+    if (node.pass != rules::kForward) {
+      const int partial = std::countr_zero<unsigned>(node.pass);
+      of_arguments = (node.rule->info.reads[partial] & ~node.rule->only_compared[partial]) << 1 | 1;
+    }
+    for (size_t k = 0; k < node.arguments.size(); ++k)
+      read[&node] |= of_arguments >> k & 1 ? read[node.arguments[k].node()] : 0;
+  }
+  std::vector<int> by_output;
+  for (const Symbol& output : formula.outputs) by_output.push_back(read[output.node()]);
+  return by_output;
+}
+
 template <class Number> std::optional<Number> number_in_word(std::string_view word) {
   Number number;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
@@ -174,8 +193,15 @@ Formula::Formula(const std::string& given) : text(given) {
     steps.push_back(Symbol({.rule = rule, .pass = Pass{pass}, .arguments = std::move(arguments)}));
   }
   require(!outputs.empty());
+  read_by_output_ = inputs_read(*this);
   if (std::ranges::none_of(steps, [](const Symbol& step) { return step.node()->rule->stands_alone; }))
     program = assign_slots(*this);
+}
+
+int Formula::read_by(int given) const {
+  int read = 0;
+  for (size_t k = 0; k < outputs.size(); ++k) read |= given >> k & 1 ? read_by_output_[k] : 0;
+  return read;
 }
 
 const Formula::Derived& Formula::derived(int given, int wanted) const {

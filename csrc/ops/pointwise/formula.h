@@ -32,6 +32,9 @@ class Formula {
   // `given` has a bit for each input with a tangent.
   const Derived& tangents(int given) const { return derived(given, 0); }
 
+  // A bit for each input that these outputs read. The others get no gradient from them, and not one of zeros.
+  int read_by(int given) const;
+
   IValue text;
   std::vector<Symbol> inputs, steps, outputs;  // each output is a step of its own
   // None if it is too long for one.
@@ -41,6 +44,7 @@ class Formula {
  private:
   const Derived& derived(int given, int wanted) const;
 
+  std::vector<int> read_by_output_;
   mutable std::mutex mutex_;
   mutable std::map<std::pair<int, int>, Derived> derived_;
 };

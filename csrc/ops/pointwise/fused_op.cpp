@@ -138,6 +138,7 @@ Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensor
                           const Tensor* spare) {
   const int given = bits_of_defined(grads);
   Tensors directions = grads, results(inputs.size());
+  if ((wanted &= formula.read_by(given)) == 0) return results;
   Tensor& first = directions[std::countr_zero<unsigned>(given)];
   const at::ScalarType type = first.scalar_type();
   // A gradient that autograd will sum stays in float32, so that the sum is rounded once.

@@ -73,7 +73,7 @@ bool must_copy(const RuleOp& op, Arguments arguments) {
 
 void overwrite_by_copy(const RuleOp& op, Arguments arguments) {
   const Tensor& x = arguments[0].toTensor();
-  Stack copies = arguments.vec();
+  Stack copies = Call(op, arguments).arguments.vec();  // checks the storage that a copy would read
   // The op may save any operand, and another may be a view of the first.
   for (size_t k = 0; k < op.operands.size() && at::GradMode::is_enabled(); ++k) {
     if (copies[k].isTensor() && op.derivative.saved_for(~0) >> k & 1) copies[k] = copies[k].toTensor().clone();
@@ -95,7 +95,7 @@ void overwrite_memory(const RuleOp& op, Arguments arguments) {
 
 void record_overwrite(const RuleOp& op, const Derivative& derivative, Stack arguments,
                       c10::function_ref<void()> write) {
-  const Tensor x = arguments[0].toTensor();
+  const Tensor x = Call(op, arguments).operand(0);  // checks the storage that a copy would read
   const auto node = make_node<OpNode>(op, arguments);
   for (size_t k = 0; k < op.operands.size(); ++k) {
     const bool is_read = arguments[k].isTensor() && derivative.saved_for(node->connected()) >> k & 1;

@@ -21,6 +21,8 @@ struct Rule {
   rules::Info info;
   int family, index;
   bool has_value, has_integer, needs_nonzero_integer_y, is_light, stands_alone;
+  // For each partial, the operands that it reads only to compare them. As in torch, it gives those no gradient.
+  rules::Reads only_compared[rules::kMostOperands];
   // Null if the second derivatives are zero. Takes the operands and the parameters.
   rules::HessianOfThree<Symbol> (*curvature)(const std::vector<Symbol>&);
   // The value of a partial that reads no operand.

@@ -18,6 +18,7 @@ Curvature padded(const rules::Hessian<Symbol>& h) { return {h.xx, h.xy, 0, h.yy,
 template <class R, size_t... kArguments> Rule describe(int family, int index, std::index_sequence<kArguments...>) {
   Rule rule{R::info, family, index, rules::kHasPass<R, rules::kForward>, rules::kHasInteger<R>};
   rule.needs_nonzero_integer_y = requires { R::needs_nonzero_integer_y; };
+  if constexpr (requires { R::only_compared; }) std::ranges::copy(R::only_compared, rule.only_compared);
   rule.stands_alone = rules::kStandsAlone<R>;
   if constexpr (requires(std::vector<Symbol> e) { R::curvature(e[kArguments]...); }) {
     rule.curvature = [](const std::vector<Symbol>& e) { return padded(R::curvature(e[kArguments]...)); };

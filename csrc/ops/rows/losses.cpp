@@ -116,7 +116,7 @@ Loss cross_entropy(const LossCall& call) {
   TORCH_CHECK_VALUE(is_listed || target.sym_sizes() == c10::SymIntArrayRef(samples), title,
                     ": target must have the shape ", c10::SymIntArrayRef(samples), ", but has the shape ",
                     target.sym_sizes());
-  const Tensor labels = (is_listed ? target.squeeze(0) : target).to(call.device, at::kLong);
+  const Tensor labels = on_device((is_listed ? target.squeeze(0) : target).to(at::kLong), call.device);
   const auto of_labels = [=] {
     const Tensor counts = labels.ne(ignored);
     return weight.defined()
@@ -186,7 +186,8 @@ struct PublicLoss {
     const c10::SymDimVector shape = kernel.op.lay_out(Call(kernel.op, kernel.arguments))[0].sizes;
     if (call.reduction != "none") {
       check_grad(call, grad, {});
-      grad = averaged(call, loss, grad.to(call.device, at::toOpMathType(call.type)), c10::multiply_integers(shape));
+      grad = averaged(call, loss, on_device(grad.to(at::toOpMathType(call.type)), call.device),
+                      c10::multiply_integers(shape));
       grad = grad.to(call.type).expand_symint(shape);
     }
     check_grad(call, grad, shape);

@@ -37,7 +37,7 @@ class Slopes(enum.Enum):
 
 @cache
 def _routing(slopes: Slopes) -> patch:
-    return patch(only=slopes.value)
+    return patch(only=slopes.value, exact_tails=slopes is Slopes.EXACT)
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -45,9 +45,12 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
         return "square the entries and not their length; gradops.patch(stabilize=True) does that for norm(x) ** 2"
     if problem is Problem.SINGULARITY:
         return "the zero rule of gradops.patch() gives 0 here; if the true limit is not 0, rewrite the formula"
+    ours = f"gradops.{'linalg.' * (op in linalg.__all__)}{op}"
+    if is_cured_by_patch and problem in (Problem.SATURATED, Problem.INACCURATE):
+        # Exact tails for a whole model would ruin every other line that divides by 1 - sigmoid(x).
+        return f"call {ours} at this line: its slope is exact"
     if is_cured_by_patch:
-        options = f'only="{op}"' if problem in (Problem.SATURATED, Problem.INACCURATE) else ""  # for its exact slope
-        return f"use gradops.patch({options}) or gradops.{'linalg.' * (op in linalg.__all__)}{op}"
+        return f"use gradops.patch() or {ours}"
     if problem is Problem.BAD_INPUT:
         return "check the data and the weights that reach this line; torch.nan_to_num fills gaps"
     if problem in (Problem.NAN_VALUE, Problem.INFINITE_VALUE):

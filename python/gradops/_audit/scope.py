@@ -6,9 +6,14 @@ from torch.compiler import is_dynamo_compiling
 from gradops import _compat
 from gradops._audit.mode import AUDITS
 from gradops._audit.report import Report
-from gradops._patch.switch import start_following_formulas
+from gradops._patch.switch import start
 from gradops._scopes import checkpoint
 from gradops._scopes.scope import Scope
+
+
+def _start() -> None:
+    start()
+    checkpoint.carry(AUDITS, only_if_differentiated=True)
 
 
 class audit(Scope):
@@ -26,8 +31,11 @@ class audit(Scope):
         if not isinstance(min_share, numbers.Real) or not 0 <= min_share <= 1:
             raise ValueError(f"gradops.audit: min_share must be a number from 0 to 1, but got {min_share!r}")
         self.report: Report = Report(min_share)
-        start_following_formulas()
-        checkpoint.carry(AUDITS, only_if_differentiated=True)
+        _start()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        _start()
 
     @property
     def _settings(self) -> tuple[Report, ...]:

@@ -11,11 +11,16 @@ import torch
 
 
 class _Finder:
-    """An import hook that lets one module load as usual, and then calls a function."""
+    """An import hook that lets one module load as usual, and then calls a function.
+
+    If the function is interrupted, Python drops the module but keeps its submodules, and it could not run again. So
+    the next import gets the module as it was, and only repeats the function.
+    """
 
     def __init__(self, name: str, function: Callable[[], None]) -> None:
         self.name, self.function = name, function
         self.searching = False
+        self.unfinished: ModuleType | None = None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self.name or self.searching:
@@ -30,9 +35,15 @@ class _Finder:
         execute = spec.loader.exec_module
 
         def execute_and_call(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == self.name:  # a loader may serve other modules too
-                self.function()
+            if module.__name__ != self.name:  # a loader may serve other modules too
+                return execute(module)
+            if self.unfinished is None:
+                execute(module)
+            else:
+                module = sys.modules[self.name] = self.unfinished
+            self.unfinished = module
+            self.function()
+            self.unfinished = None
 
         spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec

@@ -1,4 +1,4 @@
-"""Replacements for the few functions that torch writes in Python, of ops that are too small to route one by one.
+"""Replacements for the few functions that torch writes in Python, and that the routes of their ops cannot serve.
 
 A model may have imported such a function by name, so it keeps its identity and gets new code. That code stays, since
 swapping it for each block would cost a small training step several percent. It calls the old code if no patch is on.
@@ -14,13 +14,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.parallel import parallel_apply
 from torch.overrides import has_torch_function
 
 from gradops import distributions
-from gradops._extension import ops
+from gradops._extension import _C, ops
 from gradops._ops.activations import softsign
 from gradops._patch.coverage import is_plain_float
 from gradops._patch.settings import has_word
+from gradops._scopes.switch import Switch
 
 
 def _has_plain_parameters(distribution: Any, ours: Any) -> bool:
@@ -50,12 +52,23 @@ def _takes(op: str, x: Any) -> bool:
     return isinstance(x, Tensor) and has_word(op) and not has_torch_function([x]) and is_plain_float(x)
 
 
+def _is_for_compiler(x: Tensor, dim: int) -> bool:
+    """As Request::leaves_rows_to_compiler decides for the other row ops."""
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or has_word("named") or has_word("exact"):
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # the compiler has loaded it
+
+    return not (x.is_cpu and statically_known_true(x.size(dim) <= _C.LONGEST_COMPILED_ROW))
+
+
 def _normalize(
     stock: Callable[..., Tensor], input: Tensor, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
 ) -> Tensor:
     are_numbers = isinstance(p, (int, float)) and isinstance(dim, int) and isinstance(eps, float)  # and no fx proxies
     is_usual = are_numbers and p == 2 and eps > 0 and out is None
     if not (is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
+        return stock(input, p, dim, eps, out)
+    if _is_for_compiler(input, dim):
         return stock(input, p, dim, eps, out)
     if input.is_cuda and input.itemsize == 2 and torch.is_autocast_enabled("cuda"):
         input = input.float()
@@ -70,12 +83,29 @@ def _softsign(stock: Callable[..., Tensor], input: Tensor) -> Tensor:
     return softsign(input) if has_word("exact") and _takes("softsign", input) else stock(input)
 
 
+def _parallel_apply(switch: Switch, stock: Any, modules: Any, *args: Any, **kwargs: Any) -> Any:
+    """The threads of nn.DataParallel get the caller's block, as they get its grad mode and its autocast."""
+    block, _ = switch.innermost()
+    if block is None:
+        return stock(modules, *args, **kwargs)
+
+    def in_block(module: Any, /, *inputs: Any, **options: Any) -> Any:
+        switch.begin(block.settings, block.owner)
+        try:
+            return module(*inputs, **options)
+        finally:
+            switch.end(block.owner)
+
+    return stock([partial(in_block, module) for module in modules], *args, **kwargs)
+
+
 # The new code. It runs among the globals of torch's module, where these names are given their values.
 _gradops_rsample: Any = None
 _gradops_cdf: Any = None
 _gradops_icdf: Any = None
 _gradops_normalize: Any = None
 _gradops_softsign: Any = None
+_gradops_parallel_apply: Any = None
 
 
 def _rsample_code(*args: Any, **kwargs: Any) -> Any:
@@ -98,6 +128,10 @@ def _softsign_code(*args: Any, **kwargs: Any) -> Any:
     return _gradops_softsign(*args, **kwargs)
 
 
+def _parallel_apply_code(*args: Any, **kwargs: Any) -> Any:
+    return _gradops_parallel_apply(*args, **kwargs)
+
+
 def _replace(function: Any, with_code: Any, handler: Any) -> Any:
     """Returns a copy of the function as it was, which is also the handler's first argument."""
     if function.__closure__ or not function.__globals__["__name__"].startswith("torch."):
@@ -111,7 +145,8 @@ def _replace(function: Any, with_code: Any, handler: Any) -> Any:
     return stock
 
 
-def replace_all() -> None:
+def replace_all(switch: Switch) -> None:
+    _replace(inspect.unwrap(parallel_apply), _parallel_apply_code, partial(_parallel_apply, switch))
     for name in ["Gamma", "Beta", "Dirichlet", "StudentT"]:
         ours, rsample = getattr(distributions, name), inspect.unwrap(getattr(torch.distributions, name).rsample)
         _replace(rsample, _rsample_code, partial(_rsample, ours))

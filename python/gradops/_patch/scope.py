@@ -6,7 +6,7 @@ from torch.compiler import is_dynamo_compiling
 
 from gradops import _compat
 from gradops._patch import switch
-from gradops._patch.names import DEFAULT_OPS, OPS, ops_named
+from gradops._patch.names import DEFAULT_OPS, ops_named
 from gradops._patch.rewrites import Counts, Rewrite, listed
 from gradops._patch.settings import spell
 from gradops._scopes.scope import Scope
@@ -22,8 +22,8 @@ class patch(Scope):
     cover goes to torch, and no result changes its shape, strides, type or device.
 
     `sigmoid`, `tanh` and the other saturating ops take their slopes from their rounded outputs, as in torch. With
-    `exact_tails=True`, or if `only` names them, they take their exact slopes. Those are wrong for a model that goes on
-    to divide by `1 - sigmoid(x)`.
+    `exact_tails=True` they take their exact slopes. Those are wrong for a model that goes on to divide by
+    `1 - sigmoid(x)`.
 
     With `stabilize=True`, whole formulas such as `log(1 + exp(x))` are computed in their stable form.
     """
@@ -46,15 +46,8 @@ class patch(Scope):
         if only is not None or skip is not None or exact_tails or stabilize:
             chosen = DEFAULT_OPS if only is None else ops_named("only", only)
             ops = chosen if skip is None else chosen - ops_named("skip", skip)
-            is_named = only is not None
-            self._words = spell(
-                ops, is_exact=bool(exact_tails) or is_named, is_named=is_named, is_stable=bool(stabilize)
-            )
-        self._start()
-
-    @_compat.never_compiled_alone
-    def _start(self) -> None:
-        switch.start() if self._rewrites is None else switch.start_following_formulas()
+            self._words = spell(ops, is_exact=bool(exact_tails), is_named=only is not None, is_stable=bool(stabilize))
+        switch.start()
 
     @property
     def rewrites(self) -> list[Rewrite]:
@@ -70,7 +63,7 @@ class patch(Scope):
         if "_ops" in state:
             state = {"_words": spell(state["_ops"], is_exact=False, is_named=True)}
         vars(self).update(state)
-        self._start()
+        switch.start()
 
     def _end_in_graph(self) -> None:
         switch.end_in_graph()

@@ -25,7 +25,6 @@ class _Patches(Switch):
 
 PATCHES = _Patches()
 _start_lock, _has_started = threading.RLock(), False
-_follows_formulas = False
 
 
 @_compat.never_compiled_alone
@@ -48,30 +47,18 @@ def end_in_graph() -> None:
 
 @_compat.constant_when_compiled  # so that Dynamo runs it, if the first patch is in compiled code
 def start() -> None:
-    """Nothing in torch changes before the first patch."""
+    """No Python function of torch changes before the first patch."""
     global _has_started
     if _has_started:
         return
     with _start_lock:
         if _has_started:
             return  # type: ignore[unreachable]
-        routed = frozenset(_C.start_routing(_find_settings, accepts))
-        _compat.forget_cached_dispatch(routed)
-        functions.replace_all()
+        _compat.forget_cached_dispatch([*_ROUTED, *_FOLLOWED])
+        functions.replace_all(PATCHES)
         checkpoint.carry(PATCHES)
-        compilers.follow(PATCHES, routed, [begin_in_graph, end_in_graph])
+        compilers.follow(PATCHES, frozenset(_ROUTED), [begin_in_graph, end_in_graph])
         _has_started = True
-
-
-@_compat.constant_when_compiled
-def start_following_formulas() -> None:
-    """Indexing, sums and the like get their kernels only once something needs formulas."""
-    global _follows_formulas
-    start()
-    with _start_lock:
-        if not _follows_formulas:
-            _compat.forget_cached_dispatch(_C.start_following_formulas(_note_rewrite))
-            _follows_formulas = True
 
 
 @_compat.never_compiled_alone
@@ -79,3 +66,7 @@ def _note_rewrite(formula: str, cure: str) -> None:
     block, _ = PATCHES.innermost()
     owner = block.owner if block else next(reversed(PATCHES.installed), None)
     rewrites.count(getattr(owner, "_rewrites", None), formula, cure)
+
+
+# Now, and not at the first patch, when other threads may be calling these ops.
+_ROUTED, _FOLLOWED = _C.start_routing(_find_settings, accepts, _note_rewrite)

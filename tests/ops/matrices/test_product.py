@@ -21,3 +21,21 @@ def test_matmul_is_that_of_torch(sizes, rank_a, rank_b, by_columns):
     expected = value_and_gradients(torch.matmul, operands)
     torch.testing.assert_close(value_and_gradients(linalg.matmul, operands), expected)
     torch.testing.assert_close(list(linalg.matmul_backward(torch.ones_like(expected[0]), *operands)), expected[1:])
+
+
+@pytest.mark.parametrize("size", [3, 20])
+@pytest.mark.parametrize("shared_first", [False, True])
+def test_a_masked_matrix_adds_nothing_to_a_shared_one(device, size, shared_first):
+    def product(batch, shared):
+        return (linalg.matmul(shared, batch) if shared_first else linalg.matmul(batch, shared))[1:]
+
+    batch, shared = torch.randn(4, size, size, device=device), torch.randn(size, size, device=device)
+    expected = value_and_gradients(product, [batch, shared])
+    batch[0, 1, 1] = torch.nan
+    torch.testing.assert_close(value_and_gradients(product, [batch, shared]), expected)
+
+
+@pytest.mark.parametrize("shapes", [[(3, 2, 18), (18, 4)], [(2, 18), (2, 3, 18, 4)]], ids=str)
+def test_second_derivatives_with_a_shared_large_matrix(shapes):
+    operands = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradgradcheck(linalg.matmul, operands, check_fwd_over_rev=True, fast_mode=True)

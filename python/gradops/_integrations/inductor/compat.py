@@ -94,12 +94,12 @@ def count_as_costly(is_costly: Callable[[str], bool]) -> None:
     _wrap(OpCounterCSE, "inline_asm_elementwise", count)
 
 
-def allow_recomputation(overloads: Callable[[], Iterable[Any]]) -> None:
-    """The backward graph may then compute these again, where that saves memory."""
+def allow_recomputation(of_results: Callable[[], Iterable[Any]], of_inputs: Iterable[Any]) -> None:
+    """The backward graph may then compute these ops' results, or just their inputs, again where that saves memory."""
 
     def classify(stock: Any) -> Any:
-        kinds, packets = stock(), [op.overloadpacket for op in overloads()]
-        kinds.fusible_ops.update(packets)
+        kinds, packets = stock(), [op.overloadpacket for op in of_results()]
+        kinds.fusible_ops.update([*packets, *(op.overloadpacket for op in of_inputs)])
         kinds.recomputable_ops.update(packets)
         return kinds
 

@@ -8,8 +8,10 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 
+from gradops._extension import _C
 from gradops._integrations.inductor import compat, conditions, cpp, ptx
 from gradops._integrations.inductor.steps import RULES, Step, elementwise_ops
+from gradops._integrations.kernel_ops import overload_of
 
 
 def attach() -> None:
@@ -20,7 +22,8 @@ def attach() -> None:
     compat.compile_as_cpp_20("gradops::compiled::")
     compat.count_as_costly(cpp.is_costly)
     all_ops = dict(elementwise_ops(rule for rule in RULES.values() if not rule.stands_alone))
-    compat.allow_recomputation(lambda: all_ops if conditions.is_wanted() else [])
+    row_ops = [overload_of(op) for op in _C.kernel_ops() if op.kind == "rows"]
+    compat.allow_recomputation(lambda: all_ops if conditions.is_wanted() else [], row_ops)
     for op, steps_of in all_ops.items():
         compat.set_lowering(op, partial(_lower, op, steps_of))
 

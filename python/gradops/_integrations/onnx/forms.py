@@ -123,6 +123,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "log_ndtr": _log_ndtr,
     # A program that was exported under the patch has these.
     "_abs_flat_at_nan": torch.abs,
+    "_copysign_flat_at_zero": torch.copysign,
     "_clip_min": torch.maximum,
     "_clip_max": torch.minimum,
     "_clip_between": torch.clamp,
