@@ -100,7 +100,7 @@ def test_one_fault_gives_one_finding(case):
         with gradops.patch(stabilize=True):
             assert summary(audited(function, at)) == []
     elif advice == "gradops.patch()" or problem.startswith("gradient"):
-        assert f"call gradops.{op} at this line" in finding.remedy or not problem.startswith("gradient")
+        assert f"call {advice} at this line" in finding.remedy or not problem.startswith("gradient")
         with gradops.patch(exact_tails=problem.startswith("gradient")):
             assert summary(audited(function, at)) == []
 

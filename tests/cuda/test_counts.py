@@ -38,6 +38,10 @@ class TorchTraffic(TorchDispatchMode):
 
     launches = bytes = 0
 
+    def __init__(self):
+        super().__init__()
+        self._mode_key = torch._C._TorchDispatchModeKey.PROXY  # a user's mode would get torch's products
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if function.namespace == "aten" and not function.is_view and "empty" not in function.name():

@@ -66,7 +66,7 @@ def test_second_order_broadcasting_and_inductor(device):
         (lambda x: gradops.pow(x, 2.5), lambda x: gradops.pow(2.5, x)),
         (lambda x: gradops.copysign(x, 0.0), lambda x: gradops.copysign(x, -0.0)),
         (lambda x: gradops.normalize(x, 0), lambda x: gradops.normalize(x, 1)),
-        (lambda x: gradops.exp(x.clone()), lambda x: torch.ops.gradops.exp_(x.clone())),
+        (lambda x: gradops.sqrt(x.clone()), lambda x: torch.ops.gradops.sqrt_(x.clone())),
     ],
     ids=["op", "number", "side", "sign of zero", "dimension", "saved output"],
 )

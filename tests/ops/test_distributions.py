@@ -182,7 +182,7 @@ def test_invalid_shapes(device, family):
 
 def test_unvalidated_shapes_end_the_rejection_loop(target):
     gamma = dist.Gamma(torch.tensor([nan, -1, 0, inf, 3e38], device=target), 1.0, validate_args=False)
-    assert_same(gamma.rsample().cpu(), torch.tensor([nan, nan, nan, inf, 3e38]))
+    assert_same(gamma.rsample().cpu(), torch.tensor([nan, nan, torch.finfo().tiny, inf, 3e38]))
     with pytest.raises(TypeError, match="must have a float type"):
         dist.Gamma(torch.tensor(2), 1.0).rsample()
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+import gradops
+
 ROOT = Path(__file__).resolve().parents[2]
 SITE = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
 
@@ -168,7 +170,7 @@ def test_a_wheel_names_its_torch_and_an_sdist_does_not(tmp_path):
     pytest.importorskip("setuptools", minversion="70.1")
     source = tmp_path / "source"
     shutil.copytree(ROOT / "build_support", source / "build_support")
-    write(source / "python/gradops/__init__.py", "")
+    write(source / "python/gradops/__init__.py", f'__version__ = "{gradops.__version__}"')
     for name in ["setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]:
         shutil.copy(ROOT / name, source)
     add_torch(tmp_path / "site", "2.14.1+cu130", release="2.14.1", cuda="13.0")
@@ -189,7 +191,7 @@ def test_a_wheel_names_its_torch_and_an_sdist_does_not(tmp_path):
 
     version, pin = facts_of_wheel(source)
     general, tag = version.split("+")
-    assert (tag, pin) == ("torch2.14.1.cu130", "torch==2.14.1")
+    assert (general, tag, pin) == (gradops.__version__, "torch2.14.1.cu130", "torch==2.14.1")
     assert facts_of_wheel(source, cuda="0") == (f"{version}.nocuda", pin)
     with tarfile.open(call("build_sdist", source)) as sdist:
         sdist.extraction_filter = getattr(tarfile, "data_filter", None)

@@ -144,7 +144,7 @@ def test_a_checkpoint_recomputes_as_it_computed(reentrant, forward_is_patched, b
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_with_its_backward_in_another_thread(reentrant):
     x = leaf(10)
-    with gradops.patch(only="tanh"):
+    with gradops.patch(exact_tails=True):
         y = checkpoint(block, x, use_reentrant=reentrant)
     in_thread(y.backward)
     assert x.grad.item() == pytest.approx(SLOPE_OF_TANH_AT_10, rel=1e-5)

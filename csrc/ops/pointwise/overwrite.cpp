@@ -71,12 +71,17 @@ bool must_copy(const RuleOp& op, Arguments arguments) {
          });
 }
 
+static Tensor copy_of(const RuleOp& op, Arguments arguments, size_t k) {
+  check_storage(op, op.operands[k].name, arguments[k].toTensor());
+  return arguments[k].toTensor().clone();
+}
+
 void overwrite_by_copy(const RuleOp& op, Arguments arguments) {
   const Tensor& x = arguments[0].toTensor();
-  Stack copies = Call(op, arguments).arguments.vec();  // checks the storage that a copy would read
+  Stack copies = arguments.vec();
   // The op may save any operand, and another may be a view of the first.
   for (size_t k = 0; k < op.operands.size() && at::GradMode::is_enabled(); ++k) {
-    if (copies[k].isTensor() && op.derivative.saved_for(~0) >> k & 1) copies[k] = copies[k].toTensor().clone();
+    if (copies[k].isTensor() && op.derivative.saved_for(~0) >> k & 1) copies[k] = copy_of(op, arguments, k);
   }
   x.copy_(op.call(std::move(copies))[0]);
 }
@@ -95,11 +100,11 @@ void overwrite_memory(const RuleOp& op, Arguments arguments) {
 
 void record_overwrite(const RuleOp& op, const Derivative& derivative, Stack arguments,
                       c10::function_ref<void()> write) {
-  const Tensor x = Call(op, arguments).operand(0);  // checks the storage that a copy would read
+  const Tensor x = arguments[0].toTensor();
   const auto node = make_node<OpNode>(op, arguments);
   for (size_t k = 0; k < op.operands.size(); ++k) {
     const bool is_read = arguments[k].isTensor() && derivative.saved_for(node->connected()) >> k & 1;
-    if (is_read && arguments[k].toTensor().is_alias_of(x)) arguments[k] = arguments[k].toTensor().clone();
+    if (is_read && arguments[k].toTensor().is_alias_of(x)) arguments[k] = copy_of(op, arguments, k);
   }
   write();
   torch::autograd::impl::rebase_history(x, {node, node->add_input_metadata(x)});

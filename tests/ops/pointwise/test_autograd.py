@@ -136,7 +136,7 @@ def saved_by(function, operands):
 def test_saves_only_inputs_or_the_output(op):
     operands = op.operands(grad=True)
     output, saved = saved_by(op, operands)
-    allowed = [output] if op.name in ("exp", "sqrt", "relu") else operands
+    allowed = [output] if op.name in ("sqrt", "relu") else operands
     assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in allowed}
     assert (not saved) == (op.name in ("neg", "add", "sub", "rad2deg", "deg2rad"))
     assert_same(list(torch.autograd.grad(output.sum(), operands)), value_and_gradients(op, operands)[1:])
@@ -147,14 +147,14 @@ def test_a_product_saves_only_the_other_factor():
     assert [t.data_ptr() for t in saved_by(gradops.mul, [x, y])[1]] == [y.data_ptr()]
 
 
-@pytest.mark.parametrize("name", ["tanh", "exp", "hypot"])
+@pytest.mark.parametrize("name", ["tanh", "sqrt", "hypot"])
 def test_overwritten_or_freed_saves_raise(name):
     op = BY_NAME[name]
     operands = [x.clone() for x in op.operands(grad=True)]
     output = op(*operands)
     output.sum().backward(retain_graph=True)
     with torch.no_grad():
-        (output if name == "exp" else operands[0]).add_(1)
+        (output if name == "sqrt" else operands[0]).add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
     output = op(*op.operands(grad=True)).sum()

@@ -35,6 +35,10 @@ def test_each_order_is_one_kernel(op):
         with Calls(7) as calls:
             outputs = torch.autograd.grad(outputs, inputs, directions, create_graph=True, allow_unused=True)
         assert len(calls.names) == 1, calls.names
+        # As in torch, the slope of these does not use the input. So the next order does not exist.
+        if op.name in ("neg", "rad2deg", "deg2rad", "clip"):
+            assert outputs[1] is None
+            break
         outputs = [y for y in outputs if y is not None]
 
 

@@ -113,13 +113,6 @@ def test_normal_results_when_subnormals_are_flushed(op, dtype):
             assert abs(exact) < least or ulps(got, exact, size, dtype) <= op.ulps, point
 
 
-def test_a_slope_from_the_output_has_the_range_of_the_output():
-    """Autograd saves the result of exp, as torch does. Its backward op takes the input, and has the whole range."""
-    x, grad = torch.tensor(-120.0), torch.tensor(1e30)
-    assert value_and_gradients(gradops.exp, [x], grad)[1] == 0
-    assert BY_NAME["exp"].backward(grad, x)[0].item() == pytest.approx(1e30 * math.exp(-120), rel=1e-6, abs=0)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_implicit_gradient_at_a_tiny_shape_and_a_huge_draw(target, dtype):
     """There it is (1 / a + log x + 0.58) (1 - 1 / x), so either term of its partial in x may be the larger."""

@@ -125,6 +125,10 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, TensorBox)
 
 
+def note_uses(x: Any, count: int) -> None:
+    x.mark_reuse(count)
+
+
 def pointwise(
     function: Callable[..., Any], tensors: list[Any], device: torch.device, computed: torch.dtype, dtype: torch.dtype
 ) -> Any:

@@ -15,11 +15,12 @@ def template_arguments(step: Step, dtype: torch.dtype) -> str:
     return f"gradops::rules::{step.rule.family}, /* {step.rule.name} */ {step.rule.index}, {step.kind}, {element}"
 
 
-_LIGHT = tuple({f"gradops::rules::{rule.family}," for rule in _C.rules() if rule.is_light})
+# As for torch's own ops, a square or a root is computed again sooner than stored.
+_CHEAP = tuple({f"gradops::rules::{rule.family}," for rule in _C.rules() if rule.is_light or rule.family == "roots"})
 
 
 def is_costly(template: str) -> bool:
-    return template.startswith("gradops::") and not template.startswith(_LIGHT)
+    return template.startswith("gradops::") and not template.startswith(_CHEAP)
 
 
 def call(template: str, arguments: Sequence[object], are_vectors: bool) -> str:

@@ -53,6 +53,8 @@ def _lower(op: Any, steps_of: Callable[..., tuple[list[Step], list[Step]]], argu
 
         return value_of(output)
 
+    for x in tensors:  # Inductor sees one use of it, and would repeat a long expression for each output
+        compat.note_uses(x, sum(output.reads(x) for output in outputs))
     results = [compat.pointwise(partial(compute, output), tensors, device, computed, dtype) for output in outputs]
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -78,9 +80,10 @@ def _arguments_of(step: Step, dtype: torch.dtype) -> list[Any]:
 
 
 def _emit(step: Step, values: list[Any], dtype: torch.dtype, device: torch.device) -> Any:
+    # Triton may hold a constant or an index in another type than Inductor has noted. On the CPU these cost nothing,
+    # but count: a step stands for several of torch's ops, and Inductor vectorises no loop with few ops for its loads.
+    values = [compat.converted(value, dtype) for value in values]
     if device.type == "cpu":
         return compat.assembly(values, cpp.template_arguments(step, dtype), None, dtype)
     text = ptx.assembly(step.rule.family, step.rule.index, step.kind, dtype)
-    # Triton may hold a constant or an index in another type than Inductor has noted.
-    values = [compat.converted(value, dtype) for value in values]
     return compat.assembly(values, text, ptx.constraints(len(values), dtype), dtype)

@@ -28,6 +28,9 @@ class Step:
         (grad, *operands), reads = self.inputs, self.rule.reads[self.kind.bit_length() - 1]
         return [grad, *(x if reads >> k & 1 else grad for k, x in enumerate(operands))]
 
+    def reads(self, tensor: Any) -> bool:
+        return any(x.reads(tensor) if isinstance(x, Step) else x is tensor for x in self.read_inputs())
+
     def needs_double(self) -> bool:
         known = [x if isinstance(x, int | float) else 1 for x in self.parameters]
         return _C.rule_needs_double(self.rule.name, known)
