@@ -19,7 +19,8 @@ struct ProgramWork {
 static_assert(sizeof(ProgramWork) <= 4096, "the limit of a kernel's arguments before CUDA 12.1");
 
 template <Precision kPrecision> struct ProgramThread {
-  static constexpr int kMostThreads = 128;
+  // With a third block, the rare paths of doubles would spill.
+  static constexpr int kMostThreads = 128, kLeastBlocks = kPrecision == kernels::kDouble ? 2 : 0;
   using T = ComputedType<kPrecision>;
   using Slot = Packet<T, kQuad>;
 
