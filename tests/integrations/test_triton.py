@@ -103,3 +103,13 @@ def test_inductor_makes_one_kernel_of_a_chain(tmp_path, dtype):
     assert text.count("tl.inline_asm_elementwise") == 6
     signature = dict(re.findall(r"'(\w+)': '([\w*]+)'", re.search(r"'signature': \{(.*?)\}", code)[1]))
     assert_compiles_without_spills(tmp_path, text, signature, {"XBLOCK": 512}, 90)
+
+
+@pytest.mark.usefixtures("_pretended_gpu")
+def test_a_negative_zero_is_no_constant_of_triton(tmp_path):
+    """Triton would make it positive."""
+    code = generated_code(lambda x: gradops.copysign(x, -0.0), ((64,), torch.float32))
+    (text,) = re.findall(r"^@triton.jit\n(def triton_.*?)'''", code, re.M | re.S)
+    assert "neg.f32" in text and "-0.0" not in text
+    signature = dict(re.findall(r"'(\w+)': '([\w*]+)'", re.search(r"'signature': \{(.*?)\}", code)[1]))
+    assert_compiles_without_spills(tmp_path, text, signature, {"XBLOCK": 64}, 90)

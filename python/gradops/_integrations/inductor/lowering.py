@@ -1,6 +1,7 @@
 """Gives each elementwise op a lowering: a function that adds the op's steps to Inductor's loops."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -49,7 +50,7 @@ def _lower(op: Any, steps_of: Callable[..., tuple[list[Step], list[Step]]], argu
                 values[id(x)] = _emit(x, list(map(value_of, _arguments_of(x, computed))), computed, device)
             elif id(x) not in values and compat.is_tensor(x):
                 values[id(x)] = load(x)
-            return values[id(x)] if id(x) in values else compat.number(x, computed, device)
+            return values[id(x)] if id(x) in values else _number(x, computed, device)
 
         return value_of(output)
 
@@ -77,6 +78,15 @@ def _arguments_of(step: Step, dtype: torch.dtype) -> list[Any]:
     if step.rule.has_wide_parameter:
         arguments.append(0 if dtype == torch.float64 else arguments[-1] - ctypes.c_float(arguments[-1]).value)
     return arguments
+
+
+def _number(x: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    number = compat.number(x, dtype, device)
+    if device.type == "cpu" or not (isinstance(x, float) and x == 0 and math.copysign(1, x) < 0):
+        return number
+    # Triton makes every constant zero positive, and negates by subtracting from zero.
+    text = f"neg.f{8 * dtype.itemsize} $0, $1;"
+    return compat.assembly([compat.number(0, dtype, device)], text, ptx.constraints(1, dtype), dtype)
 
 
 def _emit(step: Step, values: list[Any], dtype: torch.dtype, device: torch.device) -> Any:
