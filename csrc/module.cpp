@@ -6,6 +6,7 @@
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
 #include "kernels/pointwise/common_formulas.h"
+#include "ops/autograd/modes.h"
 #include "ops/core/python.h"
 #include "ops/formulas/python.h"
 #include "ops/patch/python.h"
@@ -52,7 +53,8 @@ void add_patch(py::module_& module) {
     accepts = accept.release();
     return patch::start_routing(kInterpreter);
   });
-  module.attr("LONGEST_COMPILED_ROW") = patch::kLongestCompiledRow;
+  module.attr("LONGEST_COMPILED_NORM") = patch::kLongestCompiledNorm;
+  module.def("is_compiling", &ops::is_compiling);
   module.def("settings_changed", &patch::settings_changed);
   module.def("count_recomputation", &patch::count_recomputation);
   module.def("settings_in_force", &patch::words_in_force);

@@ -276,8 +276,11 @@ def test_compiled_code_saves_no_more(device, name):
     assert saved_bytes(gradops.patch()(lambda: function(x))) <= 1.1 * saved_bytes(lambda: function(x))
 
 
-@pytest.mark.parametrize("function", [F.softmax, F.log_softmax, F.normalize, torch.norm, torch.logsumexp])
-def test_a_compiler_gets_torchs_op_for_long_rows(function):
+@pytest.mark.parametrize(
+    ("function", "longest"),
+    [(F.softmax, 16), (F.log_softmax, 16), (torch.logsumexp, 16), (F.normalize, 4), (torch.norm, 4)],
+)
+def test_a_compiler_gets_torchs_op_for_long_rows(function, longest):
     def is_routed(length, **options):
         graphs = []
         backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
@@ -285,4 +288,4 @@ def test_a_compiler_gets_torchs_op_for_long_rows(function):
             compiled(lambda x: function(x, dim=-1), backend)(torch.randn(5, length))
         return "gradops._rows" in graphs[0].code
 
-    assert [is_routed(16), is_routed(17), is_routed(17, exact_tails=True)] == [True, False, True]
+    assert [is_routed(longest), is_routed(longest + 1), is_routed(17, exact_tails=True)] == [True, False, True]

@@ -26,7 +26,9 @@ Tensors cross_entropy(const Request& r) {
   if (!x.is_floating_point() || !(has_labels || target.dtype() == x.dtype()) || !is_plain_weight(r.arguments[2], x) ||
       !ignored.isInt())
     return {};
-  if (equal(x.sym_numel(), 0) || x.dim() == 0 || r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1))) return {};
+  if (equal(x.sym_numel(), 0) || x.dim() == 0 ||
+      r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1), kLongestCompiledSoftmax))
+    return {};
   const bool widens = r.is_autocast && x.is_cuda() && x.element_size() == 2;
   return call_public("gradops::cross_entropy", {widens ? x.to(at::kFloat) : r.private_copy(x),
                                                 target,

@@ -31,9 +31,9 @@ Tensor Request::private_copy(const Tensor& x) const {
 
 // Inductor fuses torch's op with its neighbours, saves less for it, and finds attention by it. Our kernel is faster
 // only where the CPU's vectors are longer than the rows, which Inductor then takes element by element.
-bool Request::leaves_rows_to_compiler(const c10::SymInt& length) const {
+bool Request::leaves_rows_to_compiler(const c10::SymInt& length, int longest_routed) const {
   if (is_ordinary || is_traced || settings.is_named || settings.is_exact || !is_compiling()) return false;
-  return !tensor(0).is_cpu() || !TORCH_STATICALLY_KNOWN_TRUE(length.sym_le(kLongestCompiledRow));
+  return !tensor(0).is_cpu() || !TORCH_STATICALLY_KNOWN_TRUE(length.sym_le(longest_routed));
 }
 
 void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {

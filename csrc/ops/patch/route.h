@@ -18,7 +18,7 @@ struct Request {
   Tensor private_copy(const Tensor& x) const;
 
   // Whether a compiler is to get torch's own op, for rows of that length.
-  bool leaves_rows_to_compiler(const c10::SymInt& length) const;
+  bool leaves_rows_to_compiler(const c10::SymInt& length, int longest_routed) const;
 
   const Route& route;
   const Settings& settings;

@@ -22,16 +22,16 @@ Stack along(Stack given) {
 
 std::optional<c10::OperatorHandle> along_op;
 
-bool is_for_compiler(const Request& r) {
+bool is_for_compiler(const Request& r, int longest_routed) {
   if (r.is_ordinary) return false;
   const Tensor& x = r.tensor(0);
   c10::SymInt length = 1;
   for (const int64_t dim : rows::read_dims("", r.find("dim"), x.dim())) length *= x.sym_size(dim);
-  return r.leaves_rows_to_compiler(length);
+  return r.leaves_rows_to_compiler(length, longest_routed);
 }
 
-template <Adapter kAdapter> Tensors unless_compiled(const Request& r) {
-  return is_for_compiler(r) ? Tensors() : kAdapter(r);
+template <Adapter kAdapter, int kLongestRouted> Tensors unless_compiled(const Request& r) {
+  return is_for_compiler(r, kLongestRouted) ? Tensors() : kAdapter(r);
 }
 
 Tensors reduce(const Request& r, const char* name, const Tensor& x, const IValue& option = {}) {
@@ -91,12 +91,13 @@ void add_row_routes(Table& table) {
   table.add(
       {"norm", "linalg_norm linalg_vector_norm linalg_matrix_norm frobenius_norm"},
       {"linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype"},
-      unless_compiled<norm>);
-  table.add({"logsumexp", "special_logsumexp"}, {"logsumexp"}, unless_compiled<logsumexp>);
-  table.add({"softmax", "special_softmax softmin"}, {"_softmax"}, unless_compiled<softmax>);
-  table.add({"log_softmax", "special_log_softmax"}, {"_log_softmax"}, unless_compiled<log_softmax>);
+      unless_compiled<norm, kLongestCompiledNorm>);
+  table.add({"logsumexp", "special_logsumexp"}, {"logsumexp"}, unless_compiled<logsumexp, kLongestCompiledSoftmax>);
+  table.add({"softmax", "special_softmax softmin"}, {"_softmax"}, unless_compiled<softmax, kLongestCompiledSoftmax>);
+  table.add({"log_softmax", "special_log_softmax"}, {"_log_softmax"},
+            unless_compiled<log_softmax, kLongestCompiledSoftmax>);
   table.add({"logcumsumexp"}, {"logcumsumexp"}, logcumsumexp);
-  table.add({"cosine_similarity"}, {"cosine_similarity"}, unless_compiled<cosine_similarity>);
+  table.add({"cosine_similarity"}, {"cosine_similarity"}, unless_compiled<cosine_similarity, kLongestCompiledNorm>);
   table.add({"normalize"}, {}, nullptr);  // a Python function
 }
 

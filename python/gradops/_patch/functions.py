@@ -54,11 +54,12 @@ def _takes(op: str, x: Any) -> bool:
 
 def _is_for_compiler(x: Tensor, dim: int) -> bool:
     """As Request::leaves_rows_to_compiler decides for the other row ops."""
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or has_word("named") or has_word("exact"):
+    is_compiling = torch.compiler.is_compiling() or _C.is_compiling()  # in torch 2.11 the first is Dynamo's alone
+    if not is_compiling or torch.compiler.is_exporting() or has_word("named") or has_word("exact"):
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # the compiler has loaded it
 
-    return not (x.is_cpu and statically_known_true(x.size(dim) <= _C.LONGEST_COMPILED_ROW))
+    return not (x.is_cpu and statically_known_true(x.size(dim) <= _C.LONGEST_COMPILED_NORM))
 
 
 def _normalize(
