@@ -3,6 +3,7 @@
 Order 1 is the value and the slopes. Exits with 1 if gradops is over a budget.
 """
 
+import contextlib
 import sys
 
 import torch
@@ -34,7 +35,9 @@ def main() -> int:
             sweep = (dtype, order, options.points, options.device, options.seed)
             budget = truth.budget(op, dtype, order) if order <= 2 else float("inf")
             ours, where = truth.worst_error(op, op, *sweep)
-            theirs = truth.worst_error(op, op.in_torch, *sweep)[0] if op.stock else None
+            theirs = None
+            with contextlib.suppress(NotImplementedError):  # torch lacks a few kernels for the half types
+                theirs = truth.worst_error(op, op.in_torch, *sweep)[0] if op.stock else None
             row += f" {budget} | {cell(ours)} | {'-' if theirs is None else cell(theirs)} |"
             if ours > budget:
                 ours_over.add(op)

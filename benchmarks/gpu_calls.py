@@ -120,7 +120,7 @@ def matrices() -> Iterator[Call]:
         *(torch.linalg.eigvalsh, torch.linalg.svdvals, torch.bmm),
     ]
     for function in functions:
-        for shape in [(1, 3, 3), (1, 16, 16), (2**16, 3, 3), (2**14, 8, 8), (2**12, 16, 16)]:
+        for shape in [(1, 3, 3), (1, 16, 16), (2**15, 3, 3), (2**14, 8, 8), (2**12, 16, 16)]:
             shapes: list[Shape] = [shape] * (2 if function in (torch.linalg.solve, torch.bmm) else 1)
             name = f"{function.__name__.removeprefix('linalg_')}, {spelled(shape)}"
             yield Call(name, function, shapes, definite, takes_halves=False)

@@ -44,7 +44,9 @@ def assert_same_in_each_grad_mode(function, operands):
 @each_patch
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_values_do_not_depend_on_grad_mode(device, stock_op, dtype, patch):
-    if dtype.itemsize == 2 and stock_op.name in ("gammainc", "gammaincc"):
+    if dtype.itemsize == 2 and (
+        stock_op.name in ("gammainc", "gammaincc") or (stock_op.name, device) == ("angle", "cuda")
+    ):
         dtype = torch.float32  # torch has no others
     hard = torch.tensor(hard_points(stock_op, dtype, 100, order=1, seed=1), dtype=dtype).T
     operands = [torch.cat(pair).to(device) for pair in zip(stock_op.operands((4000,), dtype), hard, strict=True)]

@@ -20,11 +20,17 @@ REFUSE_COMPLEX = ("gesv", "potrf", "sym_", "polar", "nearest_rotation")
 BY_NAME = {case.name: case for case in CASES}
 
 
-def assert_near(got, expected, dtype, ulps):
-    for ours, theirs in zip(got, expected, strict=True):
+def largest(x):
+    return x.abs().max().item() if x.numel() else 0
+
+
+def assert_near(got, expected, dtype, ulps, inherited=None):
+    """`inherited` has results whose errors come on top."""
+    for k, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         assert ours.dtype == dtype
-        size = theirs.abs().max().item() if theirs.numel() else 0
-        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=ulps * torch.finfo(dtype).eps * max(size, 1))
+        allowed = ulps * torch.finfo(dtype).eps * max(largest(theirs), 1)
+        allowed += largest(inherited[k] - theirs) if inherited else 0
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=allowed)
 
 
 @each_case
@@ -36,9 +42,11 @@ def test_against_torch(target, case, dtype):
         operands = case.operands(n, batch, dtype, target)
         grad = torch.randn_like(case(*operands))
         expected = value_and_gradients(case.in_torch, [x.double() for x in operands], grad.double())
-        assert_near(value_and_gradients(case, operands, grad), expected, dtype, 16 + 4 * n)
+        # Above 16 x 16 the factors are torch's, and cuSOLVER's are less accurate than LAPACK's.
+        stock = value_and_gradients(case.in_torch, operands, grad) if target == "cuda" and n > 16 else []
+        assert_near(value_and_gradients(case, operands, grad), expected, dtype, 16 + 4 * n, stock)
         direct = case.backward(grad, *operands)
-        assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], dtype, 16 + 4 * n)
+        assert_near(direct if isinstance(direct, tuple) else [direct], expected[1:], dtype, 16 + 4 * n, stock[1:])
 
 
 @each_case
@@ -88,7 +96,11 @@ def test_other_types(device, case):
         in_float32 = value_and_gradients(case, [x.float() for x in operands])
         assert_same(value_and_gradients(case, operands), [y.to(dtype) for y in in_float32])
     whole = [(8 * x).round().long() for x in case.operands(3, (2,), device=device)]
-    assert_same(case(*whole), case.in_torch(*whole) if case.name == "matmul" else case(*(x.float() for x in whole)))
+    if case.name == "matmul" and device == "cuda":
+        with pytest.raises(NotImplementedError, match="Long"):  # as in torch
+            case(*whole)
+    else:
+        assert_same(case(*whole), case.in_torch(*whole) if case.name == "matmul" else case(*(x.float() for x in whole)))
     operands = [x.to(torch.complex128) for x in case.operands(3, device=device)]
     if case.name.startswith(REFUSE_COMPLEX):
         with pytest.raises(TypeError, match=f"gradops.linalg.{case.name}: \\w+ has the type Complex"):

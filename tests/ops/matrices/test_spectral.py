@@ -55,7 +55,7 @@ def test_eigh_at_any_rank_and_scale(target, dtype, n):
         values, vectors = linalg.eigh(a)
         if n <= 16:
             assert_same(linalg.eigvalsh(a), values)
-        a, values, vectors = a.double() / scale, values.double() / scale, vectors.double()
+        a, values, vectors = a.cpu().double() / scale, values.cpu().double() / scale, vectors.cpu().double()
         size = values.abs().amax(1)
         assert (values.diff() >= 0).all()
         assert_orthonormal(vectors, dtype, 8 + 2 * n)
@@ -72,18 +72,19 @@ def test_svd_and_polar_at_any_rank_and_scale(target, dtype, shape):
         u, values, vh = linalg.svd(given)
         if max(shape) <= 16:
             assert_same(list(linalg.svd(given, full_matrices=False)), [u[..., :k], linalg.svdvals(given), vh[:, :k]])
-        a, u, values, vh = given.double() / scale, u.double(), values.double() / scale, vh.double()
+        a, u, values, vh = (x.cpu().double() for x in (given, u, values, vh))  # LAPACK is the better judge
+        a, values = a / scale, values / scale
         assert (values.diff() <= 0).all()
         assert_orthonormal(u, dtype, budget), assert_orthonormal(vh, dtype, budget)
         assert_small(u[..., :k] * values[:, None] @ vh[:, :k] - a, values[:, 0], dtype, budget)
         assert_small(values - torch.linalg.svdvals(a), values[:, 0], dtype, budget)
         if shape[0] >= shape[1]:
-            turn, stretch = (x.double() for x in linalg.polar(given))
+            turn, stretch = (x.cpu().double() for x in linalg.polar(given))
             assert_same(stretch, stretch.mT)
             assert_orthonormal(turn, dtype, 2 * budget)
             assert_small(turn @ (stretch / scale) - a, values[:, 0], dtype, 2 * budget)
         if shape[0] == shape[1]:
-            rotation = linalg.nearest_rotation(given).double()
+            rotation = linalg.nearest_rotation(given).cpu().double()
             best = values.sum(1) - 2 * values[:, -1] * (torch.linalg.det(u @ vh) < 0)
             assert_small(torch.linalg.det(rotation)[:, None] - 1, 1, dtype, k * budget)
             assert_small(((rotation * a).sum((1, 2)) - best)[:, None], values[:, 0], dtype, k * budget)

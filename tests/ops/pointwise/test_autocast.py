@@ -12,6 +12,8 @@ def test_policy_is_that_of_torch(device, stock_op, dtype, lower):
     operands = stock_op.operands(dtype=dtype, device=device, grad=True)
     if stock_op.name == "atan2" and dtype.itemsize == 2 and dtype != lower:
         pytest.skip("torch refuses the other half type")
+    if stock_op.name == "angle" and device == "cuda" and dtype.itemsize == 2:
+        pytest.skip("torch has no kernel")
     if stock_op.name == "ldexp" and device == "cuda":
         pytest.skip("torch's has no policy, but inherits that of the pow within it")
     with torch.autocast(device, lower):

@@ -7,7 +7,7 @@ import mpmath as mp
 import pytest
 import torch
 from helpers import value_and_gradients
-from op_table import BY_NAME, FLOAT_TYPES
+from op_table import FLOAT_TYPES
 from truth import budget, exact_table, ulps
 
 import gradops
