@@ -14,6 +14,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--fail-aloud", action="store_true", help="print each failure at once, for a run that may be cut off"
     )
+    parser.addoption("--part", default="1/1", help="K/N runs every Nth of the selected tests, from the Kth on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, count = map(int, config.getoption("--part").split("/"))
+    items[:] = items[part - 1 :: count]
 
 
 def pytest_exception_interact(node, call):

@@ -29,13 +29,22 @@ class Stage:
     is_timed: bool = False  # so that its commands run one by one
 
 
+def selections_of_tests() -> list[str]:
+    """A process for each file. Those that compile or call mpmath come first, and the longest are split."""
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    parts = {"test_accuracy": 6, "test_range": 2, "test_fusion": 4, "test_compile": 3, "test_compilers": 3}
+    files.sort(key=lambda x: (x.stem not in parts, "compil" not in x.read_text()))
+    return [
+        f"-k cuda {path.relative_to(ROOT)}" + (f" --part {part}/{count}" if count > 1 else "")
+        for path in files
+        for count in [parts.get(path.stem, 1)]
+        for part in range(1, count + 1)
+    ]
+
+
 def stages(rehearses: bool) -> dict[str, Stage]:
     """Correctness comes first, and then the most telling figures, since the last may be cut off."""
     device, side, batch, shrink, grow = ("cpu", 16, 4, 256, 1) if rehearses else ("cuda", 4096, 16384, 1, 16)
-    files = ["tests"] if rehearses else [path.relative_to(ROOT) for path in sorted(ROOT.glob("tests/**/test_*.py"))]
-    scores = [
-        f"--points {5 if rehearses else 200} --dtype {dtype}" for dtype in ["float32", "float64", "float16", "bfloat16"]
-    ]
     sanitizers = [
         f"compute-sanitizer --tool {tool} --kernel-name kns=gradops --error-exitcode 1 "
         f"{PYTEST} tests/cuda/test_paths.py -k {test}"
@@ -43,6 +52,7 @@ def stages(rehearses: bool) -> dict[str, Stage]:
         for test in ["test_elementwise_layouts", "test_summed_gradients", "normalize", "test_solve"]
     ]
     kernels = [
+        "gpu_calls.py",
         f"speed.py --side {side}",
         f"speed.py --side {side} --dtype bfloat16 --ops relu sigmoid tanh silu gelu gelu-tanh mish softplus exp mul",
         f"speed.py --side {side} --layout row --ops add mul div",
@@ -60,9 +70,8 @@ def stages(rehearses: bool) -> dict[str, Stage]:
     return {
         "tests": Stage(
             ["python tools/cuda_binary.py build/gpu"]
-            + [f"python benchmarks/accuracy.py --device {device} {x}" for x in scores[: 1 if rehearses else None]]
-            + [f"{PYTEST} -k cuda {path}" for path in files],
-            share=0.5,
+            + [f"{PYTEST} {x}" for x in (["-k cuda tests"] if rehearses else selections_of_tests())],
+            share=0.55,
         ),
         "sanitizer": Stage([] if rehearses else sanitizers, share=0.3),
         "kernels": Stage(timed(kernels), share=0.6, is_timed=True),

@@ -1,9 +1,13 @@
 """Exact values and derivatives from mpmath, and the error of computed ones in units in the last place."""
 
+import hashlib
 import itertools
 import math
+import os
+import pickle
 import random
 from functools import cache, partial
+from pathlib import Path
 
 import gamma_truth
 import mpmath as mp
@@ -11,6 +15,7 @@ import quantile_truth
 import sympy
 import torch
 
+SUPPORT = Path(__file__).parent
 SYMBOLS = dict(zip("xyz", sympy.symbols("x y z", real=True), strict=True))
 
 
@@ -112,7 +117,26 @@ def _size_beside(function, point):
 
 
 @cache
+def _folder_of_tables():
+    """Any change to the code that computes them starts a new one."""
+    code = b"".join(path.read_bytes() for path in sorted(SUPPORT.glob("*.py"))) + mp.__version__.encode()
+    folder = SUPPORT.parents[1] / "build" / "truths" / hashlib.sha256(code).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@cache
 def exact_table(op, dtype, order, count, seed=0):
+    """compute_table(), once for all processes and runs."""
+    path = _folder_of_tables() / f"{op} {dtype} {order} {count} {seed}"
+    if not path.exists():
+        draft = path.with_name(f"draft {os.getpid()}")
+        draft.write_bytes(pickle.dumps(compute_table(op, dtype, order, count, seed)))
+        draft.replace(path)
+    return pickle.loads(path.read_bytes())
+
+
+def compute_table(op, dtype, order, count, seed):
     """The points, and for each output the exact results with the size that their errors are relative to.
 
     That is the result's own size, with two exceptions. No formula has a relative error bound at a
