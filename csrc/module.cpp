@@ -54,7 +54,7 @@ void add_patch(py::module_& module) {
     return patch::start_routing(kInterpreter);
   });
   module.attr("LONGEST_COMPILED_NORM") = patch::kLongestCompiledNorm;
-  module.def("is_compiling", &ops::is_compiling);
+  module.def("is_compiling", &gradops::ops::is_compiling);
   module.def("settings_changed", &patch::settings_changed);
   module.def("count_recomputation", &patch::count_recomputation);
   module.def("settings_in_force", &patch::words_in_force);
