@@ -6,7 +6,6 @@
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
 #include "kernels/pointwise/common_formulas.h"
-#include "ops/autograd/modes.h"
 #include "ops/core/python.h"
 #include "ops/formulas/python.h"
 #include "ops/patch/python.h"
@@ -54,7 +53,7 @@ void add_patch(py::module_& module) {
     return patch::start_routing(kInterpreter);
   });
   module.attr("LONGEST_COMPILED_NORM") = patch::kLongestCompiledNorm;
-  module.def("is_compiling", &gradops::ops::is_compiling);
+  module.def("is_compiling", &patch::is_compiler_tracing);
   module.def("settings_changed", &patch::settings_changed);
   module.def("count_recomputation", &patch::count_recomputation);
   module.def("settings_in_force", &patch::words_in_force);

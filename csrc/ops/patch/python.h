@@ -40,6 +40,8 @@ const std::string& words_in_force();
 // +1 as a checkpoint begins to run its forward code again in this thread, and -1 as it ends.
 void count_recomputation(int change);
 
+bool is_compiler_tracing();
+
 // Under a compiler, only rows up to these lengths are routed. Inductor's norms overtake ours sooner than its softmax.
 constexpr int kLongestCompiledSoftmax = 16, kLongestCompiledNorm = 4;
 

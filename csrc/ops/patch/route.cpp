@@ -29,6 +29,8 @@ Tensor Request::private_copy(const Tensor& x) const {
   return is_differentiated ? copy_without_node(x) : x;
 }
 
+bool is_compiler_tracing() { return is_compiling(); }
+
 // Inductor fuses torch's op with its neighbours, saves less for it, and finds attention by it. Our kernel is faster
 // only where the CPU's vectors are longer than the rows, which Inductor then takes element by element.
 bool Request::leaves_rows_to_compiler(const c10::SymInt& length, int longest_routed) const {
