@@ -1,5 +1,6 @@
 #include "ops/matrices/spectral.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/linalg_eigh.h>
 #include <ATen/ops/linalg_svd.h>
 
@@ -19,9 +20,23 @@ Tensor FiniteMatrices::vectors(const Tensor& result) const {
   return is_bad_.defined() ? result.masked_fill(is_bad_.squeeze(-1), math::kNan) : result;
 }
 
+// Whether V^T V leaves one vector in place. Rounding errors grow to about n eps, so the bound is well above them.
+static bool are_orthonormal(const Tensor& vectors) {
+  const int64_t n = vectors.size(-1);
+  const Tensor probe = at::arange(1, n + 1, vectors.options()).sin_();
+  const Tensor error = (vectors * (vectors * probe).sum(-1, true)).sum(-2).sub_(probe).abs_();
+  const double eps = vectors.scalar_type() == at::kDouble ? 0x1p-52 : 0x1p-23;
+  return error.le(64 * eps * static_cast<double>(n)).all().item<bool>();
+}
+
 Tensors eigh_in_aten(const Tensor& a) {
   const FiniteMatrices given(a.tril());
-  const auto [values, vectors] = at::linalg_eigh(given.finite);
+  auto [values, vectors] = at::linalg_eigh(given.finite);
+  // cuSOLVER can fail silently at a low rank, as for a 17 x 17 matrix of ones.
+  if (a.is_cuda() && !are_orthonormal(vectors)) {
+    const auto [own_values, own_vectors] = at::linalg_eigh(given.finite.cpu());
+    values.copy_(own_values), vectors.copy_(own_vectors);
+  }
   return {given.vectors(values), given.matrices(vectors)};
 }
 
