@@ -1,5 +1,7 @@
 """Small real models train under patch() to the quality that they reach in stock torch."""
 
+import statistics
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,15 +96,17 @@ def test_a_model_reaches_the_quality_of_stock_torch(task, autocast):
         torch.manual_seed(0)
         optimizer, steps, loss, error = task()
         with scope:
-            first = error().item()
-            for _ in range(steps):
+            first, last = error().item(), []
+            for step in range(steps):
                 with torch.autocast("cpu", torch.bfloat16, autocast):
                     value = loss()
                 optimizer.zero_grad()
                 value.backward()
                 optimizer.step()
+                if step >= steps - 21:  # any one step may overshoot, in stock torch too
+                    last.append(error().item())
             assert ran_on_gradops(value) == (scope is not STOCK)
-            return first, error().item()
+            return first, statistics.median(last)
 
     (first, stock), (_, patched) = first_and_last_error(STOCK), first_and_last_error(gradops.patch())
     assert stock < 0.2 * first
