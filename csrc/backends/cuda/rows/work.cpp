@@ -23,9 +23,11 @@ bool has_packets(const RowPlan& plan, const rows::RowOperand& x) {
 }
 
 // One block's threads serve a row of up to 16 chains each. Beyond that, more blocks are worth more launches. 2^18
-// lanes fill an H100.
-int lane_bits_for(int64_t chains) {
+// lanes fill an H100. Up to four chains each, halves take blocks of half the size, two of which share a
+// multiprocessor. On an H100 that makes their forward passes a quarter to a half faster.
+int lane_bits_for(int64_t chains, int size) {
   const int for_one_each = bits_for(chains), of_block = bits_for(kMostRowThreads);
+  if (size == 2 && for_one_each <= of_block + 1) return std::min(for_one_each, of_block - 1);
   return for_one_each <= of_block + 4 ? std::min(for_one_each, of_block) : std::min(for_one_each - 2, 18);
 }
 
@@ -40,7 +42,7 @@ RowWork row_work(const RowPlan& plan) {
   RowWork work{plan};
   const int size = size_of(plan.type), packet = kPacketBytes / size;
   const int64_t chains = std::max<int64_t>(divide_up(plan.length, packet * kChainPackets), 1);
-  const int lane_bits = plan.scans ? bits_for(chains) : lane_bits_for(chains);
+  const int lane_bits = plan.scans ? bits_for(chains) : lane_bits_for(chains, size);
   work.rows = plan.rows();
   work.gap_bits = plan.scans || plan.length % packet == 0 ? 0 : std::min(lane_bits, kWarpBits);
   const int packet_gap = plan.scans ? packet : packet << lane_bits;
