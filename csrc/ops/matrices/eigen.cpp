@@ -1,6 +1,5 @@
 // Eigenvalues and eigenvectors of a symmetric matrix. docs/spectral.md has the formulas.
 #include <ATen/ops/linalg_eigh.h>
-#include <ATen/ops/linalg_eigvalsh.h>
 
 #include "ops/matrices/spectral.h"
 
@@ -11,10 +10,7 @@ using E = pointwise::Expression;
 
 Tensors large(const Call& call) { return eigh_in_aten(call["a"]); }
 
-Tensors large_values(const Call& call) {
-  const FiniteMatrices given(call["a"].tril());
-  return {given.vectors(at::linalg_eigvalsh(given.finite))};
-}
+Tensors large_values(const Call& call) { return {eigvalsh_in_aten(call["a"])}; }
 
 Tensors in_torch(const Call& call) {
   const auto [values, vectors] = at::linalg_eigh(call["a"], call.option("UPLO").toStringView());

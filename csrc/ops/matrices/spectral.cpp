@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/linalg_eigh.h>
+#include <ATen/ops/linalg_eigvalsh.h>
 #include <ATen/ops/linalg_svd.h>
 
 namespace gradops::ops::matrices {
@@ -20,6 +21,18 @@ Tensor FiniteMatrices::vectors(const Tensor& result) const {
   return is_bad_.defined() ? result.masked_fill(is_bad_.squeeze(-1), math::kNan) : result;
 }
 
+// LAPACK scales a tiny matrix up by itself. cuSOLVER does not, and its squares then underflow.
+struct UnitScale {
+  explicit UnitScale(const Tensor& a) : scaled(a) {
+    if (a.is_cpu()) return;
+    largest = a.abs().amax({-2, -1}, true);
+    scaled = a / largest.masked_fill_(largest.eq(0), 1);
+  }
+  Tensor unscaled(const Tensor& values) const { return largest.defined() ? values * largest.squeeze(-1) : values; }
+
+  Tensor scaled, largest;
+};
+
 // Whether V^T V leaves one vector in place. Rounding errors grow to about n eps, so the bound is well above them.
 static bool are_orthonormal(const Tensor& vectors) {
   const int64_t n = vectors.size(-1);
@@ -31,13 +44,20 @@ static bool are_orthonormal(const Tensor& vectors) {
 
 Tensors eigh_in_aten(const Tensor& a) {
   const FiniteMatrices given(a.tril());
-  auto [values, vectors] = at::linalg_eigh(given.finite);
+  const UnitScale unit(given.finite);
+  auto [values, vectors] = at::linalg_eigh(unit.scaled);
   // cuSOLVER can fail silently at a low rank, as for a 17 x 17 matrix of ones.
   if (a.is_cuda() && !are_orthonormal(vectors)) {
-    const auto [own_values, own_vectors] = at::linalg_eigh(given.finite.cpu());
+    const auto [own_values, own_vectors] = at::linalg_eigh(unit.scaled.cpu());
     values.copy_(own_values), vectors.copy_(own_vectors);
   }
-  return {given.vectors(values), given.matrices(vectors)};
+  return {given.vectors(unit.unscaled(values)), given.matrices(vectors)};
+}
+
+Tensor eigvalsh_in_aten(const Tensor& a) {
+  const FiniteMatrices given(a.tril());
+  const UnitScale unit(given.finite);
+  return given.vectors(unit.unscaled(at::linalg_eigvalsh(unit.scaled)));
 }
 
 Tensors svd_in_aten(const Tensor& a, bool is_full) {

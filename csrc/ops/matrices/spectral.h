@@ -24,6 +24,7 @@ class FiniteMatrices {
 
 // Through ATen, in the order of the private ops' outputs.
 Tensors eigh_in_aten(const Tensor& a);
+Tensor eigvalsh_in_aten(const Tensor& a);
 Tensors svd_in_aten(const Tensor& a, bool is_full);
 
 // An undefined tensor is zero.

@@ -53,14 +53,16 @@ def test_eigh_at_any_rank_and_scale(target, dtype, n):
     for scale in scales_of(dtype)[: 1 if n in (8, 16) else 3]:
         a = (torch.cat([symmetric(hard), hard @ hard.mT / n]) * scale).to(target, dtype)
         values, vectors = linalg.eigh(a)
+        alone = linalg.eigvalsh(a)
         if n <= 16:
-            assert_same(linalg.eigvalsh(a), values)
+            assert_same(alone, values)
         a, values, vectors = a.cpu().double() / scale, values.cpu().double() / scale, vectors.cpu().double()
         size = values.abs().amax(1)
         assert (values.diff() >= 0).all()
         assert_orthonormal(vectors, dtype, 8 + 2 * n)
         assert_small(a @ vectors - vectors * values[:, None], size, dtype, 8 + n)
-        assert_small(values - torch.linalg.eigvalsh(a), size, dtype, 8 + 2 * n)
+        for found in (values, alone.cpu().double() / scale):
+            assert_small(found - torch.linalg.eigvalsh(a), size, dtype, 8 + 2 * n)
 
 
 @each_type
