@@ -1,7 +1,5 @@
 """Small real models train under patch() to the quality that they reach in stock torch."""
 
-import statistics
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -74,7 +72,7 @@ def recurrent():
             state = cell(step, state)
         return (head(state) - x[-3]).abs().mean()
 
-    return torch.optim.Adam([*cell.parameters(), *head.parameters()], 0.02), 120, loss, loss
+    return torch.optim.Adam([*cell.parameters(), *head.parameters()], 0.02), 240, loss, loss
 
 
 def contrastive():
@@ -95,18 +93,19 @@ def test_a_model_reaches_the_quality_of_stock_torch(task, autocast):
     def first_and_last_error(scope):
         torch.manual_seed(0)
         optimizer, steps, loss, error = task()
+        # At the full rate any step may overshoot, in stock torch too.
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [steps - 20])
         with scope:
-            first, last = error().item(), []
-            for step in range(steps):
+            first = error().item()
+            for _ in range(steps):
                 with torch.autocast("cpu", torch.bfloat16, autocast):
                     value = loss()
                 optimizer.zero_grad()
                 value.backward()
                 optimizer.step()
-                if step >= steps - 21:  # any one step may overshoot, in stock torch too
-                    last.append(error().item())
+                schedule.step()
             assert ran_on_gradops(value) == (scope is not STOCK)
-            return first, statistics.median(last)
+            return first, error().item()
 
     (first, stock), (_, patched) = first_and_last_error(STOCK), first_and_last_error(gradops.patch())
     assert stock < 0.2 * first
