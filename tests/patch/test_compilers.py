@@ -289,3 +289,14 @@ def test_a_compiler_gets_torchs_op_for_long_rows(function, longest):
         return "gradops._rows" in graphs[0].code
 
     assert [is_routed(longest), is_routed(longest + 1), is_routed(17, exact_tails=True)] == [True, False, True]
+
+
+@pytest.mark.parametrize("function", [F.normalize, lambda x, dim: F.cosine_similarity(x, x.flip(0), dim)])
+def test_a_compiler_gets_no_step_of_ours_within_a_long_norm(function):
+    graphs, x = [], torch.randn(5, 40, requires_grad=True)
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
+    expected = value_and_gradients(lambda x: function(x, dim=-1), [x])
+    with gradops.patch():
+        got = value_and_gradients(compiled(lambda x: function(x, dim=-1), backend), [x])
+    torch.testing.assert_close(got, expected)
+    assert len(graphs) == 2 and not any("gradops" in graph.code for graph in graphs)

@@ -1,5 +1,8 @@
 // The routes of the reductions.
+#include <ATen/ops/linalg_vector_norm.h>
+
 #include "ops/core/registration.h"
+#include "ops/patch/offer.h"
 #include "ops/patch/route.h"
 #include "ops/rows/row_op.h"
 
@@ -21,6 +24,13 @@ Stack along(Stack given) {
 }
 
 std::optional<c10::OperatorHandle> along_op;
+
+// For a compiler, which would otherwise get torch's norm with our clamp and quotient, and make slower code of them.
+Stack normalize_in_torch(Stack given) {
+  const Unrouted unrouted;
+  const Tensor& x = given[0].toTensor();
+  return {x / at::linalg_vector_norm(x, 2, given[1].toInt(), true).clamp_min(given[2].toDouble()).expand_as(x)};
+}
 
 bool is_for_compiler(const Request& r, int longest_routed) {
   if (r.is_ordinary) return false;
@@ -85,6 +95,7 @@ Tensors cosine_similarity(const Request& r) {
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   along_op =
       define_composite(library, "_along(Tensor x, str op, int[]? dim, bool keepdim, Scalar? option) -> Tensor", along);
+  define_composite(library, "_normalize_in_torch(Tensor x, int dim, float eps) -> Tensor", normalize_in_torch);
 }
 
 void add_row_routes(Table& table) {

@@ -70,7 +70,8 @@ def _normalize(
     if not (is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
         return stock(input, p, dim, eps, out)
     if _is_for_compiler(input, dim):
-        return stock(input, p, dim, eps, out)
+        in_torch: Tensor = ops._normalize_in_torch.default(input, dim, eps)
+        return in_torch
     if input.is_cuda and input.itemsize == 2 and torch.is_autocast_enabled("cuda"):
         input = input.float()
     # Where eps rounds to 0, torch gives NaN at the zero vector. Here that gives 0.
