@@ -29,6 +29,7 @@ std::optional<c10::OperatorHandle> along_op;
 Stack normalize_in_torch(Stack given) {
   const Unrouted unrouted;
   const Tensor& x = given[0].toTensor();
+  check_storage(rows::op_named("normalize"), "x", x);
   return {x / at::linalg_vector_norm(x, 2, given[1].toInt(), true).clamp_min(given[2].toDouble()).expand_as(x)};
 }
 
