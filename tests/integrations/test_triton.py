@@ -90,6 +90,12 @@ def generated_code(function, *descriptions):
         return lowering.codegen()[0].value
 
 
+def only_kernel(code):
+    (text,) = re.findall(r"^@triton.jit\n(def triton_.*?)'''", code, re.M | re.S)
+    signature = dict(re.findall(r"'(\w+)': '([\w*]+)'", re.search(r"'signature': \{(.*?)\}", code)[1]))
+    return text, signature
+
+
 @pytest.mark.usefixtures("_pretended_gpu")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_inductor_makes_one_kernel_of_a_chain(tmp_path, dtype):
@@ -99,9 +105,8 @@ def test_inductor_makes_one_kernel_of_a_chain(tmp_path, dtype):
 
     code = generated_code(chain, ((64, 96), dtype), ((64, 96), dtype), ((96,), dtype))
     assert not re.search(r"^ *buf\d+ = torch.ops.gradops", code, re.M)
-    (text,) = re.findall(r"^@triton.jit\n(def triton_.*?)'''", code, re.M | re.S)
+    text, signature = only_kernel(code)
     assert text.count("tl.inline_asm_elementwise") == 6
-    signature = dict(re.findall(r"'(\w+)': '([\w*]+)'", re.search(r"'signature': \{(.*?)\}", code)[1]))
     assert_compiles_without_spills(tmp_path, text, signature, {"XBLOCK": 512}, 90)
 
 
@@ -109,7 +114,6 @@ def test_inductor_makes_one_kernel_of_a_chain(tmp_path, dtype):
 def test_a_negative_zero_is_no_constant_of_triton(tmp_path):
     """Triton would make it positive."""
     code = generated_code(lambda x: gradops.copysign(x, -0.0), ((64,), torch.float32))
-    (text,) = re.findall(r"^@triton.jit\n(def triton_.*?)'''", code, re.M | re.S)
+    text, signature = only_kernel(code)
     assert "neg.f32" in text and "-0.0" not in text
-    signature = dict(re.findall(r"'(\w+)': '([\w*]+)'", re.search(r"'signature': \{(.*?)\}", code)[1]))
     assert_compiles_without_spills(tmp_path, text, signature, {"XBLOCK": 64}, 90)

@@ -44,15 +44,19 @@ def test_against_mpmath(target, name, dtype, sizes):
             assert ulps(got, exact, abs(exact), dtype) <= BY_NAME[name].ulps, (point, got, exact)
 
 
-@each_function
-def test_float32_follows_float64_for_shapes_up_to_a_trillion(target, name):
-    """Beyond 2e9, float32 takes a Beta quantile from its asymptotic series, while float64 still searches."""
-    operands, info = [x.to(target) for x in hard_points(name, -9, 12, 6000)], torch.finfo(torch.float32)
+def assert_float32_follows_float64(name, points, device, epsilons):
+    operands, info = [x.to(device) for x in points], torch.finfo(torch.float32)
     function = getattr(gradops, name)
     exact = value_and_gradients(function, [x.double() for x in operands])
     for got, want in zip(value_and_gradients(function, operands), exact, strict=True):
         got, want = got.double().clamp(-info.max, info.max), want.clamp(-info.max, info.max)
-        torch.testing.assert_close(got, want, rtol=BY_NAME[name].ulps * info.eps / 2, atol=info.tiny)
+        torch.testing.assert_close(got, want, rtol=epsilons * info.eps, atol=info.tiny)
+
+
+@each_function
+def test_float32_follows_float64_for_shapes_up_to_a_trillion(target, name):
+    """Beyond 2e9, float32 takes a Beta quantile from its asymptotic series, while float64 still searches."""
+    assert_float32_follows_float64(name, hard_points(name, -9, 12, 6000), target, BY_NAME[name].ulps / 2)
 
 
 @each_function
@@ -183,12 +187,7 @@ def test_extreme_shapes(target, name, point, dtype):
 
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_float32_follows_float64_for_shapes_of_any_size(target, name):
-    operands, info = [x.to(target) for x in hard_points(name, -44, 38, 6000)], torch.finfo(torch.float32)
-    function = getattr(gradops, name)
-    exact = value_and_gradients(function, [x.double() for x in operands])
-    for got, want in zip(value_and_gradients(function, operands), exact, strict=True):
-        got, want = got.double().clamp(-info.max, info.max), want.clamp(-info.max, info.max)
-        torch.testing.assert_close(got, want, rtol=BY_NAME[name].ulps * info.eps, atol=info.tiny)
+    assert_float32_follows_float64(name, hard_points(name, -44, 38, 6000), target, BY_NAME[name].ulps)
 
 
 @pytest.mark.parametrize(
