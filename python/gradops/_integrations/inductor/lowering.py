@@ -81,9 +81,8 @@ def _arguments_of(step: Step, dtype: torch.dtype) -> list[Any]:
 
 
 def _number(x: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    number = compat.number(x, dtype, device)
     if device.type == "cpu" or not (isinstance(x, float) and x == 0 and math.copysign(1, x) < 0):
-        return number
+        return compat.number(x, dtype, device)
     # Triton makes every constant zero positive, and negates by subtracting from zero.
     text = f"neg.f{8 * dtype.itemsize} $0, $1;"
     return compat.assembly([compat.number(0, dtype, device)], text, ptx.constraints(1, dtype), dtype)
