@@ -17,6 +17,17 @@ def test_vectors_keep_their_bits_and_signs(device, n):
         assert_same(list(patched), list(call(a)))
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1, 1e25])
+@pytest.mark.parametrize("n", [5, 17, 40])
+@pytest.mark.parametrize("triangle", "LU")
+def test_eigh_is_right_where_cusolver_is_not(device, triangle, n, scale):
+    noise = torch.randn(n, n, device=device)
+    for unit in [torch.ones_like(noise), noise + noise.mT]:
+        half = unit.tril() if triangle == "L" else unit.triu()
+        values, vectors = gradops.patch()(torch.linalg.eigh)((half * scale).requires_grad_(), triangle)
+        torch.testing.assert_close(vectors * (values / scale) @ vectors.mT, unit, atol=1e-5 * n, rtol=0)
+
+
 def test_the_normal_of_a_round_patch_of_a_plane():
     def tilt(points):
         normal = torch.linalg.eigh(points.mT @ points).eigenvectors[:, 0]

@@ -1,6 +1,4 @@
 // Eigenvalues and eigenvectors of a symmetric matrix. docs/spectral.md has the formulas.
-#include <ATen/ops/linalg_eigh.h>
-
 #include "ops/matrices/spectral.h"
 
 namespace gradops::ops::matrices::eigen {
@@ -12,10 +10,7 @@ Tensors large(const Call& call) { return eigh_in_aten(call["a"]); }
 
 Tensors large_values(const Call& call) { return {eigvalsh_in_aten(call["a"])}; }
 
-Tensors in_torch(const Call& call) {
-  const auto [values, vectors] = at::linalg_eigh(call["a"], call.option("UPLO").toStringView());
-  return {values, vectors};
-}
+Tensors in_torch(const Call& call) { return checked_eigh(call["a"], call.option("UPLO").toStringView()); }
 
 // The op that gives only values has to find the vectors.
 Tensors factors_of(const Context& c) {

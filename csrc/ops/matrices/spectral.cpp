@@ -4,6 +4,7 @@
 #include <ATen/ops/linalg_eigh.h>
 #include <ATen/ops/linalg_eigvalsh.h>
 #include <ATen/ops/linalg_svd.h>
+#include <ATen/ops/linalg_vector_norm.h>
 
 namespace gradops::ops::matrices {
 
@@ -21,12 +22,14 @@ Tensor FiniteMatrices::vectors(const Tensor& result) const {
   return is_bad_.defined() ? result.masked_fill(is_bad_.squeeze(-1), math::kNan) : result;
 }
 
-// LAPACK scales a tiny matrix up by itself. cuSOLVER does not, and its squares then underflow.
+// LAPACK scales a tiny or huge matrix by itself. cuSOLVER does not, and its squares then leave the type's range.
+// Between 2^-32 and 2^32 even the square of a rounding error is normal in float32, so such a matrix keeps its bits.
 struct UnitScale {
   explicit UnitScale(const Tensor& a) : scaled(a) {
-    if (a.is_cpu()) return;
-    largest = a.abs().amax({-2, -1}, true);
-    scaled = a / largest.masked_fill_(largest.eq(0), 1);
+    if (a.is_cpu() || a.numel() == 0) return;
+    largest = at::linalg_vector_norm(a, math::kInfinity, at::IntArrayRef{-2, -1}, true);
+    largest.masked_fill_(largest.log2().nan_to_num_(0, 0, 0).abs_().le(32), 1);
+    scaled = a / largest;
   }
   Tensor unscaled(const Tensor& values) const { return largest.defined() ? values * largest.squeeze(-1) : values; }
 
@@ -42,16 +45,21 @@ static bool are_orthonormal(const Tensor& vectors) {
   return error.le(64 * eps * static_cast<double>(n)).all().item<bool>();
 }
 
-Tensors eigh_in_aten(const Tensor& a) {
-  const FiniteMatrices given(a.tril());
-  const UnitScale unit(given.finite);
-  auto [values, vectors] = at::linalg_eigh(unit.scaled);
+Tensors checked_eigh(const Tensor& a, std::string_view triangle) {
+  const UnitScale unit(a.is_cpu() ? a : triangle == "U" || triangle == "u" ? a.triu() : a.tril());
+  auto [values, vectors] = at::linalg_eigh(unit.scaled, triangle);
   // cuSOLVER can fail silently at a low rank, as for a 17 x 17 matrix of ones.
-  if (a.is_cuda() && !are_orthonormal(vectors)) {
-    const auto [own_values, own_vectors] = at::linalg_eigh(unit.scaled.cpu());
+  if (a.is_cuda() && !are_orthonormal(vectors) && unit.scaled.isfinite().all().item<bool>()) {
+    const auto [own_values, own_vectors] = at::linalg_eigh(unit.scaled.cpu(), triangle);
     values.copy_(own_values), vectors.copy_(own_vectors);
   }
-  return {given.vectors(unit.unscaled(values)), given.matrices(vectors)};
+  return {unit.unscaled(values), vectors};
+}
+
+Tensors eigh_in_aten(const Tensor& a) {
+  const FiniteMatrices given(a.tril());
+  const Tensors factors = checked_eigh(given.finite, "L");
+  return {given.vectors(factors[0]), given.matrices(factors[1])};
 }
 
 Tensor eigvalsh_in_aten(const Tensor& a) {

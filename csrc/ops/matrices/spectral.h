@@ -22,6 +22,9 @@ class FiniteMatrices {
   Tensor is_bad_;
 };
 
+// torch's values and vectors, bit for bit, unless cuSOLVER would get them wrong.
+Tensors checked_eigh(const Tensor& a, std::string_view triangle);
+
 // Through ATen, in the order of the private ops' outputs.
 Tensors eigh_in_aten(const Tensor& a);
 Tensor eigvalsh_in_aten(const Tensor& a);
