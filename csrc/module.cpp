@@ -7,8 +7,8 @@
 #include "backends/simulator/grid.h"
 #include "kernels/pointwise/common_formulas.h"
 #include "ops/core/python.h"
-#include "ops/formulas/python.h"
-#include "ops/patch/python.h"
+#include "ops/patch/routes/python.h"
+#include "ops/patch/stabilize/python.h"
 #include "ops/pointwise/python.h"
 
 namespace {
@@ -60,7 +60,7 @@ void add_patch(py::module_& module) {
 }
 
 void add_formulas(py::module_& module) {
-  using namespace gradops::ops::formulas;
+  using namespace gradops::ops::stabilize;
   py::class_<Observed, std::shared_ptr<Observed>>(module, "ObservedFormula")
       .def_readonly("formula", &Observed::formula)
       .def_readonly("cure", &Observed::cure)

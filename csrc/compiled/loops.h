@@ -14,16 +14,16 @@
 namespace gradops::compiled {
 
 // A scalar fills a register. It so meets the same instructions as a vector, and the compiler has half as much to do.
-template <class Family, int kIndex, int kPass, class T, class... Scalars>
+template <class Family, int kIndex, int kMask, class T, class... Scalars>
 GRADOPS_INLINE T on_scalars(Scalars... scalars) {
   using V = math::Number<T, 1>;
   const V arguments[] = {V(static_cast<T>(scalars))...};
-  return step<RuleAt<Family, kIndex>, kPass>(arguments).uniform();
+  return step<RuleAt<Family, kIndex>, kMask>(arguments).uniform();
 }
 
 // A Vector is one of at::vec. The compiler keeps the arrays in registers. In a long loop it would not inline a Vector's
 // own load and store, and each call of those spills all registers.
-template <class Family, int kIndex, int kPass, class T, class Vector, class... Rest>
+template <class Family, int kIndex, int kMask, class T, class Vector, class... Rest>
 GRADOPS_INLINE Vector on_vectors(const Vector& first, const Rest&... rest) {
   constexpr int count = 1 + sizeof...(rest), lanes = Vector::size(), registers = lanes / math::Number<T, 1>::lanes;
   using V = math::Number<T, (registers < math::kRegistersPerNumber ? registers : math::kRegistersPerNumber)>;
@@ -35,7 +35,7 @@ GRADOPS_INLINE Vector on_vectors(const Vector& first, const Rest&... rest) {
   for (int lane = 0; lane < lanes; lane += V::lanes) {
     V arguments[count];
     for (int k = 0; k < count; ++k) arguments[k] = V::load(given[k] + lane);
-    step<RuleAt<Family, kIndex>, kPass>(arguments).store(result + lane);
+    step<RuleAt<Family, kIndex>, kMask>(arguments).store(result + lane);
   }
   Vector vector = first;
   memcpy(static_cast<void*>(&vector), result, sizeof vector);

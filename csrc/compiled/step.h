@@ -13,10 +13,10 @@ std::tuple_element_t<kIndex, std::tuple<Rules...>> rule_at(rules::Family<Rules..
 template <class Family, int kIndex> using RuleAt = decltype(rule_at<kIndex>(Family{}));
 
 // The pass has one output. Its arguments are its inputs, and then the parameters that `evaluate` takes.
-template <class Rule, int kPass, class V> GRADOPS_INLINE V step(const V* arguments) {
-  constexpr rules::Pass pass{kPass};
+template <class Rule, int kMask, class V> GRADOPS_INLINE V step(const V* arguments) {
+  constexpr rules::GradMask grad_mask{kMask};
   V result;
-  rules::evaluate<Rule, pass>(arguments, arguments + rules::kInputs<Rule, pass>, &result);
+  rules::evaluate<Rule, grad_mask>(arguments, arguments + rules::kInputs<Rule, grad_mask>, &result);
   return result;
 }
 

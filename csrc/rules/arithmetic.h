@@ -46,7 +46,7 @@ struct Mul {
       .name = "mul", .operands = {"x", "y"}, .reads = {kY, kX}, .complex = true, .in_place = true};
   GRADOPS_FORMULA V value(V x, V y) { return x * y; }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {y, x}; }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E, E) { return {0, 1, 0}; }
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E, E) { return {0, 1, 0}; }
 };
 
 struct Div {
@@ -59,7 +59,7 @@ struct Div {
   GRADOPS_FORMULA V value(V x, V y) { return x / y; }
   // The gradient of x is not grad / y: both partials must share the rounding of 1 / y, to cancel exactly in x / x.
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {1 / y, -(x / y) / y}; }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y) {
     return {0, slope_of<Div, 1>(E(1), y), -2 * (slope_of<Div, 1>(x, y) / y)};
   }
 };
@@ -108,7 +108,7 @@ struct Times {
   static constexpr Info info{.name = "_times", .operands = {"x", "y"}, .reads = {kY, kX}, .selects = true};
   GRADOPS_FORMULA V value(V x, V y) { return select(x != 0, x * y, 0); }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {y, x}; }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E, E) { return {0, 1, 0}; }
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E, E) { return {0, 1, 0}; }
 };
 
 // The comparisons of an expression give 1 or 0.

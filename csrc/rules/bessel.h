@@ -18,7 +18,7 @@ template <class Rule, int kSign> struct BesselDerivative {
     const V a = math::bessel_growth_argument(x);
     return math::exp_scaled(a).times(math::bessel_derivative(flip_sign(a, x), order, kSign));
   }
-  GRADOPS_EXPRESSION E curvature(E x, E n) { return slope_of<Rule>(x, n + 1); }
+  GRADOPS_SYMBOLIC E curvature(E x, E n) { return slope_of<Rule>(x, n + 1); }
 };
 
 struct I0Derivative : BesselDerivative<I0Derivative, 1> {
@@ -43,7 +43,7 @@ struct ScaledBesselDerivative {
     const V y = math::scaled_bessel_derivative(x, times, v);
     return (times + v) % 2 ? y * math::sign(x) : select(x == 0, math::bessel_derivative_at_zero(times + v, 1), y);
   }
-  GRADOPS_EXPRESSION E curvature(E x, E n, E order) { return slope_of<ScaledBesselDerivative>(x, n + 1, order); }
+  GRADOPS_SYMBOLIC E curvature(E x, E n, E order) { return slope_of<ScaledBesselDerivative>(x, n + 1, order); }
 };
 
 struct I1 {
@@ -57,7 +57,7 @@ struct I1 {
     return math::exp_scaled(a).times(ScaledBessel(a).scaled_i1_slope());
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(abs(x)) * Far(ScaledBessel(x).scaled_i1_slope()); }
-  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<I0Derivative>(x, 2.0); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return slope_of<I0Derivative>(x, 2.0); }
 };
 
 struct I0 {
@@ -70,7 +70,7 @@ struct I0 {
   GRADOPS_FORMULA Far<V> far_slope(V x) {
     return Far<V>::choose(abs(x) < 1, 0.5 * Far(x), math::far_exp(abs(x)) * Far(flip_sign(ScaledBessel(x).i1e(), x)));
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<I1>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return slope_of<I1>(x); }
 };
 
 struct I0e {
@@ -84,7 +84,7 @@ struct I0e {
     const ScaledBessel at(x);
     return Far(math::sign(x) * at.i0e_slope_over_w()) * Far(at.w);
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<ScaledBesselDerivative>(x, 1.0, 0.0); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return slope_of<ScaledBesselDerivative>(x, 1.0, 0.0); }
 };
 
 struct I1e {
@@ -98,14 +98,14 @@ struct I1e {
     const ScaledBessel at(x);
     return Far(at.i1e_slope_over_w()) * Far(at.w);
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<ScaledBesselDerivative>(x, 1.0, 1.0); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return slope_of<ScaledBesselDerivative>(x, 1.0, 1.0); }
 };
 
 struct BesselJ1 {
   static constexpr Info info{.name = "bessel_j1", .has_half_kernels = false};
   GRADOPS_FORMULA V value(V x) { return math::bessel_j<Wave::kJ1>(x); }
   GRADOPS_FORMULA V slope(V x) { return math::bessel_j<Wave::kJ1Slope>(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<J0Derivative>(x, 2.0); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<J0Derivative>(x, 2.0); }
 };
 
 struct BesselJ0 {
@@ -113,7 +113,7 @@ struct BesselJ0 {
   GRADOPS_FORMULA V value(V x) { return math::bessel_j<Wave::kJ0>(x); }
   GRADOPS_FORMULA V slope(V x) { return -BesselJ1::value(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where(abs(x) < 1, -0.5 * Far(x)); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<BesselJ1>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<BesselJ1>(x); }
 };
 
 // Its slope is the second derivative of log_iv.
@@ -122,9 +122,7 @@ struct LogIvSlope {
       .name = "_log_iv_slope", .parameters = {{"v", Parameter::kNonNegative}}, .has_half_kernels = false};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA V slope(V x, V v) { return math::log_iv_slopes(x, v).second; }
-  GRADOPS_EXPRESSION E curvature(E, E) {
-    return E::unsupported("gradops.log_iv has derivatives up to the second order");
-  }
+  GRADOPS_SYMBOLIC E curvature(E, E) { return E::unsupported("gradops.log_iv has derivatives up to the second order"); }
 };
 
 // Public as log_iv(v, x), in SciPy's order of arguments.
@@ -137,7 +135,7 @@ struct LogIv {
   GRADOPS_FORMULA V slope(V x, V v, V = 0) { return math::log_iv_slopes(x, v).first; }
   // It leaves the range only for an x that is by far the smaller.
   GRADOPS_FORMULA Far<V> far_slope(V x, V v, V = 0) { return only_where(x > 0, Far(v) / Far(x) + 0.5 * Far(x)); }
-  GRADOPS_EXPRESSION E curvature(E x, E v) { return slope_of<LogIvSlope>(x, v); }
+  GRADOPS_SYMBOLIC E curvature(E x, E v) { return slope_of<LogIvSlope>(x, v); }
 };
 
 using bessel =

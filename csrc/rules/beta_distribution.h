@@ -44,7 +44,7 @@ struct BetaImplicitGrad : BetaLogit {
       return ThreePartials<decltype(a)>{with_ends(a, b, u, by_a), with_ends(a, b, u, by_b), with_ends(a, b, u, by_u)};
     });
   }
-  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E, E, E) {
+  GRADOPS_SYMBOLIC HessianOfThree<E> curvature(E, E, E) {
     const E missing =
         E::unsupported("gradops: the draws of Beta and Dirichlet have derivatives up to the second order only");
     return {missing, missing, missing, missing, missing, missing};
@@ -66,7 +66,7 @@ struct BetaPath : BetaLogit {
     });
     return {parts.x, parts.y};
   }
-  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E a, E b, E u) {
+  GRADOPS_SYMBOLIC HessianOfThree<E> curvature(E a, E b, E u) {
     using Slope = BetaImplicitGrad;
     const E mirrored = -u, by_a = value_of<Slope>(a, b, u), mirrored_by_b = value_of<Slope>(b, a, mirrored);
     const E by_u = slope_of<Slope, 2>(a, b, u);

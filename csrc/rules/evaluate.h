@@ -9,8 +9,8 @@
 namespace gradops::rules {
 
 // A backward pass is the set of operands whose gradients it computes.
-enum Pass : int { kForward = 0, kBackwardX = 1, kBackwardY = 2, kBackwardXY = 3, kBackwardZ = 4 };
-constexpr int kPasses = 1 << kMostOperands, kMostInputs = 1 + kMostOperands, kMostOutputs = kMostOperands;
+enum GradMask : int { kForward = 0, kBackwardX = 1, kBackwardY = 2, kBackwardXY = 3, kBackwardZ = 4 };
+constexpr int kGradMasks = 1 << kMostOperands, kMostInputs = 1 + kMostOperands, kMostOutputs = kMostOperands;
 
 template <class Rule> constexpr int kOperands = Rule::info.operand_count();
 template <class Rule> constexpr int kParameters = Rule::info.parameter_count();
@@ -20,11 +20,12 @@ template <class Rule> constexpr bool kSelects = Rule::info.selects;
 template <class Rule> constexpr bool kHasInteger = requires { Rule::integer(0, 0); };
 template <class Rule> constexpr bool kStandsAlone = requires { Rule::stands_alone; };
 // The inputs are the incoming gradient, in a backward pass, and then the operands.
-template <class Rule, Pass kPass> constexpr int kInputs = kOperands<Rule> + (kPass != kForward);
-template <Pass kPass> constexpr int kOutputs = kPass == kForward ? 1 : (kPass & 1) + (kPass >> 1 & 1) + (kPass >> 2);
+template <class Rule, GradMask kMask> constexpr int kInputs = kOperands<Rule> + (kMask != kForward);
+template <GradMask kMask>
+constexpr int kOutputs = kMask == kForward ? 1 : (kMask & 1) + (kMask >> 1 & 1) + (kMask >> 2);
 // A private rule of which only the slope is used has no value.
-template <class Rule, Pass kPass>
-constexpr bool kHasPass = kPass == kForward ? !requires { Rule::slope_only; } : kPass < (1 << kOperands<Rule>);
+template <class Rule, GradMask kMask>
+constexpr bool kHasKernel = kMask == kForward ? !requires { Rule::slope_only; } : kMask < (1 << kOperands<Rule>);
 
 // The zero rule: a gradient of exactly zero stays zero, whatever the slope.
 template <class Rule, class V> GRADOPS_INLINE V chain(V grad, V slope) {
@@ -67,10 +68,10 @@ template <class Rule, int kOperand, class V, class... Rest> GRADOPS_OUTLINE V fa
 }
 
 // The k-th argument of a rule's formulas: an operand, or after those a parameter.
-template <class Rule, Pass kPass, int k, class In, class V>
+template <class Rule, GradMask kMask, int k, class In, class V>
 GRADOPS_INLINE V argument(const In& in, const V* parameters) {
   if constexpr (k < kOperands<Rule>) {
-    return in[(kPass != kForward) + k];
+    return in[(kMask != kForward) + k];
   } else {
     return parameters[k - kOperands<Rule>];
   }
@@ -97,17 +98,17 @@ GRADOPS_INLINE V times_slope(const In& in, const V* parameters, V slope) {
   }
 }
 
-template <class Rule, Pass kPass, class In, class V, int... k>
+template <class Rule, GradMask kMask, class In, class V, int... k>
 GRADOPS_INLINE void evaluate_on(const In& in, const V* parameters, V* out, std::integer_sequence<int, k...>) {
-  if constexpr (kPass == kForward) {
-    out[0] = Rule::value(argument<Rule, kPass, k>(in, parameters)...);
+  if constexpr (kMask == kForward) {
+    out[0] = Rule::value(argument<Rule, kMask, k>(in, parameters)...);
   } else {
-    const auto slopes = Rule::slope(argument<Rule, kPass, k>(in, parameters)...);  // the unused ones are dropped
-    if constexpr (kPass & kBackwardX) out[0] = times_slope<Rule, 0, k...>(in, parameters, partial<0>(slopes));
-    if constexpr (kPass & kBackwardY)
-      out[kPass & kBackwardX] = times_slope<Rule, 1, k...>(in, parameters, partial<1>(slopes));
-    if constexpr (kPass & kBackwardZ)
-      out[kOutputs<kPass> - 1] = times_slope<Rule, 2, k...>(in, parameters, partial<2>(slopes));
+    const auto slopes = Rule::slope(argument<Rule, kMask, k>(in, parameters)...);  // the unused ones are dropped
+    if constexpr (kMask & kBackwardX) out[0] = times_slope<Rule, 0, k...>(in, parameters, partial<0>(slopes));
+    if constexpr (kMask & kBackwardY)
+      out[kMask & kBackwardX] = times_slope<Rule, 1, k...>(in, parameters, partial<1>(slopes));
+    if constexpr (kMask & kBackwardZ)
+      out[kOutputs<kMask> - 1] = times_slope<Rule, 2, k...>(in, parameters, partial<2>(slopes));
   }
 }
 
@@ -118,10 +119,10 @@ template <class Rule, class V> GRADOPS_INLINE V parameter(const double* given, i
 
 // in[k] gives the k-th input, and is asked again wherever that is needed late. A CPU can then read it from memory
 // again, and has its few registers free in between.
-template <class Rule, Pass kPass, class V, class In>
+template <class Rule, GradMask kMask, class V, class In>
 GRADOPS_INLINE void evaluate(const In& in, const V* parameters, V* out) {
   constexpr int count = kOperands<Rule> + kParameters<Rule> + kHasWideParameter<Rule>;
-  evaluate_on<Rule, kPass>(in, parameters, out, std::make_integer_sequence<int, count>{});
+  evaluate_on<Rule, kMask>(in, parameters, out, std::make_integer_sequence<int, count>{});
 }
 
 }  // namespace gradops::rules

@@ -11,7 +11,7 @@ struct ExpFromOutput {
   static constexpr Info info{.name = "_exp_from_output", .output_of = "exp"};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA V slope(V y) { return y; }
-  GRADOPS_EXPRESSION E curvature(E) { return 1; }
+  GRADOPS_SYMBOLIC E curvature(E) { return 1; }
 };
 
 // It saves its input: an output that has underflowed cannot give the product of the slope and a large gradient.
@@ -20,7 +20,7 @@ struct Exp {
   GRADOPS_FORMULA V value(V x) { return math::exp(x); }
   GRADOPS_FORMULA V slope(V x) { return math::exp(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return value_of<Exp>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return value_of<Exp>(x); }
 };
 
 struct Expm1 {
@@ -28,7 +28,7 @@ struct Expm1 {
   GRADOPS_FORMULA V value(V x) { return math::expm1(x); }
   GRADOPS_FORMULA V slope(V x) { return math::exp(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return value_of<Exp>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return value_of<Exp>(x); }
 };
 
 struct Log {
@@ -36,28 +36,28 @@ struct Log {
       .name = "log", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / x; }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log>(x) / x; }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<Log>(x) / x; }
 };
 
 struct Log2 {
   static constexpr Info info{.name = "log2", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log2(x); }
   GRADOPS_FORMULA V slope(V x) { return math::kLog2E / x; }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log2>(x) / x; }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<Log2>(x) / x; }
 };
 
 struct Log10 {
   static constexpr Info info{.name = "log10", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log10(x); }
   GRADOPS_FORMULA V slope(V x) { return math::kLog10E / x; }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log10>(x) / x; }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<Log10>(x) / x; }
 };
 
 struct Log1p {
   static constexpr Info info{.name = "log1p", .complex = true, .autocast = Autocast::kFloat32OnCuda, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::log1p(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / (1 + x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Log1p>(x) / (1 + x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<Log1p>(x) / (1 + x); }
 };
 
 struct Logaddexp {
@@ -73,7 +73,7 @@ struct Logaddexp {
     return {select(x < y, smaller, larger), select(x < y, larger, smaller)};
   }
   GRADOPS_PARTIAL Far<V> far_slope(V x, V y) { return math::far_exp(kOperand == 0 ? gap(x, y) : gap(y, x)); }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y) {
     const E product = slope_of<Logaddexp, 0>(x, y) * slope_of<Logaddexp, 1>(x, y);
     return {product, -product, product};
   }

@@ -12,7 +12,7 @@ struct Polygamma {
   GRADOPS_FORMULA V value(V x, V n) { return math::polygamma(x, static_cast<int>(n.uniform())); }
   GRADOPS_FORMULA V slope(V x, V n) { return value(x, n + 1); }
   GRADOPS_FORMULA Far<V> far_slope(V x, V n) { return math::far_polygamma(x, static_cast<int>(n.uniform()) + 1); }
-  GRADOPS_EXPRESSION E curvature(E x, E n) { return slope_of<Polygamma>(x, n + 1); }
+  GRADOPS_SYMBOLIC E curvature(E x, E n) { return slope_of<Polygamma>(x, n + 1); }
 };
 
 struct Trigamma {
@@ -20,7 +20,7 @@ struct Trigamma {
   GRADOPS_FORMULA V value(V x) { return math::trigamma(x); }
   GRADOPS_FORMULA V slope(V x) { return math::polygamma(x, 2); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_polygamma(x, 2); }
-  GRADOPS_EXPRESSION E curvature(E x) { return value_of<Polygamma>(x, 3.0); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return value_of<Polygamma>(x, 3.0); }
 };
 
 struct Digamma {
@@ -28,7 +28,7 @@ struct Digamma {
   GRADOPS_FORMULA V value(V x) { return math::digamma(x); }
   GRADOPS_FORMULA V slope(V x) { return math::trigamma(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_polygamma(x, 1); }
-  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<Trigamma>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return slope_of<Trigamma>(x); }
 };
 
 struct Lgamma {
@@ -36,7 +36,7 @@ struct Lgamma {
   GRADOPS_FORMULA V value(V x) { return math::lgamma(x); }
   GRADOPS_FORMULA V slope(V x) { return math::digamma(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where((x != 0) & (abs(x) < V::epsilon), -1 / Far(x)); }
-  GRADOPS_EXPRESSION E curvature(E x) { return value_of<Trigamma>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return value_of<Trigamma>(x); }
 };
 
 struct Gamma {
@@ -50,7 +50,7 @@ struct Gamma {
     return Far<V>::choose(abs(x) < V::epsilon, -1 / Far(x) / Far(x),
                           Far(math::gamma_scaled(x)) * Far(math::digamma(x)));
   }
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     return slope_of<Gamma>(x) * value_of<Digamma>(x) + value_of<Gamma>(x) * value_of<Trigamma>(x);
   }
 };

@@ -9,7 +9,7 @@
 namespace gradops::rules {
 
 struct OnlyFirstPartials {
-  GRADOPS_EXPRESSION Hessian<E> curvature(E, E) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E, E) {
     const E missing = E::unsupported(
         "gradops.gamma_implicit_grad has derivatives of the first order only. So gammainc, gammaincc, gammaincinv and "
         "the distributions' draws have them up to the second order");
@@ -88,7 +88,7 @@ template <class Rule, int kSign> struct GammaTail {
     const auto slopes = math::scaled_gamma_slopes(a, x);
     return only_where((a > 0) & (x > 0), kSign * Far(kOperand == 0 ? slopes.by_shape : slopes.by_x));
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E a, E x) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E a, E x) {
     const E density = slope_of<Rule, 1>(a, x), log_slope = value_of<Log>(x) - value_of<Digamma>(a);
     return {chain(slope_of<Rule, 0>(a, x), slope_of<LogShapeSlope, 0>(a, x)), chain(density, log_slope),
             chain(density, chain(a - 1, 1 / x) - 1)};
@@ -132,7 +132,7 @@ template <class Slope> struct Path {
   {
     return only_where(a > 0, Slope::far_value(a, draw));
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E a, E draw) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E a, E draw) {
     const E change = slope_of<Slope, 0>(a, draw) + chain(value_of<Slope>(a, draw), slope_of<Slope, 1>(a, draw));
     return {select(a == 0, 0, change), 0, 0};
   }

@@ -14,14 +14,14 @@ struct Erf {
     return math::gaussian(a, 1).times(math::kTwoOverRootPi);
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::kTwoOverRootPi * math::far_exp(math::exact_product(-x, x)); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -2 * chain(slope_of<Erf>(x), x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -2 * chain(slope_of<Erf>(x), x); }
 };
 
 struct Erfinv {
   static constexpr Info info{.name = "erfinv", .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::erfinv(x); }
   GRADOPS_FORMULA V slope(V x) { return math::erfinv_slope(x); }
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E s = slope_of<Erfinv>(x);
     return 2 * value_of<Erfinv>(x) * s * s;
   }
@@ -74,7 +74,7 @@ struct Gelu {
     return only_where(a > 2, Far(factor) * math::far_exp(math::exact_product(-0.5 * a, a)));
   }
 
-  GRADOPS_EXPRESSION E curvature(E x, E form) {
+  GRADOPS_SYMBOLIC E curvature(E x, E form) {
     using namespace math;
     if (form.constant() == 0) {  // pdf(x) (2 - x^2). The density comes in as its root: halving x is exact.
       const E root = slope_of<Erf>(0.5 * x);

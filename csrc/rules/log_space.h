@@ -23,7 +23,7 @@ struct Logit {
     return select(product < 0, math::kNan, 1 / abs(product));
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where((x > 0) & (x < 0.5), 1 / Far(x)); }
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E s = slope_of<Logit>(x);
     return (2 * x - 1) * s * s;
   }
@@ -42,7 +42,7 @@ struct Log1mexp {
   GRADOPS_FORMULA Far<V> far_slope(V x) {
     return only_where(x < 0, Far<V>::choose(x < -1, -math::far_exp(x), 1 / Far(x)));
   }
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E s = slope_of<Log1mexp>(x);
     return s * (1 - s);
   }
@@ -61,7 +61,7 @@ struct Xlogy {
   {
     return Far(x) / Far(y);
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y) {
     const E divisor = select(x == 0, select(y > 0, y, math::kInfinity), y);
     return {0, 1 / divisor, -(x / divisor) / divisor};
   }
@@ -80,7 +80,7 @@ struct Lbeta {
     return only_where((a > 0) & (b > 0),
                       -Far<V>::choose(own < V::epsilon, at_pole, Far(other) * math::far_polygamma(own, 1)));
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E a, E b) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E a, E b) {
     const E shared = value_of<Trigamma>(a + b);
     return {value_of<Trigamma>(a) - shared, -shared, value_of<Trigamma>(b) - shared};
   }

@@ -12,7 +12,7 @@ struct Sigmoid {
   GRADOPS_FORMULA V value(V x) { return math::logistic(x); }
   GRADOPS_FORMULA V slope(V x) { return math::logistic_slope(math::decay(x)); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(-abs(x)); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Tanh>(0.5 * x) * slope_of<Sigmoid>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -value_of<Tanh>(0.5 * x) * slope_of<Sigmoid>(x); }
 };
 
 struct LogSigmoid {
@@ -20,7 +20,7 @@ struct LogSigmoid {
   GRADOPS_FORMULA V value(V x) { return min(V(0), x) - math::log1p_unit(math::decay(x).value()); }
   GRADOPS_FORMULA V slope(V x) { return Sigmoid::value(-x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return math::far_exp(-x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -slope_of<Sigmoid>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<Sigmoid>(x); }
 };
 
 // beta x, with the digits that exp magnifies. `rest` is what rounding took from beta.
@@ -37,7 +37,7 @@ struct SharpSigmoid {
   GRADOPS_FORMULA Far<V> far_slope(V x, V beta, V rest) {
     return math::far_exp(sharpened(-flip_sign(abs(x), beta), beta, rest));
   }
-  GRADOPS_EXPRESSION E curvature(E x, E beta) {
+  GRADOPS_SYMBOLIC E curvature(E x, E beta) {
     return value_of<Tanh>(-0.5 * beta * x) * (beta * slope_of<SharpSigmoid>(x, beta));
   }
 };
@@ -64,7 +64,7 @@ struct Softplus {
     return math::logistic(beta * x, math::decay(sharpened(x, beta, rest)).value());
   }
   GRADOPS_FORMULA Far<V> far_slope(V x, V beta, V rest) { return SharpSigmoid::far_slope(x, beta, rest); }
-  GRADOPS_EXPRESSION E curvature(E x, E beta) { return beta * slope_of<SharpSigmoid>(x, beta); }
+  GRADOPS_SYMBOLIC E curvature(E x, E beta) { return beta * slope_of<SharpSigmoid>(x, beta); }
 };
 
 struct Softsign {
@@ -74,7 +74,7 @@ struct Softsign {
     return flip_sign(a / (1 + a), x);
   }
   GRADOPS_FORMULA V slope(V x) { return 1 / fma(abs(x), abs(x) + 2, 1); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -2 * slope_of<Abs>(x) * slope_of<Softsign>(x) / (1 + value_of<Abs>(x)); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -2 * slope_of<Abs>(x) * slope_of<Softsign>(x) / (1 + value_of<Abs>(x)); }
 };
 
 // tanh(softplus(x)) = e (e + 2) / (e (e + 2) + 2) with e = exp(x).
@@ -98,7 +98,7 @@ struct Mish {
   GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where(x < -2, Far(1 + x) * math::far_exp(x)); }
   // sech(softplus)^2 sigmoid (2 + x (1 - sigmoid - 2 sigmoid tanh(softplus))). The small factor comes in as its
   // root, twice, because it is subnormal before the product is.
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E softplus = value_of<Softplus>(x, 1.0), sigmoid = value_of<Sigmoid>(x);
     const E fall = value_of<Sigmoid>(-x);  // exp(-softplus)
     const E root = value_of<Exp>(0.5 * value_of<LogSigmoid>(x)) * (2 * fall / (1 + fall * fall));
@@ -122,7 +122,7 @@ struct Silu {
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return Mish::far_slope(x); }
   // sigmoid'(x) (2 - x tanh(x / 2)), with the small factor as its root, as in Mish.
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E root = 0.5 / value_of<Cosh>(0.5 * x);
     return chain(root, 2 - x * value_of<Tanh>(0.5 * x)) * root;
   }
@@ -150,7 +150,7 @@ struct LogitLoss {
     return only_where(((x > 20) & (target == 1)) | ((x < -20) & (weight * target == 0)),
                       Far(select(x < 0, 1 - target, -weight)) * math::far_exp(-abs(x)));
   }
-  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E x, E target, E weight) {
+  GRADOPS_SYMBOLIC HessianOfThree<E> curvature(E x, E target, E weight) {
     const E no = value_of<Sigmoid>(-x);
     return {(1 - target + weight * target) * slope_of<Sigmoid>(x),
             -value_of<Sigmoid>(x) - weight * no,

@@ -12,7 +12,7 @@ struct Erfc {
   GRADOPS_FORMULA V value(V x) { return math::erfc(x); }
   GRADOPS_FORMULA V slope(V x) { return -Erf::slope(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return -Erf::far_slope(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -Erf::curvature(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -Erf::curvature(x); }
 };
 
 struct ErfcxDerivative {
@@ -20,7 +20,7 @@ struct ErfcxDerivative {
       .name = "_erfcx_derivative", .parameters = {{"n", Parameter::kOrder}}, .has_half_kernels = false};
   static constexpr bool slope_only = true;
   GRADOPS_FORMULA V slope(V x, V n) { return math::erfcx_derivative(x, static_cast<int>(n.uniform()) + 1); }
-  GRADOPS_EXPRESSION E curvature(E x, E n) { return slope_of<ErfcxDerivative>(x, n + 1); }
+  GRADOPS_SYMBOLIC E curvature(E x, E n) { return slope_of<ErfcxDerivative>(x, n + 1); }
 };
 
 struct Erfcx {
@@ -31,7 +31,7 @@ struct Erfcx {
     return Far<V>::choose(x < 0, 4 * Far(x) * math::far_exp(math::exact_product(x, x)),
                           -0.5 * math::kTwoOverRootPi / Far(x) / Far(x));
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return slope_of<ErfcxDerivative>(x, 1.0); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return slope_of<ErfcxDerivative>(x, 1.0); }
 };
 
 struct Ndtr {
@@ -43,7 +43,7 @@ struct Ndtr {
   GRADOPS_FORMULA Far<V> far_slope(V x) {
     return math::kInverseRootTwoPi * math::far_exp(math::exact_product(-0.5 * x, x));
   }
-  GRADOPS_EXPRESSION E curvature(E x) { return -chain(slope_of<Ndtr>(x), x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -chain(slope_of<Ndtr>(x), x); }
 };
 
 struct LogNdtr {
@@ -53,7 +53,7 @@ struct LogNdtr {
   GRADOPS_FORMULA Far<V> far_slope(V x) { return Far<V>::choose(x > 0, Ndtr::far_slope(x), Far(-x)); }
   // -s (x + s). On the left that sum cancels, but equals the logarithmic slope of erfcx(-x / sqrt(2)). Far out that
   // slope would underflow, and the series is exact: its next term is 6 / x^4.
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E s = slope_of<LogNdtr>(x), z = select(x < 0, x, 0) * (-1 / math::kRoot2);
     const E sum = select(x < 0, slope_of<Erfcx>(z) / (-math::kRoot2 * value_of<Erfcx>(z)), x + s);
     return select(x < -1e5, 1 / x / x - 1, -chain(s, sum));
@@ -65,7 +65,7 @@ struct Ndtri {
   GRADOPS_FORMULA V value(V p) { return math::ndtri(p); }
   GRADOPS_FORMULA V slope(V p) { return math::ndtri_slope_ratio(math::ndtri_gap(p)) / math::ndtri_gap(p); }
   GRADOPS_FORMULA Far<V> far_slope(V p) { return math::far_ndtri_slope(p); }
-  GRADOPS_EXPRESSION E curvature(E p) {
+  GRADOPS_SYMBOLIC E curvature(E p) {
     const E s = slope_of<Ndtri>(p);
     return value_of<Ndtri>(p) * s * s;
   }
@@ -76,7 +76,7 @@ struct NdtriFromOutput : FromOutput {
   GRADOPS_FORMULA V slope(V y) {
     return math::gaussian_reciprocal(min(V(math::kNormalLimit<V>), abs(y)), 0.5).times(1 / math::kInverseRootTwoPi);
   }
-  GRADOPS_EXPRESSION E curvature(E y) { return y * slope_of<NdtriFromOutput>(y); }
+  GRADOPS_SYMBOLIC E curvature(E y) { return y * slope_of<NdtriFromOutput>(y); }
 };
 
 using normal = Family<Erfc, ErfcxDerivative, Erfcx, Ndtr, LogNdtr, Ndtri, NdtriFromOutput>;

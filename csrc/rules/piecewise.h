@@ -16,7 +16,7 @@ struct Prelu {
   static constexpr Info info{.name = "prelu", .operands = {"x", "weight"}, .autocast = Autocast::kLowerPrecision};
   GRADOPS_FORMULA V value(V x, V weight) { return select(x > 0, x, weight * x); }
   GRADOPS_FORMULA Partials<V> slope(V x, V weight) { return {select(x > 0, 1, weight), min(V(0), x)}; }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E) { return {0, select(x > 0, 0, 1), 0}; }
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E) { return {0, select(x > 0, 0, 1), 0}; }
 };
 
 struct LeakyRelu {
@@ -81,7 +81,7 @@ struct SmoothL1 {
   }
   GRADOPS_FORMULA V slope(V x, V sigma) { return math::clamp(stretched(x, sigma), -1, 1); }
   GRADOPS_FORMULA Far<V> far_slope(V x, V sigma) { return Far(sigma) * Far(sigma) * Far(x); }
-  GRADOPS_EXPRESSION E curvature(E x, E sigma) {
+  GRADOPS_SYMBOLIC E curvature(E x, E sigma) {
     return select(value_of<Abs>(slope_of<SmoothL1>(x, sigma)) < 1, sigma * sigma, 0);
   }
 };
@@ -95,7 +95,7 @@ struct SmoothL1Loss {
     const V by_x = SmoothL1::slope(x - y, sigma);
     return {by_x, -by_x};
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y, E sigma) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y, E sigma) {
     const E by_x = SmoothL1::curvature(x - y, sigma);
     return {by_x, -by_x, by_x};
   }

@@ -26,7 +26,7 @@ struct LoweredPow {
     const Far<V> by_base = Far(power.by_base) * Far(select((x < 0) & math::is_whole(0.5 * exponent.high), -1, 1));
     return only_where(x != 0, kOperand == 0 ? by_base : Far(power.by_exponent));
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y, E k) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y, E k) {
     const E log = value_of<Log>(x);
     return {chain(y - k, slope_of<LoweredPow, 0>(x, y, k + 1)),
             value_of<LoweredPow>(x, y, k + 1) + chain(slope_of<LoweredPow, 0>(x, y, k), log),
@@ -47,7 +47,7 @@ struct Pow {
     return {power.by_base, power.by_exponent};
   }
   GRADOPS_PARTIAL Far<V> far_slope(V x, V y) { return LoweredPow::far_slope<kOperand>(x, y, V(0)); }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) { return LoweredPow::curvature(x, y, E(0)); }
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y) { return LoweredPow::curvature(x, y, E(0)); }
   // The rule whose cheaper kernels serve when y is this Python number.
   static const char* shortcut(double y) {
     if (y == 2) return Square::info.name;
@@ -71,7 +71,7 @@ template <class Rule, int kSign> struct Shift {
     return kOperand == 0 ? power : kSign * math::kLn2 * Far(x) * power;
   }
   // The factor goes inside, where it cannot come after an overflow.
-  GRADOPS_EXPRESSION Hessian<E> curvature(E x, E y) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y) {
     return {0, slope_of<Rule, 1>(E(1), y), slope_of<Rule, 1>(kSign * math::kLn2 * x, y)};
   }
 };

@@ -50,7 +50,7 @@ struct Gammaincinv : StandsAlone {
     return only_where(is_shape(a) & is_inside_unit(p), partial<kOperand>(far_partials(a, p)));
   }
   // A tiny x may have underflowed. But there it is (p gamma(a + 1))^(1 / a) to the last digit, and is not needed.
-  GRADOPS_EXPRESSION Hessian<E> curvature(E a, E p) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E a, E p) {
     const E x = value_of<Gammaincinv>(a, p), by_p = slope_of<Gammaincinv, 1>(a, p), is_tiny = (x < 1e-20) * (p > 0);
     const E log_by_a = (value_of<Digamma>(a + 1) - (value_of<Log>(p) + value_of<Lgamma>(a + 1)) / a) / a;
     const E twice_by_a = log_by_a + (value_of<Trigamma>(a + 1) / log_by_a - 2) / a;
@@ -82,11 +82,11 @@ struct Betainc : StandsAlone {
     return only_where(is_shape(a) & is_shape(b) & is_inside_unit(x), partial<kOperand>(far_partials(a, b, x)));
   }
   // The partials of the density's logarithm.
-  GRADOPS_EXPRESSION ThreePartials<E> log_density_slopes(E a, E b, E x) {
+  GRADOPS_SYMBOLIC ThreePartials<E> log_density_slopes(E a, E b, E x) {
     return {value_of<Log>(x) - slope_of<Lbeta, 0>(a, b), value_of<Log1p>(-x) - slope_of<Lbeta, 1>(a, b),
             chain(a - 1, 1 / x) - chain(b - 1, 1 / (1 - x))};
   }
-  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E a, E b, E x) {
+  GRADOPS_SYMBOLIC HessianOfThree<E> curvature(E a, E b, E x) {
     const E missing = E::unsupported("gradops.betainc has no second derivative in its shapes alone");
     const E density = slope_of<Betainc, 2>(a, b, x);
     const auto [by_a, by_b, by_x] = log_density_slopes(a, b, x);
@@ -118,7 +118,7 @@ struct Betaincinv : StandsAlone {
     return only_where(is_shape(a) & is_shape(b) & is_inside_unit(p), partial<kOperand>(far_partials(a, b, p)));
   }
   // They would come from the rounded x, which near 1 has none of the digits that they need.
-  GRADOPS_EXPRESSION HessianOfThree<E> curvature(E, E, E) {
+  GRADOPS_SYMBOLIC HessianOfThree<E> curvature(E, E, E) {
     const E missing = E::unsupported("gradops.betaincinv has derivatives of the first order only");
     return {missing, missing, missing, missing, missing, missing};
   }
@@ -136,8 +136,8 @@ struct StudentT : StandsAlone {
   GRADOPS_FORMULA math::BetaPoint<V> point(V df, V t) {
     return math::BetaPoint(Far(limited(df)) / Far(size_of(t)) / Far(size_of(t)));
   }
-  GRADOPS_EXPRESSION E log_density_slope(E df, E t) { return -(1 + 1 / df) * t / (1 + t / df * t); }
-  GRADOPS_EXPRESSION E missing() {
+  GRADOPS_SYMBOLIC E log_density_slope(E df, E t) { return -(1 + 1 / df) * t / (1 + t / df * t); }
+  GRADOPS_SYMBOLIC E missing() {
     return E::unsupported("gradops: the cdf and icdf of StudentT have derivatives of the first order only in df");
   }
 };
@@ -166,7 +166,7 @@ struct StudentTCdf : StudentT {
     return {select(inside, by_df.value(), at_end), select(inside, density.value(), at_end)};
   }
   GRADOPS_PARTIAL Far<V> far_slope(V df, V t) { return only_where(df > 0, partial<kOperand>(far_partials(df, t))); }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E df, E t) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E df, E t) {
     return {missing<E>(), missing<E>(), chain(slope_of<StudentTCdf, 1>(df, t), log_density_slope(df, t))};
   }
 };
@@ -204,7 +204,7 @@ struct StudentTIcdf : StudentT {
   GRADOPS_PARTIAL Far<V> far_slope(V df, V p) {
     return only_where((df > 0) & is_inside_unit(p), partial<kOperand>(far_partials(df, p)));
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E df, E p) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E df, E p) {
     const E by_p = slope_of<StudentTIcdf, 1>(df, p);
     return {missing<E>(), missing<E>(), -log_density_slope(df, value_of<StudentTIcdf>(df, p)) * by_p * by_p};
   }

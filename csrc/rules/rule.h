@@ -13,7 +13,7 @@
 
 #define GRADOPS_FORMULA template <class V> GRADOPS_INLINE static
 #define GRADOPS_PARTIAL template <int kOperand, class V> GRADOPS_INLINE static
-#define GRADOPS_EXPRESSION template <class E> static
+#define GRADOPS_SYMBOLIC template <class E> static
 
 namespace gradops::rules {
 

@@ -13,7 +13,7 @@ constexpr Info softened_info(const char* name) {
 
 // kSign x s^3. As in sqrt_with_gradeps, the root that the slope's derivative brings is softened too.
 template <class Rule, int kSign> struct Softened {
-  GRADOPS_EXPRESSION E curvature(E x, E eps) {
+  GRADOPS_SYMBOLIC E curvature(E x, E eps) {
     const E s = slope_of<Rule>(x, eps);
     return kSign * chain(s, x) * s * s;
   }

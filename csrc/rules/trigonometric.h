@@ -13,21 +13,21 @@ struct Sin {
   static constexpr Info info{.name = "sin", .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::sin(x); }
   GRADOPS_FORMULA V slope(V x) { return math::cos(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Sin>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -value_of<Sin>(x); }
 };
 
 struct Cos {
   static constexpr Info info{.name = "cos", .complex = true};
   GRADOPS_FORMULA V value(V x) { return math::cos(x); }
   GRADOPS_FORMULA V slope(V x) { return -math::sin(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -value_of<Cos>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -value_of<Cos>(x); }
 };
 
 struct Tan {
   static constexpr Info info{.name = "tan", .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::tan(x); }
   GRADOPS_FORMULA V slope(V x) { return math::sec_squared(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return 2 * value_of<Tan>(x) * slope_of<Tan>(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return 2 * value_of<Tan>(x) * slope_of<Tan>(x); }
 };
 
 struct Asin {
@@ -35,7 +35,7 @@ struct Asin {
       .name = "asin", .aliases = {"arcsin"}, .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::asin(x); }
   GRADOPS_FORMULA V slope(V x) { return math::inverse_root(fma(-x, x, 1)); }
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E s = slope_of<Asin>(x);
     return x * s * s * s;
   }
@@ -46,7 +46,7 @@ struct Acos {
       .name = "acos", .aliases = {"arccos"}, .complex = true, .autocast = Autocast::kFloat32OnCuda};
   GRADOPS_FORMULA V value(V x) { return math::acos(x); }
   GRADOPS_FORMULA V slope(V x) { return -Asin::slope(x); }
-  GRADOPS_EXPRESSION E curvature(E x) { return -Asin::curvature(x); }
+  GRADOPS_SYMBOLIC E curvature(E x) { return -Asin::curvature(x); }
 };
 
 struct Atan {
@@ -54,7 +54,7 @@ struct Atan {
       .name = "atan", .aliases = {"arctan"}, .complex = true, .in_place = true, .algebraic = true};
   GRADOPS_FORMULA V value(V x) { return math::atan(x); }
   GRADOPS_FORMULA V slope(V x) { return 1 / fma(x, x, 1); }  // x^2 overflows only where this is subnormal
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E s = slope_of<Atan>(x);
     return -2 * chain(s, x) * s;
   }
@@ -75,7 +75,7 @@ struct Atan2 {
   GRADOPS_PARTIAL Far<V> far_slope(V y, V x) {
     return Far(kOperand == 0 ? x : -y) / (Far(x) * Far(x) + Far(y) * Far(y));
   }
-  GRADOPS_EXPRESSION Hessian<E> curvature(E y, E x) {
+  GRADOPS_SYMBOLIC Hessian<E> curvature(E y, E x) {
     const E by_y = slope_of<Atan2, 0>(y, x), by_x = slope_of<Atan2, 1>(y, x), product = 2 * by_y * by_x;
     return {product, (by_x - by_y) * (by_x + by_y), -product};
   }
@@ -95,7 +95,7 @@ struct BesselRatio {
   GRADOPS_FORMULA V slope(V x, V n) {
     return -math::kPi * math::kPi * (value(x, n + 1) * math::clamp(x, -V::huge, V::huge));
   }
-  GRADOPS_EXPRESSION E curvature(E x, E n) {
+  GRADOPS_SYMBOLIC E curvature(E x, E n) {
     return -math::kPi * math::kPi * (value_of<BesselRatio>(x, n + 1) + chain(slope_of<BesselRatio>(x, n + 1), x));
   }
 };
@@ -109,7 +109,7 @@ struct Sinc {
     return Far<V>::choose(abs(x) < 0.5, near_zero, only_where(abs(x) > 4 / V::epsilon, 1 / Far(x)));
   }
   // Away from 0 the differential equation is cheaper, and its terms do not underflow.
-  GRADOPS_EXPRESSION E curvature(E x) {
+  GRADOPS_SYMBOLIC E curvature(E x) {
     const E is_near = x * x < 1, far = select(is_near, 1, x);
     return select(is_near, BesselRatio::curvature(x, E(0)),
                   -math::kPi * math::kPi * value_of<Sinc>(far) - 2 * slope_of<Sinc>(far) / far);

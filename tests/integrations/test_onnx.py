@@ -13,9 +13,9 @@ from gradops import inplace, linalg
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
-WITHOUT_FORM = {"erfinv", "gamma", "lgamma", "digamma", "trigamma", "polygamma", "lbeta"}
-WITHOUT_FORM |= {"gammainc", "gammaincc", "gamma_implicit_grad", "ndtri", "gammaincinv", "betainc", "betaincinv"}
-WITHOUT_FORM |= {"i0", "i1", "i0e", "i1e", "bessel_j0", "bessel_j1", "log_iv"}
+UNTRANSLATED = {"erfinv", "gamma", "lgamma", "digamma", "trigamma", "polygamma", "lbeta"}
+UNTRANSLATED |= {"gammainc", "gammaincc", "gamma_implicit_grad", "ndtri", "gammaincinv", "betainc", "betaincinv"}
+UNTRANSLATED |= {"i0", "i1", "i0e", "i1e", "bessel_j0", "bessel_j1", "log_iv"}
 
 
 class Model(torch.nn.Module):
@@ -46,8 +46,8 @@ def assert_runs_like(exported, function, operands, names=None):
     torch.testing.assert_close(*(dict(zip(names, ys, strict=True)) for ys in (got, expected)), rtol=3e-5, atol=1e-6)
 
 
-def test_every_elementwise_op_that_has_a_form():
-    ops = [op for op in OPS if op.name not in WITHOUT_FORM]
+def test_every_elementwise_op_that_has_a_translation():
+    ops = [op for op in OPS if op.name not in UNTRANSLATED]
 
     def every_op(*operands):
         given = iter(operands)
@@ -140,6 +140,6 @@ def test_a_program_that_was_exported_under_the_patch(decompose):
         ("tanh_backward", lambda x: gradops.tanh_backward(x, x), False),
     ],
 )
-def test_an_op_with_no_form_is_refused_by_name(name, function, dynamo):
-    with pytest.raises(RuntimeError, match=f"gradops.{name} cannot be exported, because ONNX has no form of it"):
+def test_an_op_with_no_translation_is_refused_by_name(name, function, dynamo):
+    with pytest.raises(RuntimeError, match=f"gradops.{name} cannot be exported, because ONNX has no translation of it"):
         export(function, [torch.eye(2) + 1], dynamo)

@@ -51,9 +51,10 @@ std::string difference(const Probe& cpu, const PtxProbe& ptx) {
 }
 
 std::string title(const Probe& probe) {
-  std::string text = std::string(probe.info->name) + (probe.pass == rules::kForward ? ", forward" : ", backward in");
+  std::string text =
+      std::string(probe.info->name) + (probe.grad_mask == rules::kForward ? ", forward" : ", backward in");
   for (int k = 0; k < rules::kMostOperands; ++k) {
-    if (probe.pass >> k & 1) text += std::string(" ") + probe.info->operands[k];
+    if (probe.grad_mask >> k & 1) text += std::string(" ") + probe.info->operands[k];
   }
   constexpr const char* kNames[kernels::kPrecisions] = {"float32", "float64", "int64", "half"};
   return text + ", " + kNames[probe.precision];
@@ -65,14 +66,14 @@ void compare_all() {
   const std::vector<Probe> probes = cpu_probes();
   for (const Probe& cpu : probes) {
     const auto ptx = std::ranges::find_if(unmatched, [&](const PtxProbe& other) {
-      return other.rule == cpu.rule && other.pass == cpu.pass && other.precision == cpu.precision;
+      return other.rule == cpu.rule && other.grad_mask == cpu.grad_mask && other.precision == cpu.precision;
     });
     const std::string found = ptx == unmatched.end() ? "nvcc has no such kernel" : difference(cpu, *ptx);
     if (!found.empty()) std::cout << title(cpu) << ": " << found << "\n";
     if (ptx != unmatched.end()) unmatched.erase(ptx);
   }
   for (const PtxProbe& ptx : unmatched) {
-    std::cout << "rule " << ptx.rule << ", pass " << ptx.pass << ", precision " << ptx.precision
+    std::cout << "rule " << ptx.rule << ", pass " << ptx.grad_mask << ", precision " << ptx.precision
               << ": only nvcc has this kernel\n";
   }
   std::cout << probes.size() + unmatched.size() << "\n";

@@ -14,7 +14,7 @@ namespace gradops::ptx_check {
 template <class T> class Inputs {
  public:
   void draw(const Probe& probe, T* inputs, double* parameters) {
-    const int first = probe.pass != rules::kForward;
+    const int first = probe.grad_mask != rules::kForward;
     for (int k = first; k < probe.input_count; ++k) {
       inputs[k] = k > first && below(8) == 0 ? near(inputs[k - 1]) : operand();  // for ties and cancellation
     }

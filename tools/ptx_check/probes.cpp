@@ -15,10 +15,10 @@ namespace gradops::ptx_check {
 using Family = rules::GRADOPS_FAMILY;
 
 // The template arguments are plain numbers, so that translate.py can read them in the mangled name.
-template <int kRule, int kPassNumber, int kPrecision>
+template <int kRule, int kMaskNumber, int kPrecision>
 GRADOPS_PROBE void probe(const void* inputs, const double* parameters, void* outputs) {
   using Rule = compiled::RuleAt<Family, kRule>;
-  constexpr rules::Pass kPass{kPassNumber};
+  constexpr rules::GradMask kMask{kMaskNumber};
   if constexpr (kPrecision == kernels::kInteger) {
     const auto* in = static_cast<const int64_t*>(inputs);
     *static_cast<int64_t*>(outputs) = Rule::integer(in[0], in[1]);
@@ -26,10 +26,10 @@ GRADOPS_PROBE void probe(const void* inputs, const double* parameters, void* out
     using V = kernels::pointwise::NumberFor<kernels::Precision{kPrecision}>;
     using T = typename V::Element;
     const V numbers[] = {rules::parameter<Rule, V>(parameters, 0), rules::parameter<Rule, V>(parameters, 1)};
-    V in[rules::kInputs<Rule, kPass>], out[rules::kOutputs<kPass>];
-    for (int k = 0; k < rules::kInputs<Rule, kPass>; ++k) in[k] = V::load(static_cast<const T*>(inputs) + k);
-    rules::evaluate<Rule, kPass>(in, numbers, out);
-    for (int k = 0; k < rules::kOutputs<kPass>; ++k) out[k].store(static_cast<T*>(outputs) + k);
+    V in[rules::kInputs<Rule, kMask>], out[rules::kOutputs<kMask>];
+    for (int k = 0; k < rules::kInputs<Rule, kMask>; ++k) in[k] = V::load(static_cast<const T*>(inputs) + k);
+    rules::evaluate<Rule, kMask>(in, numbers, out);
+    for (int k = 0; k < rules::kOutputs<kMask>; ++k) out[k].store(static_cast<T*>(outputs) + k);
   }
 }
 
@@ -42,20 +42,20 @@ template <class Rule, class... Rules> constexpr int place_of(rules::Family<Rules
 
 template <class... Rules> constexpr int size_of(rules::Family<Rules...>) { return sizeof...(Rules); }
 
-template <class Rule, rules::Pass kPass, kernels::Precision kPrecision>
-constexpr Probe kProbe{.run = probe<place_of<Rule>(Family{}), kPass, kPrecision>,
+template <class Rule, rules::GradMask kMask, kernels::Precision kPrecision>
+constexpr Probe kProbe{.run = probe<place_of<Rule>(Family{}), kMask, kPrecision>,
                        .info = &Rule::info,
                        .rule = place_of<Rule>(Family{}),
-                       .pass = kPass,
+                       .grad_mask = kMask,
                        .precision = kPrecision,
-                       .input_count = rules::kInputs<Rule, kPass>,
-                       .output_count = rules::kOutputs<kPass>,
+                       .input_count = rules::kInputs<Rule, kMask>,
+                       .output_count = rules::kOutputs<kMask>,
                        .stands_alone = rules::kStandsAlone<Rule>};
 
 struct Maker {
   using Kernel = const Probe*;
-  template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
-    return &kProbe<Rule, kPass, kPrecision>;
+  template <class Rule, rules::GradMask kMask, kernels::Precision kPrecision> static constexpr Kernel make() {
+    return &kProbe<Rule, kMask, kPrecision>;
   }
 };
 

@@ -10,7 +10,7 @@ namespace gradops::ptx_check {
 struct Probe {
   void (*run)(const void* inputs, const double* parameters, void* outputs);
   const rules::Info* info;
-  int rule, pass, precision, input_count, output_count;
+  int rule, grad_mask, precision, input_count, output_count;
   bool stands_alone;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 struct PtxProbe {
-  int rule, pass, precision;
+  int rule, grad_mask, precision;
   // As in a launch, each argument is the address of the kernel's own.
   void (*run)(void* inputs, void* parameters, void* outputs);
 };

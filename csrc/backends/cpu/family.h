@@ -38,10 +38,10 @@ template <class V, int kInputs> struct Places {
   const char* at[kInputs][kParts];
 };
 
-template <class Rule, rules::Pass kPass, class V, bool kFetchesAhead = false> void float_loop(const Span& shared) {
+template <class Rule, rules::GradMask kMask, class V, bool kFetchesAhead = false> void float_loop(const Span& shared) {
   using T = typename V::Element;
   static_assert(kGroup % V::lanes == 0);
-  constexpr int inputs = rules::kInputs<Rule, kPass>, outputs = rules::kOutputs<kPass>;
+  constexpr int inputs = rules::kInputs<Rule, kMask>, outputs = rules::kOutputs<kMask>;
   constexpr int64_t size = V::is_for_halves ? 2 : sizeof(T);
   const Span span = shared;  // a local copy, which the stores cannot alias
   const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
@@ -69,7 +69,7 @@ template <class Rule, rules::Pass kPass, class V, bool kFetchesAhead = false> vo
         for (int k = 0; k < inputs; ++k) from[k] += shared.gaps[k];
       }
     }
-    rules::evaluate<Rule, kPass>(in, parameters, out);
+    rules::evaluate<Rule, kMask>(in, parameters, out);
 #pragma GCC unroll 3
     for (int k = 0; k < outputs; ++k) {
       if constexpr (V::is_for_halves) {
@@ -84,10 +84,10 @@ template <class Rule, rules::Pass kPass, class V, bool kFetchesAhead = false> vo
 
 // For rows of any length. The last register of a row overlaps the one before. It is computed first, since an output may
 // overwrite an input.
-template <class Rule, rules::Pass kPass, class T, bool kFetchesAhead>
+template <class Rule, rules::GradMask kMask, class T, bool kFetchesAhead>
 GRADOPS_OUTLINE void row_loop(const Span& shared) {
   using V = math::Number<T, 1>;
-  constexpr int inputs = rules::kInputs<Rule, kPass>, outputs = rules::kOutputs<kPass>;
+  constexpr int inputs = rules::kInputs<Rule, kMask>, outputs = rules::kOutputs<kMask>;
   const Span span = shared;
   const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
   const char* rows[inputs];
@@ -103,7 +103,7 @@ GRADOPS_OUTLINE void row_loop(const Span& shared) {
       if constexpr (kFetchesAhead) fetch_ahead<sizeof(V)>(rows[k] + i * steps[k]);
       in[k] = V::load(reinterpret_cast<const T*>(rows[k] + i * steps[k]));
     }
-    rules::evaluate<Rule, kPass>(in, parameters, out);
+    rules::evaluate<Rule, kMask>(in, parameters, out);
   };
   const auto store = [&](int64_t i, const V* out) GRADOPS_LAMBDA {
     GRADOPS_ALWAYS_UNROLL
@@ -124,12 +124,12 @@ GRADOPS_OUTLINE void row_loop(const Span& shared) {
 }
 
 // Beside so few instructions, copying rows into a buffer or waiting for memory would be most of the time.
-template <class Rule, rules::Pass kPass, class V> void light_loop(const Span& span) {
+template <class Rule, rules::GradMask kMask, class V> void light_loop(const Span& span) {
   using T = typename V::Element;
   if (span.row_length % kRowUnit == 0 && span.count % kGroup == 0) {
-    span.is_large ? float_loop<Rule, kPass, V, true>(span) : float_loop<Rule, kPass, V, false>(span);
+    span.is_large ? float_loop<Rule, kMask, V, true>(span) : float_loop<Rule, kMask, V, false>(span);
   } else {
-    span.is_large ? row_loop<Rule, kPass, T, true>(span) : row_loop<Rule, kPass, T, false>(span);
+    span.is_large ? row_loop<Rule, kMask, T, true>(span) : row_loop<Rule, kMask, T, false>(span);
   }
 }
 
@@ -141,20 +141,20 @@ template <class Rule> void integer_loop(const Span& span) {
 
 template <bool kIsLight> struct Loops {
   using Kernel = cpu::Kernel;
-  template <class Rule, rules::Pass kPass, kernels::Precision kPrecision> static constexpr Kernel make() {
+  template <class Rule, rules::GradMask kMask, kernels::Precision kPrecision> static constexpr Kernel make() {
     if constexpr (kPrecision == kernels::kInteger) {
       return integer_loop<Rule>;
     } else if constexpr (kPrecision == kernels::kHalf) {
-      return float_loop<Rule, kPass, pointwise::NumberFor<kPrecision>>;
+      return float_loop<Rule, kMask, pointwise::NumberFor<kPrecision>>;
     } else {
       using T = typename pointwise::NumberFor<kPrecision>::Element;
-      constexpr bool is_crowded = kPass != rules::kForward && Rule::info.crowds_registers;
+      constexpr bool is_crowded = kMask != rules::kForward && Rule::info.crowds_registers;
       constexpr int registers = sizeof(T) == 8 ? math::kMostRegistersPerNumber : math::kRegistersPerNumber;
       using V = math::Number<T, is_crowded ? std::min(registers, 2) : registers>;
       if constexpr (kIsLight) {
-        return light_loop<Rule, kPass, V>;
+        return light_loop<Rule, kMask, V>;
       } else {
-        return float_loop<Rule, kPass, V>;
+        return float_loop<Rule, kMask, V>;
       }
     }
   }

@@ -64,10 +64,10 @@ template <int kFormula> struct CommonFormula {
   template <int kPart, class V> GRADOPS_INLINE static V step(const V* values) {
     using Rule = compiled::RuleAt<AllRules, place_of(word(kPart, 0), AllRules())>;
     static_assert(!rules::kHasWideParameter<Rule>);
-    constexpr int count = std::ranges::count(part(kPart), ' ') - 1, pass = number_in(word(kPart, 1));
+    constexpr int count = std::ranges::count(part(kPart), ' ') - 1, grad_mask = number_in(word(kPart, 1));
     V arguments[count];
     for_each_index<count>([&](auto k) GRADOPS_LAMBDA { arguments[k] = argument<kPart, 2 + k>(values); });
-    return compiled::step<Rule, pass>(arguments);
+    return compiled::step<Rule, grad_mask>(arguments);
   }
 
   template <class T> static void loop(const Source* inputs, char* const* outputs, int64_t count) {

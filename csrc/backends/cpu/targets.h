@@ -21,7 +21,7 @@ struct Target {
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 
   Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {
-    return families[id.family][id.rule].at(precision, id.pass);
+    return families[id.family][id.rule].at(precision, id.grad_mask);
   }
 };
 

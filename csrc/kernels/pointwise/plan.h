@@ -53,9 +53,9 @@ template <class T> GRADOPS_INLINE T number_of(const Source& input) {
 
 // A back end's kernels for one rule. Null where the rule has no such pass.
 template <class Kernel> struct RuleKernels {
-  Kernel all[kPrecisions * rules::kPasses];
+  Kernel all[kPrecisions * rules::kGradMasks];
   bool is_light;
-  Kernel at(Precision precision, int pass) const { return all[precision * rules::kPasses + pass]; }
+  Kernel at(Precision precision, int grad_mask) const { return all[precision * rules::kGradMasks + grad_mask]; }
 };
 
 // What a formula computes on.
@@ -63,13 +63,13 @@ template <Precision kPrecision>
 using NumberFor = std::conditional_t<kPrecision == kHalf, math::HalfNumber,
                                      math::Number<std::conditional_t<kPrecision == kDouble, double, float>>>;
 
-// The kernels of each rule of a family. Maker::make<Rule, kPass, kPrecision>() gives one.
-template <class Maker, class Rule, rules::Pass kPass, Precision kPrecision>
+// The kernels of each rule of a family. Maker::make<Rule, kMask, kPrecision>() gives one.
+template <class Maker, class Rule, rules::GradMask kMask, Precision kPrecision>
 constexpr typename Maker::Kernel kernel_or_null() {
-  constexpr bool offered = kPrecision == kInteger ? rules::kHasInteger<Rule> && kPass == rules::kForward
+  constexpr bool offered = kPrecision == kInteger ? rules::kHasInteger<Rule> && kMask == rules::kForward
                                                   : kPrecision != kHalf || Rule::info.has_half_kernels;
-  if constexpr (offered && rules::kHasPass<Rule, kPass>) {
-    return Maker::template make<Rule, kPass, kPrecision>();
+  if constexpr (offered && rules::kHasKernel<Rule, kMask>) {
+    return Maker::template make<Rule, kMask, kPrecision>();
   } else {
     return nullptr;
   }
@@ -77,14 +77,15 @@ constexpr typename Maker::Kernel kernel_or_null() {
 
 template <class Maker, class Rule, int... kIndex>
 constexpr RuleKernels<typename Maker::Kernel> kernels_of_rule(std::integer_sequence<int, kIndex...>, bool is_light) {
-  return {{kernel_or_null<Maker, Rule, rules::Pass{kIndex % rules::kPasses}, Precision{kIndex / rules::kPasses}>()...},
+  return {{kernel_or_null<Maker, Rule, rules::GradMask{kIndex % rules::kGradMasks},
+                          Precision{kIndex / rules::kGradMasks}>()...},
           is_light};
 }
 
 template <class Maker, class... Rules>
 const RuleKernels<typename Maker::Kernel>* kernels_of_family(rules::Family<Rules...>) {
   static constexpr RuleKernels<typename Maker::Kernel> table[] = {kernels_of_rule<Maker, Rules>(
-      std::make_integer_sequence<int, kPrecisions * rules::kPasses>{}, rules::kIsLight<rules::Family<Rules...>>)...};
+      std::make_integer_sequence<int, kPrecisions * rules::kGradMasks>{}, rules::kIsLight<rules::Family<Rules...>>)...};
   return table;
 }
 

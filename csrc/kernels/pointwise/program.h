@@ -7,7 +7,7 @@ namespace gradops::kernels::pointwise {
 
 // Where a rule's kernels are in a back end's tables.
 struct KernelId {
-  uint8_t family, rule, pass;
+  uint8_t family, rule, grad_mask;
 };
 
 // A step reads and writes numbered slots. It is small enough to be the argument of a CUDA kernel.

@@ -38,7 +38,7 @@ inline bool has_user_mode() {
 }
 
 // Whether nothing will differentiate a backward pass on these tensors, so that one fused kernel may do it.
-inline bool can_fuse(std::initializer_list<Tensor> tensors) {
+inline bool is_final_backward(std::initializer_list<Tensor> tensors) {
   return !is_within_transform() && std::none_of(tensors.begin(), tensors.end(), [](const Tensor& x) {
     const bool may_need_grad = x.requires_grad() || at::isBatchedTensor(x);  // which hides it
     return (may_need_grad && at::GradMode::is_enabled()) || has_tangent(x);

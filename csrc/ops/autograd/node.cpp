@@ -91,7 +91,7 @@ variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors s
   if (wanted == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
   Context context{op, arguments, Tensors(op.outputs.size()), wanted};
   context.shape_of = shape_of;
-  if (owns_grad) context.spare = &grads[0];
+  if (owns_grad) context.reusable_grad = &grads[0];
   for (const Tensor& x : saved) check_storage(op, "a saved tensor", x);
   auto next = saved.begin();
   for (size_t slot = 0; slots >> slot; ++slot) {

@@ -12,7 +12,7 @@ namespace {
 Tensors call_on_batch(const KernelOp& op, const Stack& logical, const Tensors& physical, int64_t batch_dims) {
   c10::SmallVector<size_t, 4> ranks;
   for (size_t k = 0; k < physical.size(); ++k)
-    ranks.push_back(logical[k].isTensor() ? op.frame_of(k, logical).size() : 0);
+    ranks.push_back(logical[k].isTensor() ? op.broadcast_shape(k, logical).size() : 0);
   Stack arguments = logical;
   for (size_t k = 0; k < physical.size(); ++k) {
     if (!physical[k].defined()) continue;

@@ -61,23 +61,23 @@ void Call::require(bool holds, size_t k, const char* what) const {
               operand(k).sym_sizes());
 }
 
-GRADOPS_RARE c10::SymDimVector Call::broadcast(c10::function_ref<c10::SymDimVector(size_t)> frame_of) const {
+GRADOPS_RARE c10::SymDimVector Call::broadcast(c10::function_ref<c10::SymDimVector(size_t)> broadcast_shape) const {
   c10::SymDimVector sizes;
   for (size_t k = 0; k < op.operands.size(); ++k) {
     if (op.operands[k].is_python_number) continue;
-    c10::SymDimVector frame = frame_of(k);
+    c10::SymDimVector shape = broadcast_shape(k);
     if (sizes.empty()) {
-      sizes = std::move(frame);
+      sizes = std::move(shape);
       continue;
     }
-    if (frame.size() > sizes.size()) sizes.insert(sizes.begin(), frame.size() - sizes.size(), c10::SymInt(1));
-    for (size_t d = 0; d < frame.size(); ++d) {
-      c10::SymInt& size = sizes[sizes.size() - frame.size() + d];
+    if (shape.size() > sizes.size()) sizes.insert(sizes.begin(), shape.size() - sizes.size(), c10::SymInt(1));
+    for (size_t d = 0; d < shape.size(); ++d) {
+      c10::SymInt& size = sizes[sizes.size() - shape.size() + d];
       if (equal(size, 1)) {
-        size = frame[d];
-      } else if (!equal(frame[d], 1)) {
-        TORCH_SYM_CHECK(size.sym_eq(frame[d]), op.title, ": ", op.operands[k].name, " has the shape ",
-                        operand(k).sym_sizes(), ", whose size ", frame[d], " does not broadcast with the size ", size,
+        size = shape[d];
+      } else if (!equal(shape[d], 1)) {
+        TORCH_SYM_CHECK(size.sym_eq(shape[d]), op.title, ": ", op.operands[k].name, " has the shape ",
+                        operand(k).sym_sizes(), ", whose size ", shape[d], " does not broadcast with the size ", size,
                         " of another argument");
       }
     }

@@ -21,8 +21,8 @@ struct Call {
 
   // Raises "<operand k> must be <what>" unless the condition holds.
   void require(bool holds, size_t k, const char* what) const;
-  // `frame_of` gives the sizes of those dimensions of an operand that broadcast.
-  c10::SymDimVector broadcast(c10::function_ref<c10::SymDimVector(size_t operand)> frame_of) const;
+  // `broadcast_shape` gives the sizes of those dimensions of an operand that broadcast.
+  c10::SymDimVector broadcast(c10::function_ref<c10::SymDimVector(size_t operand)> broadcast_shape) const;
 
   const Op& op;
   Arguments arguments;

@@ -23,7 +23,7 @@ struct Context {
   int wanted;  // a bit for each operand
   // That of a wanted operand, saved or not. Null outside the autograd engine.
   c10::function_ref<c10::SymIntArrayRef(size_t operand)> shape_of;
-  const Tensor* spare = nullptr;  // the first gradient, if nothing else can see it or its memory
+  const Tensor* reusable_grad = nullptr;  // the first gradient, if nothing else can see it or its memory
 };
 
 // The leading operands and the leading outputs are differentiable. An undefined gradient or tangent is zero, and at

@@ -20,7 +20,7 @@ class KernelOp : public Op {
   // Python picks the rule for DTensor by it.
   virtual const char* kind() const = 0;
   // The sizes of those dimensions of an operand that broadcast.
-  virtual c10::SymDimVector frame_of(size_t operand, Arguments arguments) const = 0;
+  virtual c10::SymDimVector broadcast_shape(size_t operand, Arguments arguments) const = 0;
   // One for each output, or one for all. Raises for bad shapes and options.
   virtual Layouts lay_out(const Call& call) const = 0;
   // Fills the outputs, or replaces them with tensors of the same layout. Not called if all are empty.
@@ -29,7 +29,7 @@ class KernelOp : public Op {
   virtual const Derivative& derivative_for(const Tensor&) const { return derivative; }
 
   c10::SymDimVector broadcast(const Call& call) const {
-    return call.broadcast([&](size_t operand) { return frame_of(operand, call.arguments); });
+    return call.broadcast([&](size_t operand) { return broadcast_shape(operand, call.arguments); });
   }
 
   Derivative derivative;

@@ -7,7 +7,7 @@ using namespace kernels::matrices;
 
 // direction x v under the zero rule, or v x direction
 Tensor change(const Tensor& direction, const Tensor& v, bool reversed) {
-  if (can_fuse({direction, v})) return call("cross_backward", {direction, v, reversed})[0];
+  if (is_final_backward({direction, v})) return call("cross_backward", {direction, v, reversed})[0];
   const Tensor finite = ZeroRule(direction.unsqueeze(-1), v.unsqueeze(-1))(v.unsqueeze(-1)).squeeze(-1);
   return call("cross", reversed ? Stack{finite, direction} : Stack{direction, finite})[0];
 }

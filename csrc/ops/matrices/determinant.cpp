@@ -60,8 +60,8 @@ Tensor cofactors(Stack operands) {
 Tensor slope_of_det(const Context& c) { return cofactors({c["a"], c["lu"], c["pivots"]}); }
 
 Tensor slope_of_log(const Context& c) {
-  return can_fuse({c["a"]}) ? call("inverse_transpose", {c["a"], c["lu"], c["pivots"]})[0]
-                            : call("inv", {c["a"]})[0].mT();
+  return is_final_backward({c["a"]}) ? call("inverse_transpose", {c["a"], c["lu"], c["pivots"]})[0]
+                                     : call("inv", {c["a"]})[0].mT();
 }
 
 template <Tensor (*kSlope)(const Context&)> Derivative from_slope() {

@@ -20,7 +20,7 @@ Tensors factors_of(const Context& c) {
 Tensors backward(const Tensors& given, const Context& c) {
   const Tensors factors = factors_of(c), grads{given[0], given.size() > 1 ? given[1] : Tensor()};
   const Tensor &values = factors[0], &vectors = factors[1];
-  if (can_fuse_small(grads, vectors)) return call("eigh_backward", with_flags(grads, factors));
+  if (is_small_final_backward(grads, vectors)) return call("eigh_backward", with_flags(grads, factors));
   if (!grads[1].defined()) return {direction_times(chain(grads[0].unsqueeze(-2), vectors), vectors.mT())};
   E inner =
       Gaps(values, -1).of_gradient(E(skew_part(times_direction(vectors.mT(), grads[1]))), columns_in_use(grads[1]));

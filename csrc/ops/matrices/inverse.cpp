@@ -20,7 +20,8 @@ Tensor change(const Tensor& direction, const Tensor& inverse) {
 }
 
 Tensors backward(const Tensors& grads, const Context& c) {
-  if (can_fuse({grads[0], c["inverse"]}) && is_small(grads[0])) return call("inv_backward", {grads[0], c["inverse"]});
+  if (is_final_backward({grads[0], c["inverse"]}) && is_small(grads[0]))
+    return call("inv_backward", {grads[0], c["inverse"]});
   return {change(grads[0], c["inverse"].mT())};
 }
 

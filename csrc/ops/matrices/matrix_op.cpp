@@ -71,7 +71,7 @@ class MatrixOp final : public KernelOp {
 
   const char* kind() const override { return "matrices"; }
 
-  c10::SymDimVector frame_of(size_t operand, Arguments arguments) const override {
+  c10::SymDimVector broadcast_shape(size_t operand, Arguments arguments) const override {
     const c10::SymIntArrayRef sizes = arguments[operand].toTensor().sym_sizes();
     return c10::SymDimVector(sizes.slice(0, std::max<int64_t>(std::ssize(sizes) - rank_of(operands[operand]), 0)));
   }

@@ -45,7 +45,8 @@ E outside(const Tensor& direction, const Tensor& along, const Context& c) {
 
 Tensors backward(const Tensors& grads, const Context& c) {
   const Tensor &u = c["u"], &p = c["p"];
-  if (can_fuse_small(grads, u)) return call("polar_backward", with_flags(grads, {u, p, c["vectors"], c["values"]}));
+  if (is_small_final_backward(grads, u))
+    return call("polar_backward", with_flags(grads, {u, p, c["vectors"], c["values"]}));
   const Tensor along = grads[0].defined() ? times_direction(u.mT(), grads[0]) : Tensor();
   const Tensor by_p = grads[1].defined() ? symmetric_part(grads[1]) : Tensor();
   const E turning = or_zero(along) + (by_p.defined() ? E(times_direction(p, by_p)) : 0);

@@ -60,7 +60,7 @@ Tensors backward(const Tensors& grads, const Context& c) {
   const Factors f(c);
   auto [by_u, by_rest, by_v] = grads.size() > 1 ? f.split(grads[1], grads[2]) : f.split({}, {});
   if (f.is_torchs) by_rest = Tensor();
-  if (!by_rest.defined() && can_fuse_small({grads[0], by_u, by_v}, f.u))
+  if (!by_rest.defined() && is_small_final_backward({grads[0], by_u, by_v}, f.u))
     return {f.turned(call("svd_backward", with_flags({grads[0], by_u, by_v}, {f.values, f.u, f.v}))[0])};
 
   E left = grads[0].defined() ? E(chain(grads[0].unsqueeze(-2), f.u)) : 0, of_u = 0, of_v = 0;

@@ -43,7 +43,7 @@ Tensors backward(const Tensors& grads, const Context& c) {
   const Columns columns(c.op);
   // The fused kernel sums over the columns, and so could not share those of a wide matrix.
   const bool is_wide = !columns.is_vector && less(31, grads[0].sym_size(-1)) && is_small(c["lu"]);
-  if (can_fuse({grads[0], c["x"]}) && !is_wide) {
+  if (is_final_backward({grads[0], c["x"]}) && !is_wide) {
     const auto name =
         std::string(columns.is_vector ? "solve_vector" : "solve") + (c.wants(0) ? "_backward" : "_backward_b");
     const Tensors results = call(name, {c["a"], c["lu"], c["pivots"], grads[0], c["x"]});

@@ -102,9 +102,9 @@ Expression columns_in_use(const Tensor& first, const Tensor& second) {
   });
 }
 
-bool can_fuse_small(const Tensors& grads, const Tensor& output) {
-  return can_fuse({output}) && is_small(output) &&
-         std::ranges::all_of(grads, [](const Tensor& grad) { return !grad.defined() || can_fuse({grad}); });
+bool is_small_final_backward(const Tensors& grads, const Tensor& output) {
+  return is_final_backward({output}) && is_small(output) &&
+         std::ranges::all_of(grads, [](const Tensor& grad) { return !grad.defined() || is_final_backward({grad}); });
 }
 
 Stack with_flags(const Tensors& grads, const Tensors& outputs) {

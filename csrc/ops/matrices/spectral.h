@@ -58,7 +58,7 @@ Tensor solve_sylvester(const Tensor& p, const Tensor& c, const Tensor& vectors, 
                        kernels::matrices::FunctionKind kind);
 
 // Whether a fused kernel may take these gradients, of which some are undefined, and the output.
-bool can_fuse_small(const Tensors& grads, const Tensor& output);
+bool is_small_final_backward(const Tensors& grads, const Tensor& output);
 // The arguments of such a kernel: the gradients, the outputs, and a flag for each gradient. An output stands in for a
 // gradient that it lacks.
 Stack with_flags(const Tensors& grads, const Tensors& outputs);

@@ -21,7 +21,8 @@ Tensor ZeroRule::operator()(const Tensor& factor) const {
 
 bool is_plain(const Tensor& tensor) {
   return tensor.is_cpu() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() && !at::isBatchedTensor(tensor) &&
-         !c10::impl::dispatch_mode_enabled() && can_fuse({tensor}) && tensor.has_storage() && !tensor._is_zerotensor();
+         !c10::impl::dispatch_mode_enabled() && is_final_backward({tensor}) && tensor.has_storage() &&
+         !tensor._is_zerotensor();
 }
 
 bool is_plainly_nonzero(const Tensor& x) {

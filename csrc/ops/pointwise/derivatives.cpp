@@ -24,7 +24,7 @@ Stack backward_arguments(const Tensor& grad, const Context& context) {
 std::pair<std::shared_ptr<const Formula>, Arguments> as_formula(const Context& context) {
   const RuleOp& op = op_of(context);
   const Arguments arguments = context.arguments;
-  const Rule* shortcut = op.form == kNumberY ? op.rule.shortcut_for(arguments[op.operands.size() - 1]) : nullptr;
+  const Rule* shortcut = op.scalars == kScalarY ? op.rule.shortcut_for(arguments[op.operands.size() - 1]) : nullptr;
   const size_t inputs = op.operands.size() - (shortcut != nullptr);
   std::string taken, text = std::to_string(inputs) + ";", returned = " return";
   for (size_t k = 0; k < inputs; ++k) taken += " $" + std::to_string(k);
@@ -34,36 +34,36 @@ std::pair<std::shared_ptr<const Formula>, Arguments> as_formula(const Context& c
     append_number(taken, given.isScalar() ? given.toScalar().toDouble() : parameters[k]);  // fixes a symbolic one
   }
   for (size_t k = 0; k < op.outputs.size(); ++k) {
-    const int pass = op.is_backward() ? pass_for(op.operand_of_output(k)) : 0;
+    const int grad_mask = op.is_backward() ? mask_of(op.operand_of_output(k)) : 0;
     text.append(" ")
         .append((shortcut ? shortcut : &op.rule)->info.name)
-        .append(" " + std::to_string(pass) + taken + ";");
+        .append(" " + std::to_string(grad_mask) + taken + ";");
     returned += " $" + std::to_string(inputs + k);
   }
   return {Formula::parse(text + returned), arguments.slice(0, inputs)};
 }
 
 bool is_broadcast(size_t operand, const Tensor& grad, const Context& context) {
-  if (!context.shape_of || context.op.operands.size() == 1 || op_of(context).form != kTensors) return false;
+  if (!context.shape_of || context.op.operands.size() == 1 || op_of(context).scalars != kTensors) return false;
   const std::optional<c10::IntArrayRef> shape = c10::asIntArrayRefSlowOpt(context.shape_of(operand));
   return shape && !grad.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
          c10::multiply_integers(*shape) < grad.numel();
 }
 
 GRADOPS_RARE Tensors run_summed_if_possible(const RuleOp& backward, Stack arguments, const Context& context,
-                                            const Tensor* spare) {
+                                            const Tensor* reusable_grad) {
   if (!can_sum(backward, arguments)) return backward.call(std::move(arguments));
   c10::SmallVector<c10::IntArrayRef, 4> shapes;
   for (size_t k = 0; k < backward.outputs.size(); ++k) {
     shapes.push_back(C10_AS_INTARRAYREF_SLOW(context.shape_of(backward.operand_of_output(k))));
   }
-  return summed_gradients(backward, arguments, shapes, spare);
+  return summed_gradients(backward, arguments, shapes, reusable_grad);
 }
 
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
   const RuleOp& op = op_of(context);
   Tensors results(op.operands.size());
-  int pass = 0;
+  int grad_mask = 0;
   bool sums = false;
   for (size_t k = 0; k < results.size(); ++k) {
     if (!context.wants(k)) continue;
@@ -74,17 +74,18 @@ GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& cont
         !(is_summed && can_sum(op, backward_arguments(grads[0], context)))) {
       results[k] = grads[0];
     } else {
-      pass |= pass_for(k);
+      grad_mask |= mask_of(k);
     }
   }
-  if (pass == 0) return results;
-  const RuleOp& backward = *op.rule.ops[pass][op.form];
+  if (grad_mask == 0) return results;
+  const RuleOp& backward = *op.rule.ops[grad_mask][op.scalars];
   Stack arguments = backward_arguments(grads[0], context);
-  const Tensor* spare = pass == context.wanted ? context.spare : nullptr;  // else the gradient is passed on too
-  Tensors computed = sums ? run_summed_if_possible(backward, std::move(arguments), context, spare)
-                          : call_reusing(backward, std::move(arguments), spare);
+  const Tensor* reusable_grad =
+      grad_mask == context.wanted ? context.reusable_grad : nullptr;  // else the gradient is passed on too
+  Tensors computed = sums ? run_summed_if_possible(backward, std::move(arguments), context, reusable_grad)
+                          : call_reusing(backward, std::move(arguments), reusable_grad);
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
-    if (pass & pass_for(k)) results[k] = std::move(computed[next++]);
+    if (grad_mask & mask_of(k)) results[k] = std::move(computed[next++]);
   }
   return results;
 }
@@ -98,19 +99,20 @@ Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
   if (!std::has_single_bit<unsigned>(context.wanted)) return tangents_by_formula(tangents, context);
   const RuleOp& op = op_of(context);
   const Tensor& tangent = tangents[std::countr_zero<unsigned>(context.wanted)];
-  return op.rule.ops[context.wanted][op.form]->call(backward_arguments(tangent, context));
+  return op.rule.ops[context.wanted][op.scalars]->call(backward_arguments(tangent, context));
 }
 
 // With one operand, both modes take the same formula.
 GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Context& context) {
   const Rule& rule = op_of(context).rule;
   const Rule& of_output = rule.info.output_of ? rule : *find_rule(rule.info.slope_from_output);
-  return call_reusing(*of_output.ops[rules::kBackwardX][kTensors], {directions[0], context.outputs[0]}, context.spare);
+  return call_reusing(*of_output.ops[rules::kBackwardX][kTensors], {directions[0], context.outputs[0]},
+                      context.reusable_grad);
 }
 
 Tensors gradients_of_backward(const Tensors& grads, const Context& context) {
   const auto [formula, inputs] = as_formula(context);
-  return formula_gradients(*formula, inputs, grads, context.wanted, context.spare);
+  return formula_gradients(*formula, inputs, grads, context.wanted, context.reusable_grad);
 }
 
 }  // namespace
@@ -129,11 +131,13 @@ Derivative derivative_of_value(const rules::Info& info) {
   return derivative;
 }
 
-Derivative derivative_of_backward(const rules::Info& info, Pass pass) {
+Derivative derivative_of_backward(const rules::Info& info, GradMask grad_mask) {
   std::vector<const char*> all{"grad"};
   all.insert(all.end(), info.operands, info.operands + info.operand_count());
-  return {
-      {all.size(), all}, gradients_of_backward, tangents_by_formula, std::bitset<rules::kMostOperands>(pass).count()};
+  return {{all.size(), all},
+          gradients_of_backward,
+          tangents_by_formula,
+          std::bitset<rules::kMostOperands>(grad_mask).count()};
 }
 
 }  // namespace gradops::ops::pointwise

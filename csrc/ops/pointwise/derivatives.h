@@ -10,6 +10,6 @@ Derivative derivative_of_value(const rules::Info& info);
 // For the value of a rule that has `slope_from_output`.
 Derivative derivative_from_output();
 // A backward op gives grad * slope.
-Derivative derivative_of_backward(const rules::Info& info, rules::Pass pass);
+Derivative derivative_of_backward(const rules::Info& info, rules::GradMask grad_mask);
 
 }  // namespace gradops::ops::pointwise

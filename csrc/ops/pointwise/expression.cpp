@@ -19,19 +19,19 @@ Expression Expression::value(const char* rule, std::vector<Expression> arguments
   return apply(rule_named(rule), rules::kForward, std::move(arguments));
 }
 
-Expression Expression::apply(const Rule& rule, Pass pass, std::vector<Expression> arguments) {
-  return Expression([&rule, pass, arguments = std::move(arguments)] {
-    const size_t first = pass != rules::kForward, inputs = first + rule.info.operand_count();
-    const Form form = arguments[first].is_constant()        ? kNumberX
-                      : arguments[inputs - 1].is_constant() ? kNumberY
-                                                            : kTensors;
+Expression Expression::apply(const Rule& rule, GradMask grad_mask, std::vector<Expression> arguments) {
+  return Expression([&rule, grad_mask, arguments = std::move(arguments)] {
+    const size_t first = grad_mask != rules::kForward, inputs = first + rule.info.operand_count();
+    const ScalarOverload scalars = arguments[first].is_constant()        ? kScalarX
+                                   : arguments[inputs - 1].is_constant() ? kScalarY
+                                                                         : kTensors;
     Stack stack;
     for (const Expression& x : arguments) {
       stack.push_back(stack.size() >= inputs ? box_parameter(rule.info.parameters[stack.size() - inputs], x.constant())
                       : x.is_constant()      ? IValue(x.constant())
                                              : IValue(x.tensor()));
     }
-    return rule.ops[pass][form]->call(std::move(stack))[0];
+    return rule.ops[grad_mask][scalars]->call(std::move(stack))[0];
   });
 }
 

@@ -19,7 +19,7 @@ class Expression : public Arithmetic<Expression> {
 
   static Expression value(const char* rule, std::vector<Expression> arguments);
   // The arguments are those of the pass's op. One of two operands may be a constant.
-  static Expression apply(const Rule& rule, Pass pass, std::vector<Expression> arguments);
+  static Expression apply(const Rule& rule, GradMask grad_mask, std::vector<Expression> arguments);
 
  private:
   struct Lazy {

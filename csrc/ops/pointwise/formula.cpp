@@ -51,7 +51,7 @@ class FormulaWriter {
     if (!node) return append_number(name, x.constant()), name;
     if (!node->rule) return " $" + std::to_string(std::distance(inputs_.begin(), inputs_.find(node->input)));
     if (const auto found = name_of_node_.find(node); found != name_of_node_.end()) return found->second;
-    std::string step = c10::str(" ", node->rule->info.name, " ", int{node->pass});
+    std::string step = c10::str(" ", node->rule->info.name, " ", int{node->grad_mask});
     for (const Symbol& argument : node->arguments) step += name_of(argument);
     std::string& known = name_of_step_[step];
     if (known.empty()) known = add_step(step + ";");
@@ -117,8 +117,8 @@ std::vector<int> inputs_read(const Formula& formula) {
   for (const Symbol& step : formula.steps) {
     const Node& node = *step.node();
     int of_arguments = ~0;
-    if (node.pass != rules::kForward) {
-      const int partial = std::countr_zero<unsigned>(node.pass);
+    if (node.grad_mask != rules::kForward) {
+      const int partial = std::countr_zero<unsigned>(node.grad_mask);
       of_arguments = (node.rule->info.reads[partial] & ~node.rule->only_compared[partial]) << 1 | 1;
     }
     for (size_t k = 0; k < node.arguments.size(); ++k)
@@ -165,8 +165,8 @@ Formula::Formula(const std::string& given) : text(given) {
   for (size_t k = 0; k < *count; ++k) inputs.push_back(Symbol({.input = static_cast<int>(kFirstInput + k)}));
   while (std::getline(parts, part, ';')) {
     std::istringstream words(part);
-    int pass = 0;
-    require(outputs.empty() && words >> name && (name == "return" || words >> pass));
+    int grad_mask = 0;
+    require(outputs.empty() && words >> name && (name == "return" || words >> grad_mask));
     std::vector<Symbol> arguments;
     while (words >> word) {
       const size_t index = word[0] == '$' ? number_in_word<size_t>(word.substr(1)).value_or(SIZE_MAX) : SIZE_MAX;
@@ -181,8 +181,9 @@ Formula::Formula(const std::string& given) : text(given) {
       continue;
     }
     const Rule* rule = find_rule(name);
-    require(rule && (pass == 0 ? rule->has_value : pass == 1 || pass == 2 || pass == 4) && rule->ops[pass][kTensors]);
-    const RuleOp& op = *rule->ops[pass][kTensors];
+    require(rule && (grad_mask == 0 ? rule->has_value : grad_mask == 1 || grad_mask == 2 || grad_mask == 4) &&
+            rule->ops[grad_mask][kTensors]);
+    const RuleOp& op = *rule->ops[grad_mask][kTensors];
     require(arguments.size() == op.declared().size());
     Stack boxed(op.operands.size());
     for (const Symbol& x : c10::ArrayRef(arguments).slice(boxed.size())) {
@@ -190,7 +191,7 @@ Formula::Formula(const std::string& given) : text(given) {
       boxed.push_back(box_parameter(rule->info.parameters[boxed.size() - op.operands.size()], x.constant()));
     }
     needs_double |= rule->needs_double(read_parameters(op, boxed).data());
-    steps.push_back(Symbol({.rule = rule, .pass = Pass{pass}, .arguments = std::move(arguments)}));
+    steps.push_back(Symbol({.rule = rule, .grad_mask = GradMask{grad_mask}, .arguments = std::move(arguments)}));
   }
   require(!outputs.empty());
   read_by_output_ = inputs_read(*this);

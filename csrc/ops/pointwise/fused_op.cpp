@@ -20,7 +20,7 @@ std::shared_ptr<const Formula> formula_in(Arguments arguments) {
 
 Tensors fused_gradients(const Tensors& grads, const Context& c) {
   return formula_gradients(*formula_in(c.arguments), Arguments(c.arguments).slice(0, c.op.operands.size()), grads,
-                           c.wanted, c.spare);
+                           c.wanted, c.reusable_grad);
 }
 
 Tensors fused_tangents(const Tensors& tangents, const Context& c) {
@@ -81,7 +81,7 @@ Tensors run_step_by_step(const Formula& formula, const Stack& inputs) {
                               ? Expression(x.constant())
                               : Expression(at::scalar_tensor(x.constant(), at::TensorOptions(device).dtype(type))));
     }
-    values.emplace(&node, Expression(Expression::apply(*node.rule, node.pass, std::move(arguments)).tensor()));
+    values.emplace(&node, Expression(Expression::apply(*node.rule, node.grad_mask, std::move(arguments)).tensor()));
   }
   Tensors results;
   for (const Symbol& output : formula.outputs) results.push_back(values.at(output.node()).tensor());
@@ -90,7 +90,7 @@ Tensors run_step_by_step(const Formula& formula, const Stack& inputs) {
 
 // `type` is that of the call that is differentiated.
 Tensors run_derived(const Formula::Derived& derived, const Tensors& directions, Arguments inputs, at::ScalarType type,
-                    const Tensor* spare = nullptr) {
+                    const Tensor* reusable_grad = nullptr) {
   Stack arguments;
   arguments.reserve(derived.sources.size() + 1);
   for (const size_t source : derived.sources) {
@@ -105,7 +105,7 @@ Tensors run_derived(const Formula::Derived& derived, const Tensors& directions, 
   arguments.push_back(formula.text);
   // Only the last step, which gives an output, may overwrite an input.
   const Program& program = *formula.program;
-  return call_reusing(*op, std::move(arguments), spare,
+  return call_reusing(*op, std::move(arguments), reusable_grad,
                       program.steps[program.step_count - 1].output - Program::kFirstOutput);
 }
 
@@ -135,7 +135,7 @@ void define_fused_ops(torch::Library& library) {
 }
 
 Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensors& grads, int wanted,
-                          const Tensor* spare) {
+                          const Tensor* reusable_grad) {
   const int given = bits_of_defined(grads);
   Tensors directions = grads, results(inputs.size());
   if ((wanted &= formula.read_by(given)) == 0) return results;
@@ -145,7 +145,7 @@ Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensor
   for (size_t k = 0; k < inputs.size() && first.element_size() == 2; ++k) {
     if (wanted >> k & 1 && !equal(inputs[k].toTensor().sym_numel(), first.sym_numel())) first = first.to(at::kFloat);
   }
-  Tensors computed = run_derived(formula.gradients(given, wanted), directions, inputs, type, spare);
+  Tensors computed = run_derived(formula.gradients(given, wanted), directions, inputs, type, reusable_grad);
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
     if (wanted >> k & 1) results[k] = std::move(computed[next++]);
   }

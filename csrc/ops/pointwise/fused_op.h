@@ -11,7 +11,7 @@ void define_fused_ops(torch::Library& library);
 
 // The derivatives of a call that computes `formula` of `inputs`. An input may be a Python number.
 Tensors formula_gradients(const Formula& formula, Arguments inputs, const Tensors& grads, int wanted,
-                          const Tensor* spare);
+                          const Tensor* reusable_grad);
 Tensors formula_tangents(const Formula& formula, Arguments inputs, const Tensors& tangents, const Tensors& outputs);
 
 }  // namespace gradops::ops::pointwise

@@ -52,7 +52,7 @@ void with_autograd(const RuleOp& op, const c10::OperatorHandle& handle, c10::Dis
 }
 
 bool is_safe(const RuleOp& op, Arguments arguments) {
-  if (op.form == kNumberX || why_result_cannot_fit(op, arguments)) return false;
+  if (op.scalars == kScalarX || why_result_cannot_fit(op, arguments)) return false;
   const int with_grad = operands_with_grad(op, arguments);
   return with_grad == 0 ||
          (!(op.derivative.saved_for(with_grad) & 1) && !why_history_is_fixed(arguments[0].toTensor()));
@@ -60,7 +60,7 @@ bool is_safe(const RuleOp& op, Arguments arguments) {
 
 std::string mutating_signature(const RuleOp& op) {
   const std::string plain = op.signature();
-  return op.form == kNumberX ? plain : "(Tensor(a!)" + plain.substr(std::strlen("(Tensor")) + "(a!)";
+  return op.scalars == kScalarX ? plain : "(Tensor(a!)" + plain.substr(std::strlen("(Tensor")) + "(a!)";
 }
 
 c10::OperatorHandle define_overwriting(torch::Library& library, const RuleOp& op) {
@@ -86,7 +86,7 @@ c10::OperatorHandle define_overwriting(torch::Library& library, const RuleOp& op
 }  // namespace
 
 void define_in_place(torch::Library& library, const RuleOp& op) {
-  const c10::OperatorHandle in_place = op.form == kNumberX ? *op.handle : define_overwriting(library, op);
+  const c10::OperatorHandle in_place = op.scalars == kScalarX ? *op.handle : define_overwriting(library, op);
   const std::string name = Op{"_" + op.name + "_if_safe", op.overload}.full_name();
   define_composite(library, name + mutating_signature(op), [&op, in_place](Stack arguments) {
     (is_safe(op, arguments) ? in_place : *op.handle).callBoxed(arguments);

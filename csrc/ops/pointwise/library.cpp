@@ -9,18 +9,18 @@
 namespace gradops::ops::pointwise {
 namespace {
 
-void define_form(torch::Library& library, Rule& rule, Form form) {
+void define_overload(torch::Library& library, Rule& rule, ScalarOverload scalars) {
   int every_gradient = 0;
-  for (int k = 0; k < rule.info.operand_count(); ++k) every_gradient |= is_number(form, k) ? 0 : pass_for(k);
-  for (int pass = rule.has_value || rule.info.output_of ? 0 : 1; pass < rules::kPasses; ++pass) {
-    if (pass & ~every_gradient) continue;
-    auto* op = new RuleOp(rule, Pass{pass}, form);
+  for (int k = 0; k < rule.info.operand_count(); ++k) every_gradient |= is_number(scalars, k) ? 0 : mask_of(k);
+  for (int grad_mask = rule.has_value || rule.info.output_of ? 0 : 1; grad_mask < rules::kGradMasks; ++grad_mask) {
+    if (grad_mask & ~every_gradient) continue;
+    auto* op = new RuleOp(rule, GradMask{grad_mask}, scalars);
     define_kernels(library, *op, {at::Tag::pointwise});
-    rule.ops[pass][form] = op;
+    rule.ops[grad_mask][scalars] = op;
   }
   if (rule.info.name[0] == '_') return;
 
-  const RuleOp *forward = rule.ops[rules::kForward][form], *backward = rule.ops[every_gradient][form];
+  const RuleOp *forward = rule.ops[rules::kForward][scalars], *backward = rule.ops[every_gradient][scalars];
   const auto define_as = [&](const std::string& name, const RuleOp* op) {
     define_composite(library, Op{name, op->overload}.full_name() + op->signature(), [op](Stack arguments) {
       const Tensors results =
@@ -46,10 +46,10 @@ TORCH_LIBRARY(gradops, library) {
       rule.from_output = &other;
       other.output_of = &rule;
     }
-    define_form(library, rule, kTensors);
+    define_overload(library, rule, kTensors);
     if (rule.info.operand_count() != 2) continue;
-    define_form(library, rule, kNumberY);
-    define_form(library, rule, kNumberX);
+    define_overload(library, rule, kScalarY);
+    define_overload(library, rule, kScalarX);
   }
   define_spellings(library);
   define_complex(library);

@@ -25,9 +25,9 @@ std::vector<RuleDescription> describe_rules() {
     for (const rules::Parameter& parameter : c10::ArrayRef(info.parameters, info.parameter_count())) {
       described.parameters.emplace_back(value_of_none(parameter), names_in(parameter.choices));
     }
-    for (const auto& forms : rule.ops) {
-      for (const RuleOp* op : forms) {
-        if (op) described.ops.emplace_back(op->name, op->overload, op->pass);
+    for (const auto& overloads : rule.ops) {
+      for (const RuleOp* op : overloads) {
+        if (op) described.ops.emplace_back(op->name, op->overload, op->grad_mask);
       }
     }
   }

@@ -13,25 +13,25 @@ bool can_run_directly(Arguments arguments) {
   return std::ranges::all_of(arguments, [&](const IValue& argument) {
     if (!argument.isTensor()) return !argument.isSymInt() && !argument.isSymFloat() && !argument.isComplexDouble();
     const Tensor& x = argument.toTensor();
-    return is_dense(x) && !x.key_set().has_any(kWrappers) && !x.is_complex() && x.numel() > 0 && can_fuse({x});
+    return is_dense(x) && !x.key_set().has_any(kWrappers) && !x.is_complex() && x.numel() > 0 && is_final_backward({x});
   });
 }
 
-bool fits(const Tensor& spare, const Layout& layout, const Call& call) {
-  return spare.device() == call.device && spare.scalar_type() == call.type &&
-         spare.sym_sizes() == c10::SymIntArrayRef(layout.sizes) &&
-         spare.sym_strides() == c10::SymIntArrayRef(layout.strides);
+bool fits(const Tensor& reusable_grad, const Layout& layout, const Call& call) {
+  return reusable_grad.device() == call.device && reusable_grad.scalar_type() == call.type &&
+         reusable_grad.sym_sizes() == c10::SymIntArrayRef(layout.sizes) &&
+         reusable_grad.sym_strides() == c10::SymIntArrayRef(layout.strides);
 }
 
-Tensors call_reusing(const KernelOp& op, Stack arguments, const Tensor* spare, size_t output) {
-  if (!spare || c10::impl::dispatch_mode_enabled() || !can_run_directly(arguments))
+Tensors call_reusing(const KernelOp& op, Stack arguments, const Tensor* reusable_grad, size_t output) {
+  if (!reusable_grad || c10::impl::dispatch_mode_enabled() || !can_run_directly(arguments))
     return op.call(std::move(arguments));
   const Call call(op, arguments);
   const Layout layout = op.lay_out(call)[0];
-  if (!fits(*spare, layout, call)) return op.call(std::move(arguments));
+  if (!fits(*reusable_grad, layout, call)) return op.call(std::move(arguments));
   Tensors results;
   for (size_t k = 0; k < op.outputs.size(); ++k)
-    results.push_back(k == output ? *spare : layout.allocate(call.type, call.device));
+    results.push_back(k == output ? *reusable_grad : layout.allocate(call.type, call.device));
   op.run(call, results);
   return results;
 }

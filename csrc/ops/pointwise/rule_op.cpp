@@ -10,21 +10,21 @@ namespace {
 
 // With several operands, the public backward op sums over broadcast dimensions, so these passes are private ops. They
 // cannot be overloads of one name: torch's JIT tells overloads apart by their arguments alone.
-std::string name_of_pass(const rules::Info& info, Pass pass) {
+std::string name_of_op(const rules::Info& info, GradMask grad_mask) {
   const std::string name = info.name;
-  if (pass == rules::kForward) return name;
+  if (grad_mask == rules::kForward) return name;
   if (info.operand_count() == 1) return name + "_backward";
-  return c10::str(name[0] == '_' ? "" : "_", name, "_backward_", pass & 1 ? "x" : "", pass & 2 ? "y" : "",
-                  pass & 4 ? "z" : "");
+  return c10::str(name[0] == '_' ? "" : "_", name, "_backward_", grad_mask & 1 ? "x" : "", grad_mask & 2 ? "y" : "",
+                  grad_mask & 4 ? "z" : "");
 }
 
-Op describe_pass(const Rule& rule, Pass pass, Form form) {
+Op describe_op(const Rule& rule, GradMask grad_mask, ScalarOverload scalars) {
   constexpr const char* kOverloads[] = {"", "Scalar_Tensor", "Tensor_Scalar"};
   const rules::Info& info = rule.info;
-  Op op{name_of_pass(info, pass), kOverloads[form]};
-  op.title = c10::str("gradops.", info.name + (info.name[0] == '_'), pass == rules::kForward ? "" : "_backward");
+  Op op{name_of_op(info, grad_mask), kOverloads[scalars]};
+  op.title = c10::str("gradops.", info.name + (info.name[0] == '_'), grad_mask == rules::kForward ? "" : "_backward");
   op.options = parameter_schema(info);
-  if (pass == rules::kForward) {
+  if (grad_mask == rules::kForward) {
     op.outputs.push_back({"result"});
     op.autocast = info.autocast;
     op.keeps_integers = rule.has_integer;
@@ -35,8 +35,8 @@ Op describe_pass(const Rule& rule, Pass pass, Form form) {
   }
   if (info.real_result) op.for_complex = "gradops::_complex_" + op.name;
   for (int k = 0; k < info.operand_count(); ++k) {
-    op.operands.push_back({.name = info.operands[k], .is_python_number = is_number(form, k)});
-    if (pass & pass_for(k)) op.outputs.push_back({"gradient"});
+    op.operands.push_back({.name = info.operands[k], .is_python_number = is_number(scalars, k)});
+    if (grad_mask & mask_of(k)) op.outputs.push_back({"gradient"});
   }
   return op;
 }
@@ -67,12 +67,13 @@ bool Rule::needs_double(const double* parameters) const {
   return false;
 }
 
-RuleOp::RuleOp(const Rule& rule, Pass pass, Form form)
-    : ElementwiseOp(describe_pass(rule, pass, form),
-                    pass == rules::kForward ? derivative_of_value(rule.info) : derivative_of_backward(rule.info, pass)),
+RuleOp::RuleOp(const Rule& rule, GradMask grad_mask, ScalarOverload scalars)
+    : ElementwiseOp(describe_op(rule, grad_mask, scalars), grad_mask == rules::kForward
+                                                               ? derivative_of_value(rule.info)
+                                                               : derivative_of_backward(rule.info, grad_mask)),
       rule(rule),
-      pass(pass),
-      form(form) {
+      grad_mask(grad_mask),
+      scalars(scalars) {
   if (is_backward() || !rule.info.slope_from_output) return;
   from_output_ = derivative_from_output();
   from_output_.find_slots(*this);
@@ -80,11 +81,11 @@ RuleOp::RuleOp(const Rule& rule, Pass pass, Form form)
 
 int RuleOp::operand_of_output(size_t output) const {
   int operand = 0;
-  while (!(pass & pass_for(operand)) || output-- > 0) ++operand;
+  while (!(grad_mask & mask_of(operand)) || output-- > 0) ++operand;
   return operand;
 }
 
-c10::SymDimVector ElementwiseOp::frame_of(size_t operand, Arguments arguments) const {
+c10::SymDimVector ElementwiseOp::broadcast_shape(size_t operand, Arguments arguments) const {
   return c10::SymDimVector(arguments[operand].toTensor().sym_sizes());
 }
 
@@ -106,7 +107,7 @@ KernelOp::Layouts ElementwiseOp::lay_out(const Call& call) const {
 
 GRADOPS_HOT void RuleOp::run(const Call& call, Tensors& results) const {
   if (rule.needs_nonzero_integer_y && !at::isFloatingType(call.type) && call.device.is_cpu()) check_divisor(call);
-  const Rule* shortcut = form == kNumberY ? rule.shortcut_for(call.operands().back()) : nullptr;
+  const Rule* shortcut = scalars == kScalarY ? rule.shortcut_for(call.operands().back()) : nullptr;
   const Rule& with_kernel = shortcut ? *shortcut : !is_backward() && rule.info.output_of ? *rule.output_of : rule;
   PointwisePlan plan;
   describe_tensors(plan, call.operands().slice(0, operands.size() - (shortcut != nullptr)), results, results[0].sizes(),
@@ -116,7 +117,7 @@ GRADOPS_HOT void RuleOp::run(const Call& call, Tensors& results) const {
 }
 
 void RuleOp::choose_kernel(PointwisePlan& plan, const Rule& with_kernel, const Call& call) const {
-  plan.kernel = with_kernel.kernel(pass);
+  plan.kernel = with_kernel.kernel(grad_mask);
   std::ranges::copy(read_parameters(*this, call.arguments), plan.parameters);
   // By the types alone, so that strides never change the bits.
   const auto suits_half_kernel = [&](const IValue& x) {

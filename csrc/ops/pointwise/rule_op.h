@@ -5,16 +5,18 @@
 
 namespace gradops::ops::pointwise {
 
-using rules::Pass;
+using rules::GradMask;
 
 class Symbol;
 class RuleOp;
 
 // Which operand of a binary op is a Python number. Each form is an overload.
-enum Form { kTensors, kNumberX, kNumberY, kForms };
+enum ScalarOverload { kTensors, kScalarX, kScalarY, kScalarOverloads };
 
-constexpr bool is_number(Form form, int operand) { return form != kTensors && operand == (form == kNumberY); }
-constexpr Pass pass_for(int operand) { return Pass{1 << operand}; }
+constexpr bool is_number(ScalarOverload scalars, int operand) {
+  return scalars != kTensors && operand == (scalars == kScalarY);
+}
+constexpr GradMask mask_of(int operand) { return GradMask{1 << operand}; }
 
 // A rule struct, described to code that is no template.
 struct Rule {
@@ -28,12 +30,14 @@ struct Rule {
   // The value of a partial that reads no operand.
   double (*constant_slope)(int operand, const double* parameters);
   const char* (*shortcut)(double y);
-  const RuleOp* ops[rules::kPasses][kForms];
+  const RuleOp* ops[rules::kGradMasks][kScalarOverloads];
   const Rule *output_of, *from_output;  // the rule that info.output_of names, and the one that names this. Or null
 
   // The unary rule that stands in when the second operand is `y`, or null.
   const Rule* shortcut_for(const IValue& y) const;
-  kernels::pointwise::KernelId kernel(Pass pass) const { return {uint8_t(family), uint8_t(index), uint8_t(pass)}; }
+  kernels::pointwise::KernelId kernel(GradMask grad_mask) const {
+    return {uint8_t(family), uint8_t(index), uint8_t(grad_mask)};
+  }
   // Whether float32 cannot hold one of these parameters.
   bool needs_double(const double* parameters) const;
 };
@@ -49,14 +53,14 @@ class ElementwiseOp : public KernelOp {
   using KernelOp::KernelOp;
 
   const char* kind() const override { return "pointwise"; }
-  c10::SymDimVector frame_of(size_t operand, Arguments arguments) const override;
+  c10::SymDimVector broadcast_shape(size_t operand, Arguments arguments) const override;
   Layouts lay_out(const Call& call) const override;
 };
 
 // Its operands are the incoming gradient, in a backward pass, and the rule's.
 class RuleOp final : public ElementwiseOp {
  public:
-  RuleOp(const Rule& rule, Pass pass, Form form);
+  RuleOp(const Rule& rule, GradMask grad_mask, ScalarOverload scalars);
 
   Layouts lay_out(const Call& call) const override;
   // An output may be the first operand itself, with any strides.
@@ -66,13 +70,13 @@ class RuleOp final : public ElementwiseOp {
   // Completes a plan whose tensors are described.
   void choose_kernel(kernels::pointwise::PointwisePlan& plan, const Rule& with_kernel, const Call& call) const;
 
-  bool is_backward() const { return pass != rules::kForward; }
+  bool is_backward() const { return grad_mask != rules::kForward; }
   // In a backward pass: the rule's operand whose gradient an output is.
   int operand_of_output(size_t output) const;
 
   const Rule& rule;
-  const Pass pass;
-  const Form form;
+  const GradMask grad_mask;
+  const ScalarOverload scalars;
 
  private:
   Derivative from_output_;

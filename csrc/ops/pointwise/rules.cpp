@@ -16,7 +16,7 @@ Curvature padded(const rules::Hessian<Symbol>& h) { return {h.xx, h.xy, 0, h.yy,
 [[maybe_unused]] Curvature padded(const Curvature& h) { return h; }
 
 template <class R, size_t... kArguments> Rule describe(int family, int index, std::index_sequence<kArguments...>) {
-  Rule rule{R::info, family, index, rules::kHasPass<R, rules::kForward>, rules::kHasInteger<R>};
+  Rule rule{R::info, family, index, rules::kHasKernel<R, rules::kForward>, rules::kHasInteger<R>};
   rule.needs_nonzero_integer_y = requires { R::needs_nonzero_integer_y; };
   if constexpr (requires { R::only_compared; }) std::ranges::copy(R::only_compared, rule.only_compared);
   rule.stands_alone = rules::kStandsAlone<R>;
@@ -28,7 +28,7 @@ template <class R, size_t... kArguments> Rule describe(int family, int index, st
       using V = math::Number<double>;
       const V inputs[] = {1, 1, 1, 1}, numbers[] = {parameters[0], parameters[1]};
       V slopes[rules::kMostOperands];
-      rules::evaluate<R, Pass{(1 << rules::kOperands<R>)-1}>(inputs, numbers, slopes);
+      rules::evaluate<R, GradMask{(1 << rules::kOperands<R>)-1}>(inputs, numbers, slopes);
       return slopes[operand].uniform();
     };
   }

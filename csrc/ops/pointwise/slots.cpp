@@ -31,9 +31,9 @@ std::optional<kernels::pointwise::Program> assign_slots(const Formula& formula) 
   const auto common = std::ranges::find(kCommonFormulas, formula.text.toStringView());
   Program program{.common_formula = common == std::end(kCommonFormulas) ? -1 : int(common - kCommonFormulas)};
   for (const Symbol& symbol : formula.steps) {
-    const auto& [input, refusal, rule, pass, arguments] = *symbol.node();
+    const auto& [input, refusal, rule, grad_mask, arguments] = *symbol.node();
     Program::Step& step = program.steps[program.step_count++];
-    step.kernel = rule->kernel(pass);
+    step.kernel = rule->kernel(grad_mask);
     const size_t inputs = arguments.size() - rule->info.parameter_count();
     for (size_t k = 0; k < inputs; ++k) {
       const Symbol::Node* node = arguments[k].node();

@@ -40,7 +40,7 @@ bool suits_gpu(Arguments operands) {
 
 // `summed` has a bit for each output of the op that is summed to `shape`.
 Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shape, int summed,
-                       const Tensor* spare = nullptr) {
+                       const Tensor* reusable_grad = nullptr) {
   const Layout whole = op.lay_out(call)[0];
   const auto sizes = C10_AS_INTARRAYREF_SLOW(whole.sizes), strides = C10_AS_INTARRAYREF_SLOW(whole.strides);
   TORCH_CHECK_VALUE(at::is_expandable_to(shape, sizes) && c10::multiply_integers(sizes) > 0 &&
@@ -50,8 +50,8 @@ Tensors compute_summed(const RuleOp& op, const Call& call, c10::IntArrayRef shap
   Tensors results;
   for (size_t k = 0; k < op.outputs.size(); ++k) {
     const bool is_whole = !(summed >> k & 1);
-    results.push_back(is_whole && spare && fits(*spare, whole, call)
-                          ? *std::exchange(spare, nullptr)
+    results.push_back(is_whole && reusable_grad && fits(*reusable_grad, whole, call)
+                          ? *std::exchange(reusable_grad, nullptr)
                           : (is_whole ? whole : reduced).allocate(call.type, call.device));
   }
   if (!call.device.is_meta()) {
@@ -72,7 +72,7 @@ void run_summed(c10::DispatchKeySet, Stack& stack) {
   Stack arguments = given[1].toListRef().vec();
   const c10::DimVector shape = given[3].toDimVector();
   const int64_t summed = given[4].toInt();
-  TORCH_CHECK_VALUE(op && op->is_backward() && op->form == kTensors && arguments.size() == op->operands.size() &&
+  TORCH_CHECK_VALUE(op && op->is_backward() && op->scalars == kTensors && arguments.size() == op->operands.size() &&
                         std::ssize(given[2].toListRef()) == op->rule.info.parameter_count() && summed > 0 &&
                         summed < 1 << op->outputs.size(),
                     "gradops.summed_gradients: the arguments do not suit ", given[0]);
@@ -92,14 +92,15 @@ void define_summed_gradients(torch::Library& library) {
 
 bool can_sum(const RuleOp& backward, Arguments arguments) {
   const auto is_tensor_or_number = [](const IValue& x) { return x.isTensor() || x.isDouble() || x.isInt(); };
-  if (backward.form != kTensors || !std::ranges::all_of(arguments, is_tensor_or_number) || !can_run_directly(arguments))
+  if (backward.scalars != kTensors || !std::ranges::all_of(arguments, is_tensor_or_number) ||
+      !can_run_directly(arguments))
     return false;
   const Arguments operands = arguments.slice(0, backward.operands.size());
   return std::ranges::all_of(operands, [](const IValue& x) { return x.toTensor().is_cpu(); }) || suits_gpu(operands);
 }
 
 Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::ArrayRef<c10::IntArrayRef> shapes,
-                         const Tensor* spare) {
+                         const Tensor* reusable_grad) {
   const Call call(backward, arguments);
   const int64_t count = c10::multiply_integers(backward.broadcast(call)).expect_int();
   const auto is_whole = [&](size_t k) { return c10::multiply_integers(shapes[k]) == count; };
@@ -109,20 +110,21 @@ Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::Array
   for (const bool sums : {true, false}) {
     for (size_t first = 0; first < shapes.size(); ++first) {
       if (results[first].defined() || is_whole(first) == sums) continue;
-      int pass = 0, summed = 0;
+      int grad_mask = 0, summed = 0;
       c10::SmallVector<size_t, 4> members;
       for (size_t k = 0; k < shapes.size(); ++k) {
         const bool joins = is_whole(k) ? !sums || c10::elementSize(call.type) > 2 : shapes[k] == shapes[first];
         if (results[k].defined() || !joins) continue;
-        pass |= pass_for(backward.operand_of_output(k));
+        grad_mask |= mask_of(backward.operand_of_output(k));
         summed |= !is_whole(k) << members.size();
         members.push_back(k);
       }
-      const RuleOp& op = *backward.rule.ops[pass][kTensors];
+      const RuleOp& op = *backward.rule.ops[grad_mask][kTensors];
       const bool is_only_pass = members.size() == shapes.size();
       Tensors computed;
       if (sums && !c10::impl::dispatch_mode_enabled()) {  // only a mode needs to see an op
-        computed = compute_summed(op, Call(op, arguments), shapes[first], summed, is_only_pass ? spare : nullptr);
+        computed =
+            compute_summed(op, Call(op, arguments), shapes[first], summed, is_only_pass ? reusable_grad : nullptr);
       } else if (sums) {
         const auto parameters = read_parameters(backward, arguments);
         const Tensors operands = tensors_of(call.operands());

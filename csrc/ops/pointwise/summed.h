@@ -12,8 +12,9 @@ void define_summed_gradients(torch::Library& library);
 // Whether the op can take these arguments of a backward pass. It has no derivative.
 bool can_sum(const RuleOp& backward, Arguments arguments);
 
-// The pass's gradients, of which the k-th is summed to shapes[k]. One that is not summed may be written over `spare`.
+// The pass's gradients, of which the k-th is summed to shapes[k]. One that is not summed may be written over
+// `reusable_grad`.
 Tensors summed_gradients(const RuleOp& backward, Arguments arguments, c10::ArrayRef<c10::IntArrayRef> shapes,
-                         const Tensor* spare = nullptr);
+                         const Tensor* reusable_grad = nullptr);
 
 }  // namespace gradops::ops::pointwise

@@ -17,12 +17,12 @@ Symbol symbol_times_slope(const Rule& rule, int operand, const Symbol& grad, std
     if (!(rule.info.reads[operand] >> k & 1)) arguments[k] = 1;  // so that nothing is computed or saved for it
   }
   arguments.insert(arguments.begin(), grad);
-  return Symbol({.rule = &rule, .pass = pass_for(operand), .arguments = std::move(arguments)});
+  return Symbol({.rule = &rule, .grad_mask = mask_of(operand), .arguments = std::move(arguments)});
 }
 
 bool is_plain_slope(const Symbol& x) {
   const Symbol::Node* node = x.node();
-  return node && node->pass != rules::kForward && !node->rule->info.selects && node->arguments[0].is_constant() &&
+  return node && node->grad_mask != rules::kForward && !node->rule->info.selects && node->arguments[0].is_constant() &&
          node->arguments[0].constant() == 1;
 }
 
@@ -44,14 +44,14 @@ Symbol Symbol::slope(const char* rule, int operand, std::vector<Symbol> argument
 }
 
 Symbol Symbol::times_derivative(size_t k, const Symbol& direction) const {
-  const auto& [input, refusal, rule, pass, arguments] = *node_;
+  const auto& [input, refusal, rule, grad_mask, arguments] = *node_;
   if (direction.is_zero() || arguments[k].is_constant()) return 0;
-  if (pass == rules::kForward) {
+  if (grad_mask == rules::kForward) {
     if (!rule->info.slope_from_output) return symbol_times_slope(*rule, k, direction, arguments);
     return symbol_times_slope(rule_named(rule->info.slope_from_output), 0, direction, {*this});
   }
   // A backward pass is linear in its gradient, also where that is zero.
-  const int operand = std::countr_zero<unsigned>(pass);
+  const int operand = std::countr_zero<unsigned>(grad_mask);
   const std::vector<Symbol> of_rule(arguments.begin() + 1, arguments.end());
   if (k == 0) return symbol_times_slope(*rule, operand, direction, of_rule);
   if (!rule->curvature) return 0;

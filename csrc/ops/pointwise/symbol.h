@@ -12,8 +12,8 @@ class Symbol : public Arithmetic<Symbol> {
     int input = -1;
     const char* refusal = nullptr;
     const Rule* rule = nullptr;
-    Pass pass = rules::kForward;    // with one output
-    std::vector<Symbol> arguments;  // those of the pass's op
+    GradMask grad_mask = rules::kForward;  // with one output
+    std::vector<Symbol> arguments;         // those of the pass's op
   };
 
   Symbol(double constant) : Arithmetic(constant) {}

@@ -13,7 +13,7 @@ namespace gradops::ops::rows {
 using pointwise::Expression;
 
 // An undefined tensor is zero.
-inline Expression wide(const Tensor& x) {
+inline Expression to_opmath(const Tensor& x) {
   return x.defined() ? Expression(x.to(at::toOpMathType(x.scalar_type()))) : 0;
 }
 
@@ -25,7 +25,7 @@ class Along {
   explicit Along(int64_t dim) : dims_(std::vector{dim}), keepdim_(true) {}
 
   // Runs a row op on tensors that are shaped like those of the call.
-  Tensors fused(const char* name, Stack operands, const Stack& options = {}) const {
+  Tensors kernel(const char* name, Stack operands, const Stack& options = {}) const {
     return run(name, std::move(operands), keepdim_, options);
   }
   Expression operator()(const char* name, std::initializer_list<Expression> operands, const Stack& options = {}) const {
@@ -39,7 +39,7 @@ class Along {
     const c10::DimVector dims = dims_.toDimVector();
     for (auto dim = dims.rbegin(); !keepdim_ && numbers.defined() && dim != dims.rend(); ++dim)
       numbers = numbers.unsqueeze(*dim);
-    return wide(numbers);
+    return to_opmath(numbers);
   }
   Tensor to_numbers(const Expression& x) const {
     Tensor numbers = x.tensor();

@@ -10,11 +10,12 @@ using E = Expression;
 Tensors backward(const Tensors& grads, const Context& c) {
   const Along along(c);
   const Tensor &u = c["u"], &v = c["v"];
-  const bool fuses = can_fuse({grads[0], u, v});
-  if (fuses && c.wants(0) && c.wants(1)) return along.fused("angle_between_backward", {u, v, grads[0]});
+  const bool fuses = is_final_backward({grads[0], u, v});
+  if (fuses && c.wants(0) && c.wants(1)) return along.kernel("angle_between_backward", {u, v, grads[0]});
   const auto by_first = [&](const Tensor& first, const Tensor& second) {
-    if (fuses) return along.fused("angle_between_backward_u", {first, second, grads[0]})[0];
-    return chain(along.from_numbers(grads[0]), along("angle_between_slope", {wide(first), wide(second)})).tensor();
+    if (fuses) return along.kernel("angle_between_backward_u", {first, second, grads[0]})[0];
+    return chain(along.from_numbers(grads[0]), along("angle_between_slope", {to_opmath(first), to_opmath(second)}))
+        .tensor();
   };
   return {c.wants(0) ? by_first(u, v) : Tensor(), c.wants(1) ? by_first(v, u) : Tensor()};
 }
@@ -22,8 +23,9 @@ Tensors backward(const Tensors& grads, const Context& c) {
 Tensors tangent(const Tensors& tangents, const Context& c) {
   const Along along(c);
   const auto by_first = [&](const Tensor& direction, const Tensor& first, const Tensor& second) {
-    return direction.defined() ? along.dot(wide(direction), along("angle_between_slope", {wide(first), wide(second)}))
-                               : 0;
+    return direction.defined()
+               ? along.dot(to_opmath(direction), along("angle_between_slope", {to_opmath(first), to_opmath(second)}))
+               : 0;
   };
   return {along.to_numbers(by_first(tangents[0], c["u"], c["v"]) + by_first(tangents[1], c["v"], c["u"]))};
 }
@@ -31,7 +33,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
 // The two blocks of the angle's Hessian that the slope in u has. Both are symmetric.
 class Blocks {
  public:
-  explicit Blocks(const Context& c) : Blocks(Along(c), wide(c["u"]), wide(c["v"])) {}
+  explicit Blocks(const Context& c) : Blocks(Along(c), to_opmath(c["u"]), to_opmath(c["v"])) {}
 
   E in_u(const E& direction) const {
     if (direction.is_zero()) return 0;
@@ -65,13 +67,13 @@ class Blocks {
 
 Tensors slope_backward(const Tensors& grads, const Context& c) {
   const Blocks hessian(c);
-  return {c.wants(0) ? hessian.in_u(wide(grads[0])).tensor() : Tensor(),
-          c.wants(1) ? hessian.in_v(wide(grads[0])).tensor() : Tensor()};
+  return {c.wants(0) ? hessian.in_u(to_opmath(grads[0])).tensor() : Tensor(),
+          c.wants(1) ? hessian.in_v(to_opmath(grads[0])).tensor() : Tensor()};
 }
 
 Tensors slope_tangent(const Tensors& tangents, const Context& c) {
   const Blocks hessian(c);
-  return {(hessian.in_u(wide(tangents[0])) + hessian.in_v(wide(tangents[1]))).tensor()};
+  return {(hessian.in_u(to_opmath(tangents[0])) + hessian.in_v(to_opmath(tangents[1]))).tensor()};
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

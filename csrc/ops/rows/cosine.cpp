@@ -11,17 +11,17 @@ using E = Expression;
 
 // The cosine is symmetric, so its slope in v is its slope in u with the two swapped.
 E slope_in_first(const Context& c, const char* first, const char* second) {
-  return Along(c)("cosine_similarity_slope", {wide(c[first]), wide(c[second])}, {c.option("least_divisor")});
+  return Along(c)("cosine_similarity_slope", {to_opmath(c[first]), to_opmath(c[second])}, {c.option("least_divisor")});
 }
 
 Tensors backward(const Tensors& grads, const Context& c) {
   const Along along(c);
-  const bool fuses = can_fuse({grads[0], c["u"], c["v"]});
+  const bool fuses = is_final_backward({grads[0], c["u"], c["v"]});
   const Stack options{c.option("least_divisor")};
   if (fuses && c.wants(0) && c.wants(1))
-    return along.fused("cosine_similarity_backward", {c["u"], c["v"], grads[0]}, options);
+    return along.kernel("cosine_similarity_backward", {c["u"], c["v"], grads[0]}, options);
   const auto by_first = [&](const char* first, const char* second) {
-    if (fuses) return along.fused("cosine_similarity_backward_u", {c[first], c[second], grads[0]}, options)[0];
+    if (fuses) return along.kernel("cosine_similarity_backward_u", {c[first], c[second], grads[0]}, options)[0];
     return chain(along.from_numbers(grads[0]), slope_in_first(c, first, second)).tensor();
   };
   return {c.wants(0) ? by_first("u", "v") : Tensor(), c.wants(1) ? by_first("v", "u") : Tensor()};
@@ -30,7 +30,7 @@ Tensors backward(const Tensors& grads, const Context& c) {
 Tensors tangent(const Tensors& tangents, const Context& c) {
   const Along along(c);
   const auto by_first = [&](const Tensor& direction, const char* first, const char* second) {
-    return direction.defined() ? along.dot(wide(direction), slope_in_first(c, first, second)) : 0;
+    return direction.defined() ? along.dot(to_opmath(direction), slope_in_first(c, first, second)) : 0;
   };
   return {along.to_numbers(by_first(tangents[0], "u", "v") + by_first(tangents[1], "v", "u"))};
 }
@@ -54,13 +54,13 @@ struct Blocks {
       : context(c),
         along(c),
         least(c.option("least_divisor").toDouble()),
-        at_u(along, wide(c["u"]), least),
-        at_v(along, wide(c["v"]), least) {}
+        at_u(along, to_opmath(c["u"]), least),
+        at_v(along, to_opmath(c["v"]), least) {}
 
   E in_u(const E& d) const {
     if (d.is_zero()) return 0;
     const E slope = slope_in_first(context, "u", "v");
-    const E cosine = along("cosine_similarity", {wide(context["u"]), wide(context["v"])}, {least});
+    const E cosine = along("cosine_similarity", {to_opmath(context["u"]), to_opmath(context["v"])}, {least});
     const E turned = chain(along.dot(d, slope), at_u.unit) + chain(along.dot(d, at_u.unit), slope);
     return -chain(turned + chain(at_u(d), select(at_u.is_short, 0, cosine)), at_u.inverse);
   }
@@ -73,14 +73,14 @@ struct Blocks {
 
 Tensors slope_backward(const Tensors& grads, const Context& c) {
   const Blocks hessian(c);
-  const E grad = wide(grads[0]);
+  const E grad = to_opmath(grads[0]);
   return {c.wants(0) ? hessian.in_u(grad).tensor() : Tensor(),
           c.wants(1) ? hessian.at_v(hessian.at_u(grad)).tensor() : Tensor()};
 }
 
 Tensors slope_tangent(const Tensors& tangents, const Context& c) {
   const Blocks hessian(c);
-  return {(hessian.in_u(wide(tangents[0])) + hessian.at_u(hessian.at_v(wide(tangents[1])))).tensor()};
+  return {(hessian.in_u(to_opmath(tangents[0])) + hessian.at_u(hessian.at_v(to_opmath(tangents[1])))).tensor()};
 }
 
 // For patch(), with torch's arguments. It broadcasts along `dim` too.

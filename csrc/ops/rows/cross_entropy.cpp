@@ -26,12 +26,12 @@ class Targets {
 
   E counted(const E& x) const { return select(counts_, x, 0); }
   E unweighted() const {
-    return chain(option("of_target"), wide(c_["target"])) + option("of_all") + option("of_label") * is_label_;
+    return chain(option("of_target"), to_opmath(c_["target"])) + option("of_all") + option("of_label") * is_label_;
   }
-  E shares() const { return is_mixed(c_) ? wide(c_["weight"]) * unweighted() : is_label_; }
-  E by_target() const { return option("of_target") * wide(c_["weight"]); }
-  E softmax() const { return along_("softmax", {wide(c_["x"])}); }
-  E surprise() const { return -along_("log_softmax", {wide(c_["x"])}); }
+  E shares() const { return is_mixed(c_) ? to_opmath(c_["weight"]) * unweighted() : is_label_; }
+  E by_target() const { return option("of_target") * to_opmath(c_["weight"]); }
+  E softmax() const { return along_("softmax", {to_opmath(c_["x"])}); }
+  E surprise() const { return -along_("log_softmax", {to_opmath(c_["x"])}); }
 
  private:
   double option(const char* name) const { return c_.option(name).toDouble(); }
@@ -44,18 +44,18 @@ class Targets {
 Tensors backward(const Tensors& grads, const Context& c) {
   const Along along(c);
   const size_t count = c.op.operands.size();
-  const bool fuses =
-      c.wants(0) && can_fuse({grads[0], c["x"]}) && (!is_mixed(c) || can_fuse({c["target"], c["weight"]}));
+  const bool fuses = c.wants(0) && is_final_backward({grads[0], c["x"]}) &&
+                     (!is_mixed(c) || is_final_backward({c["target"], c["weight"]}));
   Tensors results(count - 1);
   if (fuses) {
     Stack operands(c.arguments.begin(), c.arguments.begin() + count);
     operands.emplace_back(grads[0]);
     const Stack options(c.arguments.begin() + count + 2, c.arguments.end());
-    results[0] = along.fused(is_mixed(c) ? "mixed_loss_backward" : "label_loss_backward", operands, options)[0];
+    results[0] = along.kernel(is_mixed(c) ? "mixed_loss_backward" : "label_loss_backward", operands, options)[0];
     if (c.wanted == 1) return results;
   }
   const Targets targets(c);
-  const E grad = targets.counted(grads[0].dim() == 0 ? wide(grads[0]) : along.from_numbers(grads[0]));
+  const E grad = targets.counted(grads[0].dim() == 0 ? to_opmath(grads[0]) : along.from_numbers(grads[0]));
   if (c.wants(0) && !fuses)
     results[0] = softmax::gradient_of_log(along, chain(-grad, targets.shares()), targets.softmax()).tensor();
   if (c.wants(1)) results[1] = chain(chain(grad, targets.by_target()), targets.surprise()).tensor();
@@ -68,9 +68,9 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   const Targets targets(c);
   E terms = 0, of_shares = 0;
   if (c.wants(0))
-    terms = -chain(targets.shares(), softmax::tangent_of_log(along, wide(tangents[0]), targets.softmax()));
-  if (c.wants(1)) of_shares = chain(wide(tangents[1]), targets.by_target());
-  if (c.wants(2)) of_shares = of_shares + chain(wide(tangents[2]), targets.unweighted());
+    terms = -chain(targets.shares(), softmax::tangent_of_log(along, to_opmath(tangents[0]), targets.softmax()));
+  if (c.wants(1)) of_shares = chain(to_opmath(tangents[1]), targets.by_target());
+  if (c.wants(2)) of_shares = of_shares + chain(to_opmath(tangents[2]), targets.unweighted());
   if (!of_shares.is_zero()) terms = terms + chain(of_shares, targets.surprise());
   return {along.to_numbers(targets.counted(along.sum(terms)))};
 }

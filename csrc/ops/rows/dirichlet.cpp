@@ -11,16 +11,18 @@ using kernels::rows::kDominant;
 // it from the total would lose.
 E slope(const Context& c) {
   const Along along(c);
-  const E a = wide(c["a"]), total = along.sum(a), leads = a / total > kDominant;
+  const E a = to_opmath(c["a"]), total = along.sum(a), leads = a / total > kDominant;
   const E rest = select(leads, along.sum(select(leads, 0, a)), total - a);
-  const E y = wide(c["y"]), log_share = along("log_softmax", {y}), wins = log_share > std::log(kDominant);
+  const E y = to_opmath(c["y"]), log_share = along("log_softmax", {y}), wins = log_share > std::log(kDominant);
   const E log_odds = select(wins, y - along("logsumexp", {select(wins, -math::kInfinity, y)}),
                             log_share - E::value("log1mexp", {log_share}));
   return E::value("_beta_implicit_grad", {a, rest, log_odds});
 }
 
 // The Jacobian is diagonal, so both modes take this formula.
-Tensors change(const Tensors& directions, const Context& c) { return {chain(wide(directions[0]), slope(c)).tensor()}; }
+Tensors change(const Tensors& directions, const Context& c) {
+  return {chain(to_opmath(directions[0]), slope(c)).tensor()};
+}
 
 Tensors as_drawn(const Call& call) { return {call["log_weights"].clone()}; }
 

@@ -9,7 +9,7 @@ using E = Expression;
 
 class Maps {
  public:
-  explicit Maps(const Context& c) : along_(c), x_(wide(c["x"])) {}
+  explicit Maps(const Context& c) : along_(c), x_(to_opmath(c["x"])) {}
   E mean(const E& t) const { return t.is_zero() ? t : along_("running_mean", {x_, t}); }
   E spread(const E& g) const { return g.is_zero() ? g : along_("running_spread", {x_, g}); }
   // The gradient in x of g . mean(t), which is symmetric in t and a tangent of x.
@@ -23,31 +23,31 @@ class Maps {
   E x_;
 };
 
-Tensors backward(const Tensors& grads, const Context& c) { return {Maps(c).spread(wide(grads[0])).tensor()}; }
-Tensors tangent(const Tensors& tangents, const Context& c) { return {Maps(c).mean(wide(tangents[0])).tensor()}; }
+Tensors backward(const Tensors& grads, const Context& c) { return {Maps(c).spread(to_opmath(grads[0])).tensor()}; }
+Tensors tangent(const Tensors& tangents, const Context& c) { return {Maps(c).mean(to_opmath(tangents[0])).tensor()}; }
 
 Tensors mean_backward(const Tensors& grads, const Context& c) {
   const Maps maps(c);
-  const E grad = wide(grads[0]);
-  return {c.wants(0) ? maps.curvature(grad, wide(c["t"])).tensor() : Tensor(),
+  const E grad = to_opmath(grads[0]);
+  return {c.wants(0) ? maps.curvature(grad, to_opmath(c["t"])).tensor() : Tensor(),
           c.wants(1) ? maps.spread(grad).tensor() : Tensor()};
 }
 
 Tensors mean_tangent(const Tensors& tangents, const Context& c) {
   const Maps maps(c);
-  return {(maps.covariance(wide(tangents[0]), wide(c["t"])) + maps.mean(wide(tangents[1]))).tensor()};
+  return {(maps.covariance(to_opmath(tangents[0]), to_opmath(c["t"])) + maps.mean(to_opmath(tangents[1]))).tensor()};
 }
 
 Tensors spread_backward(const Tensors& grads, const Context& c) {
   const Maps maps(c);
-  const E grad = wide(grads[0]);
-  return {c.wants(0) ? maps.curvature(wide(c["t"]), grad).tensor() : Tensor(),
+  const E grad = to_opmath(grads[0]);
+  return {c.wants(0) ? maps.curvature(to_opmath(c["t"]), grad).tensor() : Tensor(),
           c.wants(1) ? maps.mean(grad).tensor() : Tensor()};
 }
 
 Tensors spread_tangent(const Tensors& tangents, const Context& c) {
   const Maps maps(c);
-  return {(maps.curvature(wide(c["t"]), wide(tangents[0])) + maps.spread(wide(tangents[1]))).tensor()};
+  return {(maps.curvature(to_opmath(c["t"]), to_opmath(tangents[0])) + maps.spread(to_opmath(tangents[1]))).tensor()};
 }
 
 Tensors spread_in_two_scans(const Call& call) {

@@ -132,7 +132,7 @@ Loss cross_entropy(const LossCall& call) {
   }
   const bool has_factor = weight.defined() && smoothing == 0;
   const auto is_constant = [](const Tensor& t) {
-    return !t.defined() || (is_at_hand(t) && t.is_contiguous() && can_fuse({t}));
+    return !t.defined() || (is_at_hand(t) && t.is_contiguous() && is_final_backward({t}));
   };
   std::function<Tensor()> shares;
   if (is_at_hand(x) && x.element_size() > 2 && is_constant(labels) && is_constant(weight) && labels.numel() > 0 &&

@@ -8,22 +8,22 @@ using namespace kernels::rows;
 Tensors norm_backward(const Tensors& grads, const Context& c) {
   const Along along(c);
   const IValue& drops_at_zero = c.option("drops_at_zero");
-  if (can_fuse({grads[0], c["x"]})) return along.fused("norm_backward", {c["x"], grads[0]}, {drops_at_zero});
+  if (is_final_backward({grads[0], c["x"]})) return along.kernel("norm_backward", {c["x"], grads[0]}, {drops_at_zero});
   Expression grad = along.from_numbers(grads[0]);
-  if (drops_at_zero.toBool()) grad = select(along("norm", {wide(c["x"].detach())}) == 0, 0, grad);
-  return {chain(grad, along("normalize", {wide(c["x"])})).tensor()};
+  if (drops_at_zero.toBool()) grad = select(along("norm", {to_opmath(c["x"].detach())}) == 0, 0, grad);
+  return {chain(grad, along("normalize", {to_opmath(c["x"])})).tensor()};
 }
 
 Tensors norm_tangent(const Tensors& tangents, const Context& c) {
   const Along along(c);
-  return {along.to_numbers(along.dot(wide(tangents[0]), along("normalize", {wide(c["x"])})))};
+  return {along.to_numbers(along.dot(to_opmath(tangents[0]), along("normalize", {to_opmath(c["x"])})))};
 }
 
 // The Jacobian is symmetric, so both modes take this formula. As in the fused kernel, a dominant element takes 1 - y^2
 // from the other squares.
 Tensors normalize_change(const Tensors& directions, const Context& c) {
   const Along along(c);
-  const Expression direction = wide(directions[0]), x = wide(c["x"]), unit = along("normalize", {x});
+  const Expression direction = to_opmath(directions[0]), x = to_opmath(c["x"]), unit = along("normalize", {x});
   const Expression dominant(unit.tensor().abs().gt(kDominant)), minor = select(dominant, 0, unit);
   const Expression parallel = select(dominant, along.dot(direction, minor), along.dot(direction, unit));
   const Expression across = chain(direction, select(dominant, along.dot(minor, minor), 1)) - chain(parallel, unit);
@@ -31,22 +31,22 @@ Tensors normalize_change(const Tensors& directions, const Context& c) {
 }
 
 Tensors normalize_backward(const Tensors& grads, const Context& c) {
-  return can_fuse({grads[0], c["x"]}) ? Along(c).fused("normalize_backward", {c["x"], grads[0]})
-                                      : normalize_change(grads, c);
+  return is_final_backward({grads[0], c["x"]}) ? Along(c).kernel("normalize_backward", {c["x"], grads[0]})
+                                               : normalize_change(grads, c);
 }
 
 Tensors change_from_output(const Tensors& directions, const Context& c) {
   const Along along(c);
   const double least = c.option("least_divisor").toDouble();
-  const Expression direction = wide(directions[0]), x = wide(c["x"]), is_short = along("norm", {x}) < least;
-  const Expression y = wide(along("normalize_from_output", {Expression(c["x"])}, {least}).tensor());
+  const Expression direction = to_opmath(directions[0]), x = to_opmath(c["x"]), is_short = along("norm", {x}) < least;
+  const Expression y = to_opmath(along("normalize_from_output", {Expression(c["x"])}, {least}).tensor());
   const Expression across = direction - chain(select(is_short, 0, along.dot(direction, y)), y);
   return {chain(across, select(is_short, least > 0 ? 1 / least : 0, along.inverse_norm(x))).tensor()};
 }
 
 Tensors backward_from_output(const Tensors& grads, const Context& c) {
-  if (!can_fuse({grads[0], c["x"]})) return change_from_output(grads, c);
-  return Along(c).fused("normalize_from_output_backward", {c["x"], grads[0]}, {c.option("least_divisor")});
+  if (!is_final_backward({grads[0], c["x"]})) return change_from_output(grads, c);
+  return Along(c).kernel("normalize_from_output_backward", {c["x"], grads[0]}, {c.option("least_divisor")});
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

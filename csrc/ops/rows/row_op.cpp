@@ -88,7 +88,7 @@ class RowOp final : public KernelOp {
 
   const char* kind() const override { return "rows"; }
 
-  c10::SymDimVector frame_of(size_t operand, Arguments arguments) const override {
+  c10::SymDimVector broadcast_shape(size_t operand, Arguments arguments) const override {
     c10::SymDimVector sizes(arguments[operand].toTensor().sym_sizes());
     if (has_rows(operands[operand]) || keepdim_in(arguments)) return sizes;
     const c10::DimVector dims = dims_in(arguments);

@@ -6,46 +6,49 @@ namespace gradops::ops::rows::softmax {
 using namespace kernels::rows;
 
 bool has_output(const Context& c) { return c.op.name == "_rows_softmax"; }
-Expression shares(const Context& c) { return has_output(c) ? wide(c["y"]) : Along(c)("softmax", {wide(c["x"])}); }
+Expression shares(const Context& c) {
+  return has_output(c) ? to_opmath(c["y"]) : Along(c)("softmax", {to_opmath(c["x"])});
+}
 
 // The Jacobian is symmetric, so both modes take this formula.
 Tensors change(const Tensors& directions, const Context& c) {
   const Expression p = shares(c);
-  return {chain(Along(c).centred(wide(directions[0]), p), p).tensor()};
+  return {chain(Along(c).centred(to_opmath(directions[0]), p), p).tensor()};
 }
 
 Tensors backward(const Tensors& grads, const Context& c) {
   const Tensor& saved = c[has_output(c) ? "y" : "x"];
-  if (!can_fuse({grads[0], saved})) return change(grads, c);
-  return Along(c).fused(has_output(c) ? "softmax_backward" : "softmax_of_halves_backward", {saved, grads[0]});
+  if (!is_final_backward({grads[0], saved})) return change(grads, c);
+  return Along(c).kernel(has_output(c) ? "softmax_backward" : "softmax_of_halves_backward", {saved, grads[0]});
 }
 
 Tensors change_from_output(const Tensors& directions, const Context& c) {
-  const Expression direction = wide(directions[0]), p = wide(c["y"]);
+  const Expression direction = to_opmath(directions[0]), p = to_opmath(c["y"]);
   return {chain(direction - Along(c).dot(direction, p), p).tensor()};
 }
 
 Tensors backward_from_output(const Tensors& grads, const Context& c) {
-  return can_fuse({grads[0], c["y"]}) ? Along(c).fused("softmax_from_output_backward", {c["y"], grads[0]})
-                                      : change_from_output(grads, c);
+  return is_final_backward({grads[0], c["y"]}) ? Along(c).kernel("softmax_from_output_backward", {c["y"], grads[0]})
+                                               : change_from_output(grads, c);
 }
 
 Tensors log_backward(const Tensors& grads, const Context& c) {
-  if (can_fuse({grads[0], c["x"]})) return Along(c).fused("log_softmax_backward", {c["x"], grads[0]});
-  return {gradient_of_log(Along(c), wide(grads[0]), shares(c)).tensor()};
+  if (is_final_backward({grads[0], c["x"]})) return Along(c).kernel("log_softmax_backward", {c["x"], grads[0]});
+  return {gradient_of_log(Along(c), to_opmath(grads[0]), shares(c)).tensor()};
 }
 
 Tensors log_tangent(const Tensors& tangents, const Context& c) {
-  return {tangent_of_log(Along(c), wide(tangents[0]), shares(c)).tensor()};
+  return {tangent_of_log(Along(c), to_opmath(tangents[0]), shares(c)).tensor()};
 }
 
 Tensors log_backward_from_output(const Tensors& grads, const Context& c) {
-  if (can_fuse({grads[0], c["y"]})) return Along(c).fused("log_softmax_from_output_backward", {c["y"], grads[0]});
-  return {gradient_of_log(Along(c), wide(grads[0]), Expression::value("exp", {wide(c["y"])})).tensor()};
+  if (is_final_backward({grads[0], c["y"]}))
+    return Along(c).kernel("log_softmax_from_output_backward", {c["y"], grads[0]});
+  return {gradient_of_log(Along(c), to_opmath(grads[0]), Expression::value("exp", {to_opmath(c["y"])})).tensor()};
 }
 
 Tensors log_tangent_from_output(const Tensors& tangents, const Context& c) {
-  return {tangent_of_log(Along(c), wide(tangents[0]), Expression::value("exp", {wide(c["y"])})).tensor()};
+  return {tangent_of_log(Along(c), to_opmath(tangents[0]), Expression::value("exp", {to_opmath(c["y"])})).tensor()};
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

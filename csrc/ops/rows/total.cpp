@@ -16,7 +16,7 @@ class TotalOp final : public KernelOp {
       : KernelOp(std::move(op), std::move(derivative)), loss(loss) {}
 
   const char* kind() const override { return "totals"; }
-  c10::SymDimVector frame_of(size_t, Arguments) const override {
+  c10::SymDimVector broadcast_shape(size_t, Arguments) const override {
     TORCH_CHECK(false, title, ": ", name, " takes no batch");
   }
   Layouts lay_out(const Call&) const override { return {Layout{}}; }

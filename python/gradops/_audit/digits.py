@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradops._audit.call_record import CallRecord
 from gradops._audit.recording import MOVES, PIECEWISE_LINEAR, Slopes
 from gradops._audit.remedies import for_rounded_value
 from gradops._audit.report import Problem
-from gradops._audit.suspect import Suspect
 
 _POLES = "log log1p log2 log10 xlogy div reciprocal pow sqrt rsqrt atanh logit acos asin binary_cross_entropy"
 _CARRIERS = PIECEWISE_LINEAR | MOVES | {"square", "pow", "where", "gather"}
@@ -23,37 +23,39 @@ def lost_entries(got: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     return counts & ((got - truth).abs() > (info.eps**0.5 * truth.abs()).clamp(min=noise)), counts
 
 
-def convict_of_loss(suspect: Suspect, got: Tensor, lost: Tensor, counts: Tensor, where_sampled: bool = True) -> bool:
+def report_lost_digits(
+    record: CallRecord, got: Tensor, lost: Tensor, counts: Tensor, where_sampled: bool = True
+) -> bool:
     """Only in the reports for which that share of the entries is enough."""
     share = int(lost.sum()) / max(int(counts.sum()), 1)
-    reports = [report for report in suspect.verdict.reports if share > 0 and share >= report._min_share]
+    reports = [report for report in record.verdict.reports if share > 0 and share >= report._min_share]
     if reports:
-        suspect.verdict.reports, saturated = reports, lost & (got == 0)
+        record.verdict.reports, saturated = reports, lost & (got == 0)
         problem, where = (Problem.SATURATED, saturated) if saturated.any() else (Problem.INACCURATE, lost)
-        suspect.convict(problem, suspect.call.sample(where if where_sampled else None), is_cured=True)
+        record.report(problem, record.call.sample(where if where_sampled else None), is_cured=True)
     return bool(reports)
 
 
-def follow_pole(suspect: Suspect, grad: Tensor, emitted: Sequence[Tensor]) -> None:
+def follow_pole(record: CallRecord, grad: Tensor, emitted: Sequence[Tensor]) -> None:
     """Tells the calls before an op such as log how large a gradient is if it was within half the digits of its pole."""
-    level = suspect.evidence.pole_level if suspect.call.op in _CARRIERS else None
-    if suspect.call.op in _POLES.split() and emitted and grad.numel() and emitted[0].numel():
+    level = record.evidence.pole_level if record.call.op in _CARRIERS else None
+    if record.call.op in _POLES.split() and emitted and grad.numel() and emitted[0].numel():
         share = min(grad.numel() / emitted[0].numel(), 1)  # of a mean
         own = float(grad.abs().max()) * share / torch.finfo(emitted[0].dtype).eps ** 0.5 / 4
         level = own if any(x.numel() and x.abs().max() > own for x in emitted) else level
-    for producer in suspect.evidence.producers if level is not None else []:
+    for producer in record.evidence.producers if level is not None else []:
         producer.evidence.pole_level = level
 
 
-def near_pole(suspect: Suspect, grad: Tensor) -> Tensor:
-    level = suspect.evidence.pole_level
+def near_pole(record: CallRecord, grad: Tensor) -> Tensor:
+    level = record.evidence.pole_level
     return torch.zeros_like(grad, dtype=torch.bool) if level is None else grad.abs() > level
 
 
-def check_digits(suspect: Suspect) -> None:
+def check_digits(record: CallRecord) -> None:
     """Compares torch's gradients with those of gradops."""
-    call, grad = suspect.call, suspect.evidence.grad
-    if suspect.verdict.problem or grad is None or not call.may_lose_digits or suspect.evidence.is_in_formula:
+    call, grad = record.call, record.evidence.grad
+    if record.verdict.problem or grad is None or not call.may_lose_digits or record.evidence.is_in_formula:
         return
     truths = call.gradients(grad, Slopes.EXACT) or []
     stocks = call.gradients(grad, Slopes.STOCK) if truths else None
@@ -61,22 +63,22 @@ def check_digits(suspect: Suspect) -> None:
         lost, counts = lost_entries(stock, truth)
         if call.op == "det":  # a small cofactor is noise in both, but torch drops all of a singular matrix
             lost &= (stock == 0).all(-1, True).all(-2, True)
-        if call.op in _SATURATING and (divides := lost & near_pole(suspect, grad)).any():
+        if call.op in _SATURATING and (divides := lost & near_pole(record, grad)).any():
             lost &= ~divides | (stock == 0)  # the rounding of the slope cancels that of the divisor
-            suspect.verdict.advise(for_rounded_value(call.op))  # an exact slope would do harm
-        if convict_of_loss(suspect, stock, lost, counts):
+            record.verdict.advise(for_rounded_value(call.op))  # an exact slope would do harm
+        if report_lost_digits(record, stock, lost, counts):
             return
 
 
-def check_rounded_value(suspect: Suspect, grad: Tensor) -> None:
+def check_rounded_value(record: CallRecord, grad: Tensor) -> None:
     """An exact slope is wrong where later code divides by the rounded distance of the value from its limit."""
-    call = suspect.call
-    if call.op not in _SATURATING or not call.has_exact_slope or suspect.evidence.pole_level is None:
+    call = record.call
+    if call.op not in _SATURATING or not call.has_exact_slope or record.evidence.pole_level is None:
         return
     value = call.value(Slopes.EXACT)
     if value is None or value.shape != grad.shape:
         return
     distance = 1 + value if call.op == "expm1" else 1 - value.abs()
-    if (where := near_pole(suspect, grad) & (distance < torch.finfo(value.dtype).eps ** 0.5 / 4)).any():
-        suspect.verdict.advise(for_rounded_value(call.op))
-        suspect.convict(Problem.ROUNDED_VALUE, call.sample(where))
+    if (where := near_pole(record, grad) & (distance < torch.finfo(value.dtype).eps ** 0.5 / 4)).any():
+        record.verdict.advise(for_rounded_value(call.op))
+        record.report(Problem.ROUNDED_VALUE, call.sample(where))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from gradops import _compat
-from gradops._audit.digits import convict_of_loss, lost_entries, near_pole
+from gradops._audit.call_record import CallRecord
+from gradops._audit.digits import lost_entries, near_pole, report_lost_digits
 from gradops._audit.recording import is_finite, is_plain
 from gradops._audit.remedies import for_formula
 from gradops._audit.report import Problem
-from gradops._audit.suspect import Suspect
 from gradops._extension import _C, ops
 from gradops._patch.switch import PATCHES
 
@@ -18,7 +18,7 @@ from gradops._patch.switch import PATCHES
 class Formula:
     """`members` are the calls that made its intermediates."""
 
-    def __init__(self, observed: _C.ObservedFormula, members: Sequence[Suspect]) -> None:
+    def __init__(self, observed: _C.ObservedFormula, members: Sequence[CallRecord]) -> None:
         self.observed, self.members = observed, members
         observed.select()
         held = ops._formula_inputs()
@@ -29,12 +29,12 @@ class Formula:
     def _versions(self) -> list[int]:
         return [_compat.version_of(x) for x in self.inputs]
 
-    def judge(self, last: Suspect, grad: Tensor) -> None:
+    def judge(self, last: CallRecord, grad: Tensor) -> None:
         """Takes the call that completed it, and the gradient of its result."""
         if last.evidence.is_in_formula or self._versions() != self.versions or not any(self.wanted):
             return
         grad = grad.where(grad.isfinite(), 1)  # a bad value spoils the gradient that comes back to it
-        swallowed = [suspect for suspect in [last, *self.members] if suspect.evidence.is_swallowed]
+        swallowed = [record for record in [last, *self.members] if record.evidence.is_swallowed]
         leaves = [x.detach().requires_grad_(wanted) for x, wanted in zip(self.inputs, self.wanted, strict=True)]
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False), PATCHES.in_place_of_all(last.call.patch):
             self.observed.select()
@@ -57,17 +57,17 @@ class Formula:
         is_broken = not all(map(is_finite, got)) or not is_finite(written.detach()[grad != 0])
         if any(member.bad_value for member in self.members):  # an overflow may also end in a wrong 0
             is_broken |= any(lost_entries(x, truth)[0].any() for x, truth in zip(got, truths, strict=True))
-        for suspect in [last, *self.members]:
-            suspect.evidence.is_in_formula = True
+        for record in [last, *self.members]:
+            record.evidence.is_in_formula = True
             if is_broken:
-                suspect.verdict.advise(advice)
-        for suspect in swallowed if not is_finite(written.detach()) else []:
-            suspect.convict(Problem.INFINITE_VALUE, suspect.call.sample(suspect.evidence.bad_entries))
+                record.verdict.advise(advice)
+        for record in swallowed if not is_finite(written.detach()) else []:
+            record.report(Problem.INFINITE_VALUE, record.call.sample(record.evidence.bad_entries))
         if not is_broken:
             _check_digits(last, grad, advice, zip(got, truths, again, strict=True))
 
 
-def _check_digits(last: Suspect, grad: Tensor, advice: str, gradients: Iterable[tuple[Tensor, ...]]) -> None:
+def _check_digits(last: CallRecord, grad: Tensor, advice: str, gradients: Iterable[tuple[Tensor, ...]]) -> None:
     for got, truth, again in gradients:
         lost, counts = lost_entries(got, truth)
         lost &= ~lost_entries(truth + 64 * (again - truth), truth)[0]  # where it cancels, both forms give noise
@@ -75,6 +75,6 @@ def _check_digits(last: Suspect, grad: Tensor, advice: str, gradients: Iterable[
             lost &= ~near_pole(last, grad) | (got == 0)  # the rounding of the slope cancels that of the divisor
         if lost.any():
             before = last.verdict.advise(advice)
-            if convict_of_loss(last, got, lost, counts, where_sampled=got.shape == grad.shape):
+            if report_lost_digits(last, got, lost, counts, where_sampled=got.shape == grad.shape):
                 return
             last.verdict.advise(before)

@@ -12,16 +12,16 @@ from torch.autograd.function import BackwardCFunction
 
 from gradops import _compat
 from gradops._audit import digits, singularities
+from gradops._audit.call_record import CallRecord
 from gradops._audit.formulas import Formula
 from gradops._audit.gradients import check_finite
 from gradops._audit.recording import Recording, is_finite, is_readable, numbers_of
 from gradops._audit.remedies import for_hidden_call
-from gradops._audit.suspect import Suspect
 from gradops._audit.values import check_masking
 from gradops._compat import never_compiled_alone
 from gradops._scopes.sites import is_in_torch
 
-_SUSPECT, _CULPRITS = "gradops.suspect", "gradops.culprits"  # keys in a node's metadata
+_SUSPECT, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
 Gradients = Sequence[Tensor | None]
 
 
@@ -32,11 +32,11 @@ def roots_of(results: Iterable[Tensor]) -> dict[Any, int | None]:
 
 
 def hook_new_nodes(
-    suspect: Suspect, output_of: dict[Any, int | None], first: int, formula: Formula | None = None
+    record: CallRecord, output_of: dict[Any, int | None], first: int, formula: Formula | None = None
 ) -> None:
     """Autograd numbers its nodes, so those of one call are the ones from `first` on."""
     last = _compat.next_node_number()
-    pending = [(node, suspect) for node in output_of]
+    pending = [(node, record) for node in output_of]
     while pending:
         node, consumer = pending.pop()
         if node is None or not node.next_functions:
@@ -46,16 +46,16 @@ def hook_new_nodes(
                 consumer.evidence.producers.append(node.metadata[_SUSPECT])
             continue
         if first <= _compat.number_of_node(node) < last:
-            suspect.call.note_node(node.name())
-            _Hooks(node, owner := suspect, output_of.get(node), formula)
+            record.call.note_node(node.name())
+            _Hooks(node, owner := record, output_of.get(node), formula)
         else:
-            _Hooks(node, owner := _suspect_of_hidden_call(node, suspect), None, None)
+            _Hooks(node, owner := _record_of_hidden_call(node, record), None, None)
         pending += [(edge, owner) for edge, _ in node.next_functions]
-    if suspect.nodes_to_run == 0:
-        suspect.release()
+    if record.nodes_to_run == 0:
+        record.release()
 
 
-def suspects_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[Suspect]:
+def records_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[CallRecord]:
     """Those of the nodes with these numbers, which lie right behind the given ones or among them."""
     wanted, pending, found = set(numbers), list(nodes), []
     while pending:
@@ -67,7 +67,7 @@ def suspects_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[Suspect]:
     return found
 
 
-def _suspect_of_hidden_call(node: Any, consumer: Suspect) -> Suspect:
+def _record_of_hidden_call(node: Any, consumer: CallRecord) -> CallRecord:
     """No mode sees a custom Function, or what TorchScript runs. The place is the line that uses the result.
 
     For a custom Function of the user's it is its `backward`.
@@ -79,37 +79,37 @@ def _suspect_of_hidden_call(node: Any, consumer: Suspect) -> Suspect:
         site = (code.co_filename, code.co_firstlineno) if code and not is_in_torch(code.co_filename) else None
     else:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().removeprefix("linalg_")
-    suspect = consumer.successor(Recording.named(name), site)
+    record = consumer.successor(Recording.named(name), site)
     if site is None:
-        suspect.verdict.hint = for_hidden_call(name)
-    return suspect
+        record.verdict.hint = for_hidden_call(name)
+    return record
 
 
-def _culprits_at(node: Any) -> "Counter[Suspect] | None":
+def _culprits_at(node: Any) -> "Counter[CallRecord] | None":
     """Who spoiled the gradients that have reached a node, and on how many edges. None at a leaf."""
     if node is None or not node.next_functions:
         return None
-    culprits: Counter[Suspect] = node.metadata.setdefault(_CULPRITS, Counter())
+    culprits: Counter[CallRecord] = node.metadata.setdefault(_CULPRITS, Counter())
     return culprits
 
 
 class _Hooks:
     """The hooks on one node. They hold no node after it, which would keep the graph alive."""
 
-    def __init__(self, node: Any, suspect: Suspect, output: int | None, formula: Formula | None) -> None:
-        self.suspect, self.output = suspect, output  # the node's output that is the call's result, if any
+    def __init__(self, node: Any, record: CallRecord, output: int | None, formula: Formula | None) -> None:
+        self.record, self.output = record, output  # the node's output that is the call's result, if any
         self.formula = None if output is None else formula
         self.arrived, self.onward = _culprits_at(node), [_culprits_at(edge) for edge, _ in node.next_functions]
         self.may_nest = isinstance(node, BackwardCFunction)
         self.first_node = self.known = 0
-        suspect.nodes_to_run += 1
-        node.metadata[_SUSPECT] = suspect
+        record.nodes_to_run += 1
+        node.metadata[_SUSPECT] = record
         node.register_prehook(self._before)
         node.register_hook(self._after)
 
     def _nested_findings(self) -> int:
         """A checkpoint runs a whole backward pass within its node, and only hands on what that has found."""
-        return sum(finding.count for finding in self.suspect.verdict.reports[0].findings) if self.may_nest else 0
+        return sum(finding.count for finding in self.record.verdict.reports[0].findings) if self.may_nest else 0
 
     @never_compiled_alone
     def _before(self, incoming: object) -> None:
@@ -117,7 +117,7 @@ class _Hooks:
 
     @never_compiled_alone
     def _after(self, emitted: Gradients, incoming: Gradients) -> None:
-        suspect = self.suspect
+        record = self.record
         with _compat.without_torch_functions():
             next_order = self._hook_next_order(emitted) if torch.is_grad_enabled() else None
             is_plain = all(x is None or is_readable(x) for x in (*emitted, *incoming))
@@ -126,54 +126,54 @@ class _Hooks:
                 emitted, incoming = ([x if x is None else numbers_of(x) for x in xs] for xs in (emitted, incoming))
                 self._follow(self._judge(emitted, incoming, is_plain), emitted)
                 if next_order:
-                    next_order.if_differentiated = singularities.kink_of(suspect)
+                    next_order.if_differentiated = singularities.kink_of(record)
         if not _compat.backward_keeps_graph():
             self.formula = None
-            suspect.nodes_to_run -= 1
-            if suspect.nodes_to_run == 0:
-                suspect.release()
+            record.nodes_to_run -= 1
+            if record.nodes_to_run == 0:
+                record.release()
 
-    def _judge(self, emitted: Gradients, incoming: Gradients, is_plain: bool) -> Suspect | None:
+    def _judge(self, emitted: Gradients, incoming: Gradients, is_plain: bool) -> CallRecord | None:
         """A batch of gradients, as in jacrev, is only checked for being finite."""
-        suspect, grad = self.suspect, incoming[self.output] if is_plain and self.output is not None else None
+        record, grad = self.record, incoming[self.output] if is_plain and self.output is not None else None
         results, given = ([x for x in xs if x is not None] for xs in (emitted, incoming))
-        if not is_plain or (grad is not None and suspect.call.can_replay):
-            suspect.evidence.grad = grad
-        if suspect.if_differentiated and given:
-            suspect.convict(*suspect.if_differentiated)
+        if not is_plain or (grad is not None and record.call.can_replay):
+            record.evidence.grad = grad
+        if record.if_differentiated and given:
+            record.report(*record.if_differentiated)
         if grad is None:
-            return check_finite(suspect, given, results)
+            return check_finite(record, given, results)
         if self.formula:
-            self.formula.judge(suspect, grad)
-        check_masking(suspect, grad)
-        singularities.keep_own_zeros(suspect, grad)
-        culprit = check_finite(suspect, given, results)
-        singularities.check_singularity(suspect, results)
-        digits.follow_pole(suspect, grad, results)
-        digits.check_digits(suspect)
-        digits.check_rounded_value(suspect, grad)
+            self.formula.judge(record, grad)
+        check_masking(record, grad)
+        singularities.keep_own_zeros(record, grad)
+        culprit = check_finite(record, given, results)
+        singularities.check_singularity(record, results)
+        digits.follow_pole(record, grad, results)
+        digits.check_digits(record)
+        digits.check_rounded_value(record, grad)
         return culprit
 
-    def _follow(self, culprit: Suspect | None, emitted: Gradients) -> None:
+    def _follow(self, culprit: CallRecord | None, emitted: Gradients) -> None:
         """Follows bad gradients through this node, and acquits a call once all of its own have been dropped."""
         arrived = self.arrived or Counter()
         if not arrived and culprit is None:
             return
         onward = [at for at, x in zip(self.onward, emitted, strict=True) if x is not None and not is_finite(x)]
-        for suspect in {*arrived, *([culprit] if culprit else [])}:
-            suspect.bad_edges += len(onward) - arrived[suspect]
+        for record in {*arrived, *([culprit] if culprit else [])}:
+            record.bad_edges += len(onward) - arrived[record]
             for culprits in onward:
                 if culprits is not None:
-                    culprits[suspect] += 1
-            if suspect.bad_edges == 0:
-                suspect.verdict.withdraw_if_of_gradient()
+                    culprits[record] += 1
+            if record.bad_edges == 0:
+                record.verdict.withdraw_if_of_gradient()
         arrived.clear()
 
-    def _hook_next_order(self, emitted: Gradients) -> Suspect:
+    def _hook_next_order(self, emitted: Gradients) -> CallRecord:
         """Under `create_graph`, the nodes of a gradient belong to the line of the forward call."""
-        call = copy.copy(self.suspect.call)
+        call = copy.copy(self.record.call)
         call.forbid_replay()
         call.ran_on_gradops = call.is_direct
-        successor = self.suspect.successor(call)
+        successor = self.record.successor(call)
         hook_new_nodes(successor, roots_of(x for x in emitted if x is not None), self.first_node)
         return successor

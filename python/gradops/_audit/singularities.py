@@ -5,40 +5,40 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradops._audit.call_record import CallRecord, Fault
 from gradops._audit.recording import MOVES, PIECEWISE_LINEAR, Recording, Slopes, anywhere
 from gradops._audit.report import Problem
-from gradops._audit.suspect import Fault, Suspect
 
 _SUMS = ("sum", "mean", "expand", "expand_as")
 _KINKED_AT_ZERO = ("abs", "hypot", "norm", "cdist")
 
 
-def keep_own_zeros(suspect: Suspect, grad: Tensor) -> None:
+def keep_own_zeros(record: CallRecord, grad: Tensor) -> None:
     """Of the smooth zeros that the call was told of, those that are its own to judge."""
-    zeros, bad = suspect.evidence.smooth_zeros, suspect.evidence.bad_entries
+    zeros, bad = record.evidence.smooth_zeros, record.evidence.bad_entries
     if zeros is not None and zeros.shape != grad.shape:
         zeros = None
-    if zeros is not None and not suspect.call.is_elementwise and (~zeros & (grad == 0)).any():
+    if zeros is not None and not record.call.is_elementwise and (~zeros & (grad == 0)).any():
         zeros = None  # beyond this call, they could not be told from those of a mask
     if zeros is not None and bad is not None and bad.shape == grad.shape:
         zeros = zeros & ~bad  # a pole is not removable
-    suspect.evidence.smooth_zeros = zeros
+    record.evidence.smooth_zeros = zeros
 
 
-def check_singularity(suspect: Suspect, emitted: Sequence[Tensor]) -> None:
+def check_singularity(record: CallRecord, emitted: Sequence[Tensor]) -> None:
     """Follows the zeros that no mask explains back through the calls, to an infinite slope."""
-    call, evidence = suspect.call, suspect.evidence
+    call, evidence = record.call, record.evidence
     grad, smooth_zeros = evidence.grad, evidence.smooth_zeros
     has_one_producer = len(emitted) == len(evidence.producers) == 1
     if smooth_zeros is not None and has_one_producer and _masks_nothing(call, smooth_zeros, emitted[0]):
         evidence.producers[0].evidence.smooth_zeros = emitted[0] == 0
     if grad is None or not call.is_elementwise:
         return
-    if smooth_zeros is not None and call.ran_on_gradops and suspect.verdict.problem is None:
+    if smooth_zeros is not None and call.ran_on_gradops and record.verdict.problem is None:
         slopes = call.gradients(torch.ones_like(grad), Slopes.EXACT) or []
         where = smooth_zeros & (grad == 0) & anywhere(slope.isinf() for slope in slopes)
         if where.any():
-            suspect.convict(Problem.SINGULARITY, call.sample(where))
+            record.report(Problem.SINGULARITY, call.sample(where))
     is_product = call.op == "mul" and len(call.wants_gradient) == 2  # a mask would have no gradient
     is_smooth = call.op not in PIECEWISE_LINEAR or is_product
     if not evidence.producers or not (is_smooth or smooth_zeros is not None):
@@ -50,9 +50,9 @@ def check_singularity(suspect: Suspect, emitted: Sequence[Tensor]) -> None:
             producer.evidence.smooth_zeros = zeros
 
 
-def kink_of(suspect: Suspect) -> Fault | None:
+def kink_of(record: CallRecord) -> Fault | None:
     """As in norm(x) ** 2 at 0. The gradient is right there, but its own derivative takes the kink's slope of 0."""
-    call, zeros = suspect.call, suspect.evidence.smooth_zeros
+    call, zeros = record.call, record.evidence.smooth_zeros
     value = call.value(Slopes.STOCK) if zeros is not None and call.op in _KINKED_AT_ZERO else None
     if zeros is None or value is None or value.shape != zeros.shape or not (where := zeros & (value == 0)).any():
         return None

@@ -5,60 +5,60 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradops._audit.call_record import CallRecord, Fault
 from gradops._audit.recording import PIECEWISE_LINEAR, Slopes, is_finite, is_readable
 from gradops._audit.report import Problem
-from gradops._audit.suspect import Fault, Suspect
 
 # Their overflow is so far out that a quotient is right to turn it into 0.
 _EXPONENTIALS = ("exp", "expm1", "sinh", "cosh")
 _QUOTIENTS = ("div", "reciprocal", "rsqrt", "pow")
 
 
-def origin_of(suspect: Suspect, output: Tensor, in_graph: bool, has_bad_leaf: bool) -> Suspect | None:
+def origin_of(record: CallRecord, output: Tensor, in_graph: bool, has_bad_leaf: bool) -> CallRecord | None:
     """Who made the entries of an output that are not finite. An infinity that the model asked for has no one."""
-    call, bad = suspect.call, ~output.isfinite()
+    call, bad = record.call, ~output.isfinite()
     made = bad & ~call.bad_inputs() if call.is_elementwise else bad & call.has_finite_inputs()
     if not made.any():
-        if suspect.upstream or not in_graph:
-            suspect.evidence.inherited = bad if in_graph else None
-            return suspect.upstream
+        if record.upstream or not in_graph:
+            record.evidence.inherited = bad if in_graph else None
+            return record.upstream
         if has_bad_leaf or call.has_nan_input():
-            note_bad_input(suspect)
-            return suspect
+            note_bad_input(record)
+            return record
         made = output.isnan()
         if not made.any():
             return None
     problem = Problem.NAN_VALUE if output[made].isnan().any() else Problem.INFINITE_VALUE
     patched = call.value(Slopes.PATCHED) if call.can_replay and not call.is_direct else None
     is_cured = patched is not None and patched.shape == made.shape and is_finite(patched[made].to(output.dtype))
-    suspect.bad_value = Fault(problem, call.sample(made), is_cured)
+    record.bad_value = Fault(problem, call.sample(made), is_cured)
     if in_graph:  # it stands unless the backward pass shows that the model masks these entries
-        suspect.evidence.bad_entries = made
-        suspect.verdict.propose(*suspect.bad_value)
-    return suspect
+        record.evidence.bad_entries = made
+        record.verdict.propose(*record.bad_value)
+    return record
 
 
-def note_bad_input(suspect: Suspect) -> None:
-    call = suspect.call
-    suspect.bad_value = Fault(Problem.BAD_INPUT, call.sample())
-    suspect.verdict.has_bad_weight = any(id(x) in call.wants_gradient and not is_finite(x) for x in call.operands)
+def note_bad_input(record: CallRecord) -> None:
+    call = record.call
+    record.bad_value = Fault(Problem.BAD_INPUT, call.sample())
+    record.verdict.has_bad_weight = any(id(x) in call.wants_gradient and not is_finite(x) for x in call.operands)
 
 
-def check_masking(suspect: Suspect, grad: Tensor) -> None:
+def check_masking(record: CallRecord, grad: Tensor) -> None:
     """Takes the gradient of the call's result."""
-    _check_overflow(suspect, grad)
-    bad = suspect.evidence.bad_entries
-    if suspect.bad_value and bad is not None and bad.shape == grad.shape:
-        suspect.evidence.is_masked = not grad[bad].any()
-        if suspect.evidence.is_masked:
-            suspect.verdict.withdraw_proposal()
+    _check_overflow(record, grad)
+    bad = record.evidence.bad_entries
+    if record.bad_value and bad is not None and bad.shape == grad.shape:
+        record.evidence.is_masked = not grad[bad].any()
+        if record.evidence.is_masked:
+            record.verdict.withdraw_proposal()
         else:
-            suspect.convict(*suspect.bad_value)
+            record.report(*record.bad_value)
 
 
-def _check_overflow(suspect: Suspect, grad: Tensor) -> None:
+def _check_overflow(record: CallRecord, grad: Tensor) -> None:
     """An infinity gets a gradient of 0 from a later `log` or division too, but these are no masks."""
-    call, origin, infinite = suspect.call, suspect.upstream, suspect.evidence.inherited
+    call, origin, infinite = record.call, record.upstream, record.evidence.inherited
     if not origin or not origin.bad_value or origin.bad_value.problem is not Problem.INFINITE_VALUE:
         return
     if call.is_elementwise and call.op not in PIECEWISE_LINEAR and (call.bad_inputs() & (grad != 0)).any():
@@ -68,15 +68,15 @@ def _check_overflow(suspect: Suspect, grad: Tensor) -> None:
     if infinite is not None and infinite.shape == grad.shape and (infinite & grad.isfinite() & (grad != 0)).any():
         for culprit in [origin, *origin.companions]:
             if culprit.bad_value and culprit.bad_value.problem is Problem.INFINITE_VALUE:
-                culprit.convict(*culprit.bad_value)
+                culprit.report(*culprit.bad_value)
 
 
-def check_dropped(suspect: Suspect, outputs: Sequence[Tensor]) -> None:
+def check_dropped(record: CallRecord, outputs: Sequence[Tensor]) -> None:
     """For a call whose input needs a gradient. Many functions of torch.special have none, and do not say so."""
-    name = getattr(suspect.call.func, "__name__", "")
+    name = getattr(record.call.func, "__name__", "")
     aten = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("_") else None
     is_function = name.startswith("special_") or torch.Tag.pointwise in getattr(
         getattr(aten, "default", None), "tags", ()
     )
     if is_function and not any(y.requires_grad for y in outputs if is_readable(y)):
-        suspect.convict(Problem.DROPPED, suspect.call.sample())
+        record.report(Problem.DROPPED, record.call.sample())

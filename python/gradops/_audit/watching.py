@@ -1,4 +1,4 @@
-"""Runs a call unchanged, and makes it a suspect."""
+"""Runs a call unchanged, and makes it a record."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradops import _compat
+from gradops._audit.call_record import CallRecord
 from gradops._audit.formulas import Formula
 from gradops._audit.gradients import problem_of
-from gradops._audit.hooks import hook_new_nodes, roots_of, suspects_of
+from gradops._audit.hooks import hook_new_nodes, records_of, roots_of
 from gradops._audit.recording import Recording, is_finite, is_plain, is_readable, numbers_of, overwrites, tensors_in
 from gradops._audit.remedies import FOR_FORWARD_MODE, FOR_LOST_SIGHT
 from gradops._audit.report import Report
-from gradops._audit.suspect import Suspect
 from gradops._audit.values import check_dropped, origin_of
 from gradops._compat import bare
 from gradops._extension import _C
 
-_origins = WeakIdKeyDictionary()  # the suspect that made the NaN or infinity in each living tensor
+_origins = WeakIdKeyDictionary()  # the record that made the NaN or infinity in each living tensor
 
 
 def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Sequence[Report]) -> Any:
@@ -45,25 +45,25 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
         outputs = [y for y in tensors_in([args[0] if is_in_place and result is None else result]) if is_readable(y)]
         if not outputs or "empty" in call.op or not (is_in_place or "out" in kwargs or _are_new(outputs, inputs)):
             return result
-        suspect = Suspect.here(call, reports)
+        record = CallRecord.here(call, reports)
         if _origins and (origins := [_origins[x] for x in inputs if x in _origins]):
-            suspect.upstream = origins[0]
+            record.upstream = origins[0]
             origins[0].companions += [
                 x for x in origins[1:] if x is not origins[0] and x.evidence.bad_entries is not None
             ]
         roots = roots_of(outputs) if in_graph else {}
-        members = suspects_of(observed.nodes, [x.grad_fn for x in inputs]) if observed else []
+        members = records_of(observed.nodes, [x.grad_fn for x in inputs]) if observed else []
     with _compat.unobserved():
-        formula = _formula_of(observed, suspect, members, outputs) if observed and roots else None
-        _trace_origins(suspect, inputs, outputs, bool(roots), is_in_place)
+        formula = _formula_of(observed, record, members, outputs) if observed and roots else None
+        _trace_origins(record, inputs, outputs, bool(roots), is_in_place)
         if in_graph and not roots:
-            check_dropped(suspect, outputs)
-    hook_new_nodes(suspect, roots, first, formula)
+            check_dropped(record, outputs)
+    hook_new_nodes(record, roots, first, formula)
     return result
 
 
 def _formula_of(
-    observed: _C.ObservedFormula, last: Suspect, members: list[Suspect], outputs: list[Tensor]
+    observed: _C.ObservedFormula, last: CallRecord, members: list[CallRecord], outputs: list[Tensor]
 ) -> Formula | None:
     """A rewritten formula has gone round its members, so their values no longer reach the loss this way."""
     if not observed.was_rewritten:
@@ -82,7 +82,7 @@ def _watch_gradients_only(func: Any, args: tuple[Any, ...], kwargs: dict[str, An
     with _compat.without_torch_functions():
         roots = roots_of(tensors_in([result]))
     if roots:
-        hook_new_nodes(Suspect.here(Recording(func, (), {}, in_graph=False), reports), roots, first)
+        hook_new_nodes(CallRecord.here(Recording(func, (), {}, in_graph=False), reports), roots, first)
     return result
 
 
@@ -90,7 +90,7 @@ def watch_roots(args: tuple[Any, ...], reports: Sequence[Report]) -> None:
     """Of a backward pass. A hidden call whose result is the loss has had no later call to find it."""
     with _compat.without_torch_functions():
         roots = roots_of(tensors_in(args[:1]))
-    hook_new_nodes(Suspect.here(Recording.named(""), reports), roots, _compat.next_node_number())
+    hook_new_nodes(CallRecord.here(Recording.named(""), reports), roots, _compat.next_node_number())
 
 
 def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report], op: str = "backward") -> None:
@@ -103,9 +103,9 @@ def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report
     with _compat.unobserved():
         bad = [x for x in map(numbers_of, given) if x is not None and not is_finite(x)]
         if bad:
-            suspect = Suspect.here(Recording.named(op), silent)
-            suspect.verdict.advise(FOR_LOST_SIGHT if op == "backward" else FOR_FORWARD_MODE)
-            suspect.convict(problem_of(bad), ())
+            record = CallRecord.here(Recording.named(op), silent)
+            record.verdict.advise(FOR_LOST_SIGHT if op == "backward" else FOR_FORWARD_MODE)
+            record.report(problem_of(bad), ())
 
 
 def _gradients_of_leaves(losses: Any) -> Iterator[Tensor]:
@@ -124,13 +124,13 @@ def _are_new(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
 
 
 def _trace_origins(
-    suspect: Suspect, inputs: list[Tensor], outputs: list[Tensor], in_graph: bool, is_in_place: bool
+    record: CallRecord, inputs: list[Tensor], outputs: list[Tensor], in_graph: bool, is_in_place: bool
 ) -> None:
     bad = [y for y in outputs if not is_finite(bare(y))]
     has_bad_leaf = bool(bad) and any(
         x.is_leaf and x.requires_grad and not is_finite(bare(x)) for x in inputs if is_readable(x)
     )
-    origin = origin_of(suspect, bare(bad[0]), in_graph, has_bad_leaf) if bad else None
+    origin = origin_of(record, bare(bad[0]), in_graph, has_bad_leaf) if bad else None
     for y in outputs if _origins else []:
         _origins.pop(y, None)
     for y in bad if origin else []:

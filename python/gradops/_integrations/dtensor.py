@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 from gradops import _compat
+from gradops._after_import import after_import
 from gradops._extension import _C
-from gradops._integrations.after_import import after_import
-from gradops._integrations.kernel_ops import Frame, overload_of
+from gradops._integrations.kernel_ops import BroadcastDims, overload_of
 
 
 def _layouts(op: _C.Description, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
@@ -17,7 +17,7 @@ def _layouts(op: _C.Description, *arguments: Any) -> list[tuple[list[Any], list[
     """
     from torch.distributed.tensor import Replicate, Shard
 
-    frame = Frame(op, arguments)
+    frame = BroadcastDims(op, arguments)
     operands = {k: x for k, x in enumerate(arguments) if hasattr(x, "placements")}
     shapes = op.operand_shapes
     rank = max(frame.rank(shapes[k], x.ndim) for k, x in operands.items())

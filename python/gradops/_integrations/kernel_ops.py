@@ -14,7 +14,7 @@ def overload_of(op: _C.Description) -> "OpOverload":
     return found
 
 
-class Frame:
+class BroadcastDims:
     """The dimensions in which the tensors of a call broadcast. They are counted from the end, from 1."""
 
     def __init__(self, op: _C.Description, arguments: Sequence[Any]) -> None:

@@ -5,17 +5,17 @@ from typing import Literal
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, clip_overload, unary
+from gradops._ops.calls import Operand, binary, call, clip_overload
 
 
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`. Slope: 1 above 0, else 0; NaN at NaN. Where the slope is 0, any gradient is dropped."""
-    return unary(ops.relu, x)
+    return call(ops.relu, x)
 
 
 def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
     """`x` above 0, else `slope x`. At 0 the derivative is `slope`."""
-    return unary(ops.leaky_relu, x, slope)
+    return call(ops.leaky_relu, x, slope)
 
 
 def prelu(x: Operand, weight: Operand) -> Tensor:
@@ -42,7 +42,7 @@ def smooth_l1(x: Tensor, sigma: float = 1.0) -> Tensor:
 
     Slope: `sigma^2 x`, clipped to [-1, 1]. `sigma` must be finite and positive.
     """
-    return unary(ops.smooth_l1, x, sigma)
+    return call(ops.smooth_l1, x, sigma)
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -52,12 +52,12 @@ def sigmoid(x: Tensor) -> Tensor:
     value, which the exact slope does not cancel: at `x = 17` its gradient is 41,399 instead of 1. Use
     `log_sigmoid(-x)`, or `binary_cross_entropy_with_logits`.
     """
-    return unary(ops.sigmoid, x)
+    return call(ops.sigmoid, x)
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
     """`ln sigmoid(x)`. Slope: `sigmoid(-x)`."""
-    return unary(ops.log_sigmoid, x)
+    return call(ops.log_sigmoid, x)
 
 
 def softplus(x: Tensor, beta: float = 1.0) -> Tensor:
@@ -65,17 +65,17 @@ def softplus(x: Tensor, beta: float = 1.0) -> Tensor:
 
     `beta` must be finite and not zero.
     """
-    return unary(ops.softplus, x, beta)
+    return call(ops.softplus, x, beta)
 
 
 def softsign(x: Tensor) -> Tensor:
     """`x / (1 + |x|)`, and 1 or -1 at the infinities. Slope: `1 / (1 + |x|)^2`."""
-    return unary(ops.softsign, x)
+    return call(ops.softsign, x)
 
 
 def mish(x: Tensor) -> Tensor:
     """`x tanh(softplus(x))`. Slope: `tanh(softplus(x)) + x sigmoid(x) / cosh(softplus(x))^2`."""
-    return unary(ops.mish, x)
+    return call(ops.mish, x)
 
 
 def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
@@ -83,9 +83,9 @@ def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 
     `approximate="tanh"` takes `P(x) = (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2`.
     """
-    return unary(ops.gelu, x, approximate)
+    return call(ops.gelu, x, approximate)
 
 
 def silu(x: Tensor) -> Tensor:
     """`x sigmoid(x)`. Slope: `sigmoid(x) (1 + x sigmoid(-x))`."""
-    return unary(ops.silu, x)
+    return call(ops.silu, x)

@@ -3,17 +3,17 @@
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, unary
+from gradops._ops.calls import Operand, binary, call
 
 
 def neg(x: Tensor) -> Tensor:
     """`-x`. Slope: `-1`."""
-    return unary(ops.neg, x)
+    return call(ops.neg, x)
 
 
 def abs(x: Tensor) -> Tensor:
     """`|x|`. Slope: the sign of `x`, which is 0 at 0 and NaN at NaN. For a complex `x`, `hypot` of its parts."""
-    return unary(ops.abs, x)
+    return call(ops.abs, x)
 
 
 def add(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
@@ -52,12 +52,12 @@ def copysign(x: Operand, y: Operand) -> Tensor:
 
 def rad2deg(x: Tensor) -> Tensor:
     """`180 x / pi`. Slope: `180 / pi`."""
-    return unary(ops.rad2deg, x)
+    return call(ops.rad2deg, x)
 
 
 def deg2rad(x: Tensor) -> Tensor:
     """`pi x / 180`. Slope: `pi / 180`."""
-    return unary(ops.deg2rad, x)
+    return call(ops.deg2rad, x)
 
 
 def ldexp(x: Operand, y: Operand) -> Tensor:

@@ -10,7 +10,7 @@ Operand = Tensor | float
 _NUMBERS: tuple[Any, ...] = (int, float, complex, torch.SymInt, torch.SymFloat)
 
 
-def unary(op: Any, *arguments: object) -> Tensor:
+def call(op: Any, *arguments: object) -> Tensor:
     result: Tensor = op.default(*arguments)
     return result
 
@@ -46,8 +46,8 @@ def clip_overload(op: Any, x: Tensor, low: Any, high: Any) -> tuple[Any, Any, An
 def ternary(op: Any, *operands: Operand) -> Tensor:
     """For an op with no overloads for numbers."""
     if not any(isinstance(_plain(x), _NUMBERS) for x in operands):
-        return unary(op, *operands)
-    result = unary(op, *as_tensors(*operands))
+        return call(op, *operands)
+    result = call(op, *as_tensors(*operands))
     floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
     if any(x.dim() > 0 for x in floats):
         return result

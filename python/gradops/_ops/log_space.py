@@ -3,27 +3,27 @@
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, unary
+from gradops._ops.calls import Operand, binary, call
 
 
 def logit(x: Tensor) -> Tensor:
     """`ln(x / (1 - x))`: infinite at 0 and 1, NaN beyond. Slope: `1 / (x (1 - x))`."""
-    return unary(ops.logit, x)
+    return call(ops.logit, x)
 
 
 def log1mexp(x: Tensor) -> Tensor:
     """`ln(1 - e^x)` for `x < 0`: `-inf` at 0, NaN above. Slope: `-1 / (e^-x - 1)`."""
-    return unary(ops.log1mexp, x)
+    return call(ops.log1mexp, x)
 
 
 def log_cosh(x: Tensor) -> Tensor:
     """`ln cosh(x)`, which does not overflow. Slope: `tanh(x)`."""
-    return unary(ops.log_cosh, x)
+    return call(ops.log_cosh, x)
 
 
 def log_ndtr(x: Tensor) -> Tensor:
     """`ln ndtr(x)`, accurate in both tails. Slope: the normal density over `ndtr(x)`."""
-    return unary(ops.log_ndtr, x)
+    return call(ops.log_ndtr, x)
 
 
 def xlogy(x: Operand, y: Operand) -> Tensor:

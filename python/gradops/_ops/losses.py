@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import unary
+from gradops._ops.calls import call
 
 
 def cross_entropy(
@@ -21,7 +21,7 @@ def cross_entropy(
     It makes no tensor of the logits' size but their gradient. An ignored row may hold anything. A label that is out of
     range raises on the CPU, and gives NaN on a GPU. `cross_entropy_backward` gives no gradient for `weight`.
     """
-    return unary(
+    return call(
         ops.cross_entropy, input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
     )
 
@@ -39,6 +39,6 @@ def binary_cross_entropy_with_logits(
 
     An infinite logit that agrees with its target has the loss 0. The backward op gives no gradient for the weights.
     """
-    return unary(
+    return call(
         ops.binary_cross_entropy_with_logits, input, target, weight, size_average, reduce, reduction, pos_weight
     )

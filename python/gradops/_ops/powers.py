@@ -3,17 +3,17 @@
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, unary
+from gradops._ops.calls import Operand, binary, call
 
 
 def square(x: Tensor) -> Tensor:
     """`x^2`. Slope: `2 x`."""
-    return unary(ops.square, x)
+    return call(ops.square, x)
 
 
 def reciprocal(x: Tensor) -> Tensor:
     """`1 / x`. Slope: `-1 / x^2`."""
-    return unary(ops.reciprocal, x)
+    return call(ops.reciprocal, x)
 
 
 def sqrt(x: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def sqrt(x: Tensor) -> Tensor:
 
     A zero gradient stays zero even there; `sqrt_with_gradeps` bounds the slope itself.
     """
-    return unary(ops.sqrt, x)
+    return call(ops.sqrt, x)
 
 
 def sqrt_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
@@ -30,22 +30,22 @@ def sqrt_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
     Higher orders soften the root in the same way: the second derivative is `-1 / (4 (sqrt(x) + eps)^3)`.
     `eps` must be finite and positive.
     """
-    return unary(ops.sqrt_with_gradeps, x, eps)
+    return call(ops.sqrt_with_gradeps, x, eps)
 
 
 def rsqrt(x: Tensor) -> Tensor:
     """`1 / sqrt(x)`. Slope: `-1 / (2 x sqrt(x))`."""
-    return unary(ops.rsqrt, x)
+    return call(ops.rsqrt, x)
 
 
 def cbrt(x: Tensor) -> Tensor:
     """The real cube root, negative for a negative `x`. Slope: `1 / (3 cbrt(x)^2)`, infinite at 0."""
-    return unary(ops.cbrt, x)
+    return call(ops.cbrt, x)
 
 
 def rcbrt(x: Tensor) -> Tensor:
     """`1 / cbrt(x)`, negative for a negative `x`. Slope: `-1 / (3 cbrt(x)^4)`."""
-    return unary(ops.rcbrt, x)
+    return call(ops.rcbrt, x)
 
 
 def hypot(x: Operand, y: Operand) -> Tensor:
@@ -67,7 +67,7 @@ def pow(x: Operand, y: Operand) -> Tensor:
 
 def exp(x: Tensor) -> Tensor:
     """`e^x`. Slope: `e^x`."""
-    return unary(ops.exp, x)
+    return call(ops.exp, x)
 
 
 def expm1(x: Tensor) -> Tensor:
@@ -76,27 +76,27 @@ def expm1(x: Tensor) -> Tensor:
     Do not divide by `1 + expm1(x)` or take its logarithm. That code sees the rounded value, which the exact slope does
     not cancel, so its gradient can be far too large. Use `exp(x)`, or `x` itself for the logarithm.
     """
-    return unary(ops.expm1, x)
+    return call(ops.expm1, x)
 
 
 def log(x: Tensor) -> Tensor:
     """`ln x`: `-inf` at 0, NaN below. Slope: `1 / x`."""
-    return unary(ops.log, x)
+    return call(ops.log, x)
 
 
 def log2(x: Tensor) -> Tensor:
     """The logarithm to base 2: `-inf` at 0, NaN below. Slope: `1 / (x ln 2)`."""
-    return unary(ops.log2, x)
+    return call(ops.log2, x)
 
 
 def log10(x: Tensor) -> Tensor:
     """The logarithm to base 10: `-inf` at 0, NaN below. Slope: `1 / (x ln 10)`."""
-    return unary(ops.log10, x)
+    return call(ops.log10, x)
 
 
 def log1p(x: Tensor) -> Tensor:
     """`ln(1 + x)`, accurate near 0: `-inf` at -1, NaN below. Slope: `1 / (1 + x)`."""
-    return unary(ops.log1p, x)
+    return call(ops.log1p, x)
 
 
 def logaddexp(x: Operand, y: Operand) -> Tensor:

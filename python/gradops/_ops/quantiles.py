@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, ternary, unary
+from gradops._ops.calls import Operand, binary, call, ternary
 
 
 def ndtri(p: Tensor) -> Tensor:
     """The inverse of `ndtr`: infinite at 0 and 1, NaN beyond. Slope: 1 over the normal density at the result."""
-    return unary(ops.ndtri, p)
+    return call(ops.ndtri, p)
 
 
 def gammaincinv(a: Operand, p: Operand) -> Tensor:

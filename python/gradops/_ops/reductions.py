@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import SymInt, Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import unary
+from gradops._ops.calls import call
 
 
 def _listed(dim: object) -> object:
@@ -18,7 +18,7 @@ def norm(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = Fals
 
     At the zero vector, the value and every derivative are 0.
     """
-    return unary(ops.norm, x, _listed(dim), keepdim)
+    return call(ops.norm, x, _listed(dim), keepdim)
 
 
 def normalize(x: Tensor, dim: int = -1) -> Tensor:
@@ -26,7 +26,7 @@ def normalize(x: Tensor, dim: int = -1) -> Tensor:
 
     At the zero vector, the value and every derivative are 0.
     """
-    return unary(ops.normalize, x, dim)
+    return call(ops.normalize, x, dim)
 
 
 def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -34,7 +34,7 @@ def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Ten
 
     As in `logaddexp`, equal infinities share the gradient: a row of `n` times `-inf` gives `-inf`, and `1 / n` each.
     """
-    return unary(ops.logsumexp, x, _listed(dim), keepdim)
+    return call(ops.logsumexp, x, _listed(dim), keepdim)
 
 
 def angle_between(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
@@ -43,7 +43,7 @@ def angle_between(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
     The gradient in `u` has the length `1 / norm(u)` and points away from `v`; likewise in `v`. Where the vectors are
     parallel or opposite, every derivative is 0. If either is zero, so is the angle.
     """
-    return unary(ops.angle_between, u, v, dim)
+    return call(ops.angle_between, u, v, dim)
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
@@ -52,7 +52,7 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
     A row of `-inf` gives zeros and a zero gradient. Equal entries of `inf` share. Do not divide by `1 - p` later: the
     exact slope does not cancel the rounding of `p`. Use `log_softmax` or `cross_entropy` there.
     """
-    return unary(ops.softmax, x, dim)
+    return call(ops.softmax, x, dim)
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
@@ -60,12 +60,12 @@ def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
 
     A row of `-inf` gives `-inf` and a zero gradient.
     """
-    return unary(ops.log_softmax, x, dim)
+    return call(ops.log_softmax, x, dim)
 
 
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     """The `logsumexp` of each element and those before it along `dim`. Its derivatives hold at any spread of `x`."""
-    return unary(ops.logcumsumexp, x, dim)
+    return call(ops.logcumsumexp, x, dim)
 
 
 def cosine_similarity(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
@@ -73,7 +73,7 @@ def cosine_similarity(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
 
     If either vector is zero, the value and every derivative are 0.
     """
-    return unary(ops.cosine_similarity, u, v, dim)
+    return call(ops.cosine_similarity, u, v, dim)
 
 
 def cdist(x: Tensor, y: Tensor) -> Tensor:
@@ -81,4 +81,4 @@ def cdist(x: Tensor, y: Tensor) -> Tensor:
 
     Close points have a small relative error, however far from the origin. At distance 0 every derivative is 0.
     """
-    return unary(ops.cdist, x, y)
+    return call(ops.cdist, x, y)

@@ -3,42 +3,42 @@
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, unary
+from gradops._ops.calls import Operand, binary, call
 
 
 def erf(x: Tensor) -> Tensor:
     """The error function. Slope: `2 e^(-x^2) / sqrt(pi)`."""
-    return unary(ops.erf, x)
+    return call(ops.erf, x)
 
 
 def erfinv(x: Tensor) -> Tensor:
     """The inverse of `erf`: infinite at -1 and 1, NaN beyond. Slope: `sqrt(pi) e^(erfinv(x)^2) / 2`."""
-    return unary(ops.erfinv, x)
+    return call(ops.erfinv, x)
 
 
 def gamma(x: Tensor) -> Tensor:
     """The gamma function: infinite at 0, NaN at the negative integers. Slope: `gamma(x) digamma(x)`."""
-    return unary(ops.gamma, x)
+    return call(ops.gamma, x)
 
 
 def lgamma(x: Tensor) -> Tensor:
     """`ln |gamma(x)|`: infinite at 0 and the negative integers. Slope: `digamma(x)`."""
-    return unary(ops.lgamma, x)
+    return call(ops.lgamma, x)
 
 
 def digamma(x: Tensor) -> Tensor:
     """The derivative of `lgamma`: `-inf` at 0, NaN at the negative integers. Slope: `trigamma(x)`."""
-    return unary(ops.digamma, x)
+    return call(ops.digamma, x)
 
 
 def trigamma(x: Tensor) -> Tensor:
     """The derivative of `digamma`: infinite at 0 and the negative integers. Slope: `polygamma(2, x)`."""
-    return unary(ops.trigamma, x)
+    return call(ops.trigamma, x)
 
 
 def polygamma(n: int, x: Tensor) -> Tensor:
     """The `n`-th derivative of `digamma`, for `n` from 0 to 200. Slope: `polygamma(n + 1, x)`."""
-    return unary(ops.polygamma, n, x)
+    return call(ops.polygamma, n, x)
 
 
 def gammainc(a: Operand, x: Operand) -> Tensor:
@@ -66,14 +66,14 @@ def gamma_implicit_grad(a: Operand, x: Operand) -> Tensor:
 
 def erfc(x: Tensor) -> Tensor:
     """`1 - erf(x)`, accurate where that is near 0. Slope: `-2 e^(-x^2) / sqrt(pi)`."""
-    return unary(ops.erfc, x)
+    return call(ops.erfc, x)
 
 
 def erfcx(x: Tensor) -> Tensor:
     """`e^(x^2) erfc(x)`. Slope: `2 x erfcx(x) - 2 / sqrt(pi)`, accurate for large `x` too."""
-    return unary(ops.erfcx, x)
+    return call(ops.erfcx, x)
 
 
 def ndtr(x: Tensor) -> Tensor:
     """The standard normal distribution function, accurate far into the left tail. Slope: the density."""
-    return unary(ops.ndtr, x)
+    return call(ops.ndtr, x)

@@ -3,37 +3,37 @@
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, binary, unary
+from gradops._ops.calls import Operand, binary, call
 
 
 def sin(x: Tensor) -> Tensor:
     """The sine, accurate for any finite `x`. Slope: `cos x`."""
-    return unary(ops.sin, x)
+    return call(ops.sin, x)
 
 
 def cos(x: Tensor) -> Tensor:
     """The cosine, accurate for any finite `x`. Slope: `-sin x`."""
-    return unary(ops.cos, x)
+    return call(ops.cos, x)
 
 
 def tan(x: Tensor) -> Tensor:
     """The tangent, accurate for any finite `x`. Slope: `1 / cos(x)^2`."""
-    return unary(ops.tan, x)
+    return call(ops.tan, x)
 
 
 def asin(x: Tensor) -> Tensor:
     """The inverse sine, NaN outside [-1, 1]. Slope: `1 / sqrt(1 - x^2)`, infinite at both ends."""
-    return unary(ops.asin, x)
+    return call(ops.asin, x)
 
 
 def acos(x: Tensor) -> Tensor:
     """The inverse cosine, NaN outside [-1, 1]. Slope: `-1 / sqrt(1 - x^2)`, infinite at both ends."""
-    return unary(ops.acos, x)
+    return call(ops.acos, x)
 
 
 def atan(x: Tensor) -> Tensor:
     """The inverse tangent. Slope: `1 / (1 + x^2)`."""
-    return unary(ops.atan, x)
+    return call(ops.atan, x)
 
 
 def atan2(y: Operand, x: Operand) -> Tensor:
@@ -46,17 +46,17 @@ def atan2(y: Operand, x: Operand) -> Tensor:
 
 def angle(z: Tensor) -> Tensor:
     """The phase of a complex tensor: `atan2(z.imag, z.real)`. For a real one, pi where it is negative and else 0."""
-    return unary(ops.angle, z)
+    return call(ops.angle, z)
 
 
 def sinh(x: Tensor) -> Tensor:
     """`(e^x - e^-x) / 2`. Slope: `cosh x`."""
-    return unary(ops.sinh, x)
+    return call(ops.sinh, x)
 
 
 def cosh(x: Tensor) -> Tensor:
     """`(e^x + e^-x) / 2`. Slope: `sinh x`."""
-    return unary(ops.cosh, x)
+    return call(ops.cosh, x)
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -65,22 +65,22 @@ def tanh(x: Tensor) -> Tensor:
     Do not divide by `1 - tanh(x)**2` or take its logarithm. That code sees the rounded value, which the exact slope
     does not cancel, so its gradient can be far too large. The logarithm is `-2 * log_cosh(x)`.
     """
-    return unary(ops.tanh, x)
+    return call(ops.tanh, x)
 
 
 def asinh(x: Tensor) -> Tensor:
     """The inverse of `sinh`. Slope: `1 / sqrt(x^2 + 1)`, with no overflow of `x^2`."""
-    return unary(ops.asinh, x)
+    return call(ops.asinh, x)
 
 
 def acosh(x: Tensor) -> Tensor:
     """The inverse of `cosh`, NaN below 1. Slope: `1 / sqrt(x^2 - 1)`, infinite at 1."""
-    return unary(ops.acosh, x)
+    return call(ops.acosh, x)
 
 
 def atanh(x: Tensor) -> Tensor:
     """The inverse of `tanh`: infinite at -1 and 1, NaN beyond. Slope: `1 / (1 - x^2)`."""
-    return unary(ops.atanh, x)
+    return call(ops.atanh, x)
 
 
 def sinc(x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def sinc(x: Tensor) -> Tensor:
 
     Every derivative is accurate at 0 and near it.
     """
-    return unary(ops.sinc, x)
+    return call(ops.sinc, x)
 
 
 def asin_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
@@ -96,7 +96,7 @@ def asin_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
 
     Higher orders differentiate that slope with the same softened root: `x s^3`.
     """
-    return unary(ops.asin_with_gradeps, x, eps)
+    return call(ops.asin_with_gradeps, x, eps)
 
 
 def acos_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
@@ -104,7 +104,7 @@ def acos_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
 
     Higher orders differentiate that slope with the same softened root: `x s^3`.
     """
-    return unary(ops.acos_with_gradeps, x, eps)
+    return call(ops.acos_with_gradeps, x, eps)
 
 
 def acosh_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
@@ -112,4 +112,4 @@ def acosh_with_gradeps(x: Tensor, eps: float = 1e-6) -> Tensor:
 
     Higher orders differentiate that slope with the same softened root: `-x s^3`.
     """
-    return unary(ops.acosh_with_gradeps, x, eps)
+    return call(ops.acosh_with_gradeps, x, eps)

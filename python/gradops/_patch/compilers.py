@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradops import _compat
-from gradops._integrations.after_import import after_import
+from gradops._after_import import after_import
 from gradops._scopes.switch import Switch
 
 

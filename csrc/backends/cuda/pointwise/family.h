@@ -13,14 +13,14 @@ template <class Thread> void start_pointwise(const PointwisePlan&, const Pointwi
   start<Thread>(work, {divide_up(work.walk.count, kBlockThreads)}, stream);
 }
 
-template <class Rule, rules::Pass kPass, Precision kPrecision>
+template <class Rule, rules::GradMask kMask, Precision kPrecision>
 void launch_rule(const PointwisePlan& plan, const Stream& stream) {
-  using F = Formula<Rule, kPass, kPrecision>;
+  using F = RuleKernel<Rule, kMask, kPrecision>;
   using T = typename F::T;
   RuleCall call{plan};
   if constexpr (kPrecision != kernels::kInteger)
     std::ranges::copy(F::parameters_from(plan.parameters).at, call.parameters);
-  if constexpr (rules::kOperands<Rule> > 1 && kPass != rules::kForward && kPrecision != kernels::kHalf) {
+  if constexpr (rules::kOperands<Rule> > 1 && kMask != rules::kForward && kPrecision != kernels::kHalf) {
     if (plan.summed_outputs) {
       const SummingWork work = summing_work(call, stream);
       const int64_t blocks = divide_up(int64_t{work.kept.count} * work.team, kBlockThreads) * work.parts;
@@ -41,8 +41,8 @@ void launch_rule(const PointwisePlan& plan, const Stream& stream) {
 
 struct Launchers {
   using Kernel = Launcher;
-  template <class Rule, rules::Pass kPass, Precision kPrecision> static constexpr Kernel make() {
-    return launch_rule<Rule, kPass, kPrecision>;
+  template <class Rule, rules::GradMask kMask, Precision kPrecision> static constexpr Kernel make() {
+    return launch_rule<Rule, kMask, kPrecision>;
   }
 };
 

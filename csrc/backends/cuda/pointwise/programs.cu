@@ -30,21 +30,21 @@ template <Precision kPrecision> struct ProgramThread {
     double parameters[rules::kMostParameters];
   };
 
-  template <class Rule, int kPassNumber, bool kIsLight> GRADOPS_INLINE static Quad<T> apply_pass(Arguments& arguments) {
-    constexpr rules::Pass kPass{kPassNumber};
+  template <class Rule, int kMaskNumber, bool kIsLight> GRADOPS_INLINE static Quad<T> apply_pass(Arguments& arguments) {
+    constexpr rules::GradMask kMask{kMaskNumber};
     Quad<T> output = {};
-    if constexpr (rules::kHasPass<Rule, kPass> && !rules::kStandsAlone<Rule>) {
-      using F = Formula<Rule, kPass, kPrecision>;
+    if constexpr (rules::kHasKernel<Rule, kMask> && !rules::kStandsAlone<Rule>) {
+      using F = RuleKernel<Rule, kMask, kPrecision>;
       F::template apply<kIsLight>(arguments.inputs, F::parameters_from(arguments.parameters), &output);
     }
     return output;
   }
 
-  template <class Rule, bool kIsLight> GRADOPS_OUTLINE static Quad<T> apply_rule(int pass, Arguments arguments) {
-    if (pass == rules::kForward) return apply_pass<Rule, rules::kForward, kIsLight>(arguments);
-    if (pass == rules::kBackwardX) return apply_pass<Rule, rules::kBackwardX, kIsLight>(arguments);
-    return pass == rules::kBackwardY ? apply_pass<Rule, rules::kBackwardY, kIsLight>(arguments)
-                                     : apply_pass<Rule, rules::kBackwardZ, kIsLight>(arguments);
+  template <class Rule, bool kIsLight> GRADOPS_OUTLINE static Quad<T> apply_rule(int grad_mask, Arguments arguments) {
+    if (grad_mask == rules::kForward) return apply_pass<Rule, rules::kForward, kIsLight>(arguments);
+    if (grad_mask == rules::kBackwardX) return apply_pass<Rule, rules::kBackwardX, kIsLight>(arguments);
+    return grad_mask == rules::kBackwardY ? apply_pass<Rule, rules::kBackwardY, kIsLight>(arguments)
+                                          : apply_pass<Rule, rules::kBackwardZ, kIsLight>(arguments);
   }
 
   template <class... Rules>
@@ -53,7 +53,7 @@ template <Precision kPrecision> struct ProgramThread {
     constexpr bool is_light = rules::kIsLight<rules::Family<Rules...>>;
     Quad<T> output = {};
     int rule = 0;
-    (void)((id.rule == rule++ && (output = apply_rule<Rules, is_light>(id.pass, arguments), true)) || ...);
+    (void)((id.rule == rule++ && (output = apply_rule<Rules, is_light>(id.grad_mask, arguments), true)) || ...);
     return output;
   }
 

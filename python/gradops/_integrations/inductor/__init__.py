@@ -1,6 +1,6 @@
 """Puts the elementwise rules into the loops that Inductor generates. Nothing here loads before Inductor does."""
 
-from gradops._integrations.after_import import after_import
+from gradops._after_import import after_import
 
 
 def register() -> None:

@@ -1,4 +1,4 @@
-"""Finds the form of an op under any of its names, and gives it its arguments."""
+"""Finds the translation of an op under any of its names, and gives it its arguments."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from gradops._extension import _C
-from gradops._integrations.onnx.forms import ELEMENTWISE, KEEP_INTEGERS, OTHERS
+from gradops._integrations.onnx.translations import ELEMENTWISE, KEEP_INTEGERS, OTHERS
 
 _RULES = {rule.name: rule for rule in _C.rules()}
 _RULES |= {alias: rule for rule in _RULES.values() for alias in rule.aliases}
 
 
-def call_form(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_translation(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     given_name = op.__name__.partition(".")[0]
     declared = getattr(op, "default", op)._schema.arguments
     arguments = [*args, *(kwargs.get(x.name, x.default_value) for x in declared[len(args) :])]
@@ -22,12 +22,12 @@ def call_form(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return OTHERS[given_name](*arguments)
     name = given_name[1:].removesuffix("_if_safe") if given_name.endswith("_if_safe") else given_name.rstrip("_")
     rule = _RULES.get(name)
-    form = rule and ELEMENTWISE.get(rule.output_of or rule.name)
-    if not (rule and form):
+    translation = rule and ELEMENTWISE.get(rule.output_of or rule.name)
+    if not (rule and translation):
         title = name.removeprefix("_matrices").lstrip("_")
-        raise NotImplementedError(f"gradops.{title} cannot be exported, because ONNX has no form of it")
+        raise NotImplementedError(f"gradops.{title} cannot be exported, because ONNX has no translation of it")
     operands = _promoted(arguments[: rule.operand_count], rule.name in KEEP_INTEGERS)
-    result = form(*operands, *arguments[rule.operand_count :])
+    result = translation(*operands, *arguments[rule.operand_count :])
     overwrites = given_name.endswith("_") or (given_name.endswith("_if_safe") and _can_hold(arguments[0], result))
     return arguments[0].copy_(result) if overwrites else result
 

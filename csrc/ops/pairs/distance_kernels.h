@@ -1,0 +1,13 @@
+// Runs the kernels on pairs of points. A matrix product serves the pairs that are far apart, where that saves time.
+#pragma once
+
+#include "ops/core/call.h"
+
+namespace gradops::ops::pairs {
+
+// Each takes the operands of the op of that name in distances.cpp.
+Tensors compute_distances(const Call& call);
+Tensors compute_gradients(const Call& call);
+Tensors compute_products(const Call& call);
+
+}  // namespace gradops::ops::pairs

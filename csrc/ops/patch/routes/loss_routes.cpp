@@ -1,0 +1,62 @@
+// The routes of the losses.
+#include "ops/patch/routes/route.h"
+
+namespace gradops::ops::patch {
+namespace {
+
+const char* reduction_of(const Request& r) {
+  const int64_t number = r.find("reduction").toInt();
+  return number == at::Reduction::None   ? "none"
+         : number == at::Reduction::Mean ? "mean"
+         : number == at::Reduction::Sum  ? "sum"
+                                         : "";
+}
+
+// torch promotes these in ways of its own, and refuses to differentiate most weights.
+bool is_plain_weight(const IValue& weight, const Tensor& x) {
+  return weight.isNone() || (weight.toTensor().dtype() == x.dtype() && !weight.toTensor().requires_grad());
+}
+
+// torch saves the log_softmax, and lets a model overwrite the logits. Under CUDA's autocast its last step is in
+// float32.
+Tensors cross_entropy(const Request& r) {
+  const Tensor &x = r.tensor(0), &target = r.tensor(1);
+  const IValue ignored = r.find("ignore_index");
+  const bool has_labels = target.scalar_type() == at::kLong && target.sym_sizes() != x.sym_sizes();
+  if (!x.is_floating_point() || !(has_labels || target.dtype() == x.dtype()) || !is_plain_weight(r.arguments[2], x) ||
+      !ignored.isInt())
+    return {};
+  if (equal(x.sym_numel(), 0) || x.dim() == 0 ||
+      r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1), kLongestCompiledSoftmax))
+    return {};
+  const bool widens = r.is_autocast && x.is_cuda() && x.element_size() == 2;
+  return call_public("gradops::cross_entropy", {widens ? x.to(at::kFloat) : r.private_copy(x),
+                                                target,
+                                                r.arguments[2],
+                                                {},
+                                                ignored,
+                                                {},
+                                                reduction_of(r),
+                                                r.find("label_smoothing")});
+}
+
+// torch lays out the losses like the target.
+Tensors with_logits(const Request& r) {
+  const Tensor &x = r.tensor(0), &target = r.tensor(1);
+  const IValue weight = r.find("weight"), of_yes = r.find("pos_weight");
+  if (target.dtype() != x.dtype() || !is_plain_weight(weight, x) || !is_plain_weight(of_yes, x)) return {};
+  if (r.find("reduction").toInt() == at::Reduction::None &&
+      !(x.sym_strides() == target.sym_strides() &&
+        (weight.isNone() || (x.is_contiguous() && weight.toTensor().is_contiguous()))))
+    return {};
+  return call_public("gradops::binary_cross_entropy_with_logits", {x, target, weight, {}, {}, reduction_of(r), of_yes});
+}
+
+}  // namespace
+
+void add_loss_routes(Table& table) {
+  table.add({"cross_entropy", "cross_entropy_loss"}, {"cross_entropy_loss"}, cross_entropy);
+  table.add({"binary_cross_entropy_with_logits"}, {"binary_cross_entropy_with_logits"}, with_logits);
+}
+
+}  // namespace gradops::ops::patch

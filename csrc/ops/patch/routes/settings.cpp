@@ -1,0 +1,90 @@
+#include "ops/patch/routes/settings.h"
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <mutex>
+#include <sstream>
+
+#include "backends/cuda/run.h"
+#include "ops/core/op.h"
+
+namespace gradops::ops::patch {
+namespace {
+
+using ThreadLocals = at::impl::ThreadLocalPythonObjects;
+constexpr const char* kKey = "gradops.patch";
+
+std::atomic<uint64_t> changes = 1;
+
+// Never freed. A program has few distinct settings.
+const std::shared_ptr<Settings>& interned(const std::string& words) {
+  static auto* all = new std::unordered_map<std::string, std::shared_ptr<Settings>>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<Settings>& found = (*all)[words];
+  if (!found) found = std::make_shared<Settings>(words);
+  return found;
+}
+
+struct Situation {
+  uint64_t changes;
+  std::pair<uint64_t, uint64_t> context;
+  int backward_pass;
+  bool operator==(const Situation&) const = default;
+};
+
+struct Cache {
+  Situation situation;
+  const Settings* settings;
+};
+thread_local Cache cache;
+
+Situation situation() { return {changes.load(), interpreter.context(), torch::autograd::get_current_graph_task_id()}; }
+
+// A backward pass may run in the engine's own threads. They inherit the settings of the thread that started it.
+GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::string> known = {}) {
+  const bool in_backward = now.backward_pass >= 0, may_inherit = in_backward && ThreadLocals::contains(kKey);
+  const Answer answer =
+      known || !now.context.first ? Answer{std::move(known), true} : interpreter.find_settings(may_inherit);
+  const bool inherits = may_inherit && !answer.settings;
+  const auto settings =
+      inherits ? std::static_pointer_cast<Settings>(ThreadLocals::get(kKey)) : interned(answer.settings.value_or(""));
+  // The engine copies each entry for each node. It has threads only for GPUs, so a build without them leaves none.
+  if (!in_backward && backends::cuda::kBuilt) ThreadLocals::set(kKey, settings);
+  cache = {answer.may_be_cached ? now : Situation{}, settings.get()};
+  return *settings;
+}
+
+}  // namespace
+
+Settings::Settings(const std::string& words) : SafePyObject(nullptr, nullptr), words(words) {
+  std::istringstream stream(words);
+  const std::vector<std::string> given(std::istream_iterator<std::string>(stream), {});
+  const auto has = [&](const std::string& word) { return std::ranges::count(given, word) > 0; };
+  for (const RoutedOp& op : routed_ops()) routes.push_back(has(op.name));
+  is_exact = has("exact");
+  is_named = has("named");
+  is_stable = has("stable");
+}
+
+const Settings& settings_in_force() {
+  const Situation now = situation();
+  return cache.situation == now ? *cache.settings : refresh(now);
+}
+
+GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::string_view> known) {
+  ++changes;
+  is_idle = nothing_is_left;
+  // With CUDA, a backward pass that follows at once must find the settings to inherit.
+  if (!known && !backends::cuda::kBuilt) return;
+  if (!backends::cuda::kBuilt && cache.settings && cache.settings->words == known) {
+    cache.situation = situation();  // as in a loop that opens a block for each step
+  } else {
+    refresh(situation(), nothing_is_left ? "" : std::optional<std::string>(known));
+  }
+}
+
+const std::string& words_in_force() { return is_idle ? interned("")->words : settings_in_force().words; }
+
+}  // namespace gradops::ops::patch

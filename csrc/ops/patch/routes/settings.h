@@ -1,0 +1,26 @@
+// The settings of the patch in force in this thread. Python knows them, and each thread caches its answer.
+#pragma once
+
+#include <c10/core/SafePyObject.h>
+
+#include <atomic>
+
+#include "ops/patch/routes/python.h"
+
+namespace gradops::ops::patch {
+
+// It holds no Python object. The base lets it travel to the autograd engine's threads, among torch's thread-local ones.
+struct Settings : c10::SafePyObject {
+  explicit Settings(const std::string& words);
+
+  std::string words;
+  std::vector<bool> routes;  // for each of routed_ops()
+  bool is_exact = false, is_named = false, is_stable = false;
+};
+
+inline Interpreter interpreter;
+inline std::atomic<bool> is_idle = true;
+
+const Settings& settings_in_force();
+
+}  // namespace gradops::ops::patch

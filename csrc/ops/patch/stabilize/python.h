@@ -1,0 +1,32 @@
+// What the formulas tell Python. This header needs none of torch's.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace gradops::ops::stabilize {
+
+struct Completion;
+
+// Called for each rewrite.
+inline void (*note_rewrite)(const char* formula, const char* cure) = nullptr;
+
+// A formula that was completed while audit() was watching.
+struct Observed {
+  std::string formula, cure;
+  bool was_rewritten;
+  std::vector<uint64_t> nodes;  // the numbers of its intermediates' autograd nodes
+  std::shared_ptr<const Completion> completion;
+
+  // The ops _formula_inputs and _replay_formula of this thread then speak of it, until either has run.
+  // Not for one that was rewritten.
+  void select() const;
+};
+
+void begin_observing();
+// The last formula since then, or null.
+std::shared_ptr<Observed> end_observing();
+
+}  // namespace gradops::ops::stabilize
