@@ -18,6 +18,7 @@ if(GRADOPS_CUDA_SIMULATOR)
   set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_DEFINITIONS GRADOPS_CUDA_SIMULATOR)
   add_library(kernels_simulated OBJECT ${simulator_sources})
   target_include_directories(kernels_simulated SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
+  target_compile_options(kernels_simulated PRIVATE -include backends/simulator/platform.h)
   if(NOT GRADOPS_SANITIZE)
     # The same bits as -O2 with forced inlining, in much less time to compile.
     target_compile_options(kernels_simulated PRIVATE -O1 -DGRADOPS_FOR_SIMULATOR)

@@ -5,7 +5,6 @@
 
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
-#include "kernels/pointwise/common_formulas.h"
 #include "ops/core/python.h"
 #include "ops/patch/routes/python.h"
 #include "ops/patch/stabilize/python.h"
@@ -84,12 +83,25 @@ void add_rules(py::module_& module) {
       .def_readonly("stands_alone", &RuleDescription::stands_alone)
       .def_readonly("aliases", &RuleDescription::aliases)
       .def_readonly("parameters", &RuleDescription::parameters)
-      .def_readonly("reads", &RuleDescription::reads)
       .def_readonly("ops", &RuleDescription::ops);
   module.def("rules", &describe_rules);
-  module.def("shortcut_of_rule", &shortcut_of_rule);
-  module.def("rule_needs_double", &rule_needs_double);
-  module.def("common_formulas", [] { return std::to_array(gradops::kernels::pointwise::kCommonFormulas); });
+  py::class_<GraphDescription::Node>(module, "GraphNode")
+      .def_readonly("rule", &GraphDescription::Node::rule)
+      .def_readonly("grad_mask", &GraphDescription::Node::grad_mask)
+      .def_readonly("arguments", &GraphDescription::Node::arguments)
+      .def_readonly("constant", &GraphDescription::Node::constant);
+  py::class_<GraphDescription::Output>(module, "GraphOutput")
+      .def_readonly("node", &GraphDescription::Output::node)
+      .def_readonly("summed", &GraphDescription::Output::summed)
+      .def_readonly("dropped", &GraphDescription::Output::dropped)
+      .def_readonly("is_float", &GraphDescription::Output::is_float);
+  py::class_<GraphDescription>(module, "Graph")
+      .def_readonly("is_number", &GraphDescription::is_number)
+      .def_readonly("nodes", &GraphDescription::nodes)
+      .def_readonly("outputs", &GraphDescription::outputs)
+      .def_readonly("needs_double", &GraphDescription::needs_double);
+  module.def("describe_graph", &describe_graph);
+  module.def("describe_call", &describe_call);
 }
 
 #ifdef GRADOPS_CUDA_SIMULATOR

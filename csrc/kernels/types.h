@@ -62,7 +62,8 @@ GRADOPS_INLINE constexpr int size_of(Type type) {
   return type == Type::kBool || type == Type::kInt8 || type == Type::kUInt8 ? 1 : 2;
 }
 
-// The type that a kernel computes in. kHalf is float32 with shorter polynomials, and takes only one 16-bit type.
+// The type that a kernel computes in. kHalf is float32 with shorter polynomials, for results that are rounded to 16
+// bits.
 enum Precision : int { kSingle, kDouble, kInteger, kHalf, kPrecisions };
 
 constexpr bool is_half(Type type) { return type == Type::kFloat16 || type == Type::kBFloat16; }

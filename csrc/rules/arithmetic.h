@@ -103,35 +103,12 @@ struct Deg2rad {
   GRADOPS_FORMULA V slope(V) { return math::kPi / 180; }
 };
 
-// The zero rule as an op: `chain` in an expression.
+// The zero rule as an op: `chain` on symbols.
 struct Times {
   static constexpr Info info{.name = "_times", .operands = {"x", "y"}, .reads = {kY, kX}, .selects = true};
   GRADOPS_FORMULA V value(V x, V y) { return select(x != 0, x * y, 0); }
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {y, x}; }
   GRADOPS_SYMBOLIC Hessian<E> curvature(E, E) { return {0, 1, 0}; }
-};
-
-// The comparisons of an expression give 1 or 0.
-template <bool kIsLess> struct Comparison {
-  static constexpr Info info{.name = kIsLess ? "_less" : "_equal",
-                             .operands = {"x", "y"},
-                             .reads = {kNeither, kNeither},
-                             .selects = true,
-                             .has_half_kernels = false};
-  GRADOPS_FORMULA V value(V x, V y) { return select(kIsLess ? x < y : x == y, 1, 0); }
-  GRADOPS_FORMULA Partials<V> slope(V, V) { return {0, 0}; }
-};
-
-struct Select {
-  static constexpr Info info{.name = "_select",
-                             .operands = {"holds", "x", "y"},
-                             .reads = {kNeither, kX, kX},
-                             .selects = true,
-                             .has_half_kernels = false};
-  GRADOPS_FORMULA V value(V holds, V x, V y) { return select(holds != 0, x, y); }
-  GRADOPS_FORMULA ThreePartials<V> slope(V holds, V, V) {
-    return {0, select(holds != 0, 1, 0), select(holds != 0, 0, 1)};
-  }
 };
 
 // A derivative that is zero. A plain zero would leave the graph, and the next derivative would raise.
@@ -141,8 +118,7 @@ struct Flat {
   GRADOPS_FORMULA V slope(V) { return 0; }
 };
 
-using arithmetic = Family<Neg, Abs, Add, Sub, Mul, Div, Mod, Copysign, Rad2deg, Deg2rad, Times, Comparison<true>,
-                          Comparison<false>, Select, Flat>;
+using arithmetic = Family<Neg, Abs, Add, Sub, Mul, Div, Mod, Copysign, Rad2deg, Deg2rad, Times, Flat>;
 template <> inline constexpr bool kIsLight<arithmetic> = true;
 
 }  // namespace gradops::rules

@@ -8,7 +8,7 @@
 
 namespace gradops::rules {
 
-// A backward pass is the set of operands whose gradients it computes.
+// Names one of a rule's kernels: a bit for each operand whose gradient it computes, or none for the value.
 enum GradMask : int { kForward = 0, kBackwardX = 1, kBackwardY = 2, kBackwardXY = 3, kBackwardZ = 4 };
 constexpr int kGradMasks = 1 << kMostOperands, kMostInputs = 1 + kMostOperands, kMostOutputs = kMostOperands;
 
@@ -23,9 +23,11 @@ template <class Rule> constexpr bool kStandsAlone = requires { Rule::stands_alon
 template <class Rule, GradMask kMask> constexpr int kInputs = kOperands<Rule> + (kMask != kForward);
 template <GradMask kMask>
 constexpr int kOutputs = kMask == kForward ? 1 : (kMask & 1) + (kMask >> 1 & 1) + (kMask >> 2);
+template <class Rule> constexpr bool kIsOnlyInGraphs = std::is_base_of_v<OnlyInGraphs, Rule>;
 // A private rule of which only the slope is used has no value.
 template <class Rule, GradMask kMask>
-constexpr bool kHasKernel = kMask == kForward ? !requires { Rule::slope_only; } : kMask < (1 << kOperands<Rule>);
+constexpr bool kHasKernel =
+    kMask == kForward ? !requires { Rule::slope_only; } : kMask < (1 << kOperands<Rule>) && !kIsOnlyInGraphs<Rule>;
 
 // The zero rule: a gradient of exactly zero stays zero, whatever the slope.
 template <class Rule, class V> GRADOPS_INLINE V chain(V grad, V slope) {

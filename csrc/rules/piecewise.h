@@ -26,10 +26,6 @@ struct LeakyRelu {
   GRADOPS_FORMULA V slope(V x, V slope) { return Prelu::slope(x, slope).x; }
 };
 
-struct OnlyCompares {
-  static constexpr Reads only_compared[] = {kAll, kAll, kAll};
-};
-
 // One side of clip: kSign is 1 for a lower bound and -1 for an upper one. At a tie, x gets the gradient.
 template <int kSign> struct Bound : OnlyCompares {
   GRADOPS_FORMULA V value(V x, V bound) {

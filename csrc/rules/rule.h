@@ -6,7 +6,7 @@
 //               the plain slope. With several operands it takes the number of one as a template argument;
 //   curvature   its second derivative, or Hessian, in terms of rules. Absent if that is zero.
 // The first three run on a math::Number and become the kernels. `curvature` runs on symbols. It uses only rules, which
-// have derivatives themselves, so every higher order follows from it, as a program that runs in one pass.
+// have derivatives themselves, so every higher order follows from it, as a graph that runs in one pass.
 #pragma once
 
 #include "../math/far.h"
@@ -87,7 +87,22 @@ struct Info {
 
   constexpr int operand_count() const { return operands[2] ? 3 : operands[1] ? 2 : 1; }
   constexpr int parameter_count() const { return (parameters[0].name != nullptr) + (parameters[1].name != nullptr); }
+  // A bit for each input that a kernel reads. A backward kernel has the gradient first, and then the operands.
+  constexpr int inputs_read(int grad_mask) const {
+    int read = 0;
+    for (int k = 0; k < kMostOperands; ++k) read |= grad_mask >> k & 1 ? reads[k] : 0;
+    read = (grad_mask == 0 ? kAll : read) & ((1 << operand_count()) - 1);
+    return grad_mask == 0 ? read : read << 1 | 1;
+  }
 };
+
+// A base for a rule whose partials read their operands only to compare them. As in torch, they give those no gradient.
+struct OnlyCompares {
+  static constexpr Reads only_compared[] = {kAll, kAll, kAll};
+};
+
+// A base for a rule whose slopes are 0 or 1. A graph needs no backward kernel for it, and it gets no ops.
+struct OnlyInGraphs {};
 
 template <class V> struct Partials {
   V x, y;
@@ -107,11 +122,13 @@ template <class E> struct HessianOfThree {
 };
 
 // Each family's header ends in the list of its rules.
-template <class... Rules> struct Family {};
+template <class... Rules> struct Family {
+  static constexpr int size = sizeof...(Rules);
+};
 // Whether its rules are a few instructions each, so that their loops are bound by memory.
 template <class Family> constexpr bool kIsLight = false;
 
-// For use in `curvature`: another rule's value, or its slope in operand kOperand. Beside these, an expression has
+// For use in `curvature`: another rule's value, or its slope in operand kOperand. Beside these, symbols have
 // arithmetic, comparisons, select, and chain(a, b), a product that is 0 wherever a is.
 template <class Rule, class E, class... Rest> E value_of(E x, Rest... rest) {
   return E::value(Rule::info.name, {x, E(rest)...});

@@ -19,8 +19,25 @@ class Rule:
     stands_alone: bool
     aliases: list[str]
     parameters: list[tuple[float, list[str]]]
-    reads: list[int]
-    ops: list[tuple[str, str, int]]
+    ops: list[tuple[str, str]]
+
+class GraphNode:
+    rule: str | None
+    grad_mask: int
+    arguments: list[int]
+    constant: float | None
+
+class GraphOutput:
+    node: int
+    summed: list[int]
+    dropped: list[int]
+    is_float: bool
+
+class Graph:
+    is_number: list[bool]
+    nodes: list[GraphNode]
+    outputs: list[GraphOutput]
+    needs_double: bool
 
 class RoutedOp:
     name: str
@@ -49,9 +66,8 @@ def count_recomputation(change: int) -> None: ...
 def settings_in_force() -> str: ...
 def kernel_ops() -> list[Description]: ...
 def rules() -> list[Rule]: ...
-def shortcut_of_rule(name: str, y: float) -> str | None: ...
-def rule_needs_double(name: str, parameters: list[float]) -> bool: ...
-def common_formulas() -> list[str]: ...
+def describe_graph(text: str) -> Graph: ...
+def describe_call(full_name: str, constants: list[float | None]) -> Graph: ...
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...

@@ -127,6 +127,23 @@ def key_sharding_on_arguments_from(op: Any, first: int) -> None:
 
 
 @_explained
+def register_sharding_of_lists(op: Any, layouts: Callable[..., list[tuple[list[Any], list[Any]]]]) -> None:
+    """register_sharding, for an op that takes a list of tensors, numbers and a text, and returns a list."""
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+    from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+
+    def strategy(schema: Any) -> Any:
+        found = layouts([x.strategies[0].output_spec for x in schema.args_strategy], schema.args_schema[2])
+        mesh, count = schema.get_mesh_from_args(), len(found[0][0])
+        expanded = expand_to_full_mesh_op_strategy(mesh, schema, [y + x for y, x in found], input_index=count)
+        for choice in expanded.strategies if count == 1 else []:
+            choice.output_specs = (choice.output_spec,)
+        return expanded
+
+    _sharding_propagator().register_op_strategy(op, strategy, RuntimeSchemaInfo(static_argnum=2, needs_pytree=True))
+
+
+@_explained
 def find_mesh_in_any_argument(op: Any) -> None:
     """torch 2.11 looks for the mesh in the first argument alone, which may be a number."""
     strategies = _sharding_propagator().op_strategy_funcs

@@ -12,7 +12,7 @@ from torch import Tensor as _Tensor
 
 from gradops._extension import ops as _ops
 from gradops._ops.backward import add_backwards as _add_backwards
-from gradops._ops.calls import unary as _call
+from gradops._ops.calls import call as _call
 
 
 class _Inverse(_typing.NamedTuple):

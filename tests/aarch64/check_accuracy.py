@@ -6,7 +6,7 @@ Autograd runs in this process. Each elementwise op that it calls is sent to serv
 import os
 import shlex
 import subprocess
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truth import budget, worst_error
 
 from gradops import _C
-from gradops._integrations.inductor.steps import RULES, Step, elementwise_ops
+from gradops._integrations.inductor.graphs import RULES, elementwise_ops
 
-STEPS_OF = dict(elementwise_ops(RULES.values()))
+GRAPH_OF = dict(elementwise_ops())
 GROUP = 32  # a kernel takes a multiple of so many elements
 
 
@@ -28,12 +28,12 @@ def server():
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
-def run_kernel(step, inputs, dtype):
+def run_kernel(rule, grad_mask, inputs, parameters, dtype):
     """None if the rule has no kernel for the type."""
     count = inputs[0].numel()
     data = torch.nn.functional.pad(torch.stack(inputs).to(dtype).flatten(1), (0, -count % GROUP), value=0.5)
-    words = [step.rule.family, step.rule.index, step.kind, dtype.itemsize, int(dtype == torch.bfloat16), *data.shape]
-    line = " ".join(map(str, [*words, *[*step.parameters, 0, 0][:2]]))
+    words = [rule.family, rule.index, grad_mask, dtype.itemsize, int(dtype == torch.bfloat16), *data.shape]
+    line = " ".join(map(str, [*words, *[*parameters, 0, 0][:2]]))
     server().stdin.write(f"{line}\n".encode() + data.view(torch.uint8).numpy().tobytes())
     server().stdin.flush()
     if not server().stdout.read(1)[0]:
@@ -51,18 +51,22 @@ class OnNeon(TorchDispatchMode):
         if function.namespace != "gradops":
             return function(*args, **kwargs or {})
         arguments = [*args, *(argument.default_value for argument in function._schema.arguments[len(args) :])]
-        (steps, outputs), values = STEPS_OF[function](arguments), {}
-        like = max(filter(torch.is_tensor, args), key=torch.Tensor.dim)
-        full = torch.promote_types(like.dtype, torch.float32)
-        for step in steps:
-            given = [values[x] if isinstance(x, Step) else torch.as_tensor(x, dtype=full) for x in step.inputs]
-            given = [x.to(full).expand(like.shape) for x in given]
-            is_direct = self.with_half_kernels and "_fused_" not in function.name()
-            result = run_kernel(step, given, like.dtype) if is_direct else None
-            values[step] = run_kernel(step, given, full) if result is None else result
-            self.calls += 1
-        results = [values[step].to(like.dtype).clone() for step in outputs]
-        return results[0] if len(results) == 1 else tuple(results)
+        graph, values = GRAPH_OF[function](arguments)
+        like = max(filter(torch.is_tensor, values), key=torch.Tensor.dim)
+        full, is_graph_op = torch.promote_types(like.dtype, torch.float32), function is torch.ops.gradops._graph.default
+        for node in graph.nodes[len(values) :]:
+            result = node.constant
+            if node.rule:
+                rule, given = RULES[node.rule], [values[k] for k in node.arguments]
+                count = rule.operand_count + bool(node.grad_mask)
+                inputs = [torch.as_tensor(x, dtype=full).expand(like.shape) for x in given[:count]]
+                run = partial(run_kernel, rule, node.grad_mask, inputs, given[count:])
+                result = run(like.dtype) if self.with_half_kernels and not is_graph_op else None
+                result = run(full) if result is None else result
+            values.append(result)
+        self.calls += 1
+        results = [torch.as_tensor(values[y.node], dtype=like.dtype).expand(like.shape).clone() for y in graph.outputs]
+        return results if is_graph_op else results[0] if len(results) == 1 else tuple(results)
 
 
 def on_neon(op, dtype):

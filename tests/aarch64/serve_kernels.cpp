@@ -12,7 +12,8 @@ using namespace gradops::backends::cpu;
 
 int main() {
 #define GRADOPS_FAMILY(name) {#name, portable::name()},
-  const std::map<std::string, const backends::RuleKernels<Kernel>*> families{GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY)};
+  const std::map<std::string, backends::pointwise::FamilyKernels<Kernel>> families{
+      GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY)};
   char family[64];
   int rule, grad_mask, size, is_bfloat16, inputs;
   long count;
@@ -22,7 +23,7 @@ int main() {
     std::vector<char> data((inputs + 1) * count * size);
     if (std::fread(data.data(), count * size, inputs, stdin) != size_t(inputs)) return 1;
     Span span{.count = count, .outputs = {&data[inputs * count * size]}, .parameters = parameters};
-    span.is_bfloat16 = is_bfloat16;
+    span.type = is_bfloat16 ? kernels::Type::kBFloat16 : kernels::Type::kFloat16;
     for (int k = 0; k < inputs; ++k) span.inputs[k] = &data[k * count * size], span.advances[k] = true;
     const auto precision = size == 8 ? kernels::kDouble : size == 4 ? kernels::kSingle : kernels::kHalf;
     const Kernel kernel = families.at(family)[rule].at(precision, grad_mask);

@@ -3,7 +3,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "backends/cuda/platform.h"
+#include "backends/simulator/platform.h"
 
 using namespace gradops::backends;
 using namespace cuda::simulated;

@@ -50,17 +50,18 @@ def assert_compiles_without_spills(folder, text, signature, constants, architect
 def test_triton_compiles_every_step(tmp_path, rule, dtype, architecture):
     from gradops._integrations.inductor import ptx
 
-    def statement(kind):
-        count = rule.operand_count + bool(kind) + len(rule.parameters) + rule.has_wide_parameter
-        text, constraints = ptx.assembly(rule.family, rule.index, kind, dtype), ptx.constraints(count, dtype)
+    def statement(grad_mask):
+        count = rule.operand_count + bool(grad_mask) + len(rule.parameters) + rule.has_wide_parameter
+        text, constraints = ptx.assembly(rule.family, rule.index, grad_mask, dtype), ptx.constraints(count, dtype)
         inputs = ", ".join(f"tl.load(at + {128 * k})" for k in range(count))
         result = f"tl.inline_asm_elementwise({text!r}, {constraints!r}, [{inputs}], at.dtype.element_ty, True, 1)"
         return f"tl.store(at, {result})"
 
-    kinds = {kind for _, _, kind in rule.ops} & ({1} if rule.output_of else {0, 1, 2, 4})
-    assert kinds
-    for of_pass in filter(None, [kinds & {0}, kinds - {0}]):
-        lines = ["def steps(data):", "at = data + tl.arange(0, 128)", *map(statement, sorted(of_pass))]
+    masks = {1 << k for k in range(rule.operand_count if rule.ops else 0)}  # a rule with no ops has only a value
+    grad_masks = masks | (set() if rule.output_of else {0})
+    assert grad_masks
+    for of_direction in filter(None, [grad_masks & {0}, grad_masks - {0}]):
+        lines = ["def steps(data):", "at = data + tl.arange(0, 128)", *map(statement, sorted(of_direction))]
         signature = {"data": f"*fp{8 * dtype.itemsize}"}
         assert_compiles_without_spills(tmp_path, "\n    ".join(lines), signature, {}, architecture)
 

@@ -40,8 +40,6 @@ template <class Rule, class... Rules> constexpr int place_of(rules::Family<Rules
   return place;
 }
 
-template <class... Rules> constexpr int size_of(rules::Family<Rules...>) { return sizeof...(Rules); }
-
 template <class Rule, rules::GradMask kMask, kernels::Precision kPrecision>
 constexpr Probe kProbe{.run = probe<place_of<Rule>(Family{}), kMask, kPrecision>,
                        .info = &Rule::info,
@@ -62,9 +60,9 @@ struct Maker {
 // The back ends fill their tables in this way too, so each of their kernels has a probe. Under nvcc it serves only to
 // refer to the probes.
 std::vector<Probe> cpu_probes() {
-  const auto* table = kernels::pointwise::kernels_of_family<Maker>(Family{});
+  const auto table = kernels::pointwise::kernels_of_family<Maker>(Family{});
   std::vector<Probe> probes;
-  for (int rule = 0; rule < size_of(Family{}); ++rule) {
+  for (int rule = 0; rule < Family::size; ++rule) {
     for (const Probe* found : table[rule].all) {
       if (found) probes.push_back(*found);
     }

@@ -14,7 +14,7 @@ template <class V, int kInputs> struct Places {
 
   GRADOPS_INLINE V operator[](int k) const {
     if constexpr (V::is_for_halves) {
-      if (advances[k]) return load_halves(unknown(at[k][0]), is_bfloat16);
+      if (has_halves[k]) return load_halves(unknown(at[k][0]), is_bfloat16);
     }
     constexpr int registers = std::extent_v<decltype(V::r)> / kParts;
     V x;
@@ -33,8 +33,7 @@ template <class V, int kInputs> struct Places {
     return address;
   }
 
-  const bool* advances;
-  bool is_bfloat16;
+  bool is_bfloat16, has_halves[kInputs];
   const char* at[kInputs][kParts];
 };
 
@@ -42,10 +41,10 @@ template <class Rule, rules::GradMask kMask, class V, bool kFetchesAhead = false
   using T = typename V::Element;
   static_assert(kGroup % V::lanes == 0);
   constexpr int inputs = rules::kInputs<Rule, kMask>, outputs = rules::kOutputs<kMask>;
-  constexpr int64_t size = V::is_for_halves ? 2 : sizeof(T);
   const Span span = shared;  // a local copy, which the stores cannot alias
+  const int64_t size = V::is_for_halves && kernels::is_half(span.type) ? 2 : sizeof(T);
   const V parameters[] = {rules::parameter<Rule, V>(span.parameters, 0), rules::parameter<Rule, V>(span.parameters, 1)};
-  Places<V, inputs> in{span.advances, span.is_bfloat16};
+  Places<V, inputs> in{span.type == Type::kBFloat16};
   constexpr int parts = in.kParts, part_lanes = V::lanes / parts;
   const char* from[inputs];
   int64_t steps[inputs], left_in_row = span.row_length;
@@ -53,6 +52,7 @@ template <class Rule, rules::GradMask kMask, class V, bool kFetchesAhead = false
   for (int k = 0; k < inputs; ++k) {
     from[k] = static_cast<const char*>(span.inputs[k]);
     steps[k] = span.advances[k] ? part_lanes * size : 0;
+    in.has_halves[k] = span.advances[k] && size == 2;
   }
   for (int64_t i = 0; i < span.count; i += V::lanes) {
     V out[outputs];
@@ -60,7 +60,7 @@ template <class Rule, rules::GradMask kMask, class V, bool kFetchesAhead = false
     for (int part = 0; part < parts; ++part) {
 #pragma GCC unroll 4
       for (int k = 0; k < inputs; ++k) {
-        if constexpr (kFetchesAhead) fetch_ahead<part_lanes * size>(from[k]);
+        if constexpr (kFetchesAhead) fetch_ahead<part_lanes * sizeof(T)>(from[k]);
         in.at[k][part] = from[k], from[k] += steps[k];
       }
       if (!V::is_for_halves && (left_in_row -= part_lanes) == 0) [[unlikely]] {
@@ -73,11 +73,13 @@ template <class Rule, rules::GradMask kMask, class V, bool kFetchesAhead = false
 #pragma GCC unroll 3
     for (int k = 0; k < outputs; ++k) {
       if constexpr (V::is_for_halves) {
-        store_halves(out[k], static_cast<char*>(span.outputs[k]) + i * size, span.is_bfloat16);
-      } else {
-        if constexpr (kFetchesAhead) fetch_ahead<sizeof(V)>(static_cast<T*>(span.outputs[k]) + i);
-        out[k].store(static_cast<T*>(span.outputs[k]) + i);
+        if (size == 2) {
+          store_halves(out[k], static_cast<char*>(span.outputs[k]) + i * 2, in.is_bfloat16);
+          continue;
+        }
       }
+      if constexpr (kFetchesAhead) fetch_ahead<sizeof(V)>(static_cast<T*>(span.outputs[k]) + i);
+      out[k].store(static_cast<T*>(span.outputs[k]) + i);
     }
   }
 }
@@ -163,7 +165,7 @@ template <bool kIsLight> struct Loops {
 }  // namespace gradops::backends::cpu::GRADOPS_TARGET
 
 #define GRADOPS_DEFINE_FAMILY(family)                                                            \
-  const gradops::backends::RuleKernels<gradops::backends::cpu::Kernel>*                          \
+  gradops::kernels::pointwise::FamilyKernels<gradops::backends::cpu::Kernel>                     \
   gradops::backends::cpu::GRADOPS_TARGET::family() {                                             \
     return pointwise::kernels_of_family<Loops<rules::kIsLight<rules::family>>>(rules::family{}); \
   }

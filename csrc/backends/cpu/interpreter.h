@@ -1,4 +1,4 @@
-// Runs any program on the CPU, with the kernels of its steps' rules.
+// Runs any program on the CPU.
 #pragma once
 
 #include "backends/cpu/operand.h"
@@ -7,74 +7,87 @@ namespace gradops::backends::cpu {
 
 using pointwise::Program;
 
-// It takes the steps one after another on a piece that is so short that the temporaries stay in the L1 cache.
+// It takes each call, and each run of instructions, over a piece so short that the temporaries stay in the L1 cache.
 template <class T> class Interpreter {
  public:
   void load(const PointwisePlan& plan, const Target& target) {
-    plan_ = &plan;
+    plan_ = &plan, target_ = &target;
     const Program& program = *plan.program;
-    std::fill_n(slots_, Program::kSlots, nullptr);
-    for (int k = 0; k < Program::kMostTemporaries; ++k) slots_[Program::kFirstTemporary + k] = temporaries_[k];
+    for (int k = 0; k < Program::kMostTemporaries; ++k)
+      slots_[Program::kFirstTemporary + k] = {reinterpret_cast<char*>(temporaries_[k]), ~0};
     for (int k = 0; k < program.constant_count; ++k) {
-      std::fill_n(slots_[Program::kFirstConstant + k] = constants_[k], kGroup, static_cast<T>(program.constants[k]));
+      std::fill_n(constants_[k], kGroup, static_cast<T>(program.constants[k]));
+      slots_[Program::kFirstConstant + k] = {reinterpret_cast<char*>(constants_[k]), 0};
     }
-    for (int s = 0; s < program.step_count; ++s) {
-      const Program::Step& step = program.steps[s];
-      kernels_[s] = target.kernel(step.kernel, plan.precision);
-      for (int k = 0; k < rules::kMostParameters; ++k) parameters_[s][k] = program.constants[step.parameters[k]];
+    stage_count_ = 0;
+    for (const Program::Step& step : std::span(program.steps, program.step_count)) {
+      if (step.opcode == Program::kNone) {
+        const Kernel kernel = target.kernel(step.kernel, plan.precision);  // not every rule has one for halves
+        stages_[stage_count_++] = {&step, &step + 1, kernel ? kernel : target.kernel(step.kernel, kernels::kSingle)};
+      } else if (stage_count_ > 0 && !stages_[stage_count_ - 1].kernel) {
+        ++stages_[stage_count_ - 1].end;
+      } else {
+        stages_[stage_count_++] = {&step, &step + 1, nullptr};
+      }
     }
+    if (is_large<T>(plan)) share_prefetches();
   }
 
   void run(const Source* inputs, char* const* outputs, int64_t count) {
-    bool moves[Program::kSlots] = {};
-    for (int k = 0; k < plan_->input_count; ++k) moves[k] = inputs[k].advances;
-    std::fill(moves + Program::kFirstOutput, moves + Program::kFirstConstant, true);
-    const Program& program = *plan_->program;
-    // All streams together, against an L2 cache. Within it, fetching ahead only costs time.
-    const bool exceeds_cache = plan_->count * sizeof(T) * (plan_->input_count + plan_->output_count) >= 2 << 20;
-    const int lines_per_step = (kLines + program.step_count - 1) / program.step_count;
     for (int64_t start = 0; start < count; start += kPiece) {
       for (int k = 0; k < plan_->input_count; ++k) {
-        slots_[k] = reinterpret_cast<T*>(const_cast<char*>(inputs[k].first)) + (moves[k] ? start : 0);
+        const int64_t mask = inputs[k].advances ? ~0 : 0;
+        slots_[k] = {const_cast<char*>(inputs[k].first) + (start * sizeof(T) & mask), mask};
       }
-      for (int k = 0; k < plan_->output_count; ++k) {
-        slots_[Program::kFirstOutput + k] = reinterpret_cast<T*>(outputs[k]) + start;
-      }
-      Span span{std::min(kPiece, count - start)};
-      for (int s = 0; s < program.step_count; ++s) {
-        const Program::Step& step = program.steps[s];
-        if (exceeds_cache) fetch_next_piece(moves, s * lines_per_step, std::min((s + 1) * lines_per_step, kLines));
-#pragma GCC unroll 4
-        for (int k = 0; k < rules::kMostInputs; ++k) {
-          span.inputs[k] = slots_[step.inputs[k]];
-          span.advances[k] = moves[step.inputs[k]];
-        }
-        span.outputs[0] = slots_[step.output];
-        span.parameters = parameters_[s];
-        kernels_[s](span);
-      }
+      for (int k = 0; k < plan_->output_count; ++k)
+        slots_[Program::kFirstOutput + k] = {outputs[k] + start * sizeof(T), ~0};
+      for (const Stage& stage : std::span(stages_, stage_count_)) run(stage, std::min(kPiece, count - start));
     }
   }
 
  private:
   static constexpr int64_t kPiece = 2048 / sizeof(T);
-  static constexpr int kLine = 64 / sizeof(T), kLines = kPiece / kLine;
 
-  // Most steps touch only temporaries, and memory would stand idle. So each asks for some lines of the next piece.
-  GRADOPS_INLINE void fetch_next_piece(const bool* moves, int begin, int end) const {
-    const auto fetch = [&](const T* piece) GRADOPS_LAMBDA {
-      for (int line = begin; line < end; ++line) __builtin_prefetch(piece + kPiece + line * kLine);
-    };
+  struct Stage {
+    const Program::Step *begin, *end;
+    Kernel kernel;  // null for a run of instructions
+    std::span<const uint8_t> fetched;
+  };
+
+  void run(const Stage& stage, int64_t count) const {
+    if (!stage.kernel)
+      return target_->run_instructions({stage.begin, stage.end, slots_, stage.fetched, count}, sizeof(T) == 8);
+    const Program::Step& step = *stage.begin;
+    Span span{.count = count,
+              .outputs = {slots_[step.output].first},
+              .parameters = plan_->program->constants + step.parameters,
+              .type = kTypeOf<T>};
+#pragma GCC unroll 4
+    for (int k = 0; k < rules::kMostInputs; ++k)
+      span.inputs[k] = slots_[step.inputs[k]].first, span.advances[k] = slots_[step.inputs[k]].mask;
+    stage.kernel(span);
+  }
+
+  // Each run of instructions prefetches some of the tensors, so that memory is never idle for long.
+  void share_prefetches() {
+    size_t count = 0;
     for (int k = 0; k < plan_->input_count; ++k) {
-      if (moves[k]) fetch(slots_[k]);
+      if (plan_->inputs[k].dense) streams_[count++] = k;
     }
-    for (int k = 0; k < plan_->output_count; ++k) fetch(slots_[Program::kFirstOutput + k]);
+    for (int k = 0; k < plan_->output_count; ++k) streams_[count++] = Program::kFirstOutput + k;
+    std::span<const uint8_t> left(streams_, count);
+    auto runs = std::count_if(stages_, stages_ + stage_count_, [](const Stage& stage) { return !stage.kernel; });
+    for (Stage& stage : std::span(stages_, stage_count_)) {
+      if (!stage.kernel) left = left.subspan((stage.fetched = left.first(left.size() / runs--)).size());
+    }
   }
 
   const PointwisePlan* plan_;
-  T* slots_[Program::kSlots];
-  Kernel kernels_[Program::kMostSteps];
-  double parameters_[Program::kMostSteps][rules::kMostParameters];
+  const Target* target_;
+  SlotAddress slots_[Program::kSlots];
+  Stage stages_[Program::kMostSteps];
+  int stage_count_;
+  uint8_t streams_[Program::kFirstTemporary];
   alignas(64) T constants_[Program::kMostConstants][kGroup];
   alignas(64) T temporaries_[Program::kMostTemporaries][kPiece];
 };

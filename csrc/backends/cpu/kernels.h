@@ -18,7 +18,12 @@ template <int kBytes> [[gnu::always_inline]] static inline void fetch_ahead(cons
   for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(static_cast<const char*>(at) + 2048 + line);
 }
 
-// Contiguous data in the kernel's own type, or in a 16-bit type for a kernel of kHalf. `count` is a multiple of kGroup,
+// Smaller tensors are often in the cache, where fetch_ahead costs up to a tenth of the time.
+template <class T> bool is_large(const PointwisePlan& plan) {
+  return plan.count * sizeof(T) * (plan.input_count + plan.output_count) >= 4 << 20;
+}
+
+// Contiguous data in the kernel's own type, or in `type` for a kernel of kHalf. `count` is a multiple of kGroup,
 // and `row_length` of kRowUnit. A kernel of a light family also takes any number of rows that are longer than kRowUnit.
 struct Span {
   int64_t count;
@@ -26,7 +31,7 @@ struct Span {
   bool advances[rules::kMostInputs];  // if not, the input is kGroup copies of one number, never of 16 bits
   void* outputs[rules::kMostOutputs];
   const double* parameters;
-  bool is_bfloat16;
+  Type type;
   // Except for a kernel of kHalf or kInteger, the inputs may be rows with gaps of so many bytes between them.
   int64_t row_length, gaps[rules::kMostInputs];  // the length is 0 for no rows
   bool is_large;                                 // the tensors are unlikely to be in the cache
@@ -41,8 +46,19 @@ struct Source {
   int64_t gap = 0;
 };
 
-// The loop of one of kCommonFormulas. It takes data as a Span does, but no rows.
-using FormulaKernel = void (*)(const Source* inputs, char* const* outputs, int64_t count);
+// Byte i of a program's slot is at first + (i & mask). The mask is 0 for kGroup copies of one number.
+struct SlotAddress {
+  char* first;
+  int64_t mask;
+};
+
+// Consecutive instructions of a program, on `count` elements. That is a multiple of kGroup.
+struct Instructions {
+  const pointwise::Program::Step *begin, *end;
+  const SlotAddress* slots;
+  std::span<const uint8_t> fetched;  // the slots for fetch_ahead
+  int64_t count;
+};
 
 // Contiguous conversions of a 16-bit type, for a multiple of one register of floats.
 struct HalfConversions {
@@ -88,14 +104,14 @@ struct RowSchedule {
   void (*share)(int64_t count, void* context, void (*task)(void* context, int64_t i));
 };
 
-#define GRADOPS_DECLARE_FAMILY(family) const RuleKernels<Kernel>* family();
+#define GRADOPS_DECLARE_FAMILY(family) pointwise::FamilyKernels<Kernel> family();
 #define GRADOPS_DECLARE_TARGET(target)                                           \
   namespace target {                                                             \
   GRADOPS_FOR_EACH_FAMILY(GRADOPS_DECLARE_FAMILY)                                \
   void run_matrices(const MatrixPlan&, int64_t begin, int64_t end);              \
   void run_rows(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end); \
   void run_pairs(const PairPlan&, int64_t begin, int64_t end);                   \
-  FormulaKernel formula_kernel(int formula, bool is_double);                     \
+  void run_instructions(const Instructions&, bool is_double);                    \
   extern const RowCopies kRowCopies;                                             \
   extern const Sums kSums;                                                       \
   extern const HalfConversions kFloat16, kBFloat16;                              \

@@ -16,7 +16,7 @@ constexpr int64_t kMostLanes = 16;  // of a register
 
 template <class T> void run_in(const PointwisePlan& plan, const Target& target) {
   const Tiling tiling(plan, Worker<T>::capacity_for(plan));
-  const int64_t grain = kGrain / tiling.size + 1;
+  const int64_t grain = kGrain / (tiling.size * kernels_worth(plan)) + 1;
   if constexpr (!std::is_integral_v<T>) {
     if (plan.summed_outputs) {
       Summing<T> summing(plan, tiling, target);
@@ -48,8 +48,8 @@ void run_by_columns(const MatrixPlan& plan, const Target& target) {
 }  // namespace
 
 void run(const PointwisePlan& plan) {
-  const Target& chosen = target_for(plan);
-  const bool suits_gpu = !plan.summed_outputs || plan.dims <= pointwise::kMostGpuDims;
+  const Target& chosen = current_target();
+  const bool suits_gpu = !plan.summed_outputs || (!plan.program && plan.dims <= pointwise::kMostGpuDims);
   if (chosen.substitute && suits_gpu) return chosen.substitute->run_pointwise(plan);
   const Target& target = chosen.substitute ? available_targets()[0] : chosen;
   if (plan.precision == kernels::kInteger) return run_in<int64_t>(plan, target);

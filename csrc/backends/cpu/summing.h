@@ -25,7 +25,7 @@ template <class T> class Summing {
 
   void run(int64_t begin, int64_t end) {
     Worker<T> worker(plan_, tiling_, target_);
-    Totals totals[rules::kMostOutputs];
+    Totals* totals = thread_totals();
     if constexpr (!kIsDouble) {
       if (tiles_ == 1 && plan_.summed_dims == 1) return run_whole_rows(worker, totals[0].sums, begin, end);
     }
@@ -81,6 +81,11 @@ template <class T> class Summing {
     }
   };
 
+  static Totals* thread_totals() {
+    thread_local const auto totals = std::make_unique_for_overwrite<Totals[]>(Program::kMostOutputs);
+    return totals.get();
+  }
+
   bool is_summed(int dim) const { return plan_.summed_dims >> dim & 1; }
   Tile tile(int64_t group, int64_t index) const { return tiling_.tile(group, index, plan_.summed_dims); }
   double* partial_sums(int output, int64_t task) { return partial_sums_.data() + (output * tasks() + task) * width_; }
@@ -132,12 +137,13 @@ template <class T> class Summing {
 
   void store(const double* sums, int64_t count, int output, const Tile& whole) const {
     char* to = plan_.outputs[output];
-    for (int64_t d = 0, step = size_of(plan_.output_type); d < plan_.dims; ++d) {
+    for (int64_t d = 0, step = size_of(plan_.output_types[output]); d < plan_.dims; ++d) {
       if (is_summed(d)) continue;
       to += whole.starts[d] * step;
       step *= plan_.sizes[d];
     }
-    convert<double>(target_, reinterpret_cast<const char*>(sums), Type::kFloat64, to, plan_.output_type, count);
+    convert<double>(target_, reinterpret_cast<const char*>(sums), Type::kFloat64, to, plan_.output_types[output],
+                    count);
   }
 
   const PointwisePlan& plan_;

@@ -1,27 +1,17 @@
 #include "backends/cpu/targets.h"
 
-#include <algorithm>
 #include <atomic>
-#include <span>
 #include <stdexcept>
 
 namespace gradops::backends::cpu {
 namespace {
 
 #define GRADOPS_FAMILY_KERNELS(family) family(),
-#define GRADOPS_ADD_TARGET(target)                                        \
-  {                                                                       \
-    using namespace target;                                               \
-    targets.push_back({#target,                                           \
-                       {GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}, \
-                       kFloat16,                                          \
-                       kBFloat16,                                         \
-                       kRowCopies,                                        \
-                       kSums,                                             \
-                       run_matrices,                                      \
-                       run_rows,                                          \
-                       run_pairs,                                         \
-                       formula_kernel});                                  \
+#define GRADOPS_ADD_TARGET(target)                                                                              \
+  {                                                                                                             \
+    using namespace target;                                                                                     \
+    targets.push_back({#target, pointwise::joined({GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}), kFloat16, \
+                       kBFloat16, kRowCopies, kSums, run_matrices, run_rows, run_pairs, run_instructions});     \
   }
 
 std::vector<Target> detect_targets() {
@@ -49,36 +39,15 @@ std::vector<Target>& all_targets() {
 
 std::atomic<size_t> current_index = 0;
 
-// Intel's first CPUs with AVX-512, which lack VBMI, lower their clock for half a millisecond after each use of it.
-bool is_slowed_by_avx512() {
-#if defined(GRADOPS_WITH_avx512) && defined(GRADOPS_WITH_avx2)
-  return available_targets()[0].name == "avx512" && !__builtin_cpu_supports("avx512vbmi");
-#else
-  return false;
-#endif
-}
-
 }  // namespace
 
-bool is_light(pointwise::KernelId id) { return available_targets()[0].families[id.family][id.rule].is_light; }
+bool is_light(pointwise::KernelId id) { return available_targets()[0].rules[id.rule].is_light; }
 
 const std::vector<Target>& available_targets() { return all_targets(); }
 
 void add_target(const Target& target) { all_targets().push_back(target); }
 
 const Target& current_target() { return available_targets()[current_index]; }
-
-const Target& target_for(const PointwisePlan& plan) {
-  static const bool is_slowed = is_slowed_by_avx512();
-  if (!is_slowed || current_index != 0) return current_target();
-  // On so few elements the wider registers save under a microsecond, and the lower clock costs the model over ten.
-  if (plan.count <= 2048) return available_targets()[1];
-  if (kernels::is_half(plan.output_type)) return current_target();
-  const bool suits_avx2 = plan.program ? std::ranges::all_of(std::span(plan.program->steps, plan.program->step_count),
-                                                             is_light, &pointwise::Program::Step::kernel)
-                                       : is_light(plan.kernel);
-  return available_targets()[suits_avx2];
-}
 
 void use_target(const std::string& name) {
   std::string choices;

@@ -10,26 +10,24 @@ namespace gradops::backends::cpu {
 
 struct Target {
   std::string name;
-  std::vector<const RuleKernels<Kernel>*> families;
+  std::vector<RuleKernels<Kernel>> rules;
   HalfConversions float16, bfloat16;
   RowCopies rows;
   Sums sums;
   void (*run_matrices)(const MatrixPlan&, int64_t begin, int64_t end);
   void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
   void (*run_pairs)(const PairPlan&, int64_t begin, int64_t end);
-  FormulaKernel (*formula_kernel)(int formula, bool is_double);
+  void (*run_instructions)(const Instructions&, bool is_double);
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 
   Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {
-    return families[id.family][id.rule].at(precision, id.grad_mask);
+    return rules[id.rule].at(precision, id.grad_mask);
   }
 };
 
 // The targets that this CPU can run, the fastest first.
 const std::vector<Target>& available_targets();
 const Target& current_target();
-// The current target, unless a narrower one gives the same bits sooner.
-const Target& target_for(const PointwisePlan& plan);
 // Whether its family has rules::kIsLight.
 bool is_light(pointwise::KernelId id);
 void use_target(const std::string& name);

@@ -9,27 +9,34 @@
 
 namespace gradops::backends::cpu {
 
+// How many kernels of one rule take as long as the plan.
+inline int64_t kernels_worth(const PointwisePlan& plan) {
+  return plan.program ? plan.program->cost / Program::kCostOfCall + 1 : 1;
+}
+
 template <class T> class Worker {
  public:
   // The most elements of a tile.
   static int64_t capacity_for(const PointwisePlan& plan) {
     if (plan.summed_outputs) return kBufferBytes / sizeof(T);
-    constexpr int64_t kBuffered = kTileBytes / sizeof(T), kDirect = 8192;  // few enough for threads to share evenly
+    constexpr int64_t kBuffered = kTileBytes / sizeof(T);
+    const int64_t direct = std::max(8 / kernels_worth(plan), int64_t{1}) * 1024;  // for threads to share evenly
     // A kernel takes the rows of one plane: the first two dimensions.
     const int64_t plane = plan.dims > 1 ? plan.sizes[0] * plan.sizes[1] : 0;
     const bool by_rows = plane > kBuffered && takes_rows(plan, plane) && !plan.scatters;
     const auto is_direct = [&](const Input& x) {
       return x.constant || (x.type == native_type(plan) && (x.dense || (by_rows && x.strides[0] <= size_of(x.type))));
     };
-    if ((plan.dims > 1 && !by_rows) || plan.output_type != native_type(plan) ||
+    if ((plan.dims > 1 && !by_rows) ||
+        std::count(plan.output_types, plan.output_types + plan.output_count, native_type(plan)) < plan.output_count ||
         !std::all_of(plan.inputs, plan.inputs + plan.input_count, is_direct)) {
       return kBuffered;
     }
-    if (!by_rows) return kDirect;
+    if (!by_rows) return direct;
     // Operand::read_rows buffers each row that repeats one number.
     const auto repeats = [](const Input& x) { return !x.constant && x.strides[0] == 0; };
     const bool buffers_rows = std::any_of(plan.inputs, plan.inputs + plan.input_count, repeats);
-    return std::min(kDirect, buffers_rows ? std::min(plane, kBuffered / kRowUnit * plan.sizes[0]) : plane);
+    return std::min(direct, buffers_rows ? std::min(plane, kBuffered / kRowUnit * plan.sizes[0]) : plane);
   }
 
   Worker(const PointwisePlan& plan, const Tiling& tiling, const Target& target)
@@ -43,18 +50,13 @@ template <class T> class Worker {
       memory_.inputs[k].describe(tiling, input.data, input.type, input.strides, native_);
       if (!input.data) inputs_[k] = {memory_.inputs[k].repeat(pointwise::number_of<T>(input)), false};
     }
-    for (int64_t d = 0, step = size_of(plan.output_type); d < plan.dims; step *= plan.sizes[d++]) dense_[d] = step;
-    const int64_t* strides = plan.scatters ? plan.inputs[0].strides : dense_;
     for (int k = 0; k < plan.output_count; ++k) {
-      memory_.outputs[k].describe(tiling, plan.outputs[k], plan.output_type, strides, native_);
+      const Type type = plan.output_types[k];
+      for (int64_t d = 0, step = size_of(type); d < plan.dims; step *= plan.sizes[d++]) dense_[k][d] = step;
+      const int64_t* strides = plan.scatters ? plan.inputs[0].strides : dense_[k];
+      memory_.outputs[k].describe(tiling, plan.outputs[k], type, strides, native_);
     }
-    if (!plan.program) {
-      kernel_ = target.kernel(plan.kernel, plan.precision);
-    } else if (plan.program->common_formula >= 0) {
-      formula_kernel_ = target.formula_kernel(plan.program->common_formula, std::is_same_v<T, double>);
-    } else {
-      memory_.interpreter.load(plan, target);
-    }
+    if (plan.program) memory_.interpreter.load(plan, target);
   }
 
   // An output that is to be summed stays in its buffer.
@@ -84,9 +86,6 @@ template <class T> class Worker {
   const T* terms(int output) const { return reinterpret_cast<const T*>(outputs_[output]); }
 
  private:
-  // Of one tensor. Smaller ones are often in the cache, where fetching ahead costs up to a tenth of the time.
-  static constexpr size_t kLargeBytes = 2 << 20;
-
   // Too large for the stack of every thread that may call.
   struct Memory {
     Operand<T> inputs[Program::kMostInputs], outputs[Program::kMostOutputs];
@@ -99,7 +98,7 @@ template <class T> class Worker {
   }
 
   static Type native_type(const PointwisePlan& plan) {
-    return plan.precision == kernels::kHalf ? plan.output_type : kTypeOf<T>;
+    return plan.precision == kernels::kHalf && !plan.program ? plan.output_types[0] : kTypeOf<T>;
   }
 
   // Whether the kernel can take so many elements as rows.
@@ -110,19 +109,17 @@ template <class T> class Worker {
   }
 
   void compute(const Source* inputs, char* const* outputs, int64_t count) {
-    if (formula_kernel_) return formula_kernel_(inputs, outputs, count);
     if (plan_.program) return memory_.interpreter.run(inputs, outputs, count);
-    Span span{count, {}, {}, {}, plan_.parameters, native_ == Type::kBFloat16, row_length_, {}};
-    span.is_large = plan_.count * sizeof(T) >= kLargeBytes;
+    Span span{count, {}, {}, {}, plan_.parameters, native_, row_length_, {}, is_large<T>(plan_)};
     for (int k = 0; k < plan_.input_count; ++k) {
       span.inputs[k] = inputs[k].first, span.advances[k] = inputs[k].advances, span.gaps[k] = inputs[k].gap;
     }
     for (int k = 0; k < plan_.output_count; ++k) span.outputs[k] = outputs[k];
-    kernel_(span);
+    target_.kernel(plan_.kernel, plan_.precision)(span);
   }
 
   void compute_rest(int64_t start, int64_t count) {
-    plan_.precision == kernels::kHalf ? compute_padded<uint16_t>(start, count) : compute_padded<T>(start, count);
+    kernels::is_half(native_) ? compute_padded<uint16_t>(start, count) : compute_padded<T>(start, count);
   }
 
   // Padding with a real element keeps the kernel off its slow paths.
@@ -148,9 +145,7 @@ template <class T> class Worker {
   const Type native_;
   const bool has_whole_rows_;
   Memory& memory_;
-  Kernel kernel_ = nullptr;
-  FormulaKernel formula_kernel_ = nullptr;
-  int64_t dense_[pointwise::kMostDims], row_length_;
+  int64_t dense_[Program::kMostOutputs][pointwise::kMostDims], row_length_;
   Source inputs_[Program::kMostInputs];
   char* outputs_[Program::kMostOutputs];
 };

@@ -4,9 +4,8 @@
 #include "backends/cuda/grid.h"
 #include "math/config.h"
 
-#ifndef __CUDACC__
-#include "backends/simulator/platform.h"
-#else
+// The simulator's build defines all this in its own way first.
+#ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 

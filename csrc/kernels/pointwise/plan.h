@@ -1,7 +1,9 @@
 // One elementwise call, reduced to pointers and strides. The ops layer makes it; each back end runs it.
 #pragma once
 
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "kernels/pointwise/program.h"
 #include "kernels/types.h"
@@ -37,7 +39,7 @@ struct PointwisePlan {
   int input_count, output_count;
   Input inputs[Program::kMostInputs];
   char* outputs[Program::kMostOutputs];
-  Type output_type;
+  Type output_types[Program::kMostOutputs];
   bool scatters;  // the one output is not dense after all: it is input 0, overwritten
   // A bit for each output that is summed over some dimensions, and a bit for each of those dimensions. Such
   // an output is dense in the others.
@@ -51,12 +53,14 @@ template <class T> GRADOPS_INLINE T number_of(const Source& input) {
   return std::is_integral_v<T> ? static_cast<T>(input.integer) : static_cast<T>(input.real);
 }
 
-// A back end's kernels for one rule. Null where the rule has no such pass.
+// A back end's kernels for one rule. Null where the rule has no such kernel.
 template <class Kernel> struct RuleKernels {
   Kernel all[kPrecisions * rules::kGradMasks];
   bool is_light;
   Kernel at(Precision precision, int grad_mask) const { return all[precision * rules::kGradMasks + grad_mask]; }
 };
+
+template <class Kernel> using FamilyKernels = std::span<const RuleKernels<Kernel>>;
 
 // What a formula computes on.
 template <Precision kPrecision>
@@ -83,10 +87,17 @@ constexpr RuleKernels<typename Maker::Kernel> kernels_of_rule(std::integer_seque
 }
 
 template <class Maker, class... Rules>
-const RuleKernels<typename Maker::Kernel>* kernels_of_family(rules::Family<Rules...>) {
+FamilyKernels<typename Maker::Kernel> kernels_of_family(rules::Family<Rules...>) {
   static constexpr RuleKernels<typename Maker::Kernel> table[] = {kernels_of_rule<Maker, Rules>(
       std::make_integer_sequence<int, kPrecisions * rules::kGradMasks>{}, rules::kIsLight<rules::Family<Rules...>>)...};
   return table;
+}
+
+// The table that a KernelId indexes.
+template <class Kernel> std::vector<RuleKernels<Kernel>> joined(std::initializer_list<FamilyKernels<Kernel>> families) {
+  std::vector<RuleKernels<Kernel>> all;
+  for (const FamilyKernels<Kernel> family : families) all.insert(all.end(), family.begin(), family.end());
+  return all;
 }
 
 }  // namespace gradops::kernels::pointwise

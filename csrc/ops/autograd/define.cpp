@@ -13,12 +13,12 @@ namespace {
 
 GRADOPS_RARE void set_tangents(const KernelOp& op, Arguments arguments, Arguments outputs) {
   Context context{op, arguments, tensors_of(outputs), 0};
-  Tensors tangents(op.derivative.reads.size());
+  Tensors tangents(op.derivative.operands());
   for (size_t k = 0; k < tangents.size(); ++k) {
     if (!arguments[k].isTensor() || !has_tangent(arguments[k].toTensor())) continue;
     tangents[k] = arguments[k].toTensor()._fw_grad(kLevel);
     context.arguments[k] = arguments[k].toTensor()._fw_primal(kLevel);
-    context.wanted |= 1 << k;
+    context.wanted.set(k);
   }
   const FullPrecision guard;
   const Tensors results = op.derivative.tangents(tangents, context);
@@ -30,7 +30,7 @@ GRADOPS_RARE void set_tangents(const KernelOp& op, Arguments arguments, Argument
 
 GRADOPS_RARE void compute_for_modes(const KernelOp& op, Stack& stack) {
   Tensor result = op.for_modes(Call(op, op.arguments_on(stack)));
-  torch::jit::drop(stack, op.declared().size());
+  torch::jit::drop(stack, op.arity());
   stack.emplace_back(std::move(result));
 }
 
@@ -40,7 +40,8 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
   const c10::DispatchKey next = below.highestPriorityTypeId();
   const bool is_next = next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA;
   if (is_next) return compute(op, stack);
-  op.for_modes&& has_user_mode() ? compute_for_modes(op, stack) : op.handle -> redispatchBoxed(below, &stack);
+  if (op.for_modes && has_user_mode()) return compute_for_modes(op, stack);
+  op.dispatch(stack, below);
 }
 
 // Inlining torch's node into it would take half a minute to compile.
@@ -48,7 +49,7 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
   if (run_if_complex(op, stack)) return;
   const Arguments given = op.arguments_on(stack);
   bool needs_node = false, needs_tangents = false;
-  for (const IValue& operand : given.slice(0, op.derivative.reads.size())) {
+  for (const IValue& operand : given.slice(0, op.derivative.operands())) {
     if (!operand.isTensor()) continue;
     if (!operand.toTensor().defined()) return run_below_autograd(op, keys, stack);  // which raises
     needs_node |= is_recorded(operand.toTensor());
@@ -62,7 +63,11 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
   const Arguments outputs = torch::jit::last(stack, op.outputs.size());
   for (size_t k = 0; node && k < op.derivative.outputs; ++k) {
     const Tensor& output = outputs[k].toTensor();
-    torch::autograd::impl::set_gradient_edge(output, {node, node->add_input_metadata(output)});
+    if (op.outputs[k].has_gradient()) {
+      torch::autograd::impl::set_gradient_edge(output, {node, node->add_input_metadata(output)});
+    } else {
+      node->add_input_metadata(torch::autograd::Node::undefined_input());
+    }
   }
   if (needs_tangents) set_tangents(op, arguments, outputs);
   if (node) node->save(op.derivative_for(outputs[0].toTensor()), arguments, outputs);
@@ -70,19 +75,22 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
 
 }  // namespace
 
+void implement_generic_kernels(torch::Library& library, const std::string& name,
+                               c10::function_ref<StackFunction(GenericKernel)> bind) {
+  using enum c10::DispatchKey;
+  implement_on_devices(library, name, bind([](auto& op, auto, auto& stack) { compute(op, stack); }));
+  library.impl(name.c_str(), boxed(Autograd, bind(differentiate)));
+  library.impl(name.c_str(), boxed(FuncTorchBatched, bind([](auto& op, auto, auto& stack) { batch(op, stack); })));
+  library.impl(name.c_str(), boxed(Batched, bind([](auto& op, auto, auto& stack) { batch_in_older_vmap(op, stack); })));
+}
+
 void define_kernels(torch::Library& library, KernelOp& op, std::vector<at::Tag> tags) {
-  using c10::DispatchKey, c10::DispatchKeySet;
   const std::string name = op.full_name();
   if (op.may_wait) tags.push_back(at::Tag::cudagraph_unsafe);
   op.handle = declare(library, name + op.signature(), std::move(tags));
   kernel_ops()[name] = &op;
-  implement_on_devices(library, name, [&op](DispatchKeySet, Stack& stack) { compute(op, stack); });
-  library.impl(name.c_str(), boxed(DispatchKey::Autograd,
-                                   [&op](DispatchKeySet keys, Stack& stack) { differentiate(op, keys, stack); }));
-  for (const auto& [key, rule] :
-       {std::pair{DispatchKey::FuncTorchBatched, &batch}, {DispatchKey::Batched, &batch_in_older_vmap}}) {
-    library.impl(name.c_str(), boxed(key, [&op, rule = rule](DispatchKeySet, Stack& stack) { rule(op, stack); }));
-  }
+  implement_generic_kernels(library, name,
+                            [&](GenericKernel kernel) { return std::bind_front(kernel, std::cref(op)); });
   implement_autocast(library, op);
 }
 

@@ -91,11 +91,11 @@ Tensors KernelCall::gradients(const Call& caller, Tensors grads, int wanted) && 
   for (size_t k = 0; k < grads.size(); ++k) {
     if (grads[k].defined()) check_grad(caller, grads[k], layouts[k].sizes);
   }
-  wanted &= (1 << op.derivative.reads.size()) - 1;
-  const bool reads_outputs = op.derivative.saved_for(wanted) >> op.operands.size();
+  wanted &= (1 << op.derivative.operands()) - 1;
+  const bool reads_outputs = op.derivative.saved_for(wanted).end() > op.operands.size();
   grads.resize(op.derivative.outputs);
   return op.derivative.backward(
-      grads, {op, arguments, reads_outputs ? op.call(arguments) : Tensors(op.outputs.size()), wanted});
+      grads, {op, arguments, reads_outputs ? op.call(arguments) : Tensors(op.outputs.size()), BitMask(wanted)});
 }
 
 Function calling(std::function<KernelCall(const Call&)> kernel_call, size_t differentiable) {

@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "ops/core/batched_tensors.h"
-#include "ops/core/op.h"
+#include "ops/core/layout.h"
 
 namespace gradops::ops::inline autograd {
 
@@ -37,7 +37,24 @@ inline bool has_user_mode() {
   return Modes::stack_len() > is_on(FAKE) + is_on(PROXY) + is_on(FUNCTIONAL);
 }
 
-// Whether nothing will differentiate a backward pass on these tensors, so that one fused kernel may do it.
+// Whether x is a subclass or a wrapper, whose memory is not its value.
+inline bool is_wrapped(const Tensor& x) {
+  using enum c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers{Python,  Functionalize, FuncTorchBatched, FuncTorchGradWrapper,
+                                          Batched, Negative,      ZeroTensor};
+  return x.key_set().has_any(kWrappers);
+}
+
+// Whether code may use the memory of x directly: no subclass, transform, mode or tracer has to see an op on it.
+inline bool is_plain(const Tensor& x) {
+  return is_dense(x) && !is_wrapped(x) && !c10::impl::dispatch_mode_enabled() && !is_within_transform() &&
+         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
+// Whether its numbers can also be read now, with no wait for a device.
+inline bool is_readable(const Tensor& x) { return x.is_cpu() && is_plain(x); }
+
+// Whether nothing will differentiate a backward pass on these tensors, so that a kernel with no derivative may do it.
 inline bool is_final_backward(std::initializer_list<Tensor> tensors) {
   return !is_within_transform() && std::none_of(tensors.begin(), tensors.end(), [](const Tensor& x) {
     const bool may_need_grad = x.requires_grad() || at::isBatchedTensor(x);  // which hides it

@@ -27,32 +27,36 @@ bool is_ours_alone(const Tensor& grad) {
 }  // namespace
 
 OpNode::OpNode(const KernelOp& op, Arguments arguments)
-    : Node(edges_to(arguments.slice(0, op.derivative.reads.size()))), backward_{op} {
+    : Node(edges_to(arguments.slice(0, op.derivative.operands()))), backward_{op, op.weak_from_this().lock()} {
   for (const IValue& x : arguments) backward_.arguments.push_back(x.isTensor() ? IValue(Tensor()) : x);
 }
 
-int OpNode::connected() const {
-  int bits = 0;
-  for (size_t k = 0; k < num_outputs(); ++k) bits |= should_compute_output(k) << k;
+BitMask OpNode::connected() const {
+  BitMask bits;
+  for (size_t k = 0; k < num_outputs(); ++k) {
+    if (should_compute_output(k)) bits.set(k);
+  }
   return bits;
 }
 
-int OpNode::wanted() const {
-  int bits = 0;
-  for (size_t k = 0; k < num_outputs(); ++k) bits |= task_should_compute_output(k) << k;
+BitMask OpNode::wanted() const {
+  BitMask bits;
+  for (size_t k = 0; k < num_outputs(); ++k) {
+    if (task_should_compute_output(k)) bits.set(k);
+  }
   return bits;
 }
 
 void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments outputs) {
   backward_.derivative = &derivative;
   const size_t first_output = backward_.op.operands.size();
-  const int read = derivative.saved_for(connected());
-  for (size_t slot = 0; read >> slot; ++slot) {
+  const BitMask read = derivative.saved_for(connected());
+  for (size_t slot = 0; slot < read.end(); ++slot) {
     const IValue& value = slot < first_output ? arguments[slot] : outputs[slot - first_output];
-    if (!(read >> slot & 1) || !value.isTensor()) continue;
+    if (!read[slot] || !value.isTensor()) continue;
     saved_.emplace_back(value.toTensor(),
                         /*is_output=*/slot >= first_output && slot < first_output + derivative.outputs);
-    backward_.slots |= 1 << slot;
+    backward_.slots.set(slot);
   }
 }
 
@@ -85,17 +89,17 @@ GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) {
   return backward_(grads, unpack(), wanted(), shape_of, is_ours_alone(grads[0]));
 }
 
-variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, int wanted,
+variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, BitMask wanted,
                                            decltype(Context::shape_of) shape_of, bool owns_grad) const {
-  variable_list results(derivative->reads.size());
-  if (wanted == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
-  Context context{op, arguments, Tensors(op.outputs.size()), wanted};
+  variable_list results(derivative->operands());
+  if (wanted.end() == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
+  Context context{op, arguments, Tensors(op.outputs.size()), std::move(wanted)};
   context.shape_of = shape_of;
   if (owns_grad) context.reusable_grad = &grads[0];
   for (const Tensor& x : saved) check_storage(op, "a saved tensor", x);
   auto next = saved.begin();
-  for (size_t slot = 0; slots >> slot; ++slot) {
-    if (!(slots >> slot & 1)) continue;
+  for (size_t slot = 0; slot < slots.end(); ++slot) {
+    if (!slots[slot]) continue;
     if (slot < op.operands.size()) {
       context.arguments[slot] = std::move(*next++);
     } else {
@@ -116,9 +120,11 @@ variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors s
 }
 
 void OpNode::compiled_args(compiler::CompiledNodeArgs& key) const {
-  key.collect(backward_.op.full_name());
-  key.collect(wanted());
-  key.collect(backward_.slots);
+  key.collect(backward_.op.identity());
+  for (const BitMask& mask : {wanted(), backward_.slots}) {
+    key.collect(mask.end());
+    for (size_t k = 0; k < mask.end(); ++k) key.collect(mask[k]);
+  }
   for (const IValue& constant : backward_.arguments) {
     key.collect(constant.tagKind());
     if (constant.isScalar()) {

@@ -15,8 +15,8 @@ class OpNode final : public torch::autograd::Node {
   // Its edges lead to the operands' present histories.
   OpNode(const KernelOp& op, Arguments arguments);
 
-  // A bit for each operand that has an edge.
-  int connected() const;
+  // The operands that have an edge.
+  BitMask connected() const;
   // Saves what those operands' gradients read. The outputs must already have their histories and their tangents.
   void save(const Derivative& derivative, Arguments arguments, Arguments outputs);
 
@@ -28,18 +28,19 @@ class OpNode final : public torch::autograd::Node {
 
  private:
   variable_list apply(variable_list&& grads) override;
-  int wanted() const;
+  BitMask wanted() const;
   Tensors unpack();
 
   // All but the tensors. Compiled autograd keeps a copy after the node is gone.
   struct Backward {
-    variable_list operator()(const variable_list& grads, Tensors saved, int wanted,
+    variable_list operator()(const variable_list& grads, Tensors saved, BitMask wanted,
                              decltype(Context::shape_of) shape_of = {}, bool owns_grad = false) const;
 
     const KernelOp& op;
+    std::shared_ptr<const KernelOp> owner;  // of a graph's op
     const Derivative* derivative;
     c10::SmallVector<IValue, 3> arguments;  // with undefined tensors
-    int slots;                              // a bit for each that was saved
+    BitMask slots;                          // those that were saved
   } backward_;
   c10::SmallVector<torch::autograd::SavedVariable, 2> saved_;
 };

@@ -30,7 +30,7 @@ void batch(const KernelOp& op, Stack& stack) {
   const c10::impl::ExcludeDispatchKeyGuard below_vmap(c10::DispatchKey::FuncTorchBatched);
   TORCH_CHECK(vmap_level, op.title, ": vmap needs `import gradops`");
   const int64_t level = vmap_level();
-  const Stack logical = torch::jit::pop(stack, op.declared().size());
+  const Stack logical = torch::jit::pop(stack, op.arity());
   Tensors physical(op.operands.size());
   for (size_t k = 0; k < physical.size(); ++k) {
     const auto* batched = logical[k].isTensor() ? at::functorch::maybeGetBatchedImpl(logical[k].toTensor()) : nullptr;
@@ -44,7 +44,7 @@ void batch(const KernelOp& op, Stack& stack) {
 }
 
 void batch_in_older_vmap(const KernelOp& op, Stack& stack) {
-  const Stack logical = torch::jit::pop(stack, op.declared().size());
+  const Stack logical = torch::jit::pop(stack, op.arity());
   const auto is_batched = [&](size_t k) { return logical[k].isTensor() && at::isBatchedTensor(logical[k].toTensor()); };
   std::vector<Tensor> batched;
   for (size_t k = 0; k < op.operands.size(); ++k) {

@@ -22,10 +22,12 @@ void Derivative::find_slots(const Op& op) {
   }
 }
 
-int Derivative::saved_for(int wanted) const {
+BitMask Derivative::saved_for(const BitMask& wanted) const {
   int slots = 0;
-  for (size_t k = 0; k < slots_read.size(); ++k) slots |= wanted >> k & 1 ? slots_read[k] : 0;
-  return slots;
+  for (size_t k = 0; k < slots_read.size(); ++k) slots |= wanted[k] ? slots_read[k] : 0;
+  BitMask saved(slots);
+  for (size_t k = 0; k < reads_all && wanted.end() > 0; ++k) saved.set(k);
+  return saved;
 }
 
 }  // namespace gradops::ops::inline core

@@ -3,24 +3,25 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "ops/core/bit_mask.h"
 #include "ops/core/op.h"
 
 namespace gradops::ops::inline core {
 
 // What a derivative may read of the call that it differentiates.
 struct Context {
-  Context(const Op& op, Arguments arguments, Tensors outputs, int wanted)
-      : op(op), arguments(arguments.begin(), arguments.end()), outputs(std::move(outputs)), wanted(wanted) {}
+  Context(const Op& op, Arguments arguments, Tensors outputs, BitMask wanted)
+      : op(op), arguments(arguments.begin(), arguments.end()), outputs(std::move(outputs)), wanted(std::move(wanted)) {}
 
   // An operand or an output. In a backward pass, raises unless a wanted gradient lists it in `reads`.
   const Tensor& operator[](std::string_view name) const;
   const IValue& option(std::string_view name) const;
-  bool wants(size_t operand) const { return wanted >> operand & 1; }
+  bool wants(size_t operand) const { return wanted[operand]; }
 
   const Op& op;
   c10::SmallVector<IValue, 6> arguments;  // a tensor that was not saved is undefined
   Tensors outputs;
-  int wanted;  // a bit for each operand
+  BitMask wanted;  // the operands whose gradients are
   // That of a wanted operand, saved or not. Null outside the autograd engine.
   c10::function_ref<c10::SymIntArrayRef(size_t operand)> shape_of;
   const Tensor* reusable_grad = nullptr;  // the first gradient, if nothing else can see it or its memory
@@ -36,11 +37,13 @@ struct Derivative {
   // From the operands' tangents to the outputs'.
   Tensors (*tangents)(const Tensors& tangents, const Context&) = nullptr;
   size_t outputs = 1;
+  size_t reads_all = 0;         // in place of `reads`: so many operands, each of whose gradients reads them all
   std::vector<int> slots_read;  // `reads` as bit masks
 
+  size_t operands() const { return reads_all + reads.size(); }
   void find_slots(const Op& op);
-  // A bit for each slot that the wanted gradients read.
-  int saved_for(int wanted) const;
+  // The slots that the wanted gradients read.
+  BitMask saved_for(const BitMask& wanted) const;
 };
 
 }  // namespace gradops::ops::inline core

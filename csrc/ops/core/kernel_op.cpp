@@ -8,6 +8,18 @@ KernelOp::KernelOp(Op op, Derivative given) : Op(std::move(op)), derivative(std:
   derivative.find_slots(*this);
 }
 
+void KernelOp::dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below) const {
+  below ? handle->redispatchBoxed(*below, &stack) : handle->callBoxed(stack);
+}
+
+GRADOPS_HOT Tensors KernelOp::call(Stack arguments) const {
+  if (arguments.size() != arity()) complete(arguments);
+  dispatch(arguments);
+  Tensors results;
+  for (IValue& result : arguments) results.push_back(std::move(result).toTensor());
+  return results;
+}
+
 std::unordered_map<std::string, const KernelOp*>& kernel_ops() {
   static auto* ops = new std::unordered_map<std::string, const KernelOp*>;
   return *ops;

@@ -10,7 +10,8 @@
 
 namespace gradops::ops::inline core {
 
-class KernelOp : public Op {
+// Only that of a graph is ever freed, and is then owned by a std::shared_ptr.
+class KernelOp : public Op, public std::enable_shared_from_this<KernelOp> {
  public:
   using Layouts = c10::SmallVector<Layout, 1>;
 
@@ -27,6 +28,12 @@ class KernelOp : public Op {
   virtual void run(const Call& call, Tensors& outputs) const = 0;
   // The one that serves for a call with this first output.
   virtual const Derivative& derivative_for(const Tensor&) const { return derivative; }
+  // Replaces the arguments on the stack with the outputs: from the top of the dispatcher, or from the keys `below`.
+  virtual void dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below = {}) const;
+  // Tells it from every other op.
+  virtual std::string identity() const { return full_name(); }
+
+  Tensors call(Stack arguments) const;
 
   c10::SymDimVector broadcast(const Call& call) const {
     return call.broadcast([&](size_t operand) { return broadcast_shape(operand, call.arguments); });

@@ -59,7 +59,7 @@ c10::DimVector elementwise_order(Arguments operands, c10::SymIntArrayRef sizes) 
   return order;
 }
 
-const Tensor* common_plain_tensor(Arguments operands) {
+const Tensor* common_contiguous_tensor(Arguments operands) {
   const Tensor* first = nullptr;
   for (const IValue& operand : operands) {
     if (!operand.isTensor()) continue;

@@ -19,7 +19,7 @@ c10::DimVector elementwise_order(Arguments operands, c10::SymIntArrayRef sizes);
 
 // The first of the tensors among these operands, if all have its sizes and its strides, those of a new contiguous
 // tensor.
-const Tensor* common_plain_tensor(Arguments operands);
+const Tensor* common_contiguous_tensor(Arguments operands);
 
 struct Layout {
   static Layout dense(c10::SymDimVector sizes, c10::IntArrayRef order);

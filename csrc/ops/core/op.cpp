@@ -25,20 +25,12 @@ size_t Op::slot_named(std::string_view wanted) const {
 }
 
 GRADOPS_RARE void Op::complete(Stack& arguments) const {
-  TORCH_CHECK(arguments.size() <= declared().size(), title, ": too many arguments for ", handle->schema());
-  while (arguments.size() < declared().size()) {
+  TORCH_CHECK(arguments.size() <= arity(), title, ": too many arguments for ", handle->schema());
+  while (arguments.size() < arity()) {
     const c10::Argument& next = declared()[arguments.size()];
     TORCH_CHECK(next.default_value(), title, ": the argument ", next.name(), " is missing");
     arguments.push_back(*next.default_value());
   }
-}
-
-GRADOPS_HOT Tensors Op::call(Stack arguments) const {
-  if (arguments.size() != declared().size()) complete(arguments);
-  handle->callBoxed(arguments);
-  Tensors results;
-  for (IValue& result : arguments) results.push_back(std::move(result).toTensor());
-  return results;
 }
 
 Tensors call_public(const char* name, Stack arguments) {

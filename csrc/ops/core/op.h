@@ -33,6 +33,8 @@ struct Slot {
   std::optional<at::ScalarType> type;                                     // if it does not have the type of the call
   enum Storage { kByRows, kByColumns, kAsOptionSays } storage = kByRows;  // that option is `by_columns`
   bool is_python_number = false;
+
+  bool has_gradient() const { return !type || at::isFloatingType(*type); }
 };
 
 struct Call;
@@ -60,7 +62,8 @@ struct Op {
   std::string signature() const;
 
   const std::vector<c10::Argument>& declared() const { return handle->schema().arguments(); }
-  Arguments arguments_on(const Stack& stack) const { return torch::jit::last(stack, declared().size()); }
+  size_t arity() const { return options.empty() ? operands.size() : declared().size(); }
+  Arguments arguments_on(const Stack& stack) const { return torch::jit::last(stack, arity()); }
   // Null if the op has no option of that name.
   const IValue* find_option(std::string_view wanted, Arguments arguments) const;
   // Counts the operands, and then the outputs.
@@ -68,8 +71,6 @@ struct Op {
 
   // Adds the default of each option that is left out.
   void complete(Stack& arguments) const;
-  // Dispatches from the top.
-  Tensors call(Stack arguments) const;
 };
 
 Tensors tensors_of(Arguments values);

@@ -119,7 +119,7 @@ void autocast(const Op& op, c10::DispatchKeySet keys, Stack& stack) {
   const auto is_float32 = [](const IValue& x) {
     return x.isTensor() && x.toTensor().is_cuda() && x.toTensor().scalar_type() == at::kFloat;
   };
-  const auto first = stack.end() - op.declared().size();
+  const auto first = stack.end() - op.arity();
   if (op.autocast != Autocast::kWidestOnCuda || std::any_of(first, stack.end(), is_float32)) {
     for (auto argument = first; argument != stack.end(); ++argument) {
       if (argument->isTensor()) *argument = at::autocast::cached_cast(type, argument->toTensor(), device);

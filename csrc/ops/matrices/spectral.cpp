@@ -75,13 +75,13 @@ Tensors svd_in_aten(const Tensor& a, bool is_full) {
 }
 
 Tensor on_diagonal(const Tensor& values, const Tensor& like) {
-  return is_plain(values) ? values.diag_embed() : chain(identity(like), values.unsqueeze(-2));
+  return is_final_on_cpu(values) ? values.diag_embed() : chain(identity(like), values.unsqueeze(-2));
 }
 
 // Plain tensors take short cuts, without which a large matrix would take longer than in torch.
-Gaps::Gaps(const Tensor& values, int sign) : is_plain_(is_plain(values)) {
+Gaps::Gaps(const Tensor& values, int sign) : is_final_on_cpu_(is_final_on_cpu(values)) {
   gaps_ = values.unsqueeze(-2).add(values.unsqueeze(-1), sign);
-  if (is_plain_) {
+  if (is_final_on_cpu_) {
     gaps_.diagonal(0, -2, -1).fill_(math::kInfinity);
   } else {
     gaps_ = at::where(identity(gaps_).ne(0), math::kInfinity, gaps_);
@@ -89,7 +89,7 @@ Gaps::Gaps(const Tensor& values, int sign) : is_plain_(is_plain(values)) {
 }
 
 Expression Gaps::of_gradient(const Expression& x, const Expression& uses) const {
-  if (is_plain_ && gaps_.numel() > 0 && gaps_.abs().min().item<double>() > 0) return x / Expression(gaps_);
+  if (is_final_on_cpu_ && gaps_.numel() > 0 && gaps_.abs().min().item<double>() > 0) return x / Expression(gaps_);
   const Tensor is_lost = (uses.tensor().unsqueeze(-1) | uses.tensor().unsqueeze(-2)) & gaps_.eq(0);
   return of_tangent(select(Expression(is_lost), math::kNan, x));
 }

@@ -45,7 +45,7 @@ class Gaps {
   Expression of_gradient(const Expression& x, const Expression& uses) const;
 
  private:
-  bool is_plain_;
+  bool is_final_on_cpu_;
   Tensor gaps_;
 };
 

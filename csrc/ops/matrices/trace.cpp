@@ -6,7 +6,7 @@
 namespace gradops::ops::matrices::trace {
 
 Tensors backward(const Tensors& grads, const Context& c) {
-  if (!is_plain(grads[0])) return {chain(identity(c["x"]), as_matrices(grads[0]))};
+  if (!is_final_on_cpu(grads[0])) return {chain(identity(c["x"]), as_matrices(grads[0]))};
   Tensor result = at::zeros(c["x"].sizes(), grads[0].options());
   result.diagonal(0, -2, -1).copy_(grads[0].unsqueeze(-1));
   return {result};

@@ -1,7 +1,5 @@
 #include "ops/matrices/zero_rule.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
 #include "ops/pointwise/expression.h"
 
 namespace gradops::ops::matrices {
@@ -19,19 +17,15 @@ Tensor ZeroRule::operator()(const Tensor& factor) const {
   return dropped_.defined() ? at::where(dropped_, identity(factor), factor) : factor;
 }
 
-bool is_plain(const Tensor& tensor) {
-  return tensor.is_cpu() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() && !at::isBatchedTensor(tensor) &&
-         !c10::impl::dispatch_mode_enabled() && is_final_backward({tensor}) && tensor.has_storage() &&
-         !tensor._is_zerotensor();
-}
+bool is_final_on_cpu(const Tensor& tensor) { return is_readable(tensor) && is_final_backward({tensor}); }
 
 bool is_plainly_nonzero(const Tensor& x) {
-  if (!is_plain(x) || x.numel() == 0 || x.numel() != x.size(-2) * x.size(-1)) return false;
+  if (!is_final_on_cpu(x) || x.numel() == 0 || x.numel() != x.size(-2) * x.size(-1)) return false;
   return x.scalar_type() == at::kDouble ? *x.const_data_ptr<double>() != 0 : *x.const_data_ptr<float>() != 0;
 }
 
 bool zero_rule_is_idle(const Tensor& direction, const Tensor& factor) {
-  return is_plainly_nonzero(direction) || (is_plain(factor) && std::isfinite(factor.sum().item().toDouble()));
+  return is_plainly_nonzero(direction) || (is_final_on_cpu(factor) && std::isfinite(factor.sum().item().toDouble()));
 }
 
 }  // namespace gradops::ops::matrices

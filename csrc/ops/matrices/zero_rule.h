@@ -25,7 +25,7 @@ class ZeroRule {
 };
 
 // Whether its entries can be looked at for free.
-bool is_plain(const Tensor& tensor);
+bool is_final_on_cpu(const Tensor& tensor);
 // Whether it is plain, and one matrix whose first entry is not zero.
 bool is_plainly_nonzero(const Tensor& x);
 // Whether it is cheap to see that no direction of zeros meets a factor that is not finite.

@@ -1,17 +1,21 @@
 #include "ops/pointwise/derivatives.h"
 
-#include "ops/pointwise/fused_op.h"
+#include <ATen/OpMathType.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "ops/autograd/modes.h"
+#include "ops/core/types.h"
+#include "ops/pointwise/cache.h"
+#include "ops/pointwise/graph_derivatives.h"
 #include "ops/pointwise/parameters.h"
-#include "ops/pointwise/reuse.h"
-#include "ops/pointwise/summed.h"
 
 namespace gradops::ops::pointwise {
 namespace {
 
 const RuleOp& op_of(const Context& context) { return static_cast<const RuleOp&>(context.op); }
 
-// The arguments of a backward pass of the context's rule. `grad` also stands in for the tensors that were not saved,
-// and are not read.
+// The arguments of a backward op of the context's rule. `grad` also stands in for the tensors that were not saved, and
+// are not read.
 Stack backward_arguments(const Tensor& grad, const Context& context) {
   Stack stack;
   stack.reserve(1 + context.arguments.size());
@@ -20,102 +24,120 @@ Stack backward_arguments(const Tensor& grad, const Context& context) {
   return stack;
 }
 
-// The call as a formula, and its inputs.
-std::pair<std::shared_ptr<const Formula>, Arguments> as_formula(const Context& context) {
-  const RuleOp& op = op_of(context);
-  const Arguments arguments = context.arguments;
-  const Rule* shortcut = op.scalars == kScalarY ? op.rule.shortcut_for(arguments[op.operands.size() - 1]) : nullptr;
-  const size_t inputs = op.operands.size() - (shortcut != nullptr);
-  std::string taken, text = std::to_string(inputs) + ";", returned = " return";
-  for (size_t k = 0; k < inputs; ++k) taken += " $" + std::to_string(k);
-  const auto parameters = read_parameters(op, arguments);
-  for (int k = 0; k < op.rule.info.parameter_count(); ++k) {
-    const IValue& given = arguments[op.operands.size() + k];
-    append_number(taken, given.isScalar() ? given.toScalar().toDouble() : parameters[k]);  // fixes a symbolic one
-  }
-  for (size_t k = 0; k < op.outputs.size(); ++k) {
-    const int grad_mask = op.is_backward() ? mask_of(op.operand_of_output(k)) : 0;
-    text.append(" ")
-        .append((shortcut ? shortcut : &op.rule)->info.name)
-        .append(" " + std::to_string(grad_mask) + taken + ";");
-    returned += " $" + std::to_string(inputs + k);
-  }
-  return {Formula::parse(text + returned), arguments.slice(0, inputs)};
+Tensors call_reusing(const RuleOp& op, Stack arguments, const Tensor* reusable_grad) {
+  return reusable_grad && op.can_run_directly(arguments) ? op.run_directly(arguments, reusable_grad)
+                                                         : op.call(std::move(arguments));
 }
 
-bool is_broadcast(size_t operand, const Tensor& grad, const Context& context) {
+// A call of a rule's op, as a call of a graph.
+struct GraphCall {
+  GraphCall(const RuleOp& rule_op, Arguments arguments) {
+    const Arguments operands = arguments.slice(0, rule_op.operands.size());
+    const Rule* shortcut = rule_op.shortcut_for(arguments);
+    inputs.assign(operands.begin(), operands.end() - (shortcut != nullptr));
+    Words key{uintptr_t(&rule_op), uintptr_t(shortcut)};
+    for (IValue& x : inputs) {
+      if (x.isSymInt() || x.isSymFloat() || x.isSymBool())  // a float[] would fix its value
+        x = at::scalar_tensor(x.toScalar(), at::toOpMathType(output_type(rule_op, arguments)));
+      key.push_back(x.isTensor());
+    }
+    auto parameters = read_parameters(rule_op, arguments);
+    for (size_t k = 0; k < arguments.size() - operands.size(); ++k) {
+      const IValue& given = arguments[operands.size() + k];
+      if (given.isScalar()) parameters[k] = given.toScalar().toDouble();  // fixes a symbolic one
+      key.push_back(std::bit_cast<uint64_t>(parameters[k]));
+    }
+    thread_local CacheByWords<GraphOp> graphs;
+    op = graphs.find(key, [&] {
+      std::vector<bool> is_number;
+      for (const IValue& x : inputs) is_number.push_back(!x.isTensor());
+      std::vector<std::optional<double>> constants(inputs.size());
+      constants.insert(constants.end(), parameters.begin(), parameters.begin() + (arguments.size() - operands.size()));
+      return GraphOp::of(graph_of_kernel(shortcut ? *shortcut : rule_op.rule, rule_op.grad_mask, is_number, constants));
+    });
+  }
+
+  GraphOp::Pointer op;
+  c10::SmallVector<IValue, 4> inputs;
+};
+
+// A compiler fuses autograd's own sum.
+bool is_summed(size_t operand, const Tensor& grad, const Context& context) {
   if (!context.shape_of || context.op.operands.size() == 1 || op_of(context).scalars != kTensors) return false;
   const std::optional<c10::IntArrayRef> shape = c10::asIntArrayRefSlowOpt(context.shape_of(operand));
-  return shape && !grad.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
-         c10::multiply_integers(*shape) < grad.numel();
-}
-
-GRADOPS_RARE Tensors run_summed_if_possible(const RuleOp& backward, Stack arguments, const Context& context,
-                                            const Tensor* reusable_grad) {
-  if (!can_sum(backward, arguments)) return backward.call(std::move(arguments));
-  c10::SmallVector<c10::IntArrayRef, 4> shapes;
-  for (size_t k = 0; k < backward.outputs.size(); ++k) {
-    shapes.push_back(C10_AS_INTARRAYREF_SLOW(context.shape_of(backward.operand_of_output(k))));
-  }
-  return summed_gradients(backward, arguments, shapes, reusable_grad);
+  return shape && !is_wrapped(grad) && c10::multiply_integers(*shape) < grad.numel() && !is_compiling();
 }
 
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
   const RuleOp& op = op_of(context);
   Tensors results(op.operands.size());
-  int grad_mask = 0;
-  bool sums = false;
+  int whole = 0, summed = 0;
   for (size_t k = 0; k < results.size(); ++k) {
     if (!context.wants(k)) continue;
-    const bool is_summed = is_broadcast(k, grads[0], context);
-    sums |= is_summed;
-    if (op.rule.info.reads[k] == rules::kNeither &&
-        op.rule.constant_slope(k, read_parameters(op, context.arguments).data()) == 1 &&
-        !(is_summed && can_sum(op, backward_arguments(grads[0], context)))) {
+    if (is_summed(k, grads[0], context)) {
+      summed |= mask_of(k);
+    } else if (op.rule.info.reads[k] == rules::kNeither &&
+               op.rule.constant_slope(k, read_parameters(op, context.arguments).data()) == 1) {
       results[k] = grads[0];
     } else {
-      grad_mask |= mask_of(k);
+      whole |= mask_of(k);
     }
   }
-  if (grad_mask == 0) return results;
-  const RuleOp& backward = *op.rule.ops[grad_mask][op.scalars];
+  if ((whole | summed) == 0) return results;
+  const int mask = whole | summed;
   Stack arguments = backward_arguments(grads[0], context);
   const Tensor* reusable_grad =
-      grad_mask == context.wanted ? context.reusable_grad : nullptr;  // else the gradient is passed on too
-  Tensors computed = sums ? run_summed_if_possible(backward, std::move(arguments), context, reusable_grad)
-                          : call_reusing(backward, std::move(arguments), reusable_grad);
+      int(context.wanted.low()) == mask ? context.reusable_grad : nullptr;  // else it is passed on too
+  Tensors computed = summed ? summed_gradients(op, arguments, whole, summed, context.shape_of, reusable_grad)
+                            : call_reusing(rule_op(op.rule, mask, op.scalars), std::move(arguments), reusable_grad);
   for (size_t k = 0, next = 0; k < results.size(); ++k) {
-    if (grad_mask & mask_of(k)) results[k] = std::move(computed[next++]);
+    if (mask & mask_of(k)) results[k] = std::move(computed[next++]);
   }
   return results;
 }
 
-Tensors tangents_by_formula(const Tensors& tangents, const Context& context) {
-  const auto [formula, inputs] = as_formula(context);
-  return formula_tangents(*formula, inputs, tangents, context.outputs);
+Tensors tangents_by_graph(const Tensors& tangents, const Context& context) {
+  const GraphCall call(op_of(context), context.arguments);
+  return graph_tangents(*call.op, call.inputs, tangents);
 }
 
 Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
-  if (!std::has_single_bit<unsigned>(context.wanted)) return tangents_by_formula(tangents, context);
+  const uint64_t mask = context.wanted.low();
+  if (!std::has_single_bit(mask)) return tangents_by_graph(tangents, context);
   const RuleOp& op = op_of(context);
-  const Tensor& tangent = tangents[std::countr_zero<unsigned>(context.wanted)];
-  return op.rule.ops[context.wanted][op.scalars]->call(backward_arguments(tangent, context));
+  return rule_op(op.rule, mask, op.scalars).call(backward_arguments(tangents[std::countr_zero(mask)], context));
 }
 
 // With one operand, both modes take the same formula.
 GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Context& context) {
   const Rule& rule = op_of(context).rule;
   const Rule& of_output = rule.info.output_of ? rule : *find_rule(rule.info.slope_from_output);
-  return call_reusing(*of_output.ops[rules::kBackwardX][kTensors], {directions[0], context.outputs[0]},
+  return call_reusing(rule_op(of_output, rules::kBackwardX), {directions[0], context.outputs[0]},
                       context.reusable_grad);
 }
 
 Tensors gradients_of_backward(const Tensors& grads, const Context& context) {
-  const auto [formula, inputs] = as_formula(context);
-  return formula_gradients(*formula, inputs, grads, context.wanted, context.reusable_grad);
+  const GraphCall call(op_of(context), context.arguments);
+  return graph_gradients(*call.op, call.inputs, grads, context.wanted, context.reusable_grad);
 }
 
 }  // namespace
+
+GRADOPS_RARE Tensors summed_gradients(const RuleOp& op, const Stack& arguments, int whole, int summed,
+                                      decltype(Context::shape_of) shape_of, const Tensor* reusable_grad) {
+  // The half kernels cannot sum, and a whole gradient must have their bits whatever else is wanted.
+  const Tensor& grad = arguments[0].toTensor();
+  const int apart = grad.element_size() == 2 ? whole : 0;
+  const GraphCall call(op, Arguments(arguments).slice(1));
+  const Tensors by_operand = graph_gradients(*call.op, call.inputs, {grad}, (whole | summed) & ~apart,
+                                             apart ? nullptr : reusable_grad, shape_of);
+  const Tensors others = apart ? call_reusing(rule_op(op.rule, apart), arguments, reusable_grad) : Tensors();
+  Tensors results;
+  for (size_t k = 0, next = 0; k < by_operand.size(); ++k) {
+    if ((whole | summed) & mask_of(k)) results.push_back(apart & mask_of(k) ? others[next++] : by_operand[k]);
+  }
+  return results;
+}
 
 Derivative derivative_from_output() { return {{{"result"}}, times_slope_at_output, times_slope_at_output}; }
 
@@ -132,12 +154,10 @@ Derivative derivative_of_value(const rules::Info& info) {
 }
 
 Derivative derivative_of_backward(const rules::Info& info, GradMask grad_mask) {
-  std::vector<const char*> all{"grad"};
-  all.insert(all.end(), info.operands, info.operands + info.operand_count());
-  return {{all.size(), all},
-          gradients_of_backward,
-          tangents_by_formula,
-          std::bitset<rules::kMostOperands>(grad_mask).count()};
+  return {.backward = gradients_of_backward,
+          .tangents = tangents_by_graph,
+          .outputs = size_t(std::popcount<unsigned>(grad_mask)),
+          .reads_all = size_t(1 + info.operand_count())};
 }
 
 }  // namespace gradops::ops::pointwise

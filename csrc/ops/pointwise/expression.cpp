@@ -31,7 +31,7 @@ Expression Expression::apply(const Rule& rule, GradMask grad_mask, std::vector<E
                       : x.is_constant()      ? IValue(x.constant())
                                              : IValue(x.tensor()));
     }
-    return rule.ops[grad_mask][scalars]->call(std::move(stack))[0];
+    return rule_op(rule, grad_mask, scalars).call(std::move(stack))[0];
   });
 }
 

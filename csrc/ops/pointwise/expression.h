@@ -3,13 +3,13 @@
 
 #include <functional>
 
-#include "ops/pointwise/arithmetic.h"
+#include "ops/graph/arithmetic.h"
 #include "ops/pointwise/rule_op.h"
 
 namespace gradops::ops::pointwise {
 
 // A constant or a tensor. Lazy, so that a gradient that nobody needs costs nothing.
-class Expression : public Arithmetic<Expression> {
+class Expression : public graph::Arithmetic<Expression> {
  public:
   Expression(double constant) : Arithmetic(constant) {}
   explicit Expression(std::function<Tensor()> make);

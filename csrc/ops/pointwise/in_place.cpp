@@ -15,12 +15,12 @@ void require_no(const RuleOp& op, const char* reason) {
   TORCH_CHECK(!reason, op.title, "_: cannot overwrite ", op.operands[0].name, ": ", reason);
 }
 
-void leave_first_argument(const RuleOp& op, Stack& stack) { torch::jit::drop(stack, op.declared().size() - 1); }
+void leave_first_argument(const RuleOp& op, Stack& stack) { torch::jit::drop(stack, op.arity() - 1); }
 
 void on_device(const RuleOp& op, Stack& stack) {
   require_no(op, why_result_cannot_fit(op, op.arguments_on(stack)));
   if (const Tensor x = op.arguments_on(stack)[0].toTensor(); x.is_complex()) {
-    for (auto y = stack.end() - op.declared().size() + 1; y != stack.end(); ++y) {
+    for (auto y = stack.end() - op.arity() + 1; y != stack.end(); ++y) {
       if (y->isTensor() && y->toTensor().is_alias_of(x)) *y = y->toTensor().clone();
     }
   }
@@ -54,8 +54,7 @@ void with_autograd(const RuleOp& op, const c10::OperatorHandle& handle, c10::Dis
 bool is_safe(const RuleOp& op, Arguments arguments) {
   if (op.scalars == kScalarX || why_result_cannot_fit(op, arguments)) return false;
   const int with_grad = operands_with_grad(op, arguments);
-  return with_grad == 0 ||
-         (!(op.derivative.saved_for(with_grad) & 1) && !why_history_is_fixed(arguments[0].toTensor()));
+  return with_grad == 0 || (!op.derivative.saved_for(with_grad)[0] && !why_history_is_fixed(arguments[0].toTensor()));
 }
 
 std::string mutating_signature(const RuleOp& op) {

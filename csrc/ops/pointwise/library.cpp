@@ -1,26 +1,25 @@
 // Registers every rule's ops.
 #include "ops/autograd/define.h"
 #include "ops/autograd/function.h"
-#include "ops/pointwise/fused_op.h"
+#include "ops/pointwise/graph_op.h"
 #include "ops/pointwise/in_place.h"
 #include "ops/pointwise/spellings.h"
-#include "ops/pointwise/summed.h"
 
 namespace gradops::ops::pointwise {
 namespace {
 
-void define_overload(torch::Library& library, Rule& rule, ScalarOverload scalars) {
+void define_overload(torch::Library& library, const Rule& rule, ScalarOverload scalars) {
   int every_gradient = 0;
   for (int k = 0; k < rule.info.operand_count(); ++k) every_gradient |= is_number(scalars, k) ? 0 : mask_of(k);
-  for (int grad_mask = rule.has_value || rule.info.output_of ? 0 : 1; grad_mask < rules::kGradMasks; ++grad_mask) {
-    if (grad_mask & ~every_gradient) continue;
+  for (int grad_mask = 0; grad_mask < rules::kGradMasks; ++grad_mask) {
+    if (grad_mask & ~every_gradient || !rule.computes(grad_mask)) continue;
     auto* op = new RuleOp(rule, GradMask{grad_mask}, scalars);
     define_kernels(library, *op, {at::Tag::pointwise});
-    rule.ops[grad_mask][scalars] = op;
+    rule_ops[rule.number][grad_mask][scalars] = op;
   }
   if (rule.info.name[0] == '_') return;
 
-  const RuleOp *forward = rule.ops[rules::kForward][scalars], *backward = rule.ops[every_gradient][scalars];
+  const RuleOp *forward = &rule_op(rule, rules::kForward, scalars), *backward = &rule_op(rule, every_gradient, scalars);
   const auto define_as = [&](const std::string& name, const RuleOp* op) {
     define_composite(library, Op{name, op->overload}.full_name() + op->signature(), [op](Stack arguments) {
       const Tensors results =
@@ -40,12 +39,8 @@ void define_overload(torch::Library& library, Rule& rule, ScalarOverload scalars
 }  // namespace
 
 TORCH_LIBRARY(gradops, library) {
-  for (Rule& rule : all_rules()) {
-    for (Rule& other : all_rules()) {
-      if (!other.info.output_of || std::string_view(other.info.output_of) != rule.info.name) continue;
-      rule.from_output = &other;
-      other.output_of = &rule;
-    }
+  for (const Rule& rule : graph::all_rules()) {
+    if (rule.is_only_in_graphs) continue;
     define_overload(library, rule, kTensors);
     if (rule.info.operand_count() != 2) continue;
     define_overload(library, rule, kScalarY);
@@ -53,8 +48,7 @@ TORCH_LIBRARY(gradops, library) {
   }
   define_spellings(library);
   define_complex(library);
-  define_fused_ops(library);
-  define_summed_gradients(library);
+  define_graph_op(library);
 }
 
 }  // namespace gradops::ops::pointwise

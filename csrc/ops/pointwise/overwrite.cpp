@@ -66,8 +66,7 @@ int operands_with_grad(const RuleOp& op, Arguments arguments) {
 
 bool must_copy(const RuleOp& op, Arguments arguments) {
   return is_within_transform() || std::ranges::any_of(arguments.slice(0, op.operands.size()), [](const IValue& x) {
-           return x.isTensor() &&
-                  (x.toTensor().unsafeGetTensorImpl()->is_python_dispatch() || has_tangent(x.toTensor()));
+           return x.isTensor() && (is_wrapped(x.toTensor()) || has_tangent(x.toTensor()));
          });
 }
 
@@ -81,7 +80,7 @@ void overwrite_by_copy(const RuleOp& op, Arguments arguments) {
   Stack copies = arguments.vec();
   // The op may save any operand, and another may be a view of the first.
   for (size_t k = 0; k < op.operands.size() && at::GradMode::is_enabled(); ++k) {
-    if (copies[k].isTensor() && op.derivative.saved_for(~0) >> k & 1) copies[k] = copy_of(op, arguments, k);
+    if (copies[k].isTensor() && op.derivative.saved_for(~0)[k]) copies[k] = copy_of(op, arguments, k);
   }
   x.copy_(op.call(std::move(copies))[0]);
 }
@@ -103,7 +102,7 @@ void record_overwrite(const RuleOp& op, const Derivative& derivative, Stack argu
   const Tensor x = arguments[0].toTensor();
   const auto node = make_node<OpNode>(op, arguments);
   for (size_t k = 0; k < op.operands.size(); ++k) {
-    const bool is_read = arguments[k].isTensor() && derivative.saved_for(node->connected()) >> k & 1;
+    const bool is_read = arguments[k].isTensor() && derivative.saved_for(node->connected())[k];
     if (is_read && arguments[k].toTensor().is_alias_of(x)) arguments[k] = copy_of(op, arguments, k);
   }
   write();

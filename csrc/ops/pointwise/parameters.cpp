@@ -38,12 +38,8 @@ GRADOPS_RARE double read_parameter(const Op& op, const Parameter& parameter, con
   if (number.isSymbolic()) return math::kNan;
   require(!number.isComplex(), "real");
   const double x = number.toDouble();
-  if (parameter.kind == Parameter::kFinite) require(std::isfinite(x), "finite");
-  if (parameter.kind == Parameter::kPositive) require(std::isfinite(x) && x > 0, "finite and positive");
-  if (parameter.kind == Parameter::kNonNegative) require(std::isfinite(x) && x >= 0, "finite and not negative");
-  if (parameter.kind == Parameter::kNonZero) require(std::isfinite(x) && x != 0, "finite and not zero");
-  if (parameter.kind == Parameter::kOrder)
-    require(x >= 0 && x <= rules::kHighestOrder, "from 0 to ", rules::kHighestOrder);
+  const char* unmet = graph::unmet_requirement(parameter, x);
+  require(!unmet, unmet);
   return x;
 }
 

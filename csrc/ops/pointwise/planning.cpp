@@ -1,7 +1,5 @@
 #include "ops/pointwise/planning.h"
 
-#include <span>
-
 #include "ops/core/types.h"
 
 namespace gradops::ops::pointwise {
@@ -17,11 +15,15 @@ void describe_number(Input& input, const c10::Scalar& number) {
   input.type = kernels::Type::kFloat64;
 }
 
-// The last of `tensors` is a summed output, or null. It keeps summed dimensions from merging with the others.
+// One more stride, which is 0 along the summed dimensions, keeps those from merging with the others.
+template <size_t kInputs>
 GRADOPS_RARE void describe_dimensions(PointwisePlan& plan, const Tensor* const* tensors, c10::IntArrayRef sizes,
-                                      c10::IntArrayRef strides) {
-  auto merged = merge<kMostPlanInputs + 1>(order_in_memory(strides), sizes, [&](size_t k, int64_t dim) {
-    return tensors[k] ? broadcast_stride(*tensors[k], dim - (std::ssize(sizes) - tensors[k]->dim())) : 0;
+                                      c10::IntArrayRef strides, uint64_t summed_dims) {
+  const int64_t rank = sizes.size();
+  int64_t kept = 1;
+  auto merged = merge<kInputs + 1>(order_in_memory(strides), sizes, [&](size_t k, int64_t dim) -> int64_t {
+    if (k < kInputs) return tensors[k] ? broadcast_stride(*tensors[k], dim - (rank - tensors[k]->dim())) : 0;
+    return rank - dim <= 64 && summed_dims >> (rank - 1 - dim) & 1 ? 0 : std::exchange(kept, kept * sizes[dim]);
   });
   if (merged.empty()) merged.emplace_back();
   TORCH_INTERNAL_ASSERT(merged.size() <= kernels::pointwise::kMostDims);
@@ -34,7 +36,7 @@ GRADOPS_RARE void describe_dimensions(PointwisePlan& plan, const Tensor* const* 
       input.dense &= steps[k] == plan.count || size == 1;
       input.constant &= steps[k] == 0;
     }
-    plan.summed_dims |= uint64_t{plan.summed_outputs && steps[kMostPlanInputs] == 0} << plan.dims;
+    plan.summed_dims |= uint64_t{plan.summed_outputs && steps[kInputs] == 0} << plan.dims;
     plan.sizes[plan.dims++] = size;
     plan.count *= size;
   }
@@ -43,20 +45,21 @@ GRADOPS_RARE void describe_dimensions(PointwisePlan& plan, const Tensor* const* 
 }  // namespace
 
 GRADOPS_HOT void describe_tensors(PointwisePlan& plan, Arguments inputs, const Tensors& outputs, c10::IntArrayRef sizes,
-                                  c10::IntArrayRef strides, int summed_outputs) {
+                                  c10::IntArrayRef strides, int summed_outputs, uint64_t summed_dims) {
   const Tensor& output = outputs[0];
   plan.program = nullptr;
   plan.summed_outputs = summed_outputs;
   plan.summed_dims = 0;
   plan.scatters = !output.is_non_overlapping_and_dense();
-  plan.output_type = *kernel_type(output.scalar_type());
-  plan.precision = kernels::precision_of(plan.output_type);
   plan.output_count = static_cast<int>(outputs.size());
-  // First, so that a copy-on-write tensor that is overwritten has its own memory before any is read.
-  for (int k = 0; k < plan.output_count; ++k) plan.outputs[k] = static_cast<char*>(outputs[k].mutable_data_ptr());
+  for (int k = 0; k < plan.output_count; ++k) {
+    // First, so that a copy-on-write tensor that is overwritten has its own memory before any is read.
+    plan.outputs[k] = static_cast<char*>(outputs[k].mutable_data_ptr());
+    plan.output_types[k] = *kernel_type(outputs[k].scalar_type());
+  }
+  plan.precision = kernels::precision_of(plan.output_types[0]);
 
-  const Tensor* tensors[kMostPlanInputs + 1] = {};
-  if (summed_outputs) tensors[kMostPlanInputs] = &outputs[std::countr_zero<unsigned>(summed_outputs)];
+  const Tensor* tensors[kMostPlanInputs] = {};
   bool is_flat = output.is_contiguous() && !summed_outputs;
   plan.input_count = static_cast<int>(inputs.size());
   for (int k = 0; k < plan.input_count; ++k) {
@@ -75,7 +78,11 @@ GRADOPS_HOT void describe_tensors(PointwisePlan& plan, Arguments inputs, const T
     input.dense = tensors[k] != nullptr;
     input.constant = true;
   }
-  if (!is_flat) return describe_dimensions(plan, tensors, sizes, strides);
+  if (!is_flat) {
+    return plan.input_count <= rules::kMostInputs
+               ? describe_dimensions<rules::kMostInputs>(plan, tensors, sizes, strides, summed_dims)
+               : describe_dimensions<kMostPlanInputs>(plan, tensors, sizes, strides, summed_dims);
+  }
   plan.dims = 1;  // the usual case, and the cheapest
   plan.count = plan.sizes[0] = output.numel();
   for (int k = 0; k < plan.input_count; ++k) {
@@ -84,6 +91,17 @@ GRADOPS_HOT void describe_tensors(PointwisePlan& plan, Arguments inputs, const T
     input.constant = !input.dense;
     input.strides[0] = input.dense ? size_of(input.type) : 0;
   }
+}
+
+bool suits_half_kernel(const PointwisePlan& plan, const graph::Rule& rule, Arguments inputs) {
+  const kernels::Type type = plan.output_types[0];
+  const auto suits = [&](const IValue& x) {
+    return !x.isTensor() || kernel_type(x.toTensor().scalar_type()) == type || x.toTensor().dim() == 0;
+  };
+  return kernels::is_half(type) && rule.info.has_half_kernels &&
+         !(rule.info.cancels && type == kernels::Type::kFloat16) && !plan.summed_outputs &&
+         std::count(plan.output_types, plan.output_types + plan.output_count, type) == plan.output_count &&
+         std::ranges::all_of(inputs, suits);
 }
 
 }  // namespace gradops::ops::pointwise

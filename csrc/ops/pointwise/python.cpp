@@ -1,6 +1,7 @@
 #include "ops/pointwise/python.h"
 
-#include "families.h"
+#include "ops/graph/simplify.h"
+#include "ops/pointwise/graph_op.h"
 #include "ops/pointwise/parameters.h"
 
 namespace gradops::ops::pointwise {
@@ -8,40 +9,60 @@ namespace {
 
 std::vector<std::string> names_in(const char* const (&names)[2]) { return {names, std::ranges::find(names, nullptr)}; }
 
+std::vector<int> dims_in(uint64_t mask) {
+  std::vector<int> dims;
+  for (; mask; mask &= mask - 1) dims.push_back(-1 - std::countr_zero(mask));
+  return dims;
+}
+
+GraphDescription described(const graph::Graph& given, bool needs_double) {
+  const graph::Graph graph = simplify(given);
+  GraphDescription description{graph.is_number, {}, {}, needs_double};
+  for (const graph::Node& node : graph.nodes) {
+    description.nodes.push_back({node.rule ? std::optional(node.rule->info.name) : std::nullopt,
+                                 node.grad_mask,
+                                 {node.arguments.begin(), node.arguments.end()},
+                                 node.kind == graph::Node::kConstant ? std::optional(node.constant) : std::nullopt});
+  }
+  for (const auto& [node, type, sum] : graph.outputs)
+    description.outputs.push_back(
+        {node, dims_in(sum.summed), dims_in(sum.dropped), !type || at::isFloatingType(*type)});
+  return description;
+}
+
 }  // namespace
 
 std::vector<RuleDescription> describe_rules() {
-#define GRADOPS_NAME_FAMILY(name) #name,
-  constexpr const char* kFamilies[] = {GRADOPS_FOR_EACH_FAMILY(GRADOPS_NAME_FAMILY)};
   std::vector<RuleDescription> all;
-  for (const Rule& rule : all_rules()) {
+  for (const Rule& rule : graph::all_rules()) {
     const rules::Info& info = rule.info;
     RuleDescription& described = all.emplace_back();
-    described = {info.name, kFamilies[rule.family], rule.index,    info.operand_count(),
-                 {},        info.wide_parameter,    rule.is_light, rule.stands_alone};
+    described = {info.name, rule.family,         rule.index,    info.operand_count(),
+                 {},        info.wide_parameter, rule.is_light, rule.stands_alone};
     if (info.output_of) described.output_of = info.output_of;
-    described.reads.assign(info.reads, info.reads + info.operand_count());
     described.aliases = names_in(info.aliases);
     for (const rules::Parameter& parameter : c10::ArrayRef(info.parameters, info.parameter_count())) {
       described.parameters.emplace_back(value_of_none(parameter), names_in(parameter.choices));
     }
-    for (const auto& overloads : rule.ops) {
+    for (const auto& overloads : rule_ops[rule.number]) {
       for (const RuleOp* op : overloads) {
-        if (op) described.ops.emplace_back(op->name, op->overload, op->grad_mask);
+        if (op) described.ops.emplace_back(op->name, op->overload);
       }
     }
   }
   return all;
 }
 
-std::optional<std::string> shortcut_of_rule(const std::string& name, double y) {
-  const Rule* shortcut = rule_named(name).shortcut_for(y);
-  return shortcut ? std::optional<std::string>(shortcut->info.name) : std::nullopt;
+GraphDescription describe_graph(const std::string& text) {
+  const GraphOp::Pointer op = GraphOp::of_text(text);
+  return described(op->graph, op->needs_double);
 }
 
-bool rule_needs_double(const std::string& name, std::vector<double> parameters) {
-  parameters.resize(rules::kMostParameters);
-  return rule_named(name).needs_double(parameters.data());
+GraphDescription describe_call(const std::string& full_name, const std::vector<std::optional<double>>& constants) {
+  const auto& op = dynamic_cast<const RuleOp&>(kernel_op(full_name));
+  TORCH_CHECK_VALUE(constants.size() == op.arity(), op.title, " takes ", op.arity(), " arguments");
+  const graph::Graph graph = graph_of_kernel(op.rule, op.grad_mask, std::vector<bool>(constants.size()), constants);
+  return described(graph, graph.needs_double());
 }
 
 }  // namespace gradops::ops::pointwise

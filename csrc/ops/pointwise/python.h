@@ -1,6 +1,8 @@
-// What Python needs to know of the rules, to put them into compiled loops. This header needs none of torch's.
+// What Python needs to know of the rules and of graphs, to put them into compiled loops. This header needs none of
+// torch's.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -16,15 +18,33 @@ struct RuleDescription {
   std::vector<std::string> aliases;
   // For each parameter: the number that stands for None, and the strings that stand for 0, 1 and so on.
   std::vector<std::tuple<double, std::vector<std::string>>> parameters;
-  // For each operand, a bit for each operand that its partial reads.
-  std::vector<int> reads;
-  // The name, the overload and the pass of each of its ops.
-  std::vector<std::tuple<std::string, std::string, int>> ops;
+  // The name and the overload of each of its ops.
+  std::vector<std::tuple<std::string, std::string>> ops;
 };
 
 std::vector<RuleDescription> describe_rules();
-// The unary rule that stands in when the second operand is this number.
-std::optional<std::string> shortcut_of_rule(const std::string& name, double y);
-bool rule_needs_double(const std::string& name, std::vector<double> parameters);
+
+// A simplified graph. Its first nodes are its inputs.
+struct GraphDescription {
+  struct Node {
+    std::optional<std::string> rule;
+    int grad_mask;
+    std::vector<int> arguments;
+    std::optional<double> constant;
+  };
+  struct Output {
+    int node;
+    std::vector<int> summed, dropped;  // dimensions, counted from the end
+    bool is_float;
+  };
+  std::vector<bool> is_number;
+  std::vector<Node> nodes;
+  std::vector<Output> outputs;
+  bool needs_double;
+};
+
+GraphDescription describe_graph(const std::string& text);
+// Of a call of a rule's op, with an input for each argument. `constants` has the arguments that are known numbers.
+GraphDescription describe_call(const std::string& full_name, const std::vector<std::optional<double>>& constants);
 
 }  // namespace gradops::ops::pointwise

@@ -8,7 +8,7 @@
 namespace gradops::ops::pointwise {
 namespace {
 
-// With several operands, the public backward op sums over broadcast dimensions, so these passes are private ops. They
+// With several operands, the public backward op sums over broadcast dimensions, so these are private ops. They
 // cannot be overloads of one name: torch's JIT tells overloads apart by their arguments alone.
 std::string name_of_op(const rules::Info& info, GradMask grad_mask) {
   const std::string name = info.name;
@@ -50,23 +50,6 @@ GRADOPS_RARE void check_divisor(const Call& call) {
 
 }  // namespace
 
-const Rule* Rule::shortcut_for(const IValue& y) const {
-  const bool known = shortcut && (y.isDouble() || y.isInt());
-  const char* name = known ? shortcut(y.toScalar().toDouble()) : nullptr;
-  return name ? find_rule(name) : nullptr;
-}
-
-bool Rule::needs_double(const double* parameters) const {
-  using Float = math::Format<float>;
-  for (int k = 0; k < info.parameter_count(); ++k) {
-    const auto kind = info.parameters[k].kind;
-    if (kind == rules::Parameter::kLowerBound || kind == rules::Parameter::kUpperBound) continue;  // only compared
-    const double size = std::abs(parameters[k]);
-    if (size != 0 && std::isfinite(size) && (size < Float::tiny || size > Float::huge)) return true;
-  }
-  return false;
-}
-
 RuleOp::RuleOp(const Rule& rule, GradMask grad_mask, ScalarOverload scalars)
     : ElementwiseOp(describe_op(rule, grad_mask, scalars), grad_mask == rules::kForward
                                                                ? derivative_of_value(rule.info)
@@ -85,56 +68,49 @@ int RuleOp::operand_of_output(size_t output) const {
   return operand;
 }
 
-c10::SymDimVector ElementwiseOp::broadcast_shape(size_t operand, Arguments arguments) const {
-  return c10::SymDimVector(arguments[operand].toTensor().sym_sizes());
-}
-
 GRADOPS_HOT KernelOp::Layouts RuleOp::lay_out(const Call& call) const {
   read_parameters(*this, call.arguments);
   return ElementwiseOp::lay_out(call);
 }
 
-KernelOp::Layouts ElementwiseOp::lay_out(const Call& call) const {
-  Layouts layouts(1);
-  if (const Tensor* plain = common_plain_tensor(call.operands())) {  // the usual case, and the cheapest
-    layouts[0].sizes.append(plain->sizes().begin(), plain->sizes().end());
-    layouts[0].strides.append(plain->strides().begin(), plain->strides().end());
-  } else {
-    layouts[0] = Layout::elementwise(broadcast(call), call.operands());
-  }
-  return layouts;
+const Rule* RuleOp::shortcut_for(Arguments arguments) const {
+  const IValue& y = arguments[operands.size() - 1];
+  return scalars == kScalarY && (y.isDouble() || y.isInt()) ? rule.shortcut_for(y.toScalar().toDouble()) : nullptr;
 }
 
 GRADOPS_HOT void RuleOp::run(const Call& call, Tensors& results) const {
   if (rule.needs_nonzero_integer_y && !at::isFloatingType(call.type) && call.device.is_cpu()) check_divisor(call);
-  const Rule* shortcut = scalars == kScalarY ? rule.shortcut_for(call.operands().back()) : nullptr;
+  const Rule* shortcut = shortcut_for(call.arguments);
   const Rule& with_kernel = shortcut ? *shortcut : !is_backward() && rule.info.output_of ? *rule.output_of : rule;
+  const Arguments inputs = call.operands().slice(0, operands.size() - (shortcut != nullptr));
   PointwisePlan plan;
-  describe_tensors(plan, call.operands().slice(0, operands.size() - (shortcut != nullptr)), results, results[0].sizes(),
-                   results[0].strides());
-  choose_kernel(plan, with_kernel, call);
-  launch(plan, call.device);
-}
-
-void RuleOp::choose_kernel(PointwisePlan& plan, const Rule& with_kernel, const Call& call) const {
+  describe_tensors(plan, inputs, results, results[0].sizes(), results[0].strides());
   plan.kernel = with_kernel.kernel(grad_mask);
   std::ranges::copy(read_parameters(*this, call.arguments), plan.parameters);
-  // By the types alone, so that strides never change the bits.
-  const auto suits_half_kernel = [&](const IValue& x) {
-    return !x.isTensor() || x.toTensor().scalar_type() == call.type || x.toTensor().dim() == 0;
-  };
-  const bool has_kernel = with_kernel.info.has_half_kernels && !(with_kernel.info.cancels && call.type == at::kHalf);
   if (rule.needs_double(plan.parameters)) {
     plan.precision = kernels::kDouble;
-  } else if (kernels::is_half(plan.output_type) && has_kernel && !plan.summed_outputs &&
-             std::ranges::all_of(call.operands(), suits_half_kernel)) {
+  } else if (suits_half_kernel(plan, with_kernel, inputs)) {
     plan.precision = kernels::kHalf;
   }
+  launch(plan, call.device);
 }
 
 // A half type's output is rounded too coarsely to give the slope, unless the op only selects.
 const Derivative& RuleOp::derivative_for(const Tensor& output) const {
   return from_output_.backward && (rule.info.selects || output.element_size() > 2) ? from_output_ : derivative;
+}
+
+graph::Graph graph_of_kernel(const Rule& rule, GradMask grad_mask, const std::vector<bool>& is_number,
+                             c10::ArrayRef<std::optional<double>> constants) {
+  graph::Builder builder(is_number);
+  graph::Node node{.kind = graph::Node::kRule, .rule = &rule};
+  for (const auto& x : constants) node.arguments.push_back(x ? builder.constant(*x) : node.arguments.size());
+  std::vector<graph::Output> outputs;
+  for (const int mask : {0, 1, 2, 4}) {
+    node.grad_mask = GradMask{mask};
+    if (grad_mask & mask || grad_mask == mask) outputs.push_back({builder.add(node)});
+  }
+  return builder.finish(std::move(outputs));
 }
 
 }  // namespace gradops::ops::pointwise

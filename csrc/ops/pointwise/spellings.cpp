@@ -1,7 +1,8 @@
 #include "ops/pointwise/spellings.h"
 
 #include "ops/autograd/function.h"
-#include "ops/pointwise/summed.h"
+#include "ops/autograd/modes.h"
+#include "ops/pointwise/derivatives.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -19,13 +20,13 @@ void define_parameter_first(torch::Library& library, const std::string& name, co
 
 Stack clip(Stack given) {
   const auto [rule, operands] = clip_between_tensors("gradops.clip", given[0], given[1], given[2]);
-  return {rule->ops[rules::kForward][kTensors]->call(operands)[0]};
+  return {rule_op(*rule).call(operands)[0]};
 }
 
 // Gives the gradients of x and of the bounds that are there.
 Stack clip_backward(Stack given) {
   auto [rule, operands] = clip_between_tensors("gradops.clip_backward", given[1], given[2], given[3]);
-  const RuleOp& backward = *rule->ops[(1 << operands.size()) - 1][kTensors];
+  const RuleOp& backward = rule_op(*rule, (1 << operands.size()) - 1);
   operands.insert(operands.begin(), given[0]);
   const Tensors gradients = operand_gradients(backward, operands);
   return {std::vector(gradients.begin(), gradients.end())};
@@ -34,11 +35,19 @@ Stack clip_backward(Stack given) {
 }  // namespace
 
 Tensors operand_gradients(const RuleOp& backward, const Stack& arguments) {
-  c10::SmallVector<c10::IntArrayRef, 4> shapes;
-  for (size_t k = 0; k < backward.outputs.size() && can_sum(backward, arguments); ++k) {
-    shapes.push_back(arguments[1 + backward.operand_of_output(k)].toTensor().sizes());
+  const auto shape_of = [&](size_t k) { return arguments[1 + k].toTensor().sym_sizes(); };
+  int summed = 0;
+  if (backward.scalars == kTensors && backward.can_run_directly(arguments)) {
+    const Call call(backward, arguments);
+    const c10::SymDimVector sizes = backward.lay_out(call)[0].sizes;
+    for (size_t k = 0; k + 1 < backward.operands.size() && call.operand(0).sym_sizes() == c10::SymIntArrayRef(sizes);
+         ++k)
+      summed |= (call.operand(1 + k).numel() < call.operand(0).numel() && call.operand(0).scalar_type() == call.type)
+                << k;
   }
-  Tensors gradients = shapes.empty() ? backward.call(arguments) : summed_gradients(backward, arguments, shapes);
+  Tensors gradients =
+      summed ? summed_gradients(rule_op(backward.rule), arguments, backward.grad_mask & ~summed, summed, shape_of)
+             : backward.call(arguments);
   for (size_t k = 0; k < gradients.size(); ++k) {
     gradients[k] = like_operand(gradients[k], arguments[1 + backward.operand_of_output(k)].toTensor());
   }

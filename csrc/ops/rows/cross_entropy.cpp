@@ -2,7 +2,6 @@
 #include <ATen/ops/arange.h>
 
 #include "ops/rows/softmax.h"
-#include "ops/rows/total.h"
 
 namespace gradops::ops::rows::cross_entropy {
 
@@ -52,7 +51,7 @@ Tensors backward(const Tensors& grads, const Context& c) {
     operands.emplace_back(grads[0]);
     const Stack options(c.arguments.begin() + count + 2, c.arguments.end());
     results[0] = along.kernel(is_mixed(c) ? "mixed_loss_backward" : "label_loss_backward", operands, options)[0];
-    if (c.wanted == 1) return results;
+    if (c.wanted.low() == 1) return results;
   }
   const Targets targets(c);
   const E grad = targets.counted(grads[0].dim() == 0 ? to_opmath(grads[0]) : along.from_numbers(grads[0]));
@@ -113,7 +112,6 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
           .outputs = {by_x},
           .options = mixed},
          kAlgorithm<MixedLossBackward>);
-  for (const char* name : {"label_loss", "mixed_loss"}) define_total(library, op_named(name));
 }
 
 }  // namespace gradops::ops::rows::cross_entropy

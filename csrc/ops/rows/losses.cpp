@@ -15,22 +15,29 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/expression.h"
+#include "ops/pointwise/graph_op.h"
 #include "ops/rows/row_op.h"
-#include "ops/rows/total.h"
 
 namespace gradops::ops::rows::losses {
 
 using pointwise::Expression;
 
-// Whether its numbers can be read now, with no wait and no tracer to miss it.
-bool is_at_hand(const Tensor& x) { return x.is_cpu() && !at::isTensorSubclassLike(x) && !x.is_neg(); }
+// Up to so many samples, ops cost more than their numbers. The weights and the divisor are then found in one loop.
+constexpr int64_t kMostSamples = 4096;
+
+// One op and one autograd node.
+Tensor weighted_sum(const Tensor& shares, const Tensor& losses) {
+  const std::string dims = std::to_string((uint64_t{1} << losses.dim()) - 1);
+  const std::string text = "v1 tt; _times 0 $0 $1; return $2:sum=" + dims + ":drop=" + dims;
+  return pointwise::GraphOp::of_text(text)->call({shares, losses})[0];
+}
 
 // A loss whose arguments have been checked.
 struct Loss {
   KernelCall of_samples;
   std::function<Tensor()> factor;   // of each sample's loss, if there is one
   std::function<Tensor()> divisor;  // of the mean, if that is not the count of the samples
-  std::function<Tensor()> shares;   // of the samples in the reduced loss, if total_of() can serve
+  std::function<Tensor()> shares;   // of the samples in the reduced loss, if weighted_sum() can serve
 };
 
 // The arguments of a call by their names. Its operands are the input and the target.
@@ -56,7 +63,7 @@ struct LossCall : Call {
   std::string reduction;
 };
 
-// The factor and the divisor of a cross-entropy in one, from labels that are at hand.
+// The factor and the divisor of a cross-entropy in one, from labels that are readable.
 Tensor shares_of_labels(const LossCall& call, const Tensor& labels, const Tensor& weight, bool has_factor) {
   const Tensor shares = at::detail::empty_cpu(has_factor ? labels.sizes() : c10::IntArrayRef(), call.type);
   AT_DISPATCH_FLOATING_TYPES(call.type, "shares", [&] {
@@ -126,17 +133,17 @@ Loss cross_entropy(const LossCall& call) {
   std::function<Tensor()> divisor = [=, type = at::toOpMathType(call.type)] {
     return weight.defined() ? of_labels().sum(type) : of_labels().count_nonzero().to(type);
   };
-  if (!weight.defined() && is_at_hand(labels) && labels.is_contiguous()) {  // three ops fewer
+  if (!weight.defined() && is_readable(labels) && labels.is_contiguous()) {  // three ops fewer
     if (!std::ranges::count(c10::ArrayRef(labels.const_data_ptr<int64_t>(), labels.numel()), ignored))
       divisor = nullptr;
   }
   const bool has_factor = weight.defined() && smoothing == 0;
   const auto is_constant = [](const Tensor& t) {
-    return !t.defined() || (is_at_hand(t) && t.is_contiguous() && is_final_backward({t}));
+    return !t.defined() || (is_readable(t) && t.is_contiguous() && is_final_backward({t}));
   };
   std::function<Tensor()> shares;
-  if (is_at_hand(x) && x.element_size() > 2 && is_constant(labels) && is_constant(weight) && labels.numel() > 0 &&
-      labels.numel() <= kMostSamples)
+  if (is_readable(x) && x.element_size() > 2 && is_constant(labels) && is_constant(weight) && labels.numel() > 0 &&
+      labels.numel() <= kMostSamples && labels.dim() < 64)
     shares = [=, &call] { return shares_of_labels(call, labels, weight, has_factor); };
   if (smoothing > 0) return {mixed({}, labels, ignored, 0, 1 - smoothing), {}, divisor, shares};
   return {{op_named("label_loss"), {x, labels, std::vector{dim}, false, ignored}},
@@ -152,7 +159,7 @@ Loss with_logits(const LossCall& call) {
     TORCH_CHECK(!given.defined() || at::is_expandable_to(given.sym_sizes(), x.sym_sizes()), call.op.title, ": ", name,
                 " has the shape ", given.sym_sizes(), ", which does not broadcast to the input's ", x.sym_sizes());
   }
-  const KernelOp& op = *pointwise::rule_named("_logit_loss").ops[rules::kForward][pointwise::kTensors];
+  const KernelOp& op = pointwise::rule_op(pointwise::rule_named("_logit_loss"));
   return {{op, {x, call["target"].to(call.type), of_yes.defined() ? of_yes : at::scalar_tensor(1, x.options())}},
           weight.defined() ? std::function([=] { return weight; }) : nullptr};
 }
@@ -161,12 +168,13 @@ struct PublicLoss {
   Stack forward(Stack arguments) const {
     const LossCall call(op, arguments);
     Loss loss = prepare(call);
-    if (loss.shares && call.reduction != "none") return {total_of(std::move(loss.of_samples), loss.shares())};
+    if (loss.shares && call.reduction != "none")
+      return {weighted_sum(loss.shares(), std::move(loss.of_samples).outputs()[0])};
     Tensor losses = std::move(loss.of_samples).outputs()[0];
     if (loss.factor) losses = chain(Expression(loss.factor()), Expression(losses)).tensor();
     if (call.reduction == "none") return {losses};
     // The gradient of a mean is a new tensor, but for a small one that costs less than a second op.
-    if (call.reduction == "mean" && !loss.divisor && is_at_hand(losses) && losses.numel() <= 1 << 16)
+    if (call.reduction == "mean" && !loss.divisor && is_readable(losses) && losses.numel() <= 1 << 16)
       return {losses.mean()};
     const Tensor sum = losses.sum(at::toOpMathType(call.type));  // a float16 sum would overflow
     return {averaged(call, loss, sum, losses.sym_numel()).to(call.type)};

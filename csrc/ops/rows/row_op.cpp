@@ -154,7 +154,7 @@ class RowOp final : public KernelOp {
  private:
   // The first operand, if all rows are contiguous and of its shape, and there is no number to broadcast.
   const Tensor* plain_rows(const Call& call) const {
-    return row_operands_ == operands.size() ? common_plain_tensor(call.operands()) : nullptr;
+    return row_operands_ == operands.size() ? common_contiguous_tensor(call.operands()) : nullptr;
   }
   c10::DimVector dims_in(Arguments arguments) const { return arguments[operands.size()].toDimVector(); }
   bool keepdim_in(Arguments arguments) const { return arguments[operands.size() + 1].toBool(); }

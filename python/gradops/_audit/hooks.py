@@ -21,7 +21,7 @@ from gradops._audit.values import check_masking
 from gradops._compat import never_compiled_alone
 from gradops._scopes.sites import is_in_torch
 
-_SUSPECT, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
+_RECORD, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
 Gradients = Sequence[Tensor | None]
 
 
@@ -41,9 +41,9 @@ def hook_new_nodes(
         node, consumer = pending.pop()
         if node is None or not node.next_functions:
             continue
-        if _SUSPECT in node.metadata:
-            if node.metadata[_SUSPECT] is not consumer:
-                consumer.evidence.producers.append(node.metadata[_SUSPECT])
+        if _RECORD in node.metadata:
+            if node.metadata[_RECORD] is not consumer:
+                consumer.evidence.producers.append(node.metadata[_RECORD])
             continue
         if first <= _compat.number_of_node(node) < last:
             record.call.note_node(node.name())
@@ -60,9 +60,9 @@ def records_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[CallRecord]
     wanted, pending, found = set(numbers), list(nodes), []
     while pending:
         node = pending.pop()
-        if node is not None and _SUSPECT in node.metadata and _compat.number_of_node(node) in wanted:
+        if node is not None and _RECORD in node.metadata and _compat.number_of_node(node) in wanted:
             wanted.remove(_compat.number_of_node(node))
-            found.append(node.metadata[_SUSPECT])
+            found.append(node.metadata[_RECORD])
             pending += [edge for edge, _ in node.next_functions]
     return found
 
@@ -103,7 +103,7 @@ class _Hooks:
         self.may_nest = isinstance(node, BackwardCFunction)
         self.first_node = self.known = 0
         record.nodes_to_run += 1
-        node.metadata[_SUSPECT] = record
+        node.metadata[_RECORD] = record
         node.register_prehook(self._before)
         node.register_hook(self._after)
 

@@ -24,13 +24,13 @@ class BroadcastDims:
         self.dropped = self.reduced if self.has_rows and not arguments[count + 1] else []
 
     def own_position(self, shape: str, position: int) -> int:
-        """Where a dimension of the frame is in a tensor whose slot has this shape, counted the same way."""
+        """Where one of these dimensions is in a tensor whose slot has this shape, counted the same way."""
         if not self.has_rows:
             return position + len(shape)
         return position if shape else position - sum(dropped < position for dropped in self.dropped)
 
     def dims(self, shape: str, rank: int) -> int:
-        """How many dimensions such a tensor has, if it spans `rank` of the frame's."""
+        """How many dimensions such a tensor has, if it spans `rank` of these."""
         return rank + len(shape) if not self.has_rows else rank if shape else rank - len(self.dropped)
 
     def rank(self, shape: str, dims: int) -> int:

@@ -54,33 +54,14 @@ def test_the_tangent_of_a_gradient_is_one_kernel(op):
     assert len([name for name in calls.names if name.startswith("gradops::")]) == 2, calls.names
 
 
-def test_a_formula_that_no_program_holds():
-    """The seventh derivative is too long for a program, and so runs step by step."""
+def test_a_derivative_that_no_program_holds():
+    """The seventh derivative is too long for a program, and so is split into several."""
     x = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
     y, one = gradops.mish(x), torch.ones_like(x)
     for _ in range(7):
         (y,) = torch.autograd.grad(y, x, one, create_graph=True)
     with mp.workdps(40):
         assert y.item() == pytest.approx(float(mp.diff(lambda x: x * mp.tanh(mp.log1p(mp.exp(x))), 0.3, 7)), rel=1e-11)
-
-
-@pytest.mark.parametrize(
-    "formula",
-    [
-        "",
-        "1; return $0",
-        "1; tanh 0 $1; return $1",
-        "1; tanh 3 $0 $0; return $1",
-        "1; tanh 0 $0 $0; return $1",
-        "1; nothing 0 $0; return $1",
-        "1; softplus 0 $0 $0; return $1",
-        "1; tanh 0 $-1; return $1",
-        "2; mul 0 $0 $1; return $2",
-    ],
-)
-def test_a_bad_formula(formula):
-    with pytest.raises(ValueError, match=r"gradops\.higher_derivative: .*formula"):
-        torch.ops.gradops._fused_1_to_1(torch.ones(3), formula)
 
 
 SHAPES = [

@@ -31,10 +31,10 @@ void launch_rule(const PointwisePlan& plan, const Stream& stream) {
   }
   StartWork packets = nullptr;
   if constexpr (kPrecision == kernels::kHalf) {
-    packets = plan.output_type == Type::kFloat16 ? start_pointwise<PacketThread<F, Float16>>
-                                                 : start_pointwise<PacketThread<F, BFloat16>>;
+    packets = plan.output_types[0] == Type::kFloat16 ? start_pointwise<PacketThread<F, Float16>>
+                                                     : start_pointwise<PacketThread<F, BFloat16>>;
   } else if constexpr (kPrecision != kernels::kInteger) {
-    if (plan.output_type == kTypeOf<T>) packets = start_pointwise<PacketThread<F, T>>;
+    if (plan.output_types[0] == kTypeOf<T>) packets = start_pointwise<PacketThread<F, T>>;
   }
   start_pieces(call, stream, packets, start_pointwise<QuadThread<F>>);
 }
@@ -48,8 +48,8 @@ struct Launchers {
 
 }  // namespace gradops::backends::cuda::GRADOPS_PLATFORM
 
-#define GRADOPS_DEFINE_FAMILY(family)                                      \
-  const gradops::backends::RuleKernels<gradops::backends::cuda::Launcher>* \
-  gradops::backends::cuda::GRADOPS_PLATFORM::family() {                    \
-    return pointwise::kernels_of_family<Launchers>(rules::family{});       \
+#define GRADOPS_DEFINE_FAMILY(family)                                           \
+  gradops::kernels::pointwise::FamilyKernels<gradops::backends::cuda::Launcher> \
+  gradops::backends::cuda::GRADOPS_PLATFORM::family() {                         \
+    return pointwise::kernels_of_family<Launchers>(rules::family{});            \
   }

@@ -1,19 +1,32 @@
-// One kernel runs any program. All threads take the same step, so they never branch apart on it. A thread keeps its
-// slots in shared memory. No other thread reads them, so the steps need no barrier.
+// One kernel runs any program. All threads take the same step, so they never diverge on it. A thread keeps its slots in
+// shared memory. No other thread reads them, so the steps need no barrier.
 #include <algorithm>
 
 #include "all_rules.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/pointwise/quads.h"
+#include "compiled/step.h"
+#include "kernels/pointwise/instructions.h"
 
 namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 
 using pointwise::Program;
 
+template <class... A, class... B> rules::Family<A..., B...> operator+(rules::Family<A...>, rules::Family<B...>);
+#define GRADOPS_ADD_FAMILY(name) +rules::name()
+using AllRules = decltype(rules::Family<>() GRADOPS_FOR_EACH_FAMILY(GRADOPS_ADD_FAMILY));
+
+template <class Rule, class... Rules> constexpr bool is_among(rules::Family<Rules...>) {
+  return (std::is_same_v<Rule, Rules> || ...);
+}
+#define GRADOPS_OR_LIGHT(name) || (rules::kIsLight<rules::name> && is_among<Rule>(rules::name()))
+template <class Rule> constexpr bool kIsLightRule = false GRADOPS_FOR_EACH_FAMILY(GRADOPS_OR_LIGHT);
+
 // Its slots are numbered without gaps: the inputs, the outputs and the temporaries that it has.
 struct ProgramWork {
   PointwiseWork pointwise;
   int input_count, output_count, slots;
+  bool is_packed;  // every operand is a vector of the type that the kernel computes in
   Program program;
 };
 static_assert(sizeof(ProgramWork) <= 4096, "the limit of a kernel's arguments before CUDA 12.1");
@@ -30,40 +43,31 @@ template <Precision kPrecision> struct ProgramThread {
     double parameters[rules::kMostParameters];
   };
 
-  template <class Rule, int kMaskNumber, bool kIsLight> GRADOPS_INLINE static Quad<T> apply_pass(Arguments& arguments) {
+  template <class Rule, int kMaskNumber> GRADOPS_INLINE static Quad<T> apply_kernel(Arguments& arguments) {
     constexpr rules::GradMask kMask{kMaskNumber};
     Quad<T> output = {};
     if constexpr (rules::kHasKernel<Rule, kMask> && !rules::kStandsAlone<Rule>) {
-      using F = RuleKernel<Rule, kMask, kPrecision>;
-      F::template apply<kIsLight>(arguments.inputs, F::parameters_from(arguments.parameters), &output);
+      using Kernel = RuleKernel<Rule, kMask, kPrecision>;
+      constexpr bool unrolls = kIsLightRule<Rule>;
+      Kernel::template apply<unrolls>(arguments.inputs, Kernel::parameters_from(arguments.parameters), &output);
     }
     return output;
   }
 
-  template <class Rule, bool kIsLight> GRADOPS_OUTLINE static Quad<T> apply_rule(int grad_mask, Arguments arguments) {
-    if (grad_mask == rules::kForward) return apply_pass<Rule, rules::kForward, kIsLight>(arguments);
-    if (grad_mask == rules::kBackwardX) return apply_pass<Rule, rules::kBackwardX, kIsLight>(arguments);
-    return grad_mask == rules::kBackwardY ? apply_pass<Rule, rules::kBackwardY, kIsLight>(arguments)
-                                          : apply_pass<Rule, rules::kBackwardZ, kIsLight>(arguments);
+  template <class Rule> GRADOPS_OUTLINE static Quad<T> apply_rule(int grad_mask, Arguments arguments) {
+    if (grad_mask == rules::kForward) return apply_kernel<Rule, rules::kForward>(arguments);
+    if (grad_mask == rules::kBackwardX) return apply_kernel<Rule, rules::kBackwardX>(arguments);
+    return grad_mask == rules::kBackwardY ? apply_kernel<Rule, rules::kBackwardY>(arguments)
+                                          : apply_kernel<Rule, rules::kBackwardZ>(arguments);
   }
 
-  template <class... Rules>
-  GRADOPS_INLINE static Quad<T> apply_family(rules::Family<Rules...>, pointwise::KernelId id,
-                                             const Arguments& arguments) {
-    constexpr bool is_light = rules::kIsLight<rules::Family<Rules...>>;
-    Quad<T> output = {};
-    int rule = 0;
-    (void)((id.rule == rule++ && (output = apply_rule<Rules, is_light>(id.grad_mask, arguments), true)) || ...);
-    return output;
-  }
-
-  GRADOPS_INLINE static Quad<T> apply(pointwise::KernelId id, const Arguments& arguments) {
-    int family = 0;
-#define GRADOPS_APPLY_FAMILY(name) \
-  if (id.family == family++) return apply_family(rules::name{}, id, arguments);
-    GRADOPS_FOR_EACH_FAMILY(GRADOPS_APPLY_FAMILY)
-#undef GRADOPS_APPLY_FAMILY
-    return {};
+  // Finds the rule by bisection.
+  template <int kBegin, int kEnd> GRADOPS_INLINE static Quad<T> call(pointwise::KernelId id, const Arguments& given) {
+    if constexpr (constexpr int middle = (kBegin + kEnd) / 2; middle == kBegin) {
+      return apply_rule<compiled::RuleAt<AllRules, kBegin>>(id.grad_mask, given);
+    } else {
+      return id.rule < middle ? call<kBegin, middle>(id, given) : call<middle, kEnd>(id, given);
+    }
   }
 
   GRADOPS_INLINE static Slot& slot(int number) {
@@ -83,6 +87,51 @@ template <Precision kPrecision> struct ProgramThread {
     return quad;
   }
 
+  GRADOPS_INLINE static void run_steps(const ProgramWork& work) {
+    Quad<T> accumulator = {};
+    GRADOPS_NO_UNROLL
+    for (int s = 0; s < work.program.step_count; ++s) {
+      const Program::Step& step = work.program.steps[s];
+      if (step.inputs[0] != Program::kNone) accumulator = value_of(work, step.inputs[0]);
+      const Quad<T> second = value_of(work, step.inputs[1]);
+      if (step.opcode == Program::kNone) {
+        const double* parameters = work.program.constants + step.parameters;
+        const Arguments arguments{{accumulator, second, value_of(work, step.inputs[2]), value_of(work, step.inputs[3])},
+                                  {parameters[0], parameters[1]}};
+        accumulator = call<0, AllRules::size>(step.kernel, arguments);
+      } else {
+        pointwise::with_opcode(step.opcode, [&](auto opcode) GRADOPS_LAMBDA {
+          using V = math::Number<T>;
+          const Quad<T> third = value_of(work, step.inputs[2]);
+          GRADOPS_UNROLL
+          for (int i = 0; i < kQuad; ++i) {
+            T* x = accumulator.at + i;
+            pointwise::execute<decltype(opcode)::value>(V::load(x), V::load(second.at + i), V::load(third.at + i))
+                .store(x);
+          }
+        });
+      }
+      if (step.output != Program::kNone) slot(step.output) = Slot::of(accumulator.at);
+    }
+  }
+
+  // Four at a time, so that their loads overlap.
+  template <class Load, class Convert>
+  GRADOPS_INLINE static void load_inputs(const ProgramWork& work, Load load, Convert convert) {
+    GRADOPS_NO_UNROLL
+    for (int first = 0; first < work.input_count; first += 4) {
+      decltype(load(0)) loaded[4] = {};
+      GRADOPS_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        if (first + k < work.input_count) loaded[k] = load(first + k);
+      }
+      GRADOPS_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        if (first + k < work.input_count) slot(first + k) = convert(first + k, loaded[k]);
+      }
+    }
+  }
+
   GRADOPS_INLINE static void run(const ProgramWork& work) {
     const Operands& operands = work.pointwise.operands;
     static_assert(Program::kMostConstants <= kWarp);
@@ -91,39 +140,47 @@ template <Precision kPrecision> struct ProgramThread {
       constant(work, k) = Slot::of(Quad<T>{{x, x, x, x}}.at);
     }
     sync_block();
-    with_own_quad(work.pointwise, [&](const Offsets& offsets, int count) {
-      LoadedQuad<T> loaded[Program::kMostInputs];
-      GRADOPS_UNROLL
-      for (int k = 0; k < Program::kMostInputs; ++k) {
-        if (k < work.input_count) loaded[k].load(operands, k, offsets, count);
-      }
-      GRADOPS_UNROLL
-      for (int k = 0; k < Program::kMostInputs; ++k) {
-        if (k < work.input_count) slot(k) = Slot::of(loaded[k].converted(operands, k).at);
-      }
-      GRADOPS_NO_UNROLL
-      for (int s = 0; s < work.program.step_count; ++s) {
-        const Program::Step& step = work.program.steps[s];
-        Arguments arguments;
-        GRADOPS_UNROLL
-        for (int k = 0; k < rules::kMostInputs; ++k) arguments.inputs[k] = value_of(work, step.inputs[k]);
-        GRADOPS_UNROLL
-        for (int k = 0; k < rules::kMostParameters; ++k)
-          arguments.parameters[k] = work.program.constants[step.parameters[k]];
-        slot(step.output) = Slot::of(apply(step.kernel, arguments).at);
-      }
-      GRADOPS_UNROLL
-      for (int k = 0; k < Program::kMostOutputs; ++k) {
-        if (k < work.output_count)
-          store_quad(operands, kFirstOutput + k, offsets, count, value_of(work, work.input_count + k));
-      }
-    });
+    const Walk& walk = work.pointwise.walk;
+    const uint32_t position = block_index() * block_threads() + thread_index();
+    if (position >= walk.count) return;
+    const auto packet = [&](int place) { return reinterpret_cast<Slot*>(operands.data[place]) + position; };
+    const int count = work.pointwise.count_at(position);
+    if (work.is_packed) {
+      load_inputs(work, [&](int k) { return read(packet(k)); }, [](int, const Slot& loaded) { return loaded; });
+    } else {
+      load_inputs(
+          work,
+          [&](int k) {
+            LoadedQuad<T> loaded;
+            loaded.load(operands, k, walk.offset_of(position, k), count);
+            return loaded;
+          },
+          [&](int k, const LoadedQuad<T>& loaded) { return Slot::of(loaded.converted(operands, k).at); });
+    }
+    run_steps(work);
+    GRADOPS_NO_UNROLL
+    for (int k = 0; k < work.output_count; ++k) {
+      const int place = kFirstOutput + k;
+      work.is_packed
+          ? write(packet(place), slot(work.input_count + k))
+          : store_quad(operands, place, walk.offset_of(position, place), count, value_of(work, work.input_count + k));
+    }
   }
 };
 
 template <class Thread>
 void start_program(const PointwisePlan& plan, const PointwiseWork& piece, const Stream& stream) {
-  ProgramWork work{piece, plan.input_count, plan.output_count, plan.input_count + plan.output_count, *plan.program};
+  ProgramWork work{piece,
+                   plan.input_count,
+                   plan.output_count,
+                   plan.input_count + plan.output_count,
+                   piece.has_only_vectors && piece.walk.inner_dims == 0,
+                   *plan.program};
+  for (int k = 0; k < kFirstOutput + plan.output_count; ++k) {
+    const bool is_vector = piece.operands.access[k] == Access::kVector;
+    if (k < plan.input_count || k >= kFirstOutput)
+      work.is_packed &= is_vector && piece.operands.types[k] == kTypeOf<typename Thread::T>;
+  }
   const auto renumber = [&](uint8_t& slot) {
     if (slot >= Program::kFirstConstant) return;
     if (slot >= Program::kFirstTemporary) slot -= Program::kMostOutputs - plan.output_count;

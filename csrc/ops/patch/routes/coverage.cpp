@@ -1,7 +1,5 @@
 #include "ops/patch/routes/coverage.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
 #include "backends/cuda/run.h"
 #include "ops/autograd/modes.h"
 #include "ops/core/layout.h"
@@ -36,7 +34,7 @@ bool is_covered(const Tensor& x, at::ScalarType type) {
 
 Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_complex) {
   using enum c10::DispatchKey;
-  constexpr c10::DispatchKeySet kMayBeSubclass{Python, FuncTorchGradWrapper}, kSpecial{Negative, Functionalize};
+  constexpr c10::DispatchKeySet kMayBeSubclass{Python, FuncTorchGradWrapper};
   bool has_float = false, has_subclass = false, is_special = false;
   for (const IValue& argument : arguments) {
     if (argument.isComplexDouble()) return Coverage::kNone;
@@ -51,7 +49,7 @@ Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_compl
     if (!is_covered(x, type)) return Coverage::kNone;
     has_float |= is_float(type) && !is_wrapped_number(argument);
     has_subclass |= x.key_set().has_any(kMayBeSubclass);
-    is_special |= x.key_set().has_any(kSpecial);
+    is_special |= !is_plain(x);
   }
   if (!has_float) return Coverage::kNone;
   if (has_subclass) {
@@ -61,8 +59,7 @@ Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_compl
     }
     return interpreter.accepts(objects, may_be_sharded) ? Coverage::kSpecial : Coverage::kNone;
   }
-  return is_special || is_within_transform() || c10::impl::dispatch_mode_enabled() ? Coverage::kSpecial
-                                                                                   : Coverage::kOrdinary;
+  return is_special ? Coverage::kSpecial : Coverage::kOrdinary;
 }
 
 }  // namespace gradops::ops::patch

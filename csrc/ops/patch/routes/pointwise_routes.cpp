@@ -43,7 +43,7 @@ GRADOPS_HOT Tensors apply(const Request& request, const Rule& rule, Stack argume
     if (is_wrapped_number(arguments[k])) arguments[k] = unwrap_number(arguments[k].toTensor());
     if (!arguments[k].isTensor()) scalars = k == 0 ? pointwise::kScalarX : pointwise::kScalarY;
   }
-  const RuleOp& op = *rule.ops[rules::kForward][scalars];
+  const RuleOp& op = pointwise::rule_op(rule, rules::kForward, scalars);
   // Under a compiler, a later error would be Python's, and would not lead back to torch.
   if (!request.is_ordinary) read_parameters(op, arguments);
   return request.route.overwrites ? overwrite(request, op, std::move(arguments)) : op.call(std::move(arguments));
@@ -65,8 +65,8 @@ Tensors as_given(const Request& r) { return apply(r, namesake(r), r.arguments.ve
 
 // torch saves no input for these. In place, the op itself copies what it reads.
 Tensors on_private_copy(const Request& r) {
-  const RuleOp& op = *namesake(r).ops[rules::kForward][pointwise::kTensors];
-  const bool saves_input = op.derivative_for(r.tensor(0)).saved_for(1) & 1;
+  const RuleOp& op = pointwise::rule_op(namesake(r));
+  const bool saves_input = op.derivative_for(r.tensor(0)).saved_for(1)[0];
   return apply(r, op.rule, {saves_input && !r.route.overwrites ? r.private_copy(r.tensor(0)) : r.tensor(0)});
 }
 

@@ -129,9 +129,7 @@ def note_uses(x: Any, count: int) -> None:
     x.mark_reuse(count)
 
 
-def pointwise(
-    function: Callable[..., Any], tensors: list[Any], device: torch.device, computed: torch.dtype, dtype: torch.dtype
-) -> Any:
+def pointwise(function: Callable[..., Any], tensors: list[Any], device: torch.device, computed: torch.dtype) -> Any:
     """`function` gives one element of the type `computed`. Its argument loads that element of one of the tensors."""
     inputs = broadcast_tensors(*(to_dtype(maybe_copy_cpu_scalar(x, device), computed) for x in tensors))
     loaders = {id(x): broadcast.make_loader() for x, broadcast in zip(tensors, inputs, strict=True)}
@@ -139,9 +137,12 @@ def pointwise(
     def element(index: Any) -> Any:
         return function(lambda x: loaders[id(x)](index))
 
-    return to_dtype(
-        Pointwise.create(device=device, dtype=computed, inner_fn=element, ranges=inputs[0].get_size()), dtype
-    )
+    return Pointwise.create(device=device, dtype=computed, inner_fn=element, ranges=inputs[0].get_size())
+
+
+def summed(x: Any, dims: list[int], dropped: list[int], dtype: torch.dtype) -> Any:
+    x = lowerings[torch.ops.aten.sum.dim_IntList](x, dims, True) if dims else x
+    return to_dtype(lowerings[torch.ops.aten.squeeze.dims](x, dropped) if dropped else x, dtype)
 
 
 def number(x: Any, dtype: torch.dtype, device: torch.device) -> Any:

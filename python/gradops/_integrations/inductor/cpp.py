@@ -1,4 +1,4 @@
-"""The text of a step in Inductor's C++ loops. csrc/compiled/loops.h has the functions that it calls."""
+"""The text of a rule's kernel in Inductor's C++ loops. csrc/compiled/loops.h has the functions that it calls."""
 
 import re
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ import torch
 
 from gradops import _C
 from gradops._integrations.inductor import conditions
-from gradops._integrations.inductor.steps import Step
 
 
-def template_arguments(step: Step, dtype: torch.dtype) -> str:
+def template_arguments(rule: _C.Rule, grad_mask: int, dtype: torch.dtype) -> str:
     element = "double" if dtype == torch.float64 else "float"
-    return f"gradops::rules::{step.rule.family}, /* {step.rule.name} */ {step.rule.index}, {step.kind}, {element}"
+    return f"gradops::rules::{rule.family}, /* {rule.name} */ {rule.index}, {grad_mask}, {element}"
 
 
 # As for torch's own ops, a square or a root is computed again sooner than stored.

@@ -1,4 +1,4 @@
-"""The text of a step in Triton's kernels: nvcc's PTX of csrc/compiled/triton.h, rewritten as inline assembly.
+"""The text of a rule's kernel in Triton's kernels: nvcc's PTX of csrc/compiled/triton.h, rewritten as inline assembly.
 
 That keeps the roundings of the eager kernels, which Triton's own division and fused products would not.
 """
@@ -10,7 +10,7 @@ import torch
 
 from gradops._integrations.inductor.conditions import HEADERS
 
-# The index of the rule, the pass, the type, and the body.
+# The index of the rule, the grad mask, the type, and the body.
 _FUNCTION = re.compile(r"^\.func [^\n]*for_triton\w*?Li(\d+)ELi(\d)E([fd])E\w*\([^)]*\)\s*\{(.*?)^\}", re.M | re.S)
 _TABLE = re.compile(r"^\.(?:global|const) [^;=]*? ([\w$]+)\[\d+\] = [^;]*;", re.M)
 
@@ -19,15 +19,17 @@ _TABLE = re.compile(r"^\.(?:global|const) [^;=]*? ([\w$]+)\[\d+\] = [^;]*;", re.
 def _family(name: str) -> tuple[dict[tuple[int, int, str], str], dict[str, str]]:
     """Its functions, and the declarations of its tables."""
     text = re.sub(r"//.*", "", (HEADERS / "compiled" / f"{name}.triton.ptx").read_text())
-    functions = {(int(index), int(kind), letter): body for index, kind, letter, body in _FUNCTION.findall(text)}
+    functions = {
+        (int(index), int(grad_mask), letter): body for index, grad_mask, letter, body in _FUNCTION.findall(text)
+    }
     return functions, {table[1]: table[0] for table in _TABLE.finditer(text)}
 
 
 @cache
-def assembly(family: str, index: int, kind: int, dtype: torch.dtype) -> str:
+def assembly(family: str, index: int, grad_mask: int, dtype: torch.dtype) -> str:
     """The result is $0, and the arguments follow. The braces give each copy its own registers, labels and tables."""
     functions, tables = _family(family)
-    body, move = functions[index, kind, _letter(dtype)], f"mov.b{8 * dtype.itemsize}"
+    body, move = functions[index, grad_mask, _letter(dtype)], f"mov.b{8 * dtype.itemsize}"
     body = " ".join([*(declaration for name, declaration in tables.items() if name in body), body, "done:"])
     body = body.replace("$", "_")  # Triton would take it for an operand
     body = re.sub(r"%(?=\w)", "%own_", body)  # or they would hide the operands, which have the same kind of name

@@ -1,4 +1,4 @@
-"""Lets torch.onnx.export write standard ops. While it runs, the patch is off, and each op is replaced by its translation."""
+"""Lets torch.onnx.export write standard ops. While it runs, the patch is off, and each op is translated."""
 
 import sys
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-namespace gradops::ops::pointwise {
+namespace gradops::ops::graph {
 
 template <class E> class Arithmetic {
  public:
@@ -21,7 +21,9 @@ template <class E> class Arithmetic {
     return a.is_constant() && b.is_constant() ? a.constant() - b.constant() : E::value("sub", {a, b, 1});
   }
   friend E operator*(const E& a, const E& b) {
-    return a.is_constant() && b.is_constant() ? a.constant() * b.constant() : E::value("mul", {a, b});
+    if (a.is_constant() && b.is_constant()) return a.constant() * b.constant();
+    const std::optional<E> merged = a.is_constant() ? E::merge_factor(a, b) : std::nullopt;
+    return merged ? *merged : E::value("mul", {a, b});
   }
   friend E operator/(const E& a, const E& b) {
     return a.is_constant() && b.is_constant() ? a.constant() / b.constant() : E::value("div", {a, b});
@@ -30,8 +32,13 @@ template <class E> class Arithmetic {
   friend E chain(const E& a, const E& b) {
     if (a.is_zero() || b.is_zero()) return 0;
     if (b.constant_ == 1) return a;
-    return a.constant_ == 1 ? b : E::value("_times", {a, b});
+    if (a.constant_ == 1) return b;
+    const std::optional<E> merged = E::merge_factor(a, b);
+    return merged ? *merged : E::value("_times", {a, b});
   }
+
+  // E may have a better way to compute a product with x.
+  static std::optional<E> merge_factor(const E& /*factor*/, const E& /*x*/) { return std::nullopt; }
 
  protected:
   Arithmetic() = default;
@@ -41,4 +48,4 @@ template <class E> class Arithmetic {
   std::optional<double> constant_;
 };
 
-}  // namespace gradops::ops::pointwise
+}  // namespace gradops::ops::graph

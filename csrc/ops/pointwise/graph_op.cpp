@@ -1,0 +1,129 @@
+#include "ops/pointwise/graph_op.h"
+
+#include <atomic>
+
+#include "ops/autograd/define.h"
+#include "ops/graph/text.h"
+#include "ops/pointwise/cache.h"
+#include "ops/pointwise/graph_derivatives.h"
+#include "ops/pointwise/launches.h"
+
+namespace gradops::ops::pointwise {
+namespace {
+
+std::optional<c10::OperatorHandle> graph_handle;
+std::atomic<uint64_t> last_serial = 0;
+thread_local Cache<std::string_view, GraphOp> graphs;
+
+std::string_view text_of(const GraphOp& op) { return op.text.toStringView(); }
+
+Op descriptor_of(const graph::Graph& graph) {
+  Op op{.name = "_graph", .title = "gradops.graph", .handle = graph_handle};
+  for (const bool is_number : graph.is_number)
+    op.operands.push_back({.name = "an input", .is_python_number = is_number});
+  for (const graph::Output& output : graph.outputs) op.outputs.push_back({.name = "an output", .type = output.type});
+  return op;
+}
+
+bool exceeds_float32(at::ScalarType type) {
+  return type == at::kDouble || (!isFloatingType(type) && elementSize(type) > 2);
+}
+
+bool is_summed_dim(uint64_t mask, int64_t dim, int64_t rank) {
+  return rank - dim <= 64 && mask >> (rank - 1 - dim) & 1;
+}
+
+// Replaces the op's three arguments with the graph's inputs, and its outputs with their list.
+void run_on_lists(GenericKernel kernel, c10::DispatchKeySet keys, Stack& stack) {
+  const Stack given = torch::jit::pop(stack, 3);
+  const GraphOp::Pointer op = GraphOp::of_text(given[2].toStringView());
+  Arguments lists[] = {given[0].toListRef(), given[1].toListRef()};
+  const size_t numbers = std::count(op->graph.is_number.begin(), op->graph.is_number.end(), true);
+  TORCH_CHECK_VALUE(lists[0].size() == op->operands.size() - numbers && lists[1].size() == numbers, op->title,
+                    ": the graph takes ", op->operands.size() - numbers, " tensors and ", numbers, " numbers, but got ",
+                    lists[0].size(), " and ", lists[1].size());
+  Stack flat;
+  flat.reserve(op->operands.size());
+  for (const bool is_number : op->graph.is_number)
+    flat.push_back(lists[is_number][0]), lists[is_number] = lists[is_number].slice(1);
+  kernel(*op, keys, flat);
+  c10::List<Tensor> outputs;
+  for (IValue& output : flat) outputs.push_back(std::move(output).toTensor());
+  stack.emplace_back(std::move(outputs));
+}
+
+}  // namespace
+
+GraphOp::Pointer GraphOp::of_text(std::string_view text) {
+  return graphs.find(text, [&] { return std::make_shared<GraphOp>(graph::read(text), std::string(text)); }, text_of);
+}
+
+GraphOp::Pointer GraphOp::of(graph::Graph graph) {
+  const std::string text = graph::write(graph);
+  return graphs.find(text, [&] { return std::make_shared<GraphOp>(std::move(graph), text); }, text_of);
+}
+
+GraphOp::GraphOp(graph::Graph given, std::string text)
+    : ElementwiseOp(descriptor_of(given), derivative_of_graph(given)),
+      graph(std::move(given)),
+      text(std::move(text)),
+      serial(++last_serial),
+      needs_double(graph.needs_double() ||
+                   std::ranges::any_of(outputs, [](const Slot& x) { return x.type && exceeds_float32(*x.type); })) {}
+
+at::ScalarType GraphOp::opmath_type(const Call& call) const {
+  const auto is_long = [](const IValue& x) {
+    return x.isTensor() && !x.toTensor().is_floating_point() && exceeds_float32(x.toTensor().scalar_type());
+  };
+  return call.type == at::kDouble || needs_double || std::ranges::any_of(call.operands(), is_long) ? at::kDouble
+                                                                                                   : at::kFloat;
+}
+
+KernelOp::Layouts GraphOp::lay_out(const Call& call) const {
+  Layouts layouts = ElementwiseOp::lay_out(call);
+  if (std::ranges::none_of(graph.outputs, [](const graph::Output& x) { return x.sum.summed; })) return layouts;
+  const Layout whole = layouts.pop_back_val();
+  const int64_t rank = whole.sizes.size();
+  for (const auto& [node, type, sum] : graph.outputs) {
+    TORCH_CHECK_VALUE(std::cmp_less_equal(std::bit_width(sum.summed), rank), title, ": the graph sums the dimension -",
+                      std::bit_width(sum.summed), ", but its inputs have only ", rank);
+    c10::SymDimVector sizes;
+    for (int64_t d = 0; d < rank; ++d) {
+      if (!is_summed_dim(sum.dropped, d, rank))
+        sizes.push_back(is_summed_dim(sum.summed, d, rank) ? 1 : whole.sizes[d]);
+    }
+    layouts.push_back(sum.summed ? Layout::dense(sizes, contiguous_order(sizes.size())) : whole);
+  }
+  return layouts;
+}
+
+void GraphOp::run(const Call& call, Tensors& results) const { run_launches(*this, call, results); }
+
+void GraphOp::dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below) const {
+  c10::List<Tensor> tensors;
+  c10::List<double> numbers;
+  for (IValue& x : torch::jit::pop(stack, operands.size()))
+    x.isTensor() ? tensors.push_back(std::move(x).toTensor()) : numbers.push_back(x.toScalar().toDouble());
+  torch::jit::push(stack, std::move(tensors), std::move(numbers), text);
+  KernelOp::dispatch(stack, below);
+  const IValue outputs = torch::jit::pop(stack);
+  stack.insert(stack.end(), outputs.toListRef().begin(), outputs.toListRef().end());
+}
+
+size_t GraphOp::reusable_output() const {
+  size_t k = outputs.size() - 1;
+  while (k > 0 && graph.outputs[k].sum.summed) --k;
+  return graph.outputs[k].sum.summed ? outputs.size() : k;
+}
+
+Tensors GraphOp::operator()(Stack inputs, const Tensor* reusable_grad) const {
+  return can_run_directly(inputs) ? run_directly(inputs, reusable_grad) : call(std::move(inputs));
+}
+
+void define_graph_op(torch::Library& library) {
+  graph_handle = declare(library, "_graph(Tensor[] inputs, float[] numbers, str graph) -> Tensor[]");
+  implement_generic_kernels(library, "_graph",
+                            [](GenericKernel kernel) { return std::bind_front(run_on_lists, kernel); });
+}
+
+}  // namespace gradops::ops::pointwise
