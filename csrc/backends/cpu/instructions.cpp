@@ -20,31 +20,34 @@ template <class T, int kRegisters> GRADOPS_INLINE void run_at(const Instructions
     };
     if (step->inputs[0] != Program::kNone) {
       const auto first = reader(0);
-      GRADOPS_ALWAYS_UNROLL
+#pragma GCC unroll 16
       for (int r = 0; r < kRegisters; ++r) accumulator[r] = first(r);
     }
     pointwise::with_opcode(step->opcode, [&](auto opcode) GRADOPS_LAMBDA {
       const auto second = reader(1), third = reader(2);  // the compiler drops those that are not read
-      GRADOPS_ALWAYS_UNROLL
+#pragma GCC unroll 16
       for (int r = 0; r < kRegisters; ++r)
         accumulator[r] = pointwise::execute<opcode.value>(accumulator[r], second(r), third(r));
     });
     if (step->output == Program::kNone) continue;
     T* to = reinterpret_cast<T*>(run.slots[step->output].first + at);
-    GRADOPS_ALWAYS_UNROLL
+#pragma GCC unroll 16
     for (int r = 0; r < kRegisters; ++r) accumulator[r].store(to + r * V::lanes);
   }
 }
 
 template <class T> void run_instructions(const Instructions& shared) {
-  // Half of AVX2's registers. With fewer, decoding a step would take longer than its arithmetic.
-  constexpr int kRegisters = 8, kBytes = sizeof(math::Number<T, 1>);
+  constexpr int kBytes = sizeof(math::Number<T, 1>);
   const Instructions run = shared;  // a local copy, which the stores cannot alias
   const int64_t end = run.count * sizeof(T);
   int64_t at = 0;
-  for (; at + kRegisters * kBytes <= end; at += kRegisters * kBytes) {
-    for (const uint8_t slot : run.fetched) fetch_ahead<kRegisters * kBytes>(run.slots[slot].first + at);
-    run_at<T, kRegisters>(run, at);
+  // With more registers, decoding the steps costs less. But prefetches in larger bursts would stall.
+  if constexpr (kBytes == 64) {
+    for (; run.fetched.empty() && at + 16 * kBytes <= end; at += 16 * kBytes) run_at<T, 16>(run, at);
+  }
+  for (; at + 8 * kBytes <= end; at += 8 * kBytes) {
+    for (const uint8_t slot : run.fetched) fetch_ahead<8 * kBytes>(run.slots[slot].first + at);
+    run_at<T, 8>(run, at);
   }
   for (; at < end; at += 2 * kBytes) run_at<T, 2>(run, at);
 }

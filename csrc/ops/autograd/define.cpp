@@ -44,6 +44,8 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
   op.dispatch(stack, below);
 }
 
+}  // namespace
+
 // Inlining torch's node into it would take half a minute to compile.
 [[gnu::hot]] void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack) {
   if (run_if_complex(op, stack)) return;
@@ -72,8 +74,6 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
   if (needs_tangents) set_tangents(op, arguments, outputs);
   if (node) node->save(op.derivative_for(outputs[0].toTensor()), arguments, outputs);
 }
-
-}  // namespace
 
 void implement_generic_kernels(torch::Library& library, const std::string& name,
                                c10::function_ref<StackFunction(GenericKernel)> bind) {

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "ops/autograd/define.h"
+#include "ops/autograd/modes.h"
 #include "ops/graph/text.h"
 #include "ops/pointwise/cache.h"
 #include "ops/pointwise/graph_derivatives.h"
@@ -117,7 +118,13 @@ size_t GraphOp::reusable_output() const {
 }
 
 Tensors GraphOp::operator()(Stack inputs, const Tensor* reusable_grad) const {
-  return can_run_directly(inputs) ? run_directly(inputs, reusable_grad) : call(std::move(inputs));
+  if (can_run_directly(inputs)) return run_directly(inputs, reusable_grad);
+  const auto needs_only_autograd = [](const IValue& x) { return !x.isTensor() || is_readable(x.toTensor()); };
+  if (!std::ranges::all_of(inputs, needs_only_autograd) ||
+      c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality))
+    return call(std::move(inputs));
+  differentiate(*this, c10::DispatchKeySet(c10::DispatchKey::CPU), inputs);
+  return tensors_of(inputs);
 }
 
 void define_graph_op(torch::Library& library) {

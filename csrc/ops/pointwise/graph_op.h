@@ -26,7 +26,8 @@ class GraphOp final : public ElementwiseOp {
   std::string identity() const override { return text.toStringRef(); }
   size_t reusable_output() const override;
 
-  // Goes round the dispatcher where it can. An output may be written over `reusable_grad`.
+  // Skips the dispatcher where it can, since packing the lists costs as much as a small kernel.
+  // An output may be written over `reusable_grad`.
   Tensors operator()(Stack inputs, const Tensor* reusable_grad = nullptr) const;
   // The type that the kernels compute in.
   at::ScalarType opmath_type(const Call& call) const;

@@ -29,7 +29,7 @@ constexpr int64_t kMostSamples = 4096;
 Tensor weighted_sum(const Tensor& shares, const Tensor& losses) {
   const std::string dims = std::to_string((uint64_t{1} << losses.dim()) - 1);
   const std::string text = "v1 tt; _times 0 $0 $1; return $2:sum=" + dims + ":drop=" + dims;
-  return pointwise::GraphOp::of_text(text)->call({shares, losses})[0];
+  return (*pointwise::GraphOp::of_text(text))({shares, losses})[0];
 }
 
 // A loss whose arguments have been checked.
