@@ -63,7 +63,7 @@ template <class V> GRADOPS_OUTLINE ReducedAngle<V> reduce_large_angle(V angle) {
 }
 
 // For an angle >= 0. Subtracts pi / 2 in three parts (Cody and Waite 1980); the first step is exact.
-// Without kWide, the low part of the result is not worth reading.
+// Without kWide, the low part of the result is meaningless.
 template <bool kWide, class V> GRADOPS_INLINE ReducedAngle<V> reduce_angle(V angle) {
   const V shifted = fma(angle, 2 / kPi, kRoundingShift<V>), n = shifted - kRoundingShift<V>;
   const V head = fma(n, -kHalfPi1<V>, angle);

@@ -38,8 +38,8 @@ GRADOPS_INLINE EvenAndOdd<V> both_halves(V square, double c0, double c1, Rest...
   }
 }
 
-// c0 + x (c1 + x (c2 + ...)). A long one would keep a CPU waiting, so its later terms form two chains. The first two
-// decide the rounding error, and stay as they are.
+// c0 + x (c1 + x (c2 + ...)). A long Horner chain is bound by latency, so its later terms are split into even and odd
+// chains. The first two terms dominate the rounding error, and stay in Horner form.
 template <int kDone = 0, class V, class... Rest> GRADOPS_INLINE V polynomial(V x, double c0, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return c0;
@@ -51,7 +51,7 @@ template <int kDone = 0, class V, class... Rest> GRADOPS_INLINE V polynomial(V x
   }
 }
 
-// Whether V may use a GPU's estimates. They leave a half type's activations bound by memory.
+// Whether V may use a GPU's approximate instructions. With them, activations in half types are memory-bound.
 template <class V> constexpr bool kEstimates = V::is_for_halves && requires { &V::R::estimate_exp2; };
 
 // a / b for a b from 2^-126 to 2^126.
@@ -71,7 +71,7 @@ template <class V> GRADOPS_INLINE typename V::Mask is_finite(V x) { return abs(x
 template <class V> GRADOPS_INLINE typename V::Mask is_positive_normal(V x) { return (x >= V::tiny) & (x <= V::huge); }
 template <class V> GRADOPS_INLINE typename V::Mask is_whole(V x) { return round(x) == x; }
 
-// Where it can, this compares integers: comparisons of floats would compete with the multiplications.
+// Compares the bits as integers where it can, since float comparisons compete with multiplications for the FP units.
 template <class V> GRADOPS_INLINE bool all_positive_normal(V x) {
   if constexpr (requires { &V::R::template all_under<1>; }) {
     const auto least = V(V::tiny).bits();
@@ -103,7 +103,7 @@ template <class V> GRADOPS_INLINE V scale(V x, V n) {
   }
 }
 
-// x 2^n for any finite whole n. Three normal exponents span more than all the numbers.
+// x 2^n for any finite whole n. Three normal factors suffice to overflow or underflow any x.
 template <class V> GRADOPS_INLINE V scale_far(V x, V n) {
   if constexpr (V::R::has_scale) {
     return V::native_scale(x, n);
@@ -145,7 +145,7 @@ template <class V> GRADOPS_INLINE Scaled<V> split_normal(V x) {
   return {V::from_bits((shifted & fraction_mask) + root_half), exponent_in<V>(shifted >> V::fraction_bits)};
 }
 
-// That exponent for an x >= 0, kept to where the power of two and its inverse are both normal.
+// split_normal's exponent of an x >= 0, clamped so that 2^exponent and its inverse are both normal.
 template <class V> GRADOPS_INLINE V moderate_exponent(V x) {
   return split_normal(clamp(x, V::tiny, 1 / V::tiny)).exponent;
 }

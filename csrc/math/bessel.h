@@ -18,7 +18,7 @@ template <Wave kWave, class V> GRADOPS_INLINE V bessel_wave(V a) {
                    : kWave == kJ1 ? fitted::j1_height(x)
                                   : fitted::j1_slope_height(x);
   const V lead = kWave == kJ0 ? fitted::j0_phase(x) : kWave == kJ1 ? fitted::j1_phase(x) : fitted::j1_slope_phase(x);
-  // The eighth of a turn is taken to whichever side keeps the rest reduced.
+  // pi / 4 is added or subtracted, whichever keeps the rest within pi / 4.
   const auto [quadrant, rest] = reduce_angle<false>(end);
   const V side = fma(lead, u, rest.high);
   const Wide<V> eighth = wide_constant<V>(kPi / 4, kPiRest / 4);
@@ -49,7 +49,7 @@ template <class V> struct ScaledBessel {
   // Under this a, the first term of the power series is the rounded result.
   GRADOPS_INLINE V at_zero(double first_term, V y) const { return select(a < V::epsilon / 8, first_term, y); }
 
-  // The near fits' argument comes from the product, which has the digits that a small a loses in a + 4.
+  // The near fits take their argument from `product`, since rounding a + 4 loses the digits of a small a.
 #define GRADOPS_FIT(name)                                                \
   GRADOPS_INLINE V name##_fit() const {                                  \
     const auto far = w < 0.25;                                           \
@@ -77,7 +77,7 @@ template <class V> struct ScaledBessel {
 // Beyond this, exp(|x|) / sqrt(2 pi |x|) has overflowed.
 template <class V> GRADOPS_INLINE V bessel_growth_argument(V x) { return min(V(kExpLimit<V>), abs(x)); }
 
-// Of I0 for sign = 1, and of J0 for -1, for an even n. Each is sign (k - 1) / k times the one before.
+// The n-th derivative at 0 of I0 (sign = 1) or J0 (sign = -1), for an even n: the product of sign (k - 1) / k.
 GRADOPS_INLINE double bessel_derivative_at_zero(int n, double sign) {
   double y = 1;
   for (int k = 2; k <= n; k += 2) y *= sign * (k - 1) / k;

@@ -1,4 +1,4 @@
-// The logarithm of the beta function and its partials. Both cancel large terms by hand before they are rounded.
+// The logarithm of the beta function and its partials. Large terms are cancelled analytically, before any rounding.
 #pragma once
 
 #include "gamma.h"
@@ -61,7 +61,7 @@ template <class V> GRADOPS_INLINE RisingRatio<V> log_rising_ratio(V b, V a) {
   constexpr int steps = kRecurrenceSteps<V>;
   const V z = b + steps, u = 1 / z, ratio = a * u, v = u / (1 + ratio), growth = log1p_moderate(ratio);
   const auto [at_v, divided] = bernoulli_series<true>(u, v);
-  V product = 0;  // less 1
+  V product = 0;  // the product minus 1
   for (int k = 1; k < steps; ++k) product = fma(a / (b + k), 1 + product, product);
   const V leading = fma(a - 0.5, growth, a * select(ratio < V::epsilon, 0, growth / ratio - 1));
   return {z, fma(-ratio * v, fma(u * (u + v), divided, at_v), leading) - log1p_moderate(product)};

@@ -1,5 +1,5 @@
 // The sums and the continued fraction of the incomplete beta function. N is a Number, a Dual or a Jet.
-// Each lane stops by itself, so that its bits do not depend on its neighbours.
+// Each lane has its own stopping test, so that its result does not depend on the other lanes.
 #pragma once
 
 #include "beta_jet.h"
@@ -14,12 +14,12 @@ template <class N, class V> GRADOPS_INLINE N with_slopes(V value, V by_a, V by_b
   }
 }
 
-// The terms that follow add up to five times this one at most.
+// Whether a term still changes the sum. The remaining terms add up to at most five times this one.
 template <class V> GRADOPS_INLINE typename V::Mask shows_in(V term, V sum) {
   return abs(term) > V::epsilon / 2 * abs(sum);
 }
 
-// A whole b ends the value's expansions, but not those of its slopes.
+// At an integer b the value's expansions terminate, but those of its derivatives do not.
 template <class V> GRADOPS_INLINE typename V::Mask shows_in(Dual<V> term, Dual<V> sum) {
   return shows_in(term.value, sum.value) | shows_in(term.first, sum.first) | shows_in(term.second, sum.second);
 }

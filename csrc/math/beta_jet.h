@@ -5,7 +5,7 @@
 
 namespace gradops::math {
 
-// Beside a plain number, which saves the products with its zero slopes.
+// Overloads with a plain number, which skip the products with its zero derivatives.
 template <class V> GRADOPS_INLINE Dual<V> operator+(Dual<V> a, V b) { return {a.value + b, a.first, a.second}; }
 template <class V> GRADOPS_INLINE Dual<V> operator*(Dual<V> a, V b) { return {a.value * b, a.first * b, a.second * b}; }
 
@@ -33,7 +33,7 @@ template <class V> struct Jet {
   }
 
  private:
-  // The second partials of q y, but for their terms with the second partials of q.
+  // The second partials of q y, without the terms that contain second partials of q.
   GRADOPS_INLINE static J cross_terms(const Dual<V>& q, const J& y) {
     const Dual<V>& d = y.dual;
     return {0, fma(q.value, y.aa, 2 * q.first * d.first),

@@ -10,8 +10,8 @@ template <class N> struct LogitSlopes {
   N by_a, by_b;
 };
 
-// Beyond kFarExpLimit, log x is u and no shape brings x back into range. So the point stays there, and the partial of
-// L in its own shape loses `beyond`.
+// Beyond kFarExpLimit, log x equals u, and no shape brings x back into range. So u is clamped there, and the excess
+// `beyond` is subtracted from the partial of L in a (for u < 0) or in b (for u > 0).
 template <class V> struct LogitPoint {
   BetaPoint<V> point;
   V beyond;
@@ -21,7 +21,7 @@ template <class V> struct LogitPoint {
         beyond(max(V(0), abs(u) - kFarExpLimit<V>)) {}
 };
 
-// For positive finite shapes and a finite u, as is all that follows.
+// This and the functions below need positive finite shapes and a finite u.
 template <class V> GRADOPS_OUTLINE LogitSlopes<Far<V>> far_logit_slopes(V a, V b, V u, typename V::Mask wanted) {
   const LogitPoint<V> at(u);
   const FarBetaTail<V> tail = far_beta_tail<false>(a, b, at.point, wanted);
@@ -86,7 +86,8 @@ GRADOPS_OUTLINE LogitCurvatures<V> logit_curvatures(V first, V second, V u, type
   // The terms below cancel by sqrt(least), which costs as much as the limit's error at epsilon^(-2/3).
   const auto narrow = least > by_type<V>(0x1p15, 0x1p35), small_shape = a < kSmallBetaShape;
 
-  // In the turned shapes, L = log(density) - log(rate), and for a small one log(rate) = log(a y^b) - log(1 + series).
+  // With the shapes ordered as in BetaSide, L = log(density) - log(rate).
+  // For a small a, log(rate) = log(a y^b) - log(1 + series).
   Jet<V> sum = 1;
   if (const auto lanes = wanted & ~narrow & ~small_shape; any(lanes)) sum = beta_rate<Jet<V>>(at, lanes);
   if (const auto lanes = wanted & small_shape; any(lanes))
@@ -97,7 +98,7 @@ GRADOPS_OUTLINE LogitCurvatures<V> logit_curvatures(V first, V second, V u, type
   const V of_sum = trigamma(n), of_first = trigamma_difference(first, second);
   const V twice_by_first = select(small_shape & side.is_lower, of_sum - trigamma(a + 1), -of_first) +
                            select(side.is_lower, rest.aa, rest.bb);
-  // The slope of log(rate) in u. Far out its terms cancel, and the first of its series in x is closer.
+  // The slope of log(rate) in u. Far in the tail the formula cancels, so use the first term of its series in x.
   const V drift =
       select((n + 1) * at.x < by_type<V>(0x1p-12, 0x1p-26) * (a + 2), -n * at.x / (a + 1), at.lead - motion.rate);
 

@@ -8,10 +8,10 @@
 #else
 #if defined(__SANITIZE_ADDRESS__) || defined(GRADOPS_FOR_SIMULATOR)
 #define GRADOPS_LAMBDA
-#define GRADOPS_INLINE inline  // where only tests run the code, forcing it would take much longer to compile
+#define GRADOPS_INLINE inline  // only tests run these builds, and forced inlining compiles much more slowly
 #else
 #define GRADOPS_INLINE inline __attribute__((always_inline))
-#define GRADOPS_LAMBDA __attribute__((always_inline))  // for a long one in an inner loop
+#define GRADOPS_LAMBDA __attribute__((always_inline))  // for a long lambda in an inner loop
 #endif
 // For rarely taken paths: one copy serves all kernels, and stays out of their loops.
 #define GRADOPS_OUTLINE __attribute__((noinline))
@@ -25,7 +25,7 @@
 #define GRADOPS_NO_UNROLL
 #endif
 
-// For a short loop on the CPU too. nvcc's host pass knows no such pragma.
+// Unrolls a short loop on the CPU too. nvcc's host pass does not accept GCC's pragma.
 #ifdef __CUDACC__
 #define GRADOPS_ALWAYS_UNROLL GRADOPS_UNROLL
 #else

@@ -12,7 +12,7 @@ template <class V> GRADOPS_INLINE V cube_root_correction(V h, double thirds) {
   return h * polynomial(h, p, p * (p + 1) / 2, p * (p + 1) * (p + 2) / 6);
 }
 
-// |x|^(kThirds / 3), for kThirds of 1 or -1, and a third of it for -2 or -4: the sizes of the two roots' slopes.
+// |x|^(kThirds / 3) for kThirds = 1 or -1. For -2 or -4, a third of that: the magnitude of cbrt's or rcbrt's slope.
 // Each is corrected straight from one seed, since powers of a rounded root would multiply its error.
 template <int kThirds, class V> GRADOPS_INLINE V cube_root_power(V x) {
   const V size = abs(x);

@@ -15,7 +15,7 @@ template <class V> struct Ln2Reduction {
   V n, r;
 };
 
-// r still lacks n * kLn2Tail, and is exact.
+// r is exact, but n * kLn2Tail has yet to be subtracted from it.
 template <class V> GRADOPS_INLINE Ln2Reduction<V> reduce_by_ln2_head(V x) {
   const V n = fma(x, kLog2E, kRoundingShift<V>) - kRoundingShift<V>;
   return {n, fma(n, -kLn2Head<V>, x)};
@@ -107,14 +107,14 @@ template <class V> GRADOPS_INLINE V expm1(V x) {
   return y;
 }
 
-// exp(-|x|) and 1 less that, both to full relative accuracy.
+// exp(-|x|) and 1 - exp(-|x|), both to full relative accuracy.
 template <class V> struct Complements {
   V small, rest;
 };
 
 template <class V> GRADOPS_INLINE Complements<V> decay_and_rest(V x) {
   const auto [n, r] = reduce_by_ln2(-min(V(kExpLimit<V>), abs(x)));
-  const V less_1 = fma(r * r, fitted::exp_tail(r), r), power = power_of_two(max(V(-60), n));  // 2^-60 is lost beside 1
+  const V less_1 = fma(r * r, fitted::exp_tail(r), r), power = power_of_two(max(V(-60), n));  // 1 - 2^-60 rounds to 1
   return {scale(1 + less_1, n), fma(-power, less_1, 1 - power)};
 }
 
@@ -126,8 +126,8 @@ template <class V> GRADOPS_INLINE Scaled<V> exp2_scaled(V x) {
 
 // 1 / (1 + exp(-x)). Both sides are scaled down, so the divisor stays finite while the result is not yet 0.
 template <class V> GRADOPS_INLINE V logistic(V x) {
-  constexpr int kDrop = V::is_single ? 32 : 80;  // kExpLimit / ln 2 less this is at most the highest exponent
-  const auto [fraction, exponent] = exp_scaled(clamp(-x, -40, kExpLimit<V>));  // exp(-40) is lost beside 1
+  constexpr int kDrop = V::is_single ? 32 : 80;  // so that kExpLimit / ln 2 - kDrop is at most the highest exponent
+  const auto [fraction, exponent] = exp_scaled(clamp(-x, -40, kExpLimit<V>));  // 1 + exp(-40) rounds to 1
   const V unit = power_of_two(V(-kDrop));
   // Where the divisor passes 2^126 in float, an estimate gives 0, which is right.
   return moderate_quotient(unit, fma(fraction, power_of_two(exponent, -kDrop), unit));

@@ -5,8 +5,8 @@
 
 namespace gradops::math {
 
-// fraction * 2^exponent. A few operations cannot take a fraction far from 1, so they do not normalise it. Zero,
-// infinity and NaN are in the fraction.
+// fraction * 2^exponent. Operations do not renormalise, since a few of them cannot take the fraction far from 1. Zero,
+// infinity and NaN are stored in the fraction.
 template <class V> struct Far {
   V fraction, exponent;
 

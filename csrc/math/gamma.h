@@ -71,7 +71,7 @@ template <class V> GRADOPS_INLINE V digamma(V x) {
 
 // gamma(x), to be scaled with scale_far.
 template <class V> GRADOPS_INLINE Scaled<V> gamma_scaled(V x) {
-  const V a = min(V(by_type<V>(70, 330)), abs(x));  // no factor brings gamma or its reflection back from there
+  const V a = min(V(by_type<V>(70, 330)), abs(x));  // beyond, no factor brings the result back into range
   const Wide<V> log_less_1 = log_wide(split_normal(max(V(3), a))) + Wide<V>{-1, 0};
   const Wide<V> stirling = log_less_1 * (a - 0.5) + Wide<V>{stirling_rest(a), 0};
   const auto near = a < 3, below_one = a < 1, negative = x < 0;

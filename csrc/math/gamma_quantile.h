@@ -8,7 +8,7 @@
 
 namespace gradops::math {
 
-// Which of the three methods serves each lane. `reach` is how far beyond a the series goes.
+// Which of the three methods each lane uses. The series is used for x < a + reach.
 template <class V> struct GammaRegions {
   typename V::Mask uniform, series, fraction;
 
@@ -35,9 +35,9 @@ template <class N, class V>
 GRADOPS_INLINE GammaExpansions<N> gamma_expansions(const GammaRegions<V>& regions, N a, N x, int depth) {
   constexpr int terms = V::is_single ? 22 : 44;
   constexpr double kRoom = 128;  // over any depth, so that the numerator n (a - n) / kRoom cannot overflow
-  const N gap = x - a, lifted = x + by_type<V>(0x1p-60, 0x1p-200);  // lost beside 1, and keeps the terms normal
+  const N gap = x - a, lifted = x + by_type<V>(0x1p-60, 0x1p-200);  // too small to matter, but keeps the terms normal
   N sum = 1, sum_slope = 0;
-  N numerator = 0, reciprocal = 0, rest_slope = 0;  // the product of the first two follows x - a + 2 n + 1
+  N numerator = 0, reciprocal = 0, rest_slope = 0;  // numerator * reciprocal is added to x - a + 2 n + 1
   GRADOPS_NO_UNROLL
   for (int n = any(regions.fraction) ? depth : 0; n > 0; --n) {
     const N index = n;
@@ -63,9 +63,9 @@ template <class V> GRADOPS_INLINE V digamma_less_log_of(V a, LogParts<V> x) {
   return fma(log_a.exponent - x.exponent, kLn2, log_a.rest - x.rest) + rest;
 }
 
-// g / x where the series serves, since x may underflow there, and g elsewhere. `gap` is digamma(a + 1) - log(x).
+// g / x in the series region, since x may underflow there, and g elsewhere. `gap` is digamma(a + 1) - log(x).
 // kTimesShape multiplies the result by a, by leaving out a division: that removes the pole at a = 0 exactly.
-// `share` scales the fraction's terms that lack this pole.
+// `share` scales those terms of the continued fraction that lack this pole.
 template <bool kTimesShape, class N, class V>
 GRADOPS_INLINE N quantile_slope_in(const GammaRegions<V>& regions, N a, N x, N gap, N share = 1) {
   const N w = 1 / a, factor_over_a = kTimesShape ? N(1) : w, factor = kTimesShape ? a : share;
@@ -88,13 +88,13 @@ template <class V> struct GammaPoint {
   V a, x;
   LogParts<V> log_x;
 
-  // Below this shape, a g is constant to working precision. So g is taken there and scaled last, and 1 / a^2 cannot
-  // overflow on the way.
+  // Below this shape, the product a g is constant to working precision. So raised() evaluates g at this shape, and
+  // growth() scales it afterwards. That keeps 1 / a^2 from overflowing.
   static constexpr double kLeastShape = by_type<V>(0x1p-40, 0x1p-80);
   GRADOPS_INLINE GammaPoint raised() const { return {select((a > 0) & (a < kLeastShape), kLeastShape, a), x, log_x}; }
   GRADOPS_INLINE V growth() const { return select((a > 0) & (a < kLeastShape), kLeastShape / a, 1); }
 
-  // Further out the series cancels; further in the fraction is slow.
+  // With a larger reach the series cancels, and with a smaller one the continued fraction converges slowly.
   GRADOPS_INLINE GammaRegions<V> regions() const { return {a, x, by_type<V>(0.875, 2)}; }
 };
 
@@ -120,7 +120,7 @@ template <class V> struct QuantileCurvatures {
   V by_shape, by_x, log_by_shape, log_by_log_x;
 };
 
-// The partial in a is taken along `step`.
+// The partial in a is multiplied by `step`.
 template <bool kTimesShape, class V>
 GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p, V step = 1, V share = 1) {
   const Dual<V> gap{digamma_less_log_of(p.a, p.log_x), trigamma(p.a + 1) * step, -1};
@@ -132,9 +132,9 @@ GRADOPS_INLINE Dual<V> dual_quantile_slope(GammaPoint<V> p, V step = 1, V share 
 template <class V> GRADOPS_OUTLINE QuantileCurvatures<V> quantile_curvatures(GammaPoint<V> given) {
   const GammaPoint<V> p = given.raised();
   const V growth = given.growth();
-  // Or 1 / a^2 would underflow before it meets x.
+  // For a huge a, scale the partial by a. Otherwise 1 / a^2 would underflow before it is multiplied by x.
   const V step = select(p.a > 1 / p.kLeastShape, min(V(V::huge), p.a), 1);
-  // At large x the partial in x is 1 / (a x^2) + 1 / x, of which only the first term may grow.
+  // At large x the partial in x is 1 / (a x^2) + 1 / x, and `growth` must scale only the first term.
   const auto [y, by_shape, by_log_x] = dual_quantile_slope<false>(p, step, 1 / growth);
   const auto over_x = p.regions().series;
   return {select(over_x, p.x * by_shape, by_shape) / step * growth * growth,

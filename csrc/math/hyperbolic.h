@@ -15,7 +15,7 @@ template <class V> struct SinhCosh {
 template <class V> GRADOPS_INLINE SinhCosh<V> sinh_cosh(V x) {
   const auto [n, r] = reduce_by_ln2(min(V(kExpLimit<V>), abs(x)));
   const V z = r * r, sinh_r = fma(z * r, fitted::sinh_tail(z), r), cosh_r_less_1 = z * fitted::cosh_tail(z);
-  // The terms hold 2^79 of the factor 2^(n - 1), so that the rest is finite. 2^-60 no longer shows beside 1.
+  // 2^(n - 1) is split into 2^79 in the terms and `rest`, which is then finite. Next to 1, 2^-60 is negligible.
   const V mirrored = power_of_two(-2 * min(V(30), n), 79), rest = power_of_two(n, -80);
   const V odd = 0x1p79 - mirrored, even = 0x1p79 + mirrored;
   return {flip_sign(fma(even, sinh_r, fma(odd, cosh_r_less_1, odd)) * rest, x),

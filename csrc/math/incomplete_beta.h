@@ -1,4 +1,4 @@
-// The regularised incomplete beta function and its partials. Of its two tails, the one beside x is computed directly.
+// The regularised incomplete beta function and its partials. The tail on x's side of the centre is computed directly.
 #pragma once
 
 #include "beta.h"
@@ -7,7 +7,7 @@
 
 namespace gradops::math {
 
-// An x between 0 and 1, as the smaller of x and y = 1 - x. That has all its digits, and an exponent of any size.
+// An x in (0, 1), stored as the smaller of x and y = 1 - x, with full relative accuracy and an unbounded exponent.
 template <class V> struct BetaPoint {
   Far<V> small;
   typename V::Mask is_x;
@@ -33,7 +33,7 @@ template <class V> struct BetaPoint {
 
 template <class V> struct BetaTail : Tail<V> {
   V by_a, by_b;  // the partials of the tail's logarithm
-  // For a small own shape: log(tail / share), where the share is the other shape over their sum.
+  // If the tail's own shape is small: log(tail / share), where share = the other shape / (a + b).
   Wide<V> log_over_share;
 };
 
@@ -44,19 +44,19 @@ template <class V> GRADOPS_OUTLINE V digamma_excess(V z) {
   return select(z >= 3, digamma_less_log(u), digamma_near_two(z) - select(z < 1, u, 0) - log(z));
 }
 
-// `parts` are those of the high part.
+// x's fraction as a Wide, given `parts` = split(x.high).
 template <class V> GRADOPS_INLINE Wide<V> fraction_of(Wide<V> x, Scaled<V> parts) {
   return {parts.fraction, parts.fraction * (x.low / x.high)};
 }
 
-// The deviance of the shape a from n times the coordinate that belongs to it, which is `fraction` 2^exponent.
+// The deviance of n c from the shape a, where c = `fraction` 2^exponent is that shape's coordinate (x or y).
 template <class V> GRADOPS_INLINE Deviance<V> beta_deviance(V a, Wide<V> gap, Wide<V> n, Wide<V> fraction, V exponent) {
   const Scaled<V> total = split(n.high);
   return deviance(a, gap, fraction * fraction_of(n, total), exponent + total.exponent);
 }
 
-// log(n c / a) for that coordinate c, in the working precision. Where the quotient is near 1, its excess has the
-// digits.
+// log(n c / a) for that coordinate c, in the working precision. Near 1 the quotient has lost digits, so there this uses
+// log1p(gap / a).
 template <class V> GRADOPS_OUTLINE V beta_log_ratio(V a, V gap, V n, V fraction, V exponent) {
   const Scaled<V> total = split(n), shape = split(a), parts = split_normal(total.fraction * fraction / shape.fraction);
   const auto near = abs(gap) < 0.29 * a;  // the range of log1p_reduced
@@ -74,15 +74,16 @@ template <class V> GRADOPS_OUTLINE Wide<V> exact_lead(V a, Wide<V> a_x, Wide<V> 
   return exact_sum(sum.high, sum.low + low.low);
 }
 
-// The shapes and the point, turned so that the tail that is computed directly is a lower one.
+// The shapes and the point, swapped by symmetry if needed, so that the directly computed tail is the lower one.
 template <class V> struct BetaSide {
-  typename V::Mask is_lower, is_own;  // is_own: the turned x is the point's small coordinate
+  typename V::Mask is_lower, is_own;  // is_own: at.x is the point's small coordinate
   BetaArguments<V> at;
   Wide<V> n, lead, large;
   V bend;
 };
 
-// Such shapes are quartered. Their peak is normal, so near it half the lead keeps the tail. Far from it the tail is 0.
+// If a + b overflows, both shapes are divided by 4. Their peak is Gaussian, so near it halving the lead preserves the
+// tail. Far from it the tail is 0.
 template <class V> GRADOPS_INLINE typename V::Mask sum_overflows(V a, V b) { return 0.5 * a + 0.5 * b > V::huge / 2; }
 
 template <class V> GRADOPS_INLINE BetaSide<V> beta_side(V first, V second, BetaPoint<V> point) {
@@ -98,7 +99,7 @@ template <class V> GRADOPS_INLINE BetaSide<V> beta_side(V first, V second, BetaP
   const V own = select(point.is_x, first, second);
   Wide<V> lead = Wide<V>{own, 0} + -of_first + -of_second;
   lead = exact_sum(lead.high, lead.low);
-  // That is off by epsilon^2 times the smaller shape, and counts in units of the shape's root.
+  // The lead's error is epsilon^2 times the smaller shape, and matters relative to that shape's square root.
   if (const auto narrow = min(first, second) > 1 / (64 * V::epsilon * V::epsilon); any(narrow)) {
     const Wide<V> exact =
         exact_lead(own, choose(point.is_x, of_first, of_second), choose(point.is_x, of_second, of_first));
@@ -113,8 +114,8 @@ template <class V> GRADOPS_INLINE BetaSide<V> beta_side(V first, V second, BetaP
   return {is_lower, is_own, at, exact_sum(first, second), lead, large, -(of_first.high + of_second.high) * large.high};
 }
 
-// The series serves under this own shape: the fraction's slope in b would cancel by 1 / a, and so would the tail's
-// complement.
+// The series is used where the tail's own shape is below this. There the continued fraction's slope in b, and 1 - tail,
+// would lose a factor of 1 / a to cancellation.
 constexpr double kSmallBetaShape = 0.5;
 
 // Without kWithSize, `exponent` and `factor` are left out.
@@ -198,7 +199,7 @@ template <class V> GRADOPS_INLINE typename V::Mask are_extreme(V a, V b) {
   return (min(a, b) < kTinyShape<V>) | (max(a, b) > kHugeShape<V>);
 }
 
-// A tail, and the partials of its logarithm. `rate` is the size of that in u = logit x.
+// A tail, and the partials of its logarithm. `rate` is the magnitude of the partial in u = logit x.
 template <class V> struct FarBetaTail {
   typename V::Mask is_lower;
   Far<V> size, by_a, by_b, rate;
@@ -233,7 +234,7 @@ template <class V> struct BetaSlopes {
   Far<V> by_a, by_b, by_argument;
 };
 
-// The last is in u = logit x.
+// by_argument is the partial in u = logit x.
 template <class V> GRADOPS_INLINE BetaSlopes<V> beta_slopes(V a, V b, BetaPoint<V> point, typename V::Mask wanted) {
   const FarBetaTail<V> tail = far_beta_tail<true>(a, b, point, wanted);
   const Far<V> size = Far<V>::choose(tail.is_lower, tail.size, -tail.size);

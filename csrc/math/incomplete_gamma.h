@@ -66,7 +66,7 @@ template <class V> GRADOPS_OUTLINE GammaTails<V> gamma_tails(V a, V x) {
   const auto is_lower = regions.series | (regions.uniform & (x < a));
   V tail = 0;
   if (!all(regions.uniform)) {
-    // A short reach keeps 1 - P accurate, and takes this depth for exp(-19) and exp(-39).
+    // A small reach keeps 1 - P accurate, but needs this depth for errors of exp(-19) and exp(-39).
     const auto [series, fraction] = gamma_expansions(regions, a, x, V::is_single ? 26 : 108);
     tail = scale_far(prefactor.fraction * select(regions.series, series.value, a / (x + fraction.value)),
                      prefactor.exponent);

@@ -45,7 +45,7 @@ template <class V> GRADOPS_INLINE typename V::Mask are_flat(V a, V b) {
 
 template <class V> struct FlatOdds {
   TailLogs<V> logs;          // of p and 1 - p over their shares
-  typename V::Mask is_near;  // to the share. Else `logs` are not given, and the plain logarithms are as good
+  typename V::Mask is_near;  // p is near the share. Otherwise `logs` is unset, and plain logarithms are as good
   Wide<V> u;                 // within a + b, where a u and b u are small
 };
 
@@ -116,7 +116,7 @@ template <class V> GRADOPS_OUTLINE Quantile<V> beta_quantile(V a, V b, V p, type
   return {Far<V>::choose(exact, normal.odds(), y.point), Far<V>::choose(exact, normal.stretch(p), y.stretch)};
 }
 
-// The last is in p.
+// by_argument is the partial in p.
 template <class V>
 GRADOPS_OUTLINE BetaSlopes<V> beta_quantile_slopes(V a, V b, V p, Quantile<V> found, typename V::Mask wanted) {
   const NormalOdds<V> normal(a, b, p);

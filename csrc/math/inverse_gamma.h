@@ -1,5 +1,5 @@
-// The quantiles of the Gamma(a, 1) distribution. For a large shape, those near it are a polynomial in the normal
-// quantile (Temme 1992). The others are searched for.
+// The quantiles of the Gamma(a, 1) distribution. For a large a, those near a are a polynomial in the normal quantile
+// (Temme 1992). The others are found by search_quantile.
 #pragma once
 
 #include "normal.h"

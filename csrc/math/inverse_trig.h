@@ -45,7 +45,7 @@ template <class V> GRADOPS_INLINE V atan(V x) {
 template <class V> GRADOPS_INLINE V atan2(V y, V x) {
   const V rise = abs(y), run = abs(x);
   const auto steep = rise > run;
-  const V ratio = min(run, rise) / max(rise, run);                 // in this order, either NaN passes
+  const V ratio = min(run, rise) / max(rise, run);                 // this order propagates a NaN in either
   const V t = select(rise == run, select(run == 0, 0, 1), ratio);  // 0 / 0 and inf / inf
   const V angle = atan_of_ratio(t), flat = select(sign_bit(x), pi_times_less(1, angle), angle);
   return flip_sign(select(steep, pi_times_less(0.5, flip_sign(angle, x)), flat), y);

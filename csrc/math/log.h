@@ -45,7 +45,7 @@ template <class V> GRADOPS_OUTLINE LogParts<V> log_parts_anywhere(V x) {
 
 template <class V> GRADOPS_INLINE LogParts<V> log_parts(V x) {
   if (!all_positive_normal(x)) [[unlikely]]
-    return log_parts_anywhere(x);  // the same bits in the lanes that are normal
+    return log_parts_anywhere(x);  // bit-identical in the lanes that are normal
   const auto [fraction, exponent] = split_normal(x);
   return {exponent, log1p_reduced(fraction - 1)};
 }
@@ -55,7 +55,7 @@ template <class V> GRADOPS_INLINE V log(V x) {
   return fma(exponent, kLn2, rest);
 }
 
-// log(x) for x = 1 - small. Where `small` is within the polynomial's range, it has the digits that x has lost.
+// log(x) for x = 1 - small. Uses `small` where it is in the polynomial's range, since x has lost its low digits.
 template <class V> GRADOPS_INLINE V log_of_complement(V x, V small) {
   const auto direct = small < 0.29;
   const auto [fraction, exponent] = split(x);

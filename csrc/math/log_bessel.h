@@ -1,5 +1,5 @@
-// log I_v(x) and its first two derivatives in x. Where h = hypot(v, x) is large, Debye's series serves whichever of the
-// two made it so. Elsewhere the value comes from the power series, and the derivatives from a continued fraction.
+// log I_v(x) and its first two derivatives in x. Debye's series applies where h = hypot(v, x) is large, through either
+// v or x. Elsewhere the value comes from the power series, and the derivatives from a continued fraction.
 #pragma once
 
 #include "bessel_fitted.h"
@@ -30,7 +30,7 @@ template <class V> GRADOPS_INLINE V bessel_series(V v, V x) {
 }
 
 // Both methods give lead + v log(x / divisor) + a small rest. The first two cancel where I is near 1, and so are wide.
-// `v_rest` is what rounding took from v.
+// `v_rest` is the rounding error of v.
 template <class V> GRADOPS_INLINE V log_iv(V x, V v, V v_rest) {
   const DebyePoint<V> at(v, x);
   const Unit<V> unit({v, x});

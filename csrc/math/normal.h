@@ -82,7 +82,7 @@ template <class V> GRADOPS_INLINE Far<V> far_ndtri_slope(V p) {
   return Far(ndtri_slope_ratio(ndtri_gap(p))) / Far(ndtri_gap(p));
 }
 
-// On the left, the Gaussian factor's logarithm is added by itself.
+// For x < 0 the Gaussian factor may underflow, so its logarithm -x^2 / 2 is added separately.
 template <class V> GRADOPS_INLINE V log_ndtr(V x) {
   const V a = abs(x), scaled = scaled_normal_tail(a), tail = gaussian(min(V(kNormalLimit<V>), a), 0.5).times(scaled);
   const V y = log_of_complement(select(x < 0, scaled, 1 - tail), select(x < 0, 1, tail));

@@ -11,7 +11,7 @@ template <class V> struct Point {
 
 template <class V> GRADOPS_INLINE V sum_of_squares(Point<V> p) { return fma(p.x, p.x, p.y * p.y); }
 
-// Above tiny / epsilon, a square that was subnormal has lost nothing that shows in the sum.
+// Above tiny / epsilon, the underflow of either square is too small to change the sum.
 template <class V> GRADOPS_INLINE typename V::Mask is_safe_sum(V squares) {
   return (squares >= V::tiny / V::epsilon) & (squares <= V::huge);
 }

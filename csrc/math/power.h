@@ -32,14 +32,14 @@ template <class V> GRADOPS_INLINE V power_at_edge(V base, V y) {
   return select((base == 1) | (y == 0), 1, select(direction > 0, kInfinity, select(direction < 0, 0, kNan)));
 }
 
-// Zero, infinite and NaN arguments, subnormal bases, and negative ones. Other lanes get the usual bits.
+// The slow path, for zero, infinite and NaN arguments, and subnormal or negative bases. Bit-identical in other lanes.
 template <class V> GRADOPS_OUTLINE PowerAndPartials<V> power_anywhere(V x, Wide<V> wide_y) {
   const V size = abs(x), y = wide_y.high;
   PowerAndPartials<V> result = power_of_positive(split(size), wide_y);
   const auto edge = ~((size > 0) & is_finite(size) & is_finite(y));
   if (any(edge)) {
     const V value = power_at_edge(size, y), lowered = power_at_edge(size, y - 1);
-    // A vanishing power wins against the other factor, as it does in the limit. So does y = 0: x^0 is constant.
+    // A power of 0 makes the partial 0 even if the other factor is infinite, as in the limit. So does y = 0.
     const V by_base = select((y == 0) | (lowered == 0), 0, y * lowered);
     const V by_exponent = select((value == 0) | ((size == 0) & (y == 0)), 0, value * log_outlined(size));
     result = {select(edge, value, result.value), select(edge, by_base, result.by_base),
@@ -61,7 +61,7 @@ template <class V> GRADOPS_INLINE PowerAndPartials<V> power(V x, Wide<V> y) {
   const auto in_range = abs(product.high) + abs(log.high) < kPlainPowerLimit<V>;
   const auto plain = in_range & ((abs(y.high) > V::epsilon) | (y.high == 0));
   if (!all(plain)) [[unlikely]]
-    return power_of_positive(split_normal(x), y);  // the same bits in the plain lanes
+    return power_of_positive(split_normal(x), y);  // bit-identical in the plain lanes
   const auto [fraction, exponent] = exp_scaled_faithfully(product);
   const V value = fraction * power_of_two(exponent);
   return {value, value / x * y.high, value * log.high};

@@ -10,9 +10,9 @@ template <class V> struct Quantile {
   Far<V> stretch;  // du/dp
 };
 
-// A step is the last if the derivatives change by less than this over it. What it leaves is the fourth power, an ulp.
+// Stop once the derivatives change by less than this over a step. The remaining error is its fourth power, an ulp.
 template <class V> constexpr double kLastStep = by_type<V>(0x1p-6, 0x1p-13);
-// Most searches take two or three.
+// Most searches take two or three steps.
 constexpr int kMostQuantileSteps = 12;
 
 // The logarithms of p and 1 - p.
@@ -30,7 +30,7 @@ template <class V> GRADOPS_INLINE TailLogs<V> tail_logs(V p) {
 template <class V, class TailAt>
 GRADOPS_INLINE Quantile<V> search_quantile(V p, TailLogs<V> targets, Far<V> point, typename V::Mask searching,
                                            TailAt tail_at) {
-  constexpr double kEnd = static_cast<int>(kFarExpLimit<V> * kLog2E);  // no derivative comes back from beyond
+  constexpr double kEnd = static_cast<int>(kFarExpLimit<V> * kLog2E);  // beyond, every derivative is out of range
   V rate = 1, target = 1;
   GRADOPS_NO_UNROLL
   for (int k = 0; k < kMostQuantileSteps && any(searching); ++k) {
@@ -44,7 +44,7 @@ GRADOPS_INLINE Quantile<V> search_quantile(V p, TailLogs<V> targets, Far<V> poin
     const V newton = clamp((miss.high + miss.low) / slope, -kEnd, kEnd), change = first * newton;
     const V bending = abs(newton) * max(abs(first), sqrt(abs(second)));
     V step = newton * fma(change, 0.5, 1) / fma(both * newton, newton * (1.0 / 6), 1 + change);
-    // From afar, take the slope to be exponential in u. That is exact in the far upper tail of a Gamma distribution.
+    // Far from the root, model the slope as exponential in u. That is exact in a Gamma distribution's far upper tail.
     if (const auto far = bending > 0.5; any(far)) {
       const V limited = max(V(-0.9), change);
       step = select(far, newton * select(abs(limited) < V::epsilon, 1, log1p(limited) / limited), step);

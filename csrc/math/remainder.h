@@ -6,7 +6,7 @@
 
 namespace gradops::math {
 
-// Whole numbers modulo one in [1 / epsilon, 2 / epsilon). Each residue is within about half of it from 0.
+// Integer arithmetic modulo a value in [1 / epsilon, 2 / epsilon). Residues are signed, up to about value / 2.
 template <class V> struct Modulus {
   V value, inverse;
   GRADOPS_INLINE V residue(V small) const { return fma(-round(small * inverse), value, small); }
@@ -17,8 +17,8 @@ template <class V> struct Modulus {
   }
 };
 
-// A remainder smaller than y, of either sign, for |x| >= |y|. The power of two between them comes from squaring, which
-// starts from one that is under the modulus: the exponents differ by under 18 * 2^4 in float, and 33 * 2^6 in double.
+// A remainder smaller than y, of either sign, for |x| >= |y|. 2^(difference of the exponents) mod y comes from repeated
+// squaring. It starts under the modulus, since the difference is under 18 * 2^4 in float and 33 * 2^6 in double.
 template <class V> GRADOPS_OUTLINE V long_remainder(V x, V y) {
   constexpr int kSquarings = V::is_single ? 4 : 6;
   const Scaled<V> dividend = split_whole(abs(x)), divisor = split_whole(abs(y));
@@ -32,7 +32,7 @@ template <class V> GRADOPS_OUTLINE V long_remainder(V x, V y) {
   return select(is_finite(x) & (abs(y) > 0), flip_sign(rest, x), kNan);
 }
 
-// floor(x / y) from the rounded quotient, and what that leaves. Both are exact where the quotient is short.
+// floor(x / y) from the rounded quotient, and the remainder. Both are exact where is_short() holds.
 template <class V> struct Division {
   V quotient, rest;
 

@@ -5,7 +5,7 @@
 
 namespace gradops::math {
 
-// The tail that a point has on its own side: factor * exp(exponent). The variable u is log x for the Gamma
+// The tail on a point's own side of the centre: factor * exp(exponent). The variable u is log x for the Gamma
 // distribution, and logit x for the Beta. The density of u is log-concave for all shapes, and so is each tail.
 template <class V> struct Tail {
   typename V::Mask is_lower;
@@ -15,7 +15,7 @@ template <class V> struct Tail {
   V tilt, bend, twist;  // the first three derivatives of log(density of u)
 
   GRADOPS_INLINE Far<V> size() const { return Far(factor) * far_exp(exponent); }
-  // 1 less that. Only a small shape brings a tail near 1, and then all of it is in the exponent.
+  // 1 - size(). A tail is near 1 only for a small shape, and then `factor` is 1, so expm1 applies.
   GRADOPS_INLINE V complement() const {
     const auto near_one = (factor == 1) & (exponent.high > -1);
     return select(near_one, -expm1_moderate(exponent.high + exponent.low), 1 - size().value());
@@ -41,7 +41,7 @@ template <class V> struct Deviance {
   V log_ratio;   // log(x / a)
 };
 
-// x comes twice: as its gap x - a, which has the digits near a, and as a wide fraction and an exponent.
+// x is passed twice: as gap = x - a, which is accurate near a, and as a wide fraction with an exponent.
 template <class V> GRADOPS_OUTLINE Deviance<V> deviance(V a, Wide<V> gap, Wide<V> fraction, V exponent) {
   const Wide<V> half{0.5 * gap.high, 0.5 * gap.low};
   const auto near = (half.high >= a * (-1.0 / 3)) & (half.high <= a);

@@ -133,7 +133,7 @@ struct LogIv {
                              .wide_parameter = true};
   GRADOPS_FORMULA V value(V x, V v, V v_rest = 0) { return math::log_iv(x, v, v_rest); }
   GRADOPS_FORMULA V slope(V x, V v, V = 0) { return math::log_iv_slopes(x, v).first; }
-  // It leaves the range only for an x that is by far the smaller.
+  // The slope is out of range only where x is far smaller than v.
   GRADOPS_FORMULA Far<V> far_slope(V x, V v, V = 0) { return only_where(x > 0, Far(v) / Far(x) + 0.5 * Far(x)); }
   GRADOPS_SYMBOLIC E curvature(E x, E v) { return slope_of<LogIvSlope>(x, v); }
 };

@@ -8,12 +8,12 @@ namespace gradops::rules {
 
 struct BetaLogit : StandsAlone {
   GRADOPS_FORMULA typename V::Mask moves(V a, V b, V u) { return is_shape(a) & is_shape(b) & math::is_finite(u); }
-  // torch's samplers accept a shape of 0. Its draws stay at an end, as does an infinite u.
+  // torch's samplers accept a shape of 0. Its draws stay at 0 or 1, as does an infinite u, so the slope is 0.
   GRADOPS_FORMULA V with_ends(V a, V b, V u, V inside) {
     const auto stays = (a >= 0) & (b >= 0) & ((a == 0) | (b == 0) | (abs(u) == math::kInfinity));
     return select(moves(a, b, u), inside, select(stays, 0, math::kNan));
   }
-  // The loops keep too many numbers for several registers at once, and fewer lanes wait less for their slowest.
+  // One register at a time: several would spill in these loops, and fewer lanes wait less for the slowest to converge.
   template <class V, class Formula> GRADOPS_INLINE static ThreePartials<V> by_register(V a, V b, V u, Formula formula) {
     using One = math::Number<typename V::Element, 1>;
     ThreePartials<V> all;
@@ -51,7 +51,7 @@ struct BetaImplicitGrad : BetaLogit {
   }
 };
 
-// A constant draw, as a function of the shapes at a fixed quantile.
+// Returns the draw u unchanged, with the derivatives in a and b that hold its quantile fixed.
 struct BetaPath : BetaLogit {
   static constexpr Info info{.name = "_beta_path", .operands = {"a", "b", "u"}, .has_half_kernels = false};
   GRADOPS_FORMULA V value(V, V, V u) { return u; }

@@ -14,7 +14,7 @@ struct ExpFromOutput {
   GRADOPS_SYMBOLIC E curvature(E) { return 1; }
 };
 
-// It saves its input: an output that has underflowed cannot give the product of the slope and a large gradient.
+// Saves its input: from an output that has underflowed, a large gradient times the slope could not be recovered.
 struct Exp {
   static constexpr Info info{.name = "exp", .complex = true, .autocast = Autocast::kFloat32OnCuda, .in_place = true};
   GRADOPS_FORMULA V value(V x) { return math::exp(x); }

@@ -42,7 +42,7 @@ struct GammaImplicitGrad : OnlyFirstPartials {
     const Far<V> growth = point.growth();
     const Far<V> by_shape = Far<V>::choose(x < 1, Far(partials.log_by_shape) * Far(x), Far(partials.by_shape));
     if constexpr (kOperand == 0) return only_where(x > 0, by_shape * growth * growth);
-    // For a raised shape, the partial in x overflows only under these x. Far beyond them, only a part of it grows.
+    // Where the shape was raised, the partial in x overflows only below this x. Far above, `growth` scales only a part.
     return only_where((x > 0) & ((x < math::by_type<V>(0x1p11, 0x1p26)) | (point.growth() == 1)),
                       Far(partials.by_x) * growth);
   }
@@ -103,7 +103,7 @@ struct Gammaincc : GammaTail<Gammaincc, -1> {
   static constexpr Info info{.name = "gammaincc", .operands = {"a", "x"}, .has_half_kernels = false};
 };
 
-// The draw, or its logarithm, that belongs to a counter. It has no gradient; a Path gives it one.
+// The draw, or its logarithm, for a random counter. It has no gradient; Path below adds one.
 struct GammaDraw {
   static constexpr Info info{.name = "_gamma_draw",
                              .operands = {"a", "counter"},
@@ -112,7 +112,7 @@ struct GammaDraw {
                              .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V counter, V space) {
     if constexpr (V::is_single) {
-      return math::kNan;  // only a double holds a counter, and that promotes the shape
+      return math::kNan;  // unreachable: the counter is a double, which promotes the shape
     } else {
       const auto [base, log_factor] = math::draw_gamma(a, counter);
       return space.uniform() == 0 ? base * math::exp(log_factor)
@@ -122,8 +122,8 @@ struct GammaDraw {
   GRADOPS_FORMULA Partials<V> slope(V, V, V) { return {0, 0}; }
 };
 
-// A constant draw, as a function of the shape at a fixed quantile: it follows d draw / da = Slope(a, draw).
-// The shape 0, which torch's samplers take, gives a draw at rest.
+// Returns the draw unchanged, with the derivative d draw / da = Slope(a, draw), which holds its quantile fixed.
+// torch's samplers accept the shape 0, for which the derivative is 0.
 template <class Slope> struct Path {
   GRADOPS_FORMULA V value(V, V draw) { return draw; }
   GRADOPS_FORMULA Partials<V> slope(V a, V draw) { return {select(a == 0, 0, Slope::value(a, draw)), 0}; }

@@ -76,14 +76,14 @@ struct Gelu {
 
   GRADOPS_SYMBOLIC E curvature(E x, E form) {
     using namespace math;
-    if (form.constant() == 0) {  // pdf(x) (2 - x^2). The density comes in as its root: halving x is exact.
+    if (form.constant() == 0) {  // pdf(x) (2 - x^2), with pdf as the square of its root: halving x is exact.
       const E root = slope_of<Erf>(0.5 * x);
       return kInverseRootTwoPi * kPi / 4 * chain(root, 2 - x * x) * root;
     }
     const E a = select(x < 0, -x, x), cubic = kGeluCubic * a * a;  // the curvature is even
     const E v = a * (kGeluLinear + cubic), v_slope = kGeluLinear + 3 * cubic, upper = value_of<Sigmoid>(v);
     const E factor = upper * (2 * v_slope + 6 * cubic - a * v_slope * v_slope * value_of<Tanh>(0.5 * v));
-    // sigmoid(-v) magnifies the rounding of a large v, so there it is taken from the slope, which has v exact.
+    // sigmoid(-v) magnifies the rounding error of a large v. There, derive it from the slope, which uses a wide v.
     return select(a > 2, chain(slope_of<Gelu>(-a, form), factor / (1 - a * v_slope * upper)),
                   value_of<Sigmoid>(-v) * factor);
   }

@@ -23,7 +23,7 @@ struct LogSigmoid {
   GRADOPS_SYMBOLIC E curvature(E x) { return -slope_of<Sigmoid>(x); }
 };
 
-// beta x, with the digits that exp magnifies. `rest` is what rounding took from beta.
+// beta x as a Wide, since exp magnifies its error. `rest` is the rounding error of beta.
 template <class V> GRADOPS_INLINE math::Wide<V> sharpened(V x, V beta, V rest) { return math::Wide<V>{beta, rest} * x; }
 
 // The slope of sigmoid at beta x.
@@ -96,8 +96,8 @@ struct Mish {
                   growth.times(math::moderate_quotient(fma(e + 2, divisor, near * fma(e, 4, 4)), divisor * divisor)));
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return only_where(x < -2, Far(1 + x) * math::far_exp(x)); }
-  // sech(softplus)^2 sigmoid (2 + x (1 - sigmoid - 2 sigmoid tanh(softplus))). The small factor comes in as its
-  // root, twice, because it is subnormal before the product is.
+  // sech(softplus)^2 sigmoid (2 + x (1 - sigmoid - 2 sigmoid tanh(softplus))). The small factor is applied as its
+  // square root, twice, because it becomes subnormal before the product does.
   GRADOPS_SYMBOLIC E curvature(E x) {
     const E softplus = value_of<Softplus>(x, 1.0), sigmoid = value_of<Sigmoid>(x);
     const E fall = value_of<Sigmoid>(-x);  // exp(-softplus)
@@ -121,7 +121,7 @@ struct Silu {
     return select(x < 0, mirrored, 1 - mirrored);
   }
   GRADOPS_FORMULA Far<V> far_slope(V x) { return Mish::far_slope(x); }
-  // sigmoid'(x) (2 - x tanh(x / 2)), with the small factor as its root, as in Mish.
+  // sigmoid'(x) (2 - x tanh(x / 2)), with the small factor applied as its square root twice, as in Mish.
   GRADOPS_SYMBOLIC E curvature(E x) {
     const E root = 0.5 / value_of<Cosh>(0.5 * x);
     return chain(root, 2 - x * value_of<Tanh>(0.5 * x)) * root;

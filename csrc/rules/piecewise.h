@@ -101,14 +101,14 @@ struct SmoothL1Loss {
   }
 };
 
-// For patch(): torch's slope is 0 at NaN, so an L1 loss trains on through targets that are missing.
+// For patch(): torch's slope is 0 at NaN, so an L1 loss keeps training when some targets are NaN.
 struct AbsFlatAtNan {
   static constexpr Info info{.name = "_abs_flat_at_nan"};
   GRADOPS_FORMULA V value(V x) { return Abs::value(x); }
   GRADOPS_FORMULA V slope(V x) { return select(x == x, Abs::slope(x), 0); }
 };
 
-// For patch(): torch's slope is 0 at 0, as for abs. So copysign(abs(x)^p, x) and its like stay at rest there.
+// For patch(): torch's slope is 0 at 0, as for abs. So copysign(abs(x)^p, x) and the like have a gradient of 0 there.
 struct CopysignFlatAtZero {
   static constexpr Info info{
       .name = "_copysign_flat_at_zero", .operands = {"x", "y"}, .reads = {kBoth, kNeither}, .selects = true};

@@ -70,7 +70,7 @@ template <class Rule, int kSign> struct Shift {
     const Far<V> power = math::exp2_scaled(math::clamp(kSign * y, -4 * V::bias, 4 * V::bias));
     return kOperand == 0 ? power : kSign * math::kLn2 * Far(x) * power;
   }
-  // The factor goes inside, where it cannot come after an overflow.
+  // The factor ln 2 scales x and not the result, which might already have overflowed.
   GRADOPS_SYMBOLIC Hessian<E> curvature(E x, E y) {
     return {0, slope_of<Rule, 1>(E(1), y), slope_of<Rule, 1>(kSign * math::kLn2 * x, y)};
   }

@@ -13,12 +13,12 @@ namespace gradops::rules {
 template <class V> GRADOPS_INLINE typename V::Mask is_shape(V a) { return (a > 0) & math::is_finite(a); }
 template <class V> GRADOPS_INLINE typename V::Mask is_inside_unit(V p) { return (p > 0) & (p < 1); }
 
-// A function of valid shapes and a p from 0 to 1.
+// Selects the values at p = 0, at p = 1 and in between. NaN for invalid shapes, or for a p outside [0, 1].
 template <class V> GRADOPS_INLINE V on_unit(typename V::Mask is_valid, V p, V inside, V at_zero, V at_one) {
   return select(is_valid & (p >= 0) & (p <= 1), select(p == 0, at_zero, select(p == 1, at_one, inside)), math::kNan);
 }
 
-// The density at the end that belongs to the shape a. `at_one` is its value for a = 1.
+// The density at the end of the support that the shape a governs. `at_one` is its value for a = 1.
 template <class V> GRADOPS_INLINE V edge_density(V a, V at_one) {
   return select(a < 1, math::kInfinity, select(a == 1, at_one, 0));
 }
@@ -49,7 +49,7 @@ struct Gammaincinv : StandsAlone {
   GRADOPS_PARTIAL Far<V> far_slope(V a, V p) {
     return only_where(is_shape(a) & is_inside_unit(p), partial<kOperand>(far_partials(a, p)));
   }
-  // A tiny x may have underflowed. But there it is (p gamma(a + 1))^(1 / a) to the last digit, and is not needed.
+  // A tiny x may have underflowed, so there use the derivatives of (p gamma(a + 1))^(1 / a), which equals x to an ulp.
   GRADOPS_SYMBOLIC Hessian<E> curvature(E a, E p) {
     const E x = value_of<Gammaincinv>(a, p), by_p = slope_of<Gammaincinv, 1>(a, p), is_tiny = (x < 1e-20) * (p > 0);
     const E log_by_a = (value_of<Digamma>(a + 1) - (value_of<Log>(p) + value_of<Lgamma>(a + 1)) / a) / a;
@@ -117,7 +117,7 @@ struct Betaincinv : StandsAlone {
   GRADOPS_PARTIAL Far<V> far_slope(V a, V b, V p) {
     return only_where(is_shape(a) & is_shape(b) & is_inside_unit(p), partial<kOperand>(far_partials(a, b, p)));
   }
-  // They would come from the rounded x, which near 1 has none of the digits that they need.
+  // Second derivatives would have to use the rounded x, which near 1 has lost the digits of 1 - x that they need.
   GRADOPS_SYMBOLIC HessianOfThree<E> curvature(E, E, E) {
     const E missing = E::unsupported("gradops.betaincinv has derivatives of the first order only");
     return {missing, missing, missing, missing, missing, missing};
@@ -131,7 +131,7 @@ struct StudentT : StandsAlone {
   GRADOPS_FORMULA V limited(V df) { return min(V(1 / V::epsilon / V::epsilon), df); }
   // Half of a subnormal df would be rounded. At fixed odds, a tiny shape only scales the density.
   GRADOPS_FORMULA V shape(V df) { return 0.5 * max(V(2 * V::tiny), limited(df)); }
-  // 0 stands for its neighbour.
+  // |t|, with 0 replaced by the smallest normal number, and infinity by the largest.
   GRADOPS_FORMULA V size_of(V t) { return select(t == 0, V::tiny, min(V(V::huge), abs(t))); }
   GRADOPS_FORMULA math::BetaPoint<V> point(V df, V t) {
     return math::BetaPoint(Far(limited(df)) / Far(size_of(t)) / Far(size_of(t)));
@@ -173,7 +173,7 @@ struct StudentTCdf : StudentT {
 
 struct StudentTIcdf : StudentT {
   static constexpr Info info{.name = "_student_t_icdf", .operands = {"df", "p"}, .has_half_kernels = false};
-  // The search needs a p under 1, so it takes the median's neighbour.
+  // The search needs a probability under 1, so at the median it gets the next float below 1.
   GRADOPS_FORMULA V both_tails(V p) { return min(V(1 - V::epsilon / 2), 2 * min(p, 1 - p)); }
   GRADOPS_FORMULA math::Quantile<V> search(V df, V p) {
     return math::beta_quantile<V>(shape(df), 0.5, both_tails(p), (df > 0) & is_inside_unit(p));
@@ -190,7 +190,7 @@ struct StudentTIcdf : StudentT {
     const auto series = math::student_quantile_slope(df, limited(df), math::BetaPoint(found.point));
     const Far<V> of_log_t = Far<V>::choose(series.serves, series.of_log_t, 0.5 / Far(2 * shape(df)) + -0.25 * by_a);
     Partials<Far<V>> y{Far(math::sign(p - 0.5)) * (size * of_log_t), size * by_p};
-    // The median's neighbour lies epsilon / df peak widths away, and the density changes by the square of that.
+    // That substitute for the median lies epsilon / df peak widths away, and the density changes by the square of that.
     if (const auto apart = (p == 0.5) & (df * df < V::epsilon); any(apart)) {
       y.y = Far<V>::choose(apart, 1 / StudentTCdf::far_partials(df, V(0)).y, y.y);
     }

@@ -105,7 +105,7 @@ struct Sinc {
   GRADOPS_FORMULA V value(V x) { return math::sinc(x); }
   GRADOPS_FORMULA V slope(V x) { return math::sinc_slope(x); }
   GRADOPS_FORMULA Far<V> far_slope(V x) {
-    const Far<V> near_zero = -math::kPi * math::kPi / 3 * Far(x);  // and a huge x is an even number
+    const Far<V> near_zero = -math::kPi * math::kPi / 3 * Far(x);  // a huge x is an even integer, so cos(pi x) = 1
     return Far<V>::choose(abs(x) < 0.5, near_zero, only_where(abs(x) > 4 / V::epsilon, 1 / Far(x)));
   }
   // Away from 0 the differential equation is cheaper, and its terms do not underflow.

@@ -14,8 +14,8 @@ template <class E, int64_t kBytes> struct Chunk {
   typedef E Vector __attribute__((vector_size(kBytes)));
 };
 
-// Whole registers, whatever the length: a row overruns into the next one's place, which that one then puts right.
-// A row takes kChunks of them, or any number if that is 0.
+// Copies whole registers, whatever the length: a row's overrun is overwritten by the next row.
+// A row takes kChunks registers, or any number if that is 0.
 template <class E, int64_t kBytes, int kChunks> void gather_in_chunks(const StridedRows rows, char* to) {
   using Vector = typename Chunk<E, kBytes>::Vector;
   const int64_t bytes = rows.length * sizeof(E),
@@ -43,7 +43,7 @@ template <class E, int64_t kBytes, int kChunks> void gather_in_chunks(const Stri
   for (int64_t r = safe_rows; r < rows.count; ++r, to += bytes) std::memcpy(to, rows.first + rows.offsets[r], bytes);
 }
 
-// 16 bytes from each of as many columns, where the rows are neighbours in memory.
+// Transposes a square of 16 bytes per side, for rows that are adjacent in memory.
 template <class E> GRADOPS_INLINE void transpose_square(const char* from, int64_t step, char* to, int64_t row_bytes) {
   using Vector = typename Chunk<E, 16>::Vector;
   constexpr int n = 16 / sizeof(E);
@@ -51,7 +51,7 @@ template <class E> GRADOPS_INLINE void transpose_square(const char* from, int64_
   GRADOPS_ALWAYS_UNROLL
   for (int k = 0; k < n; ++k) square[k] = load_vector<Vector>(from + k * step);
   GRADOPS_ALWAYS_UNROLL
-  for (int round = 1; round < n; round *= 2) {  // each moves one bit of the register's number into the lane's
+  for (int round = 1; round < n; round *= 2) {  // each moves one bit of the register index into the lane index
     Vector mixed[n];
     [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
       GRADOPS_ALWAYS_UNROLL

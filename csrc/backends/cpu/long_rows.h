@@ -1,7 +1,7 @@
 // The Io of long rows.
 //
-// Element i joins chain i mod kLanes. Each chain is summed kChain terms at a time into a compensated total; a tree
-// joins the chains of a segment; and the segments' sums are compensated too.
+// Element i goes to chain i mod kLanes. Each chain is summed in blocks of kChain terms into a compensated total. A tree
+// adds up the chains of a segment, and the sum over the segments is compensated too.
 #pragma once
 
 #include <memory>
@@ -62,14 +62,14 @@ template <class T> class LongRows {
   static constexpr int kMostSteps = RowMover<T>::kMostSteps;
   static_assert(kMostSteps % (kChain * kLanes) == 0);
 
-  // Some steps of the input rows. A row that fits is moved once for all folds.
+  // A staged part of the input rows. A row that fits in one part is copied only once for all folds.
   struct Staged {
     int64_t first = -1;
     const T* from[rows::kMostRows];
     alignas(64) T buffers[rows::kMostRows][kMostSteps * kLanes];
   };
 
-  // Those of the elements of each step.
+  // The index in the row of each step's elements.
   struct Indices {
     V first;
     T step;
@@ -80,7 +80,7 @@ template <class T> class LongRows {
     return schedule_.along ? Indices{fma(start, kLanes, V::load(kLaneNumbers<T>)), kLanes} : Indices{start, 1};
   }
 
-  // Where the operands of some steps are. The stores cannot alias a copy of this.
+  // Pointers to the operands of some steps. Used as a local copy, which the stores cannot alias.
   struct Steps {
     const T* from[rows::kMostRows];
     T* kept;
@@ -92,7 +92,7 @@ template <class T> class LongRows {
       });
     }
   };
-  // Until something is kept, any memory will do for what nobody reads.
+  // Before any fold with kKeeps, `kept` is never used, so it points to an arbitrary valid address.
   GRADOPS_INLINE Steps steps_of(const Staged& staged) const {
     return {{staged.from[0], staged.from[1], staged.from[2]},
             scratch_ ? scratch_.get() + staged.first * kLanes : const_cast<T*>(staged.from[0]),
@@ -152,7 +152,7 @@ template <class T> class LongRows {
   template <class Op, bool kKeeps, class F>
   GRADOPS_OUTLINE __attribute__((flatten)) auto fold_segment(F f, int64_t segment, Staged& staged) const {
     using Result = rows::ValuesOf<V, F>;
-    const int chains = schedule_.along ? 1 : kLanes;  // along a row, each lane is one
+    const int chains = schedule_.along ? 1 : kLanes;  // along a row, the lanes are the chains
     math::Wide<V> totals[Result::kCount][kLanes];
     for (auto& of_value : totals) {
       for (int chain = 0; chain < chains; ++chain) of_value[chain] = {Op::kIdentity, 0};
@@ -161,7 +161,7 @@ template <class T> class LongRows {
       const Steps steps = steps_of(staged);
       const bool is_ragged = schedule_.along && first + count == steps_ && plan_.length % kLanes != 0;
       const int ragged = is_ragged ? count - 1 : -1;
-      // While a sum computes, the next row of two inputs arrives, and this row of the output.
+      // During a sum, prefetch the next row of the first two inputs, and this row of the output.
       const bool fits_twice = schedule_.along && segments() == 1;  // in the L2 cache
       const auto next = [&](int k) { return steps.from[k] + plan_.operands[k].inner_stride * fits_twice; };
       const T* const output = mover_.in_place(rows::kFirstOutput, first, count);
@@ -229,7 +229,7 @@ template <class T> class LongRows {
     }
   }
 
-  std::unique_ptr<T[]>& scratch_;  // outlives the rows
+  std::unique_ptr<T[]>& scratch_;  // owned by the caller, and reused for all its rows
   const RowPlan& plan_;
   const RowSchedule& schedule_;
   const RowMover<T> mover_;

@@ -9,7 +9,7 @@ namespace {
 using matrices::Block;
 using matrices::MatrixOperand;
 
-// For each shape, where a matrix that is held row by row has the entries of one that is stored column by column.
+// For each shape, the map from an entry's column-major index to its row-major index.
 struct Orders {
   static constexpr int kMost = matrices::kLargestSize;
   uint8_t same[kMost * kMost] = {}, of[kMost][kMost][kMost * kMost] = {};
@@ -24,10 +24,10 @@ struct Orders {
 };
 constexpr Orders kOrders{};
 
-// Moves one register's worth of matrices between the operands and the lanes. Inlining that pays for small sizes.
+// Moves one register's worth of matrices between the operands and the lanes. kInline is faster for small sizes.
 template <class T, bool kInline> class Lanes {
  public:
-  using V = math::Number<T, 1>;  // two registers an entry would push a 16 x 16 matrix out of the L1 cache
+  using V = math::Number<T, 1>;  // two registers per entry would push a 16 x 16 matrix out of the L1 cache
   static constexpr int kLanes = V::lanes, kChunk = Tiles<T>::kChunk;
 
   // `left` matrices from `first` on belong to this thread.
@@ -132,14 +132,14 @@ template <class T, bool kInline> class Lanes {
   }
 
   using Raw = typename V::R::Raw;
-  // GCC drops a size that depends on T unless the type does too.
+  // GCC ignores a vector_size that depends on T, unless the element type depends on T too.
   typedef std::conditional_t<true, int32_t, T> Integers __attribute__((vector_size(4 * kLanes)));
 
   struct Place {
     T* data;
     int64_t batch_stride, row_stride, column_stride;
     int entries;
-    bool is_dense;  // the block is all of each matrix, and a tile may reach past the last lane's
+    bool is_dense;  // the block is the whole matrix, and a tile may safely overrun the last lane's matrix
     const uint8_t* order;
   };
 
@@ -167,7 +167,7 @@ template <class T, bool kInline> class Lanes {
     }
   }
 
-  // One tile's share of the next matrices. The hardware does not foresee reads that jump between matrices.
+  // Prefetches one tile's worth of the next matrices. The hardware misses reads that jump between matrices.
   GRADOPS_INLINE static void prefetch(const Place& place, int start) {
     const char* next = reinterpret_cast<const char*>(place.data + (place.entries + start) * kLanes);
 #pragma GCC unroll 4

@@ -59,7 +59,7 @@ struct PairLoop {
   template <class Algorithm, class T>
   __attribute__((flatten)) static void run(const PairPlan& given, int64_t begin, int64_t end) {
     using V = typename Columns<T>::V;
-    const PairPlan plan = given;  // the stores cannot alias a copy
+    const PairPlan plan = given;  // a local copy, which the stores cannot alias
     const int64_t groups = (plan.columns + kGroup - 1) / kGroup;
     for (int64_t line = begin / groups; line * groups < end; ++line) {
       const int64_t batch = line / plan.rows, row = line % plan.rows,

@@ -7,8 +7,8 @@ namespace gradops::backends::cpu::GRADOPS_TARGET {
 
 constexpr int kScanChain = 16;
 
-// The join of all runs so far. They are joined in chains of chains, so that a rounding error grows with the logarithm
-// of their count. The last level is one long chain.
+// The join of all runs so far. Each level joins kScanChain runs of the level below, so that the rounding error grows
+// with the logarithm of their count. The top level has no such limit.
 template <class Run, int kLevels> class Prefix {
  public:
   GRADOPS_INLINE Prefix() {

@@ -1,5 +1,5 @@
-// Some rows, staged so that each register finds its steps one after another. One call moves many registers' worth,
-// since finding the way costs as much as moving a few short rows.
+// A batch of rows, staged in buffers so that each register's successive loads ("steps") are contiguous. One call stages
+// many registers, since the address setup costs as much as copying a few short rows.
 #pragma once
 
 #include "backends/cpu/row_lengths.h"
@@ -18,7 +18,7 @@ template <class T> class RowBatch {
     GRADOPS_INLINE T* at(int r, int step) const { return first + r * pitch + step * kLanes; }
   };
 
-  // It holds `steps` of its rows at a time, which are no more than kLongestShort. A number has `together` registers.
+  // Holds `steps` steps of each row at a time, at most kLongestShort. `together` is the registers per Number.
   RowBatch(const RowPlan& plan, bool along, int steps, int together)
       : plan(plan),
         along_(along),
@@ -27,7 +27,7 @@ template <class T> class RowBatch {
         pitch_(steps * kLanes),
         most_registers_(std::clamp(kSteps / std::max(steps, 1), together, kMostRegisters) / together * together) {}
 
-  // Takes the next rows, of which `left` belong to this thread, and their numbers. Returns how many it has taken.
+  // Starts a batch at `row`, of at most `left` rows, and loads the per-row numbers. Returns how many rows it took.
   GRADOPS_OUTLINE int64_t start(int64_t row, int64_t left) {
     const int rows = static_cast<int>(std::min<int64_t>(left, most_registers_ * rows_of_register_)),
               of_number = together_ * rows_of_register_;
@@ -50,7 +50,7 @@ template <class T> class RowBatch {
         move<true>(k);
       }
     }
-    for (int k = rows::kFirstOutput; k < rows::kPlaces; ++k) {  // also those that are not wanted are written
+    for (int k = rows::kFirstOutput; k < rows::kPlaces; ++k) {  // algorithms also write unused outputs
       const bool is_number = plan.operands[k].data && !has_rows(k);
       if (!has_rows(k) || !finds_in_place(k)) places[k] = {buffer_of_output(k), is_number ? kLanes : pitch_};
     }
@@ -63,7 +63,7 @@ template <class T> class RowBatch {
     }
   }
 
-  // Where register r of the next batch finds its rows, if those follow each other. Otherwise any memory will do.
+  // The prefetch address for register r of the next batch, if the rows are contiguous. Otherwise a harmless dummy.
   GRADOPS_INLINE const T* upcoming(int place, int r) const {
     const rows::RowOperand& x = plan.operands[place];
     if (!has_rows(place) || x.inner_stride != plan.length || plan.type != kTypeOf<T>) return buffers_[0];
@@ -71,7 +71,7 @@ template <class T> class RowBatch {
   }
 
   const RowPlan& plan;
-  int registers;  // a multiple of those of a number
+  int registers;  // a multiple of the registers per Number
   int64_t first_step;
   int steps;
   Place places[rows::kPlaces];
@@ -90,7 +90,7 @@ template <class T> class RowBatch {
     return {plan, along_, row_ + skipped, left_ - skipped};
   }
 
-  // Across rows, only those of a panel lie in place, and each register's are one run of it.
+  // Whether the operand can be used without staging. With one row per lane, only a panel's layout allows that.
   GRADOPS_INLINE bool finds_in_place(int place) {
     const rows::RowOperand& operand = plan.operands[place];
     if (along_ ? !is_even_ : plan.inner != kLanes || left_ < registers * kLanes) return false;
@@ -130,7 +130,7 @@ template <class T> class RowBatch {
   const int together_, rows_of_register_, pitch_, most_registers_;
   int64_t row_, left_;
   bool is_even_;  // all registers have rows, and those are evenly spaced
-  // The spare steps part the cache sets of the buffers.
+  // The 10 extra steps put the buffers in different cache sets.
   alignas(64) T buffers_[rows::kMostRows + rows::kMostResults][(kMostTogether * kLongestShort + 10) * kLanes];
   alignas(64) T numbers_[rows::kMostNumbers][kMostRegisters * kLanes];
 };

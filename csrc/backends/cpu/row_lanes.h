@@ -8,7 +8,7 @@
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
-constexpr int kChain = 16;  // the terms that are added with no care for their rounding errors
+constexpr int kChain = 16;  // how many terms are summed without compensation
 
 template <class T> constexpr T kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -18,7 +18,7 @@ GRADOPS_INLINE void combine(rows::Values<V, N>& total, const rows::Values<V, N>&
   for (int k = 0; k < N; ++k) total.at[k] = Op::combine(total.at[k], terms.at[k]);
 }
 
-// A tree over the lanes of each register, which leaves its result in all of them.
+// A butterfly reduction over the lanes of each register, which leaves the result in every lane.
 template <class Op, int kHalf, class V, int... kLane>
 GRADOPS_INLINE V join_lanes(V x, std::integer_sequence<int, kLane...> lanes) {
   V other;

@@ -1,4 +1,4 @@
-// The lengths at which the loop over a row changes its order.
+// The row lengths at which the loop strategy, and so the order of summation, changes.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@ namespace gradops::backends::cpu {
 
 constexpr int64_t kLongestShort = 128;
 
-// A short row gets one lane, even if that takes transposing it. Whole registers can be read where they lie, which pays
-// sooner.
+// A short row gets one lane, even if that takes a transpose. A row that fills whole registers can be read in place, so
+// for it the long-row loop is faster from a smaller length on.
 constexpr bool is_short(int64_t length) { return length <= (length % 16 == 0 ? 16 : kLongestShort); }
 
 // A long row is summed in segments of this length, which threads may share.

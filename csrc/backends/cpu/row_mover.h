@@ -1,4 +1,4 @@
-// Moves rows of any strides and float type to and from contiguous registers' worth of T.
+// Copies rows of any strides and float type to and from a contiguous buffer of T, in steps of one register.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
-// Along a row, one step is kLanes neighbouring elements of it. Otherwise it is one element each of kLanes rows.
+// With `along`, a step is kLanes consecutive elements of one row. Otherwise it is one element each of kLanes rows.
 template <class T> class RowMover {
  public:
   static constexpr int kLanes = Tiles<T>::kLanes, kChunk = Tiles<T>::kChunk;
@@ -23,10 +23,10 @@ template <class T> class RowMover {
     evenly_spaced_ = in_run < left ? in_run : left;
   }
 
-  // Where these steps already lie in the operand as they would in a buffer, or null.
+  // The address of these steps in the operand, if it already has a buffer's layout and type. Otherwise null.
   T* in_place(int place, int64_t first, int count) const {
     const rows::RowOperand& operand = plan_.operands[place];
-    // A last step may run over into the next row, if this thread goes on to that: it is read anyway, or written later.
+    // The last step may overrun into the next row if this thread owns that row, since it will be rewritten later.
     const bool may_run_over = evenly_spaced_ > 1 && operand.inner_stride == plan_.length && plan_.length >= kLanes;
     const bool fits = along_ ? operand.step == 1 && (may_run_over || (first + count) * kLanes <= plan_.length)
                              : operand.step == kLanes && operand.inner_stride == 1 && evenly_spaced_ >= kLanes;
@@ -45,7 +45,7 @@ template <class T> class RowMover {
 
   bool is_even_for(int rows) const { return evenly_spaced_ >= rows; }
 
-  // The input that has one number a row, in the plan's type or an integer one. Several registers need even rows.
+  // Loads an input with one number per row, of the plan's type or an integer type. registers > 1 needs is_even_for.
   GRADOPS_INLINE void load_numbers(int place, T* lanes, int registers = 1) const {
     const Type type = plan_.operands[place].type;
     if (type == kTypeOf<T>) return read_numbers<T>(place, lanes, registers);
@@ -54,12 +54,12 @@ template <class T> class RowMover {
       RowMover(plan_, along_, row_ + r * rows, left_ - r * rows).load(place, 0, 1, lanes + r * kLanes);
   }
 
-  // Transposes contiguous rows for several registers, whose buffers are `pitch` apart. False if they do not suit that.
+  // Transposes contiguous rows for several registers, whose buffers are `pitch` apart. False if the layout is unfit.
   template <bool kLoads>
   GRADOPS_INLINE bool try_tiles(int place, int64_t first, int count, T* buffer, int registers, int pitch) const {
     const rows::RowOperand& operand = plan_.operands[place];
     const int64_t stride = operand.inner_stride;
-    // The one tile of a very short row runs over into the next rows, which are read anyway, or written later.
+    // A row shorter than a tile overruns into the next rows. That is safe if this thread goes on to those rows.
     const bool may_run_over = is_even_for(registers * kLanes + kChunk) && count == plan_.length && stride == count;
     if (!is_plain() || operand.step != 1 || !is_even_for(registers * kLanes) || (count < kChunk && !may_run_over))
       return false;
@@ -111,7 +111,7 @@ template <class T> class RowMover {
     std::memcpy(kLoads ? buffer : memory, kLoads ? memory : buffer, count * sizeof(E));
   }
 
-  // Spare lanes repeat a real element, which keeps the formulas off their slow paths.
+  // Unused lanes repeat a real element, which keeps the formulas off their slow paths.
   template <bool kLoads, class E> GRADOPS_INLINE void move(int place, int64_t first, int count, E* buffer) const {
     const rows::RowOperand& operand = plan_.operands[place];
     const int64_t step = operand.step;
@@ -151,7 +151,7 @@ template <class T> class RowMover {
     }
   }
 
-  // Between the rows `stride` apart from `start` on, and kChunk steps of the buffer.
+  // Transposes `count` tiles, each between kLanes rows that are `stride` apart and kChunk steps of the buffer.
   template <bool kLoads>
   GRADOPS_OUTLINE static void move_tiles(T* start, int64_t stride, int64_t advance, T* buffer, int64_t buffer_advance,
                                          int count) {

@@ -1,5 +1,5 @@
-// Rows that lie side by side, as over the channels of an image, are copied out in panels. Read where they lie, each
-// step of each pass would fetch another cache line, often into the same set.
+// Rows that are interleaved in memory, such as the channels of an image, are copied out in panels. In place, each step
+// of each pass would fetch another cache line, often into the same cache set.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
-// A panel holds its rows in groups of kLanes, each step after step, so that the loops can read it in place.
+// A panel's layout is [group of kLanes rows][step][lane], so that the loops can read it in place.
 template <class T> class RowPanels {
  public:
   static bool suits(const RowPlan& plan) {
@@ -21,7 +21,7 @@ template <class T> class RowPanels {
   // Calls run(panel, rows) with a plan of each panel.
   static void for_each(const RowPlan& plan, int64_t begin, int64_t end, void (*run)(const RowPlan&, int64_t)) {
     const int64_t width = std::max<int64_t>(kBytes / sizeof(T) / plan.length / kLeastRows, 1) * kLeastRows;
-    const int64_t size = width * plan.length + 3 * kLeastRows;  // the spare part parts the panels' cache sets
+    const int64_t size = width * plan.length + 3 * kLeastRows;  // padding puts the panels in different cache sets
     const std::unique_ptr<Line[]> memory(new Line[std::popcount<unsigned>(plan.row_places) * size * sizeof(T) / 64]);
     for (int64_t row = begin, count; row < end; row += count) {
       count = std::min({width, end - row, plan.inner - row % plan.inner});
@@ -47,7 +47,7 @@ template <class T> class RowPanels {
 
  private:
   static constexpr int kLanes = RowMover<T>::kLanes, kLeastRows = 128 / sizeof(T);  // two cache lines
-  static constexpr int64_t kBytes = 1 << 15, kLongest = 8192;  // of an operand: few leave the L2 cache
+  static constexpr int64_t kBytes = 1 << 15, kLongest = 8192;  // per operand, so that most panels fit the L2 cache
 
   struct alignas(64) Line {
     char bytes[64];

@@ -1,6 +1,6 @@
 // Picks the Io for a row op, and runs it. Compiled once for each instruction set.
 //
-// The order of a row's additions depends on its length alone, so no stride and no count of threads changes a bit.
+// The order of a row's additions depends only on its length, so results are bit-identical for any strides and threads.
 #include "backends/cpu/long_rows.h"
 #include "backends/cpu/row_panels.h"
 #include "backends/cpu/short_rows.h"
@@ -33,13 +33,13 @@ struct RowLoop {
     }
   }
 
-  // `steps` are those that are staged at a time.
+  // `steps` is how many steps are staged at a time.
   template <class Algorithm, class T, bool kAlong>
   GRADOPS_OUTLINE __attribute__((flatten)) static void run_short(const RowPlan& plan, int steps, int64_t begin,
                                                                  int64_t end) {
-    // Many sums and four registers each would not fit. Doubles would gain little from four, and compile slowly.
+    // Four registers per Number would spill with many sums. Doubles would gain little from four, and compile slowly.
     constexpr bool takes_more = std::is_base_of_v<rows::LongFormula, Algorithm> && sizeof(T) == 4;
-    // A register along a row stages so few steps that the buffers hold more of them.
+    // With kAlong each register stages few steps, so the buffers have room for more registers.
     constexpr int most = std::max(kAlong ? math::kMostRegistersPerNumber : 0, RowBatch<T>::kMostTogether);
     constexpr int together = takes_more ? most : 2;
     using Io = ShortRows<T, together, kAlong>;

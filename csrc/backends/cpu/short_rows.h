@@ -1,5 +1,5 @@
-// The Io of scans, of short rows, and of those that are one chain of whole steps. Much of their time would go in
-// waiting for one result before the next. So each register of a number has rows of its own, which fill that time.
+// The Io of scans, of short rows, and of rows that fill at most kChain whole registers. These are bound by latency, so
+// each register of a Number works on different rows, and their instructions overlap.
 #pragma once
 
 #include <memory>
@@ -16,7 +16,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
   static constexpr int kLanes = RowMover<T>::kLanes;
   using V = math::Number<T, kRegisters>;
 
-  // It has the batch's registers from `first` on.
+  // Works on the batch's registers from `first` on.
   GRADOPS_INLINE ShortRows(RowBatch<T>& batch, int first) : batch_(batch), first_(first) {}
 
   template <class Op, bool kKeeps = false, class Mask, class F> GRADOPS_INLINE auto fold(Mask wanted, F f) {
@@ -24,7 +24,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     if (!any(wanted)) return total;
     const int steps = batch_.steps;
     const Upcoming<0, 1, rows::kFirstOutput> upcoming(*this);
-    for (int first = 0; first < (kAlong ? 1 : steps); first += kChain) {  // too few chains for their sum to need care
+    for (int first = 0; first < (kAlong ? 1 : steps); first += kChain) {  // too few chains to need a compensated sum
       auto chain = rows::filled<rows::ValuesOf<V, F>>(Op::kIdentity);
       for_steps<false>(first, std::min(first + kChain, steps), f, [&](int i, const auto& terms) GRADOPS_LAMBDA {
         if constexpr (std::is_same_v<Op, rows::Sum>) upcoming.fetch(i);
@@ -83,7 +83,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
  private:
   using Place = typename RowBatch<T>::Place;
 
-  // While a step computes, the same share of the next batch arrives. Asking for more at once would make it wait.
+  // Each step prefetches the same step of the next batch. Prefetching more at once would stall.
   template <int... kPlace> struct Upcoming {
     const T* first[sizeof...(kPlace)];
 
@@ -111,7 +111,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
   }
 
   template <bool kBackwards, class F, class Use> GRADOPS_INLINE void for_steps(int begin, int end, F f, Use use) const {
-    const Place from[] = {place(0), place(1), place(2)};  // the stores cannot alias a copy
+    const Place from[] = {place(0), place(1), place(2)};  // a local copy, which the stores cannot alias
     V index = static_cast<T>(batch_.first_step + (kBackwards ? end - 1 : begin));
     if constexpr (kAlong) index = read({const_cast<T*>(kLaneNumbers<T>), 0}, 0);
     for (int n = begin; n < end; ++n, index = index + (kAlong ? kLanes : kBackwards ? -1 : 1)) {

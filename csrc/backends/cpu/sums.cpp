@@ -36,7 +36,7 @@ template <int kLayers> void add_layers(const float* terms, double* sums, int64_t
   for (; i < count; ++i) sums[i] = add(i, sums[i], [](const float* from) -> double { return *from; });
 }
 
-// Loading and storing a sum takes longer than adding to it, so whole layers are added together first.
+// Loading and storing a sum costs more than an addition, so add kLayersTogether periods of terms per store.
 void add_floats(const float* terms, int64_t count, double* sums, int64_t period) {
   if (count == kLayersTogether * period) return add_layers<kLayersTogether>(terms, sums, period);
   for (int64_t start = 0; start < count; start += period) {
@@ -53,7 +53,7 @@ void add_doubles(const double* terms, double* sums, double* errors, int64_t coun
   int64_t i = 0;
   for (; i + V::lanes <= count; i += V::lanes) add(terms + i, sums + i, errors + i);
   if (i == count) return;
-  double rest[V::lanes] = {};  // the other two arrays are whole registers long
+  double rest[V::lanes] = {};  // the other two arrays are padded to whole registers
   std::memcpy(rest, terms + i, (count - i) * sizeof(double));
   add(rest, sums + i, errors + i);
 }
@@ -73,7 +73,7 @@ GRADOPS_INLINE Four halved(const Raw* sums) {
 #endif
 }
 
-// Each row has eight running sums, which are then halved three times. Four rows share the shuffles of that.
+// Each row has eight running sums, which a three-level tree adds up. Four rows share the shuffles of that tree.
 template <int kRows, class T> GRADOPS_INLINE void sum_long_rows(const T* terms, double* sums, int64_t length) {
   constexpr int registers = 8 / V::lanes;
   const auto load = [&](int k, int64_t i)
@@ -94,7 +94,7 @@ template <int kRows, class T> GRADOPS_INLINE void sum_long_rows(const T* terms, 
   Four totals = __builtin_shufflevector(even, odd, 0, 4, 2, 6) + __builtin_shufflevector(even, odd, 1, 5, 3, 7);
   const int64_t step = kRows > 1 ? length : 0;
   for (; i < length; ++i) totals += Four{terms[i], terms[step + i], terms[2 * step + i], terms[3 * step + i]};
-  totals += 0.0;  // as below
+  totals += 0.0;  // turns -0 into +0, as in sum_short_rows
   std::memcpy(sums, &totals, kRows * sizeof(double));
 }
 
@@ -103,7 +103,7 @@ template <int64_t kLength, class T> void sum_short_rows(const T* terms, double* 
   const int64_t length = kLength ? kLength : given;
 #pragma GCC unroll 4
   for (int64_t r = 0; r < rows; ++r) {
-    double total = terms[r * length] + 0.0;  // as every sum starts from +0, and is never -0
+    double total = terms[r * length] + 0.0;  // as if the sum started from +0, so it is never -0
     GRADOPS_ALWAYS_UNROLL
     for (int64_t i = 1; i < length; ++i) total += terms[r * length + i];
     sums[r] = total;

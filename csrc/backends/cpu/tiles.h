@@ -7,8 +7,8 @@
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 
-// A tile is 16 bytes of each lane's row. Loads and stores place those, so that only the cheap shuffles within 16 bytes
-// are left to do.
+// A tile is 16 bytes of each lane's row. Loads and stores put each such chunk in its 128-bit slot, so that the
+// transpose needs only the cheap shuffles within 128 bits.
 template <class T> class Tiles {
  public:
   using Raw = typename math::Register<T>::Raw;
@@ -21,7 +21,7 @@ template <class T> class Tiles {
     transpose(tile);
   }
 
-  // In rising order of the lanes, so that a row shorter than kChunk is put right by the next.
+  // Stores the lanes in ascending order, so that the next row overwrites the overrun of one shorter than kChunk.
   GRADOPS_INLINE static void store(Raw* tile, T* to, int64_t stride) {
     transpose(tile);
     store_chunks(tile, to, stride, std::make_integer_sequence<int, kLanes>{});
@@ -60,7 +60,7 @@ template <class T> class Tiles {
                                    (kLane / kChunk * kChunk + kOffset + kLane % kChunk / 2 + kLane % 2 * kLanes)...);
   }
 
-  // Each round of interleaving moves one bit of the register's number into the lane's.
+  // Each round of interleaving moves one bit of the register index into the lane index.
   GRADOPS_INLINE static void transpose(Raw* tile) {
 #pragma GCC unroll 2
     for (int round = 1; round < kChunk; round *= 2) {

@@ -21,7 +21,7 @@ constexpr size_t kStackBytes = 256 << 10, kGuardBytes = 64 << 10;
 
 thread_local Fiber* starting;
 
-// The jump must not be in the function that set it.
+// __builtin_longjmp must not be in the same function as its __builtin_setjmp.
 __attribute__((noinline, no_sanitize("address", "undefined"))) void jump(void** to) { __builtin_longjmp(to, 1); }
 
 __attribute__((noinline, no_sanitize("address", "undefined"))) void switch_to(void** from, void** to,

@@ -37,7 +37,7 @@ std::string describe(const char* reason, const Site& site) {
   return std::string("CUDA simulator: ") + reason + ", at " + site.file_name() + ":" + std::to_string(site.line());
 }
 
-// The lanes' n-th accesses from the same line are one instruction.
+// Counts a warp's memory sectors. The n-th accesses of its lanes from one source line count as one instruction.
 int64_t count_sectors(std::span<const Thread> warp) {
   std::set<std::tuple<uint64_t, int, uintptr_t>> sectors;
   for (const Thread& thread : warp) {
@@ -91,7 +91,7 @@ class Scheduler {
 
  private:
   void run_block(const cuda::Grid& grid, unsigned block) {
-    std::vector<char> shared(grid.shared_bytes, '\xff');  // all NaN, and with no spare byte to hide from the sanitizer
+    std::vector<char> shared(grid.shared_bytes, '\xff');  // all NaN, and exact in size, so that ASan sees overruns
     threads_.clear();
     const auto count = static_cast<unsigned>(grid.threads);
     for (unsigned thread = 0; thread < count; ++thread)
@@ -146,7 +146,7 @@ class Scheduler {
   std::vector<Thread> threads_;
   std::vector<Thread*> ready_;
   Thread* current_;
-  std::vector<int> arrivals_;  // of each group, at its first thread plus its kind
+  std::vector<int> arrivals_;  // per group, indexed by its first thread plus its Group value
   std::vector<std::unique_ptr<Fiber>> fibers_;
   std::vector<Fiber*> idle_;
   std::minstd_rand random_;

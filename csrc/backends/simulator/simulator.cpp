@@ -12,7 +12,7 @@ template <class Plan> void run(const Plan& plan) {
   std::shared_ptr<char> workspace;
   const auto lend = [&](size_t bytes) {
     workspace.reset(new (kAlignment) char[bytes], [](char* memory) { operator delete[](memory, kAlignment); });
-    return std::fill_n(workspace.get(), bytes, '\xff') - bytes;  // NaN, wherever it is read too early
+    return std::fill_n(workspace.get(), bytes, '\xff') - bytes;  // NaN, so that a read before the write shows
   };
   cuda::simulated::launch(plan, {nullptr, lend, /*filling_threads=*/1 << 11, /*reach=*/1 << 22});
 }

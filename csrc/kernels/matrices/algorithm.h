@@ -6,8 +6,8 @@
 //   option(k)                                       the call's k-th option as a double;
 //   for_rare_path()                                 a copy for code that is not inlined.
 // size.h says how it may write to its matrices.
-// An algorithm that treats the columns of some operands one by one may name those with the bits of kByColumns. Back
-// ends then share the columns of a wide matrix among lanes and threads, and only one of them has the other outputs.
+// kByColumns is an optional bit mask of the operands whose columns the algorithm treats independently. Back ends then
+// split a wide matrix's columns among lanes and threads, and only one of those writes the other outputs.
 #pragma once
 
 #include "kernels/matrices/matrix.h"
@@ -19,10 +19,10 @@ namespace gradops::kernels::matrices {
 
 // The base of the algorithms that hold no matrix, and so take any size.
 struct AnySize {};
-// The base of those that take rectangles. Their n is the largest size of any operand, and n.resized() gives the others.
+// The base of those that take rectangular matrices. n is the largest size of any operand; n.resized() gives the others.
 struct AnyShape {};
 
-// What an algorithm holds at once, and so what a GPU reserves: two matrices unless it names more, and some vectors.
+// How many matrices an algorithm holds at once (default 2). A GPU reserves memory for those and kMostVectors vectors.
 template <class Algorithm>
 constexpr int kMatricesOf = [] {
   if constexpr (requires { Algorithm::kMatrices; }) return Algorithm::kMatrices;

@@ -8,7 +8,7 @@ namespace gradops::kernels::matrices {
 // The zero rule.
 template <class V> GRADOPS_INLINE V chain(V grad, V slope) { return select(grad != 0, grad * slope, 0); }
 
-// Sets the entries on and below the diagonal to entry(i, j), and mirrors them. That may read the two that it replaces.
+// Sets the lower triangle to entry(i, j), and the upper to `sign` times that. entry may read x(i, j) and x(j, i).
 template <class V, class S, class Entry> GRADOPS_INLINE void fill_mirrored(Matrix<V, S>& x, double sign, Entry entry) {
   for (const int i : x.n.share(0, x.n)) {
     for (int j = 0; j <= i; ++j) {

@@ -1,8 +1,8 @@
 // What Jacobi's methods for eigenvalues and for singular values share.
 //
-// A round turns the neighbours (0, 1), (2, 3), ... or (1, 2), (3, 4), ..., and each turn also swaps its pair. So all
-// pairs meet in the n rounds of a sweep, and the turns of a round are independent (Luk and Park 1989, SIAM J. Sci.
-// Stat. Comput. 10). A matrix that has converged turns by 0, so its neighbours in the batch change no bit of it.
+// A round rotates the pairs (0, 1), (2, 3), ... or (1, 2), (3, 4), ..., and each rotation (Turn) also swaps its pair.
+// So all pairs meet in the n rounds of a sweep, and a round's rotations are independent (Luk and Park 1989, SIAM J.
+// Sci. Stat. Comput. 10). A converged matrix rotates by 0, so its result does not depend on the rest of the batch.
 #pragma once
 
 #include "kernels/matrices/algorithm.h"
@@ -12,8 +12,8 @@ namespace gradops::kernels::matrices {
 // Convergence is quadratic, and takes under 12 sweeps at size 16.
 constexpr int kMostSweeps = 30;
 
-// Brings a matrix's largest entry near 2^20. No fourth power overflows then, and none that counts underflows. A matrix
-// that is not finite becomes zeros, and its results NaN.
+// Scales a matrix so that its largest entry is near 2^20. Then no fourth power overflows, and no significant one
+// underflows. A non-finite matrix is replaced by zeros, and its results by NaN.
 template <class V> struct Levelling {
   static constexpr int kExponent = 20;
   V exponent, spoil;
@@ -31,9 +31,9 @@ template <class V> struct Levelling {
     a.fill([&](int i, int j) { return select(spoil == 0, math::scale(a(i, j), -exponent), 0); });
   }
 
-  // This also turns -0 into 0, which a turn by 0 may or may not have done.
+  // NaN if the matrix was not finite. Also maps -0 to 0, so that extra rotations by 0 cannot change a zero's sign.
   GRADOPS_INLINE V marked(V x) const { return x + spoil; }
-  // The turns' rounding errors add up in the lengths of the rows, so one step of Newton's method makes those 1 again.
+  // Renormalises the rows with one Newton step, since the rotations' rounding errors accumulate in their norms.
   template <class S> GRADOPS_INLINE void finish_vectors(Matrix<V, S>& rows) const {
     for (const int i : rows.n.share(0, rows.n)) {
       const auto entry = [&](int j) { return rows(i, j); };
@@ -44,8 +44,8 @@ template <class V> struct Levelling {
   GRADOPS_INLINE V restored(V x) const { return marked(math::scale(x, exponent)); }
 };
 
-// Whether [[a, g], [g, b]] is worth a turn. A test against the pair's own diagonal keeps small values accurate (Demmel
-// and Veselic 1992, SIAM J. Matrix Anal. Appl. 13). The floor ends the work on rounding errors, and keeps g^2 normal.
+// Whether [[a, g], [g, b]] needs a rotation. A test relative to a and b keeps small values accurate (Demmel and Veselic
+// 1992, SIAM J. Matrix Anal. Appl. 13). `floor` stops rotations on rounding noise, and keeps g^2 normal.
 template <class V> GRADOPS_INLINE typename V::Mask is_coupled(V a, V b, V g, double squared_epsilons) {
   constexpr double floor = (1 << Levelling<V>::kExponent) * V::epsilon * V::epsilon * V::epsilon;
   return g * g > fma(abs(a * b), squared_epsilons * V::epsilon * V::epsilon, floor * floor);
@@ -65,14 +65,14 @@ template <class V> struct Turn {
   }
 };
 
-// The turns of a round.
+// The rotations of one round.
 template <class V, class S> struct Turns {
   Vector<V, S> cosines, sines;
 
   GRADOPS_INLINE explicit Turns(S n) : cosines(n, n), sines(n, n) {}
   GRADOPS_INLINE Turn<V> operator[](int pair) const { return {cosines[pair], sines[pair]}; }
 
-  // Finds the turn that makes [[a, g], [g, b]] diagonal, and a quarter turn more. Returns what moves from a to b.
+  // Finds the rotation that diagonalises [[a, g], [g, b]], plus 90 degrees to swap. Returns the d of (a - d, b + d).
   GRADOPS_INLINE V find(int pair, V a, V b, V g, typename V::Mask coupled, typename V::Mask is_active) {
     g = select(coupled, g, 0);
     const V half_gap = select(coupled, 0.5 * (b - a), 1), opposite = select(half_gap < 0, -g, g);
@@ -83,8 +83,8 @@ template <class V, class S> struct Turns {
   }
 };
 
-// Sorts the keys, and calls follow(turn, row) for each pair of rows. A swap is a quarter turn, which keeps a
-// determinant.
+// Sorts the keys, and calls follow(turn, row) for each pair of rows. A swap is a rotation by 90 degrees, which
+// preserves the determinant.
 template <bool kRises, class V, class S, class Follow> GRADOPS_INLINE void sort_by_turns(S n, V* keys, Follow follow) {
   GRADOPS_UNROLL
   for (int round = 0; round < n - (n == 2); ++round) {

@@ -1,11 +1,11 @@
-// The way from a plan to its algorithm.
+// Dispatches a plan to its algorithm.
 #pragma once
 
 #include "all_matrices.h"
 
 namespace gradops::kernels::matrices {
 
-// Over 4, a constant size gains little beside the cost of moving the matrices.
+// Only sizes 2 to 4 are compile-time constants. Beyond, that gains little next to the cost of loads and stores.
 template <class Launch, class T> struct InSizeOfPlan {
   template <class Algorithm, class... Arguments> static void run(const MatrixPlan& plan, Arguments... arguments) {
     if constexpr (!std::is_base_of_v<AnySize, Algorithm>) {

@@ -1,11 +1,11 @@
-// Small matrices of Numbers: one for each SIMD lane, CUDA thread or team. Lanes never branch apart, so rows swap by
-// select.
+// Small matrices of Numbers: one for each SIMD lane, CUDA thread or team of threads. Lanes cannot diverge, so rows are
+// swapped with select.
 #pragma once
 
 #include "kernels/matrices/size.h"
 #include "math/basic.h"
 
-// For a long step that several algorithms share. A GPU's thread would have to move its matrices out of the registers.
+// For a long function that several algorithms share. On a GPU it stays inline, as a call would spill the matrices.
 #ifdef __CUDACC__
 #define GRADOPS_OUTLINE_ON_CPU GRADOPS_INLINE
 #else
@@ -39,7 +39,7 @@ GRADOPS_INLINE void add_rows(S n, V* row, int columns, int begin, int end, A a, 
   for (const int k : n.share(j, columns)) row[k] = add_products(row[k], begin, end, a, [&](int m) { return b(m, k); });
 }
 
-// It is square, or has its number of columns in an int or a Size.
+// An n x columns matrix, square by default. `Columns` is an int or a Size.
 template <class V, class S, class Columns = S> struct Matrix {
   S n;
   Columns columns;
@@ -82,7 +82,7 @@ template <class V, class S, class Columns = S> struct Matrix {
     }
   }
 
-  // Eight sums at a time keep both multipliers busy. The last block overlaps the one before.
+  // Eight independent sums keep both FMA units busy. The last block of columns overlaps the one before.
   template <class A, class B> GRADOPS_INLINE void multiply_two_rows(int i, int depth, A a, B b) {
     for (int next = 0; next < columns; next += 4) {
       const int j = next + 4 <= columns ? next : columns - 4;
@@ -111,7 +111,7 @@ template <class V, class S, class Columns = S> struct Matrix {
   // Swaps row k with the row, at or below it, whose number counted from 1 is `pivot`.
   GRADOPS_INLINE void swap_rows(int k, V pivot) {
     if (!n.holds_for_some(pivot != k + 1)) return;
-    if constexpr (S::kIsShared) {  // shared memory takes an index that is no constant
+    if constexpr (S::kIsShared) {  // unlike registers, shared memory can be indexed at run time
       const int i = pivot.uniform() > k && pivot.uniform() <= n ? static_cast<int>(pivot.uniform()) - 1 : k;
       for (const int j : n.share(0, columns)) {
         const V upper = (*this)(k, j);

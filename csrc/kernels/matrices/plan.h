@@ -10,7 +10,7 @@ namespace gradops::kernels::matrices {
 constexpr int kLargestSize = 16;
 constexpr int kMostMatrices = 8;  // the inputs and the outputs of a call
 
-// A part of a matrix, which a kernel holds row by row.
+// A rectangular part of an operand. A kernel holds it in row-major order.
 struct Block {
   int64_t row, column;
   int rows, columns;
@@ -42,12 +42,12 @@ struct MatrixPlan {
   int by_columns;  // the algorithm's kByColumns, or 0
   int input_count;
   int64_t side;    // the rows of the first operand, or for an algorithm of AnyShape the largest size of any
-  bool is_oblong;  // such an algorithm's sizes differ
+  bool is_oblong;  // for AnyShape: the operands' sizes are not all equal
 
   GRADOPS_INLINE int64_t size() const { return side; }
   int64_t width() const { return by_columns ? operands[std::countr_zero<unsigned>(by_columns)].columns : 1; }
 
-  // Columns of one matrix, from `first` on, as a batch of `lanes` that each have every lanes-th of them.
+  // A plan that splits one matrix's columns into a batch of `lanes`. Lane l gets the columns first + l + k lanes.
   MatrixPlan part(int64_t matrix, int64_t first, int64_t lanes, int64_t columns_each) const {
     MatrixPlan part = *this;
     part.count = lanes;

@@ -6,8 +6,8 @@
 
 namespace gradops::kernels::matrices {
 
-// The derivatives of the root, and of the polar factor with kSkew, solve a Sylvester equation. They take the
-// eigenvalues of its matrix, and have only the first difference.
+// kRoot and kSkew (the polar factor) are differentiated by solving a Sylvester equation. They take the eigenvalues of
+// that equation's matrix, and support only the first divided difference.
 enum FunctionKind { kRoot, kSkew, kLog, kExp, kPower };
 
 template <class V> struct ScalarFunction {
@@ -24,7 +24,7 @@ template <class V> struct ScalarFunction {
     return select((x == x) & ((x != 0) | (V(p) >= 0)), power(x, p), math::kNan);
   }
 
-  // What difference() needs of each point. A power's own value may be out of range where its slope is not.
+  // The per-point value that difference() needs. For a power it is x^(p - 1), which may be in range where x^p is not.
   GRADOPS_INLINE V prepared(V x) const { return kind == kPower ? power(x, p - 1) : kind > kSkew ? (*this)(x) : V(0); }
 
   // (f(a) - f(b)) / (a - b), and its limit.
@@ -32,8 +32,8 @@ template <class V> struct ScalarFunction {
     return kind == kRoot || kind == kSkew ? 1 / (a + b) : difference_of_others(a, of_a, b, of_b);
   }
 
-  // Whether series() converges fast between these two: like 4^-j for a power, and 1 / j! for the exponential. Beyond a
-  // polynomial's degree it is exactly 0, where a quotient would magnify rounding errors.
+  // Whether series() converges fast on [low, high]: like 4^-j for a power, and 1 / j! for the exponential. Always used
+  // past a polynomial's degree: it is exactly 0 there, while a difference quotient would magnify rounding errors.
   GRADOPS_INLINE typename V::Mask are_close(V low, V high, int order) const {
     if (kind == kPower && takes_negatives() && p >= 0 && p < order) return low <= high;
     if (kind == kExp) return high - low <= 2;
@@ -83,8 +83,8 @@ template <class V> struct ScalarFunction {
   }
 };
 
-// An eigenvalue down to this times the largest size counts as 0. The first term is the solver's error, and the second
-// that of an input which was rounded to a half type.
+// A negative eigenvalue counts as 0 if it is within this fraction of the largest one. The first term is the solver's
+// error, and the second that of an input which was rounded to a half type.
 GRADOPS_INLINE double rounding_of_eigenvalues(int n, double epsilon, double epsilon_of_half) {
   return (n + 8) * epsilon + ::sqrt(static_cast<double>(n)) * epsilon_of_half;
 }

@@ -1,16 +1,17 @@
-// Scales a matrix's rows and columns by powers of two, where elimination would go wrong on it as it is.
+// Scales a matrix's rows and columns by powers of two, where elimination would otherwise be inaccurate or overflow.
 #pragma once
 
 #include "kernels/matrices/matrix.h"
 
 namespace gradops::kernels::matrices {
 
-// Partial pivoting prefers large rows, and so loses up to as many bits as the rows' sizes differ by.
+// Rows are scaled if their magnitudes differ by more than this. Partial pivoting prefers large rows, and so loses up to
+// as many bits as the rows differ by.
 constexpr double kLevelRatio = 0x1p16;
 // The product of two numbers between this and its inverse is normal.
 template <class T> constexpr double kModerate = sizeof(T) == 4 ? 0x1p63 : 0x1p511;
 
-// The range of some sizes.
+// The min and the max of some magnitudes.
 template <class V> struct Extremes {
   V least = math::kInfinity, most = 0;
 
@@ -51,7 +52,7 @@ template <class V, class S> struct Scaling {
     lanes = candidates & ~(rows.are_level() & columns.are_moderate());
     if (!a.n.holds_for_some(lanes)) return false;
     for (const int i : a.n.share(0, a.n)) {
-      const V size = select(rows.are_even(), rows.most, of_row[i]);  // even rows keep the pivots that they had
+      const V size = select(rows.are_even(), rows.most, of_row[i]);  // one scale for similar rows keeps the pivot order
       of_row[i] = select(size == 0, 0, exponent_of(size));
     }
     for (int j = 0; j < a.n; ++j) {
@@ -69,7 +70,7 @@ template <class V, class S> struct Scaling {
     return a.n.holds_for_some(lanes);
   }
 
-  // b <- 2^-after solve(2^-before b). On the way, each column's range is centred on 1.
+  // b <- 2^-after solve(2^-before b). During the solve, each column is also scaled to centre its exponents on 0.
   template <class C, class Solve>
   GRADOPS_INLINE void around(Matrix<V, S, C>& b, const V* before, const V* after, Solve solve) {
     Vector<V, S> centres(b.n, b.columns);
@@ -87,7 +88,7 @@ template <class V, class S> struct Scaling {
     V bottom, top;
   };
 
-  // Of the exponents of the entries that are not zero, less those of their rows. Zeros if there is none.
+  // The min and the max, over column j's non-zero entries, of the entry's exponent minus of_rows. Zeros if none.
   template <class C> GRADOPS_INLINE static Exponents range_of_column(Matrix<V, S, C>& a, int j, const V* of_rows) {
     V bottom = math::kInfinity, top = -math::kInfinity;
     for (int i = 0; i < a.n; ++i) {

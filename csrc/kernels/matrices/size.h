@@ -1,9 +1,9 @@
-// The size of an algorithm's matrices, which also says how they are held. On a GPU a team of threads may share them.
-// All its members then run the whole algorithm, and any may read any entry. So an algorithm writes entries only
-//   in a loop over share(begin, end)   whose steps the members divide. No step may touch what another writes;
-//   with set(place, value)             which one member does for all.
-// anywhere(mask) is the or of what the members found in their steps.
-// The matrices in the lanes of a register, or in a warp, go together. So it branches only on holds_for_some(mask).
+// The size of an algorithm's matrices. Its type also selects their storage: on a GPU a team of threads may share them.
+// Every member then runs the whole algorithm, and may read any entry. So an algorithm writes entries only
+//   in a loop over share(begin, end)   whose iterations are split among the members, and must be independent;
+//   with set(place, value)             which one member executes for the team.
+// anywhere(mask) is the OR of the members' masks.
+// The matrices in a register's lanes, or in a warp, run in lockstep. So branch only on holds_for_some(mask).
 #pragma once
 
 #include "kernels/matrices/plan.h"
@@ -23,8 +23,8 @@ struct Range {
   int first, stop, step;
 };
 
-// For one SIMD lane or CUDA thread. It is a constant up to 4, where a matrix fits in registers, and only bounded
-// beyond.
+// The size for one SIMD lane or CUDA thread. Up to 4, where a matrix fits in registers, it is a compile-time constant.
+// Beyond, kCapacity is only an upper bound.
 template <int kCapacity_> struct Size {
   static constexpr bool kIsShared = false;
   static constexpr int kCapacity = kCapacity_;
@@ -44,16 +44,16 @@ template <int kCapacity_> struct Size {
   template <class Mask> GRADOPS_INLINE Mask anywhere(Mask mask) const { return mask; }
   template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any(mask); }
 
-  // For a side of a rectangle. A constant size only ever meets squares.
+  // The size of another side of a rectangular matrix. Constant sizes are used only for square ones.
   GRADOPS_INLINE Size resized(int64_t other) const { return {static_cast<int>(other)}; }
 
-  // From one row of a matrix to the next.
+  // The row stride.
   GRADOPS_INLINE static int pitch(int columns) { return columns; }
   // How many of the columns that are left fit in a matrix.
   GRADOPS_INLINE int columns_of_run(int64_t left) const {
     return left < kCapacity ? static_cast<int>(left) : kCapacity;
   }
-  // One copy of a rare path serves all sizes.
+  // Converts to the largest Size, so that a rare path is instantiated only once.
   GRADOPS_INLINE Size<kLargestSize> for_rare_path() const { return {*this}; }
 };
 

@@ -12,7 +12,7 @@
 
 namespace gradops::kernels::pairs {
 
-// The sum of term(m) over the coordinates. As in a row, sixteen terms at a time join a compensated total.
+// The sum of term(m) over the coordinates. As in row ops, each block of 16 terms is added to a compensated total.
 template <class V, class AddTerm> GRADOPS_INLINE V sum_over(int64_t depth, AddTerm add_term) {
   math::Wide<V> total{0, 0};
   for (int64_t first = 0; first < depth; first += 16) {
@@ -30,8 +30,8 @@ template <class V> GRADOPS_INLINE typename V::Mask is_far(V square, V squares) {
   return (4 * square > squares) & ~rows::Rescaling<V>(square).is_needed;
 }
 
-// Takes x, y transposed and padded, and the output. The lengths of x and y from the centre may follow, and the products
-// of the centred points. Then y may be left out, which gives NaN for the pairs that are not far.
+// Operands: x, y transposed and padded, and the output. Optionally also the norms and the dot products of the centred x
+// and y. With those, y may be omitted, which gives NaN for the pairs that are not far.
 struct Distances {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
     const int64_t i = io.row();
@@ -58,9 +58,9 @@ struct Distances {
   }
 };
 
-// Takes grad and the distances, and gives grad / distance, or 0 at distance 0. If the lengths and a second output
-// follow, that gets the weights of the far pairs, and the first keeps the rest. A weight that is out of range is NaN,
-// and its pair is near. Under a distance of 2^20, what a subnormal weight has lost is still subnormal in the gradient.
+// grad, distances -> grad / distance, or 0 at distance 0. If the norms and a second output follow, far pairs' weights
+// go there, and the others to the first. A weight that overflows or underflows becomes NaN, and counts as near. Below a
+// distance of 2^20 underflow is harmless: the error that it causes in the gradient is subnormal too.
 struct Weights {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
     const int64_t i = io.row();
@@ -76,12 +76,12 @@ struct Weights {
   }
 };
 
-// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Takes the weights; x, y
-// and the output transposed and padded; and grad and the distances. The points must be finite. The tasks' rows share
-// the i. Each has rows of the output for its sums, and as many for their rounding errors.
+// Adds the sum over i of weights(i, j) (y(j) - x(i)) to the output, for the lanes' points y(j). Operands: the weights;
+// x, y and the output transposed and padded; grad; the distances. The points must be finite. Each task row takes a
+// range of the i, and owns `depth` output rows for its sums, and as many for their rounding errors.
 struct Pulls {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
-    constexpr int kTile = V::lanes == 1 ? 16 : 8;  // a GPU has more registers, and its sums are farther away
+    constexpr int kTile = V::lanes == 1 ? 16 : 8;  // a GPU has more registers, and slower access to the sums
     static_assert(kPadding % kTile == 0);
     const PairPlan& plan = io.plan();
     const int64_t share = ((plan.others + plan.rows - 1) / plan.rows + kTile - 1) / kTile * kTile;
@@ -120,7 +120,7 @@ struct Pulls {
     (V::load(error) + total.low).store(error);
   }
 
-  // grad times the unit vector, for the pairs that have no weight.
+  // Adds grad times the unit vector, for the pairs whose weight was out of range (NaN).
   template <class V, class Io> GRADOPS_INLINE static void add_lost(const Io& io, int64_t first, int count) {
     GRADOPS_NO_UNROLL
     for (int64_t i = first; i < first + count && i < io.plan().others; ++i) {
@@ -144,7 +144,7 @@ struct Products {
   }
 };
 
-// A point that is not finite has NaN or zeros as its weights, and must not spoil the zeros of the others.
+// kMakesFinite zeroes non-finite coordinates: their weights are NaN or 0, and 0 times them must not give NaN.
 template <bool kMakesFinite> struct Copy {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
     const V x = io.load(0, io.row());
@@ -152,7 +152,7 @@ template <bool kMakesFinite> struct Copy {
   }
 };
 
-// Adds up the sums of Pulls and their rounding errors. `others` counts those.
+// Adds up the partial sums of Pulls and their rounding errors. plan.others is the number of parts.
 struct Join {
   template <class V, class Io> GRADOPS_INLINE static void run(const Io& io) {
     const int64_t m = io.row(), depth = io.plan().rows;

@@ -1,4 +1,4 @@
-// One call on all pairs of two batches of points. A task has a row, and a column for each of its lanes.
+// One call on all pairs of two batches of points. A task handles one row, and one column in each of its lanes.
 #pragma once
 
 #include "kernels/types.h"
@@ -19,8 +19,8 @@ struct PairPlan {
   bool is_double;
   int64_t batch, rows, columns;
   int64_t depth;          // the coordinates of a point
-  int64_t others;         // for kPulls: the points that pull on each. For kJoin: the rows of that plan
-  int64_t steps_of_task;  // about how long one takes
+  int64_t others;         // kPulls: the number of points summed over. kJoin: the number of partial sums
+  int64_t steps_of_task;  // the approximate cost of one task
   PairOperand operands[6];
 };
 

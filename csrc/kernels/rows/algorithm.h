@@ -1,20 +1,20 @@
-// The vocabulary of row algorithms. Each is written for one row, and reaches its operands through a back end's Io:
-//   fold<Op>(wanted, f)  the Sum or the Max of the Values that f gives for the elements. f takes one element of each
+// The interface of row algorithms. Each is written for one row, and reaches its operands through a back end's Io:
+//   fold<Op>(wanted, f)  reduces, by Sum or Max, the Values that f returns for the elements. f takes one element each
 //                        of the first one, two or three input rows, or an Entry. Lanes outside `wanted` may be skipped;
-//   map(f)               writes those Values to the output rows, in their order. No fold or map may follow it;
+//   map(f)               writes f's Values to the output rows, in order. No fold or map may follow it;
 //   fold<Op, true>(wanted, f)
-//                        the same, and keeps the first of f's Values for each element;
-//   kept(f)              a function of an Entry that gives that number again. A GPU may compute it anew, with this f;
+//                        the same as fold, and caches the first of f's Values for each element;
+//   kept(f)              a function from an Entry to that cached value. A GPU may recompute it with this f instead;
 //   scan<kBackwards>(leaf, finish)
 //                        writes finish(run, entry), where `run` joins leaf(entry) of the entries up to this one.
-//                        A Run is what the algorithm knows of some neighbouring elements: Run::empty() of none, and
-//                        join(a, b) of those of a and then of b. Such an algorithm derives from Scanning, and does
+//                        A Run is the scan's state for a range of elements: Run::empty() for the empty range, and
+//                        join(a, b) for range a followed by range b. Such an algorithm derives from Scanning, and does
 //                        nothing else;
-//   number(k)            the k-th of the inputs that have one number a row;
-//   store(y, k)          writes the k-th output, if that has one number a row. Such outputs follow the output rows;
+//   number(k)            the k-th of the inputs that have one number per row;
+//   store(y, k)          writes the k-th output, if that has one number per row. Such outputs follow the output rows;
 //   option(k)            the call's k-th option as a double;
-//   type(), length()     the type of its tensors, and the length of its rows.
-// An algorithm must ask for the same folds whatever the data, since the threads of a GPU meet in each.
+//   type(), length()     the type of the tensors, and the length of the rows.
+// The sequence of folds must not depend on the data, since GPU threads synchronise in each fold.
 #pragma once
 
 #include "kernels/registry.h"
@@ -32,7 +32,7 @@ struct Scanning : LongFormula {};
 template <class Io>
 concept RowIo = requires { typename Io::V; };
 
-// In place of a mask. The threads of a GPU then need no vote.
+// An all-true mask known at compile time, so that GPU threads need no vote.
 struct Everywhere {
   GRADOPS_INLINE friend bool any(Everywhere) { return true; }
 };
@@ -41,8 +41,8 @@ template <class Op, bool kKeeps = false, class Io, class F> GRADOPS_INLINE auto 
   return io.template fold<Op, kKeeps>(Everywhere{}, f);
 }
 
-// Only one element of a unit vector or a softmax is over this, whatever the rounding. Under it, 1 - y and 1 - y^2 lose
-// at most two bits.
+// At most one element of a unit vector or a softmax exceeds this, even after rounding. Below it, 1 - y and 1 - y^2 lose
+// at most two bits to cancellation.
 constexpr double kDominant = 0.75;
 
 // The zero rule.

@@ -7,9 +7,9 @@
 
 namespace gradops::kernels::rows {
 
-// exp(x) for the x up to a row's top, times a factor that brings exp(top) near 2^64. No term that counts is subnormal
-// then, and no sum overflows. Rounding x - top would cost a term as many ulp as it is far below. So a moderate top only
-// shifts the exponent, and from a large one the difference is exact wherever its exponential is not 0 (Sterbenz).
+// exp(x) for x <= top (the row's max), scaled so that exp(top) is near 2^64. Then no significant term is subnormal, and
+// no sum overflows. Rounding x - top would cost |x - top| ulp, so a moderate top only shifts the result's exponent. For
+// a large top, x - top is exact wherever its exponential is not 0 (Sterbenz).
 template <class V> class Lifted {
  public:
   GRADOPS_INLINE explicit Lifted(V top) : anchor_(select(abs(top) > 2 * math::kExpLimit<V>, top, 0)) {
@@ -33,7 +33,7 @@ template <class V> class Lifted {
   V anchor_, floor_, shift_;
 };
 
-// The same by a GPU's estimate, for a half type. Its x - top is near enough, and the exponent is off by 2^-17 at most.
+// For half types, with a GPU's approximate exp. A rounded x - top suffices: the exponent is off by 2^-17 at most.
 template <class V>
   requires math::kEstimates<V>
 class Lifted<V> {
@@ -48,8 +48,8 @@ class Lifted<V> {
   V top_;
 };
 
-// The sum of exp(x - top) is 1 + excess. Counting the largest terms apart keeps a small excess exact, and gives equal
-// infinities equal shares.
+// The sum of exp(x - top) is 1 + excess. The elements equal to the max are counted separately, which keeps a small
+// excess accurate, and gives equal infinities equal shares.
 template <class V> struct Exponentials {
   V top;
   Lifted<V> lifted;
@@ -60,14 +60,14 @@ template <class V> struct Exponentials {
   GRADOPS_INLINE explicit Exponentials(Io& io)
       : Exponentials(fold<Max>(io, [](V x) GRADOPS_LAMBDA { return values(x); }).at[0]) {}
 
-  // The lifted term of each element but the largest.
+  // The element's lifted exponential, or 0 if the element equals the max.
   GRADOPS_INLINE V term_of(Entry<V> at) const { return select(at.first != top, lifted.below_top(at.first), 0); }
-  // The same for a map, after a sum with kKeeps.
+  // term_of for use in a map, from the values that add_up<true> has cached.
   template <RowIo Io> GRADOPS_INLINE auto kept_terms(Io& io) const {
     return io.kept([*this](Entry<V> at) GRADOPS_LAMBDA { return term_of(at); });
   }
 
-  // Sums the terms, and beside them the two Values that `more` gives, which it returns from the index 2 on.
+  // Sums the terms, and in the same pass the two Values that `more` returns. Their totals are at[2] and at[3].
   template <bool kKeeps, class Io, class More> GRADOPS_INLINE auto add_up(Io& io, More more) {
     const auto sums = fold<Sum, kKeeps>(io, [*this, more](Entry<V> at) GRADOPS_LAMBDA {
       const auto others = more(at);
@@ -82,7 +82,7 @@ template <class V> struct Exponentials {
   template <RowIo Io> GRADOPS_INLINE auto add_up_and_keep(Io& io) { return add_up<true>(io), kept_terms(io); }
 
   GRADOPS_INLINE V log_of_sum() const { return math::log1p(excess); }
-  // `term` is that of x.
+  // The softmax probability of x, given its term_of.
   GRADOPS_INLINE V share_of(V x, V term) const { return select(x == top, share_of_top(), term * over_sum); }
   GRADOPS_INLINE V share_of_top() const { return of_top_; }
   // top - x, also between equal infinities.

@@ -24,7 +24,7 @@ template <class Result> GRADOPS_INLINE Result filled(double x) {
   return result;
 }
 
-// `combine` joins a few terms. `add` joins any number of them, since it keeps the rounding errors.
+// `combine` is a plain sum, for a few terms. `add` is a compensated sum, for any number of them.
 struct Sum {
   static constexpr double kIdentity = 0;
   template <class V> GRADOPS_INLINE static V combine(V total, V term) { return total + term; }

@@ -1,4 +1,4 @@
-// The way from a plan to its algorithm.
+// Dispatches a plan to its algorithm.
 #pragma once
 
 #include "all_rows.h"

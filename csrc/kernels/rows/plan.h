@@ -1,18 +1,18 @@
-// One call of a row op, as rows of equal length. A row's position has two indices, which is enough for any one
-// dimension.
+// One call of a row op, as rows of equal length. Rows are indexed by (outer, inner), which is enough to work along any
+// single dimension.
 #pragma once
 
 #include "kernels/types.h"
 
 namespace gradops::kernels::rows {
 
-// The places of the operands in a plan: the input rows, the inputs with one number a row, and the outputs of both
-// kinds.
+// The indices ("places") of RowPlan::operands: the input rows, then the inputs with one number per row, then the
+// outputs of both kinds.
 constexpr int kMostRows = 3, kMostNumbers = 3, kMostResults = 2;
 constexpr int kFirstRow = 0, kFirstNumber = kFirstRow + kMostRows, kFirstOutput = kFirstNumber + kMostNumbers,
               kPlaces = kFirstOutput + kMostResults;
 
-// Strides count elements. `step` leads along a row, and is 0 in an operand that has one number a row.
+// Strides count elements. `step` is the stride along a row, and is 0 in an operand with one number per row.
 struct RowOperand {
   char* data;  // null in a place that the call does not use
   Type type;   // that of the plan, but an input number may have an integer type

@@ -5,8 +5,8 @@
 
 namespace gradops::kernels::rows {
 
-// Each square loses at most half a subnormal, and 2^36 of those do not change a sum over `small`. Scaling up makes the
-// smallest subnormal's square normal, and scaling down leaves room for 2^31 squares of the largest number.
+// Underflow costs a square at most half a subnormal step, and 2^36 such errors do not change a sum over `small`. `up`
+// makes the smallest subnormal's square normal, and `down` leaves room for 2^31 squares of the largest float.
 template <class V> struct Rescaling {
   typename V::Mask is_needed;
   V scale, inverse_scale;  // of the terms, for a second sum

@@ -7,7 +7,7 @@
 
 namespace gradops::math::inline avx2 {
 
-constexpr int kRegistersPerNumber = 4;  // two leave the multipliers waiting on each polynomial
+constexpr int kRegistersPerNumber = 4;  // two do not hide the FMA latency of a polynomial
 constexpr int kMostRegistersPerNumber = kRegistersPerNumber;
 
 template <class T> struct Register : VectorRegister<T, 32> {

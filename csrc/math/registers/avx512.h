@@ -8,7 +8,7 @@
 namespace gradops::math::inline avx512 {
 
 constexpr int kRegistersPerNumber = 2;
-constexpr int kMostRegistersPerNumber = 4;  // two leave the multipliers waiting on the long polynomials of doubles
+constexpr int kMostRegistersPerNumber = 4;  // two do not hide the FMA latency of double's long polynomials
 
 template <class T> struct Register : VectorRegister<T, 64> {
   using typename VectorRegister<T, 64>::Raw;

@@ -28,7 +28,7 @@ template <class T> struct Register : VectorRegister<T, 16> {
   GRADOPS_INLINE static Raw floor(Raw x) { GRADOPS_RETURN_F32_OR_F64(vrndmq, x); }
   GRADOPS_INLINE static Raw round(Raw x) { GRADOPS_RETURN_F32_OR_F64(vrndnq, x); }
   GRADOPS_INLINE static Raw select(Mask m, Raw a, Raw b) { GRADOPS_RETURN_F32_OR_F64(vbslq, (Bits)m, a, b); }
-  // NEON's own minimum and maximum treat a NaN in either operand alike, and the formulas count on getting b.
+  // NEON's own min and max are symmetric in NaN, but the formulas rely on getting b if either is NaN.
   GRADOPS_INLINE static Raw min(Raw a, Raw b) { return select((Mask)(a < b), a, b); }
   GRADOPS_INLINE static Raw max(Raw a, Raw b) { return select((Mask)(a > b), a, b); }
   GRADOPS_INLINE static bool any(Mask m) { return vmaxvq_u32((uint32x4_t)m) != 0; }

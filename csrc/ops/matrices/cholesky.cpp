@@ -10,7 +10,7 @@ using namespace kernels::matrices;
 
 Tensor transposed_if(bool condition, const Tensor& x) { return condition ? x.mT() : x; }
 
-// LAPACK stores by columns, so the other factor of the transpose is stored by rows without a copy.
+// LAPACK is column-major, so asking for the opposite factor of the transpose gives a row-major result without a copy.
 Tensors large(const Call& call) {
   const bool upper = call.option("upper").toBool(), turns = !call.option("by_columns").toBool();
   const auto [turned, info] = at::linalg_cholesky_ex(transposed_if(turns, call["a"]), upper != turns);
@@ -20,7 +20,7 @@ Tensors large(const Call& call) {
       (info.is_cpu() && std::none_of(numbers, numbers + info.numel(), std::identity()))) {
     return {factor, info};
   }
-  // LAPACK stops at a NaN, where our kernels carry it through.
+  // LAPACK fails at a NaN, but our kernels propagate it and report no failure. Match them.
   const Tensor has_nan = has_nonzero(transposed_if(upper, call["a"]).isnan().tril());
   return {at::where(has_nan, math::kNan, factor), at::where(has_nan.reshape_as(info), 0, info)};
 }
@@ -37,7 +37,7 @@ Tensor lower_half(const Tensor& x) {
   return chain(eye.cumsum(0) - eye.mul(0.5), x);
 }
 
-// A factorisation that failed has a pivot that is not positive, though it may be finite.
+// Applies the zero rule to l. A failed factor may be finite, so test the log of its pivots, one of which is <= 0.
 Tensor usable_factor(const Tensor& direction, const Tensor& l) {
   if (is_plainly_nonzero(direction)) return l;
   return ZeroRule(direction, l.diagonal(0, -2, -1).unsqueeze(-1).log())(l);
@@ -63,7 +63,7 @@ KernelCall private_call(const Call& call, const Tensor& a, bool raises) {
                        {a, call.option("upper"), /*fails_as_torch=*/false, /*by_columns=*/call.option("upper")});
 }
 
-// potrf factors the symmetric matrix that one triangle stands for.
+// potrf reads one triangle, and factors the symmetric matrix that mirroring it gives.
 std::pair<Tensor, Tensor> with_and_without_diagonal(const Call& call, const Tensor& x) {
   const bool upper = call.option("upper").toBool();
   return {triangle(x, upper, 0), triangle(x, upper, upper ? 1 : -1)};
@@ -81,7 +81,7 @@ Tensors potrf_backward(const Call& call, const Tensors& grads) {
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot a{"a", "nn"}, factor{"factor", "nn", {}, Slot::kAsOptionSays};
-  // `fails_as_torch` is for patch(): models count on a NaN being a failure, and on a failed factor being finite.
+  // `fails_as_torch` is for patch(): models expect a NaN input to be a failure, and a failed factor to be finite.
   const char* options = "bool upper=False, bool fails_as_torch=False, bool by_columns=False";
   define(library, {.name = "cholesky", .operands = {a}, .outputs = {factor, kInfo}, .options = options},
          by<Cholesky>(large, "is not positive definite: it fails at the leading minor of order"),

@@ -32,7 +32,7 @@ Tensor cofactors_by_svd(const Tensor& a) {
   const Tensor is_own = at::eye(s.size(-1), s.options().dtype(at::kBool));
   const Tensor others = at::where(is_own, 1, s.unsqueeze(-1)).prod(-2, true, at::kDouble).to(s.scalar_type());
   const Tensor signs = as_matrices((at::linalg_det(u) * at::linalg_det(vt)).sign());
-  // A row of zeros makes the other rows' cofactors exactly zero, which the zero rule counts on.
+  // If a row is all zeros, the cofactors of the other rows must be exactly zero: the zero rule relies on that.
   const Tensor is_blank = a.eq(0).all(-1, true);
   return at::where(is_blank.sum(-2, true) > is_blank, 0, (u * others).matmul(vt) * signs);
 }
@@ -71,8 +71,8 @@ template <Tensor (*kSlope)(const Context&)> Derivative from_slope() {
       [](const Tensors& tangents, const Context& c) { return Tensors{chain(tangents[0], kSlope(c)).sum({-2, -1})}; }};
 }
 
-// Cofactors are linear in each row but their own, and so are their derivatives. So each changes by the sum, over i, of
-// its value at A with row i taken from the direction. That needs no inverse, for n times the work.
+// A cofactor is linear in every row except its own, and so are its derivatives. So the directional derivative is the
+// sum over i of the value at A with row i replaced by the direction's. That needs no inverse, but n times the work.
 template <class At> Tensor change_by_rows(const Tensor& a, const Tensor& direction, At value_at) {
   const Tensor is_row = identity(a).to(at::kBool).unsqueeze(-1);
   const Tensor replaced = at::where(is_row, direction.unsqueeze(-3), ZeroRule(direction, a)(a).unsqueeze(-3));
@@ -83,8 +83,8 @@ Tensor cofactors_change_by_rows(const Tensor& a, const Tensor& direction) {
   return change_by_rows(a, direction, [](const Tensor& b, const Tensor&) { return cofactors(with_factors(b)); });
 }
 
-// det(A) (sum(Y D) Y - Y D^T Y) for Y = A^-T, in double. The terms cancel by the ratio of A's two least singular
-// values. Where that costs a double 13 bits, or would begin to show in a float, the rows' formula takes over.
+// det(A) (sum(Y D) Y - Y D^T Y) for Y = A^-T, in double. Cancellation grows with the ratio of A's two smallest singular
+// values. Where it costs a double result 13 bits, or would show in a float, fall back to change_by_rows.
 Tensors large_cofactors_change(const Call& c) {
   const Tensor direction = c["direction"].to(at::kDouble);
   const LargeLu lu = LargeLu::computed(c, c["a"].to(at::kDouble));
@@ -112,7 +112,7 @@ Tensor third_derivative(const Context& c, const Tensor& other) {
   });
 }
 
-// The derivatives of det are symmetric in their directions, so both modes take the same formulas.
+// The derivatives of det are symmetric in their directions, so forward and reverse mode share these formulas.
 Tensors cofactors_change(const Tensors& directions, const Context& c) {
   return {second_derivative(c["a"], directions[0])};
 }
@@ -131,7 +131,7 @@ Tensors third_tangent(const Tensors& tangents, const Context& c) {
 // The transpose has the same determinant, and LAPACK takes it without a slow transposing copy.
 Tensor for_lapack(const Tensor& a) { return less(64, a.sym_size(-1)) ? a.mT() : a; }
 
-// The public slogdet returns the sign first, and the private one its differentiable output.
+// The public slogdet returns (sign, log). The private op returns (log, sign), as differentiable outputs come first.
 Function function(const char* name) {
   const auto private_call = [=](const Call& c) { return KernelCall{op_named(name), with_factors(for_lapack(c["a"]))}; };
   return {
@@ -152,7 +152,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define(library, {.name = "slogdet", .operands = operands, .outputs = {log, sign}},
          by<LogDeterminant>(large_log_determinant), from_slope<slope_of_log>());
   define(library, {.name = "cofactors", .operands = operands, .outputs = {slope}}, by<Cofactors>(), of_cofactors);
-  // The host asks whether a large matrix is singular.
+  // may_wait: checking whether a large matrix is singular synchronises with the GPU.
   define(library, {.name = "large_cofactors", .operands = operands, .outputs = {slope}, .may_wait = true},
          by<Cofactors>(large_cofactors), of_cofactors);
   define(library,

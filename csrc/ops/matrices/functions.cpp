@@ -19,7 +19,7 @@ Tensor stacked(std::vector<Tensor> parts, int64_t dim) {
   return at::stack(parts, dim);
 }
 
-// At the tuples that these tensors broadcast to. Each is whole in memory, so that the kernel loads full registers.
+// Broadcasts `points` into tuples. Stacking on dim 0 keeps each tensor contiguous, so the kernel loads full registers.
 Tensor divided_differences(const std::vector<Tensor>& points, const Call& c) {
   return call("divided_difference", {stacked(points, 0).movedim(0, -1), c.option("function"), c.option("p")})[0];
 }
@@ -41,8 +41,8 @@ Tensors large(const Call& call) {
           f.kind == kRoot ? mapped : values.masked_fill(mapped.isnan(), math::kNan)};
 }
 
-// The derivative along k directions is a sum over the paths i, m[0], ..., m[k - 2], j through the eigenvalues, and over
-// the orders of the directions (Daleckii and Krein 1965, AMS Transl. 47). Taking each m by itself bounds the memory.
+// The derivative along k directions sums over the index paths i, m[0], ..., m[k - 2], j of the eigenvalues, and over
+// the permutations of the directions (Daleckii and Krein 1965, AMS Transl. 47). Looping over the m bounds the memory.
 Tensor along(at::TensorList given, const Call& c) {
   const Tensor &vectors = c["vectors"], &values = c["values"];
   const auto part = c.option("function").toInt() == kSkew ? skew_part : symmetric_part;
@@ -88,7 +88,7 @@ void check_points(const Call& call) {
   call.require(call["points"].sym_size(-1) <= DividedDifference::kMostPoints, 0, "fewer");
 }
 
-// A derivative is symmetric in all its directions, and in the gradient. So one op gives them all.
+// A derivative is symmetric in its directions, and a gradient acts as one more. So one op serves both modes.
 Tensor derivative_along(const std::vector<Tensor>& directions, const Context& c) {
   const bool is_first = directions.size() == 1;
   return call(is_first ? "function_slope" : "function_derivative",
@@ -96,7 +96,7 @@ Tensor derivative_along(const std::vector<Tensor>& directions, const Context& c)
                c.option("function"), c.option("p")})[0];
 }
 
-// Those that an op already has, and perhaps one more, at the end or in another's place.
+// The op's own directions, with `other` appended, or substituted at the index `place`.
 std::vector<Tensor> directions_with(const Tensor& other, const Context& c, std::optional<size_t> place = {}) {
   std::vector<Tensor> directions;
   if (c.op.operands.size() > 1) {
@@ -127,7 +127,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   return {total.tensor()};
 }
 
-// The root r has r dr + dr r = da. Both modes take this formula.
+// The square root r satisfies r dr + dr r = da. Forward and reverse mode share this formula.
 Tensors change_of_root(const Tensors& directions, const Context& c) {
   return {solve_sylvester(c["result"], directions[0], c["vectors"], c["values"], kRoot)};
 }
@@ -143,7 +143,7 @@ Tensors sylvester_backward(const Tensors& grads, const Context& c) {
           by_right_side};
 }
 
-// The op takes the symmetric or the skew part of this product, and so adds its mirror image.
+// The factor 2 stands for the transposed term, since the op takes the symmetric or skew part of its right-hand side.
 Tensors sylvester_tangent(const Tensors& tangents, const Context& c) {
   const E moved = c.wants(0) ? E(direction_times(symmetric_part(tangents[0]), c["result"]).mul(2)) : 0;
   return {solved_again((or_zero(tangents[1]) - moved).tensor(), c)};
@@ -159,7 +159,7 @@ KernelCall private_call(const Call& call, FunctionKind kind) {
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot a{"a", "nn"}, result{"result", "nn"}, vectors{"vectors", "nn"}, values{"values", "n"};
   const char *options = "int function, float p", *with_epsilon = "int function, float p, float epsilon_of_half";
-  // The vectors and the values stand for `a` in the derivatives, which account for their change.
+  // The derivatives read `vectors` and `values` in place of `a`. Their formulas include how those two change with `a`.
   Op function{.name = "sym_function",
               .operands = {a},
               .outputs = {result, vectors, values},

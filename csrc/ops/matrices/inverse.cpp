@@ -6,7 +6,7 @@ namespace gradops::ops::matrices::inverse {
 
 using namespace kernels::matrices;
 
-// LAPACK stores by columns, so the inverse of the transpose is stored by rows without a copy.
+// LAPACK is column-major, so inverting the transpose gives a row-major result without a copy.
 Tensors large(const Call& call) {
   const bool by_columns = call.option("by_columns").toBool();
   const LargeLu lu = LargeLu::computed(call, by_columns ? call["a"] : call["a"].mT());

@@ -1,4 +1,4 @@
-// LU factors. They have no derivative: the ops that use them take the matrix too.
+// LU factors. They have no derivative: the ops that use them also take the matrix, and differentiate through that.
 #include "ops/matrices/lu.h"
 
 #include <ATen/ops/linalg_lu_factor_ex.h>
@@ -13,7 +13,7 @@ namespace {
 using kernels::matrices::kLevelRatio;
 using kernels::matrices::kModerate;
 
-// For each matrix on the CPU, as a 1 x 1 one: whether it may be badly scaled. Undefined if none is.
+// CPU only: a [..., 1, 1] mask of the matrices whose pivots suggest bad scaling. Undefined if there are none.
 template <class T> Tensor find_suspects(const Tensor& lu) {
   const int64_t n = lu.size(-1);
   const Tensor entries = lu.dim() == 2 ? lu : lu.diagonal(0, -2, -1).contiguous();
@@ -29,7 +29,7 @@ template <class T> Tensor find_suspects(const Tensor& lu) {
   return suspects.defined() ? as_matrices(suspects) : suspects;
 }
 
-// For each column: the least and the greatest exponent of its entries that are not zero, less those of their rows.
+// For each column: the min and the max, over its non-zero entries, of the entry's exponent minus `of_rows`.
 std::pair<Tensor, Tensor> exponent_ranges(const Tensor& x, const Tensor& of_rows) {
   const Tensor exponents = x.abs().log2().floor() - of_rows;
   return {exponents.masked_fill(x == 0, INFINITY).amin(-2, true).nan_to_num(0, 0, 0),
@@ -97,7 +97,7 @@ Tensor LargeLu::solve(const Tensor& b, bool transposed) const {
 }
 
 Tensor LargeLu::inverse() const {
-  // LAPACK overwrites a right-hand side that is stored by columns without a copy.
+  // Solve in place: LAPACK needs no copy of a column-major right-hand side.
   Tensor x = lu_.new_zeros(lu_.sizes()).mT();
   x.diagonal(0, -2, -1).fill_(1);
   at::linalg_lu_solve_out(x, lu_, pivots_, x);

@@ -7,9 +7,9 @@ namespace gradops::ops::matrices {
 
 constexpr const char* kSingular = "is singular: its LU factors have a zero at the pivot";
 
-// LAPACK's or cuSOLVER's factors of a matrix, or where that is badly scaled, of the matrix that
-// kernels/matrices/scaling.h describes. On the CPU the plain factors show whether it may be. A GPU is not waited for,
-// so there the scaling follows from the matrix alone, and only the scaled matrix is factored.
+// LU factors from LAPACK or cuSOLVER. A badly scaled matrix is scaled as kernels/matrices/scaling.h describes. The CPU
+// factors first, and refactors if the pivots suggest bad scaling. On a GPU that check would synchronise, so there the
+// scaling is chosen from the matrix alone, and only the scaled matrix is factored.
 class LargeLu {
  public:
   // From the operands `a`, `lu` and `pivots`.
@@ -21,21 +21,21 @@ class LargeLu {
   Tensor inverse() const;
   // The determinant's fraction and exponent.
   std::pair<Tensor, Tensor> determinant() const;
-  // det(a) a^-T, also where one of the two is out of range.
+  // det(a) a^-T, even where det(a) or the inverse alone would overflow or underflow.
   Tensor cofactors() const;
 
-  Tensors stored;  // the first lu and pivots, and info if they were computed here
+  Tensors stored;  // lu and pivots of the first factorisation, and info if they were computed here
 
  private:
   LargeLu(const Call& call, const Tensor& a, Tensors given);
-  // Among the suspects, or else among all matrices.
+  // Considers only the matrices in the mask `suspects`, or all if it is undefined.
   void choose_scaling(const Call& call, const Tensor& a, const Tensor& suspects);
   Tensor scaled(const Tensor& a) const;
 
-  Tensor lu_, pivots_, of_rows_, of_columns_;  // the exponents are columns
+  Tensor lu_, pivots_, of_rows_, of_columns_;  // the scaling exponents have the shape [..., n, 1]
 };
 
-// x 2^exponent, also where the power is out of range.
+// x 2^exponent, even where 2^exponent alone would overflow or underflow.
 Tensor times_power_of_two(const Tensor& x, const Tensor& exponent);
 
 }  // namespace gradops::ops::matrices

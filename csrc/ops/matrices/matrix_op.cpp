@@ -8,7 +8,7 @@ namespace {
 
 int64_t rank_of(const Slot& slot) { return static_cast<int64_t>(std::strlen(slot.shape)); }
 
-// From the first operand that has the letter.
+// The size that a letter of a slot's shape stands for, read from the first operand that has the letter.
 c10::SymInt size_named(char letter, const Call& call) {
   if (std::isdigit(letter)) return letter - '0';
   if (std::isupper(letter) && call.option("full_matrices").toBool()) return size_named(std::tolower(letter), call);
@@ -41,7 +41,7 @@ void raise_on_failure(const std::string& title, const char* failure, const Tenso
                      *found);
 }
 
-// A tensor that one stride cannot walk through the batch is replaced by a copy.
+// Replaces `tensor` by a contiguous copy if its batch dimensions cannot be merged into one stride.
 kernels::matrices::MatrixOperand describe(Tensor& tensor, int64_t rank, c10::IntArrayRef batch) {
   const int64_t own = tensor.dim() - rank;
   const auto merged = merge<1>(contiguous_order(batch.size()), batch, [&](size_t, int64_t dim) {

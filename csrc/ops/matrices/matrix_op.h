@@ -18,12 +18,12 @@ struct Method {
   int algorithm;
   bool takes_any_size, takes_any_shape;
   int by_columns;
-  // The same outputs through ATen, for sizes over kLargestSize, or none to run the kernel after all. Without it such
-  // sizes are an error.
+  // The ATen fallback for sizes over kLargestSize. If it returns no tensors, the kernel runs instead. If it is null,
+  // such sizes are an error.
   Tensors (*large)(const Call&);
-  // If the last output is kInfo: what a number other than 0 there reports.
+  // If the last output is kInfo: the error message for a non-zero info.
   const char* failure;
-  // Raises for shapes that the letters allow, and the op does not.
+  // An extra shape check, for constraints that the slots' letters cannot express.
   void (*check)(const Call&);
 };
 
@@ -43,18 +43,18 @@ template <class Algorithm> Method by(Tensors (*large)(const Call&) = nullptr, co
 // For an op that only serves large sizes.
 inline Method without_kernel(Tensors (*large)(const Call&)) { return {.algorithm = -1, .large = large}; }
 
-// Defines the private op `_matrices_<name>(operands, options)`. If it can fail, it gets a twin `<name>_or_raise`, which
-// waits for `info`, and whose first option is the title of the error.
+// Defines the private op `_matrices_<name>(operands, options)`. An op that can fail also gets `<name>_or_raise`, which
+// synchronises to check `info`. Its first option is the name to show in the error.
 void define(torch::Library& library, Op op, Method method, Derivative derivative = {});
 
-// Defines the public ops `<name>` and `<name>_backward`. They check the operands' shapes, but for any that is null, and
-// compute halves in float32. By default they are the private op of that name, and then take its slots.
+// Defines the public ops `<name>` and `<name>_backward`. They check each operand whose slot has a shape, and compute
+// half types in float32. Without `function` they call the private op of that name, and copy its slots.
 void define_public(torch::Library& library, Op op, Function function = {});
 
 const KernelOp& op_named(std::string_view name);
 inline Tensors call(const std::string& name, Stack arguments) { return op_named(name).call(std::move(arguments)); }
 
-// The call of a private op that can fail, or of its twin that raises in the caller's name.
+// A call of the private op `name`, or if `raises` of `<name>_or_raise`, with the caller's title for the error.
 KernelCall fallible_call(const Call& caller, bool raises, const std::string& name, Stack arguments);
 
 // Raises unless each operand has the shape of its slot.

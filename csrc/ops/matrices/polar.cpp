@@ -25,7 +25,7 @@ Tensors large(const Call& call) {
   return {left.matmul(vh), symmetric_part((vh.mT() * values.unsqueeze(-2)).matmul(vh)), vh.mT(), values};
 }
 
-// Takes u and the vectors from an SVD of a. Where a singular value is 0, another SVD might give another u.
+// Reuses u and the vectors from the caller's SVD of a: where a singular value is 0, a new SVD might give another u.
 Tensors from_factors(const Call& call) {
   const Tensor &u = call["given_u"], &vectors = call["given_vectors"], p = symmetric_part(u.mT().matmul(call["a"]));
   return {u.clone(), p, vectors.clone(), (p.matmul(vectors) * vectors).sum(-2)};
@@ -36,7 +36,7 @@ Tensor spin(const Tensor& c, const Context& context) {
   return solve_sylvester(context["p"], c, context["vectors"], context["values"], kSkew).mul(2);
 }
 
-// The part of a direction at right angles to u, times the inverse of p. `along` is u^T direction.
+// The component of `direction` orthogonal to the columns of u, times p^-1. `along` is u^T direction.
 E outside(const Tensor& direction, const Tensor& along, const Context& c) {
   if (!less(c["u"].sym_size(-1), c["u"].sym_size(-2))) return 0;
   const Tensor inverse = solve_sylvester(c["p"], identity(c["p"]).mul(2), c["vectors"], c["values"], kRoot);

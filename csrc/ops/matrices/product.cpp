@@ -7,7 +7,7 @@
 namespace gradops::ops::matrices::product {
 
 Tensors large(const Call& call) {
-  const Tensor result = at::native::matmul(call["a"], call["b"]);  // so that a mode sees mm or bmm
+  const Tensor result = at::native::matmul(call["a"], call["b"]);  // so that a dispatch mode sees mm or bmm
   const int64_t guarded = call.option("direction").toInt();
   if (guarded != 1 && guarded != 2) return {result};
   const Tensor& direction = call.operand(guarded - 1);
@@ -79,7 +79,7 @@ Tensors public_backward(const Call& given, const Tensors& grads) {
   return {gradients[0], x.is_column ? gradients[1].squeeze(-1) : gradients[1]};
 }
 
-// FLOP counters and the policies of checkpoints know torch's products.
+// FLOP counters and checkpoint policies recognise only torch's own matmul ops.
 Tensor for_modes(const Call& call) {
   check_shapes(call);
   const FullPrecision guard;

@@ -1,4 +1,4 @@
-// Matrix products for derivatives. The zero rule guards the direction, matrix by matrix.
+// Matrix products for derivatives. Under the zero rule, an all-zero `direction` matrix gives a zero product.
 #pragma once
 
 #include "ops/matrices/zero_rule.h"

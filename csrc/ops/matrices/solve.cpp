@@ -41,7 +41,7 @@ Tensors large_backward(const Call& call) {
 
 Tensors backward(const Tensors& grads, const Context& c) {
   const Columns columns(c.op);
-  // The fused kernel sums over the columns, and so could not share those of a wide matrix.
+  // The fused kernel sums over the columns, so it cannot spread many right-hand sides over lanes and threads.
   const bool is_wide = !columns.is_vector && less(31, grads[0].sym_size(-1)) && is_small(c["lu"]);
   if (is_final_backward({grads[0], c["x"]}) && !is_wide) {
     const auto name =
@@ -79,12 +79,12 @@ KernelCall private_call(const Call& call, bool raises) {
   return fallible_call(call, raises, name, {a, b});
 }
 
-// The public op that returns x, and perhaps one output of `lu`: one for each matrix of a, however b broadcasts.
+// A public op that returns x and optionally one output of `lu`. That output has a's batch shape, however b broadcasts.
 Function function(bool raises, std::optional<size_t> output_of_lu) {
   const auto forward = [=](const Call& caller) {
     const Tensors solved = private_call(caller, raises).outputs();
     if (!output_of_lu) return solved;
-    if (output_of_lu == 0 && caller.device.is_cuda() && !is_small(caller["a"]))  // these may be a scaled matrix's
+    if (output_of_lu == 0 && caller.device.is_cuda() && !is_small(caller["a"]))  // ours may be of a scaled matrix
       return Tensors{solved[0], std::get<0>(at::linalg_lu_factor_ex(caller["a"].detach()))};
     const bool was_broadcast = solved[1].sym_sizes() != caller["a"].sym_sizes();
     return Tensors{solved[0], was_broadcast ? call("lu", {caller["a"]})[*output_of_lu] : solved[1 + *output_of_lu]};

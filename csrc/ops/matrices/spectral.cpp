@@ -22,8 +22,8 @@ Tensor FiniteMatrices::vectors(const Tensor& result) const {
   return is_bad_.defined() ? result.masked_fill(is_bad_.squeeze(-1), math::kNan) : result;
 }
 
-// LAPACK scales a tiny or huge matrix by itself. cuSOLVER does not, and its squares then leave the type's range.
-// Between 2^-32 and 2^32 even the square of a rounding error is normal in float32, so such a matrix keeps its bits.
+// LAPACK rescales a tiny or huge matrix itself. cuSOLVER does not, and its squares overflow or underflow. From 2^-32 to
+// 2^32 even a squared rounding error is normal in float32, so such a matrix is left unscaled.
 struct UnitScale {
   explicit UnitScale(const Tensor& a) : scaled(a) {
     if (a.is_cpu() || a.numel() == 0) return;
@@ -36,7 +36,7 @@ struct UnitScale {
   Tensor scaled, largest;
 };
 
-// Whether V^T V leaves one vector in place. Rounding errors grow to about n eps, so the bound is well above them.
+// Tests V^T V x = x for one probe vector x. Rounding errors reach about n eps, well below the tolerance.
 static bool are_orthonormal(const Tensor& vectors) {
   const int64_t n = vectors.size(-1);
   const Tensor probe = at::arange(1, n + 1, vectors.options()).sin_();
@@ -78,7 +78,7 @@ Tensor on_diagonal(const Tensor& values, const Tensor& like) {
   return is_plain(values) ? values.diag_embed() : chain(identity(like), values.unsqueeze(-2));
 }
 
-// Plain tensors take short cuts, without which a large matrix would take longer than in torch.
+// Plain tensors (see is_plain) take fast paths, without which a large matrix would be slower than in torch.
 Gaps::Gaps(const Tensor& values, int sign) : is_plain_(is_plain(values)) {
   gaps_ = values.unsqueeze(-2).add(values.unsqueeze(-1), sign);
   if (is_plain_) {

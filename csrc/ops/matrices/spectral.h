@@ -9,7 +9,7 @@ namespace gradops::ops::matrices {
 
 using pointwise::Expression;
 
-// LAPACK raises for a matrix that is not finite. This gives it zeros in their place, and NaN to their results.
+// LAPACK raises for a non-finite matrix. This replaces such matrices by zeros, and their results by NaN.
 class FiniteMatrices {
  public:
   explicit FiniteMatrices(const Tensor& a);
@@ -22,7 +22,7 @@ class FiniteMatrices {
   Tensor is_bad_;
 };
 
-// torch's values and vectors, bit for bit, unless cuSOLVER would get them wrong.
+// Bit-identical to torch's eigenvalues and eigenvectors, unless cuSOLVER would get them wrong.
 Tensors checked_eigh(const Tensor& a, std::string_view triangle);
 
 // Through ATen, in the order of the private ops' outputs.
@@ -41,7 +41,7 @@ class Gaps {
  public:
   Gaps(const Tensor& values, int sign);
   Expression of_tangent(const Expression& x) const { return chain(x, 1 / Expression(gaps_)); }
-  // Where a gap is 0, a gradient has no meaning once either vector has one. `uses` has a flag for each vector.
+  // NaN where a gap is 0 and either of its two vectors has a non-zero gradient, which `uses` flags for each vector.
   Expression of_gradient(const Expression& x, const Expression& uses) const;
 
  private:
@@ -52,15 +52,15 @@ class Gaps {
 // Whether each column has an entry that is not zero, in either tensor. One may be undefined.
 Expression columns_in_use(const Tensor& first, const Tensor& second = {});
 
-// The x with p x + x p = c, for the symmetric part of c, or with kSkew for its skew part. The vectors and values are
-// those of p.
+// Solves p x + x p = the symmetric part of c, or with kSkew its skew part. `vectors` and `values` are the
+// eigendecomposition of p.
 Tensor solve_sylvester(const Tensor& p, const Tensor& c, const Tensor& vectors, const Tensor& values,
                        kernels::matrices::FunctionKind kind);
 
-// Whether a fused kernel may take these gradients, of which some are undefined, and the output.
+// Whether a fused backward kernel applies: small matrices, and a final backward. Gradients may be undefined.
 bool is_small_final_backward(const Tensors& grads, const Tensor& output);
-// The arguments of such a kernel: the gradients, the outputs, and a flag for each gradient. An output stands in for a
-// gradient that it lacks.
+// The arguments of such a kernel: the gradients, the outputs, and whether each gradient is defined. An undefined
+// gradient is replaced by its output, as a placeholder.
 Stack with_flags(const Tensors& grads, const Tensors& outputs);
 
 }  // namespace gradops::ops::matrices

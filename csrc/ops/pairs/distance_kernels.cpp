@@ -18,7 +18,7 @@ class Batch {
       sizes_ = at::infer_size_dimvector(sizes_, x.toTensor().sizes().slice(0, x.toTensor().dim() - 2));
     }
   }
-  // Views cost a small call much of its time, so one matrix stays as it is.
+  // Skips the views when there is no batch, since they would be much of a small call's time.
   Tensor flat(const Tensor& x) const {
     if (sizes_.empty()) return x;
     return x.expand(sizes_with(x)).reshape({c10::multiply_integers(sizes_), x.size(-2), x.size(-1)});
@@ -40,7 +40,7 @@ Tensor allocate_like(const Tensor& x, int64_t rows, int64_t columns) {
   return Layout::dense(std::move(sizes), contiguous_order(x.dim())).allocate(x.scalar_type(), x.device());
 }
 
-// A flat batch, as a kernel is to see it.
+// A flattened batch, which the kernel may read as transposed.
 struct Operand {
   Operand(const Tensor& x = {}, bool is_transposed = false) : x(x), is_transposed(is_transposed) {}
   kernels::pairs::PairOperand described() const {
@@ -71,8 +71,8 @@ PairPlan over_coordinates(PairPlan::Algorithm algorithm, const Tensor& points) {
   return {.algorithm = algorithm, .rows = points.size(-1), .columns = points.size(-2), .steps_of_task = 4};
 }
 
-// Zeros for so many rows of a number for each point. The spare cache line keeps the rows in different sets of the
-// cache.
+// Zeros with `rows` rows and a column for each point, padded to kPadding. One extra cache line per row keeps the rows
+// in different cache sets.
 Tensor padded_like(const Tensor& points, int64_t rows) {
   return allocate_like(points, rows, (points.size(-2) + kPadding - 1) / kPadding * kPadding + 16).zero_();
 }
@@ -83,16 +83,16 @@ Tensor transposed(const Tensor& points, PairPlan::Algorithm copy = PairPlan::kCo
   return result;
 }
 
-// The points as seen from the mean of y, and their lengths from there. All are undefined where a matrix product would
-// not pay: it halves the work of each coordinate, and costs some passes over the points and the pairs, and some calls.
+// The points minus the mean of y, and their norms. All are undefined where a matmul would not be faster: it halves the
+// work per coordinate, but adds passes over the points and the pairs, and the overhead of more calls.
 struct Centred {
   Centred(const Tensor& given_x, const Tensor& given_y) {
     const int64_t depth = given_x.size(-1), rows = given_x.size(-2), columns = given_y.size(-2);
     if (depth < 32 || std::min(rows, columns) < 16 || depth * rows * columns < 1 << 19) return;
-    // Any centre is right, and some points tell one that is near enough.
+    // The result is correct for any centre, so the mean of a sample of the points is good enough.
     const Tensor some = given_y.slice(-2, 0, {}, columns / 16),
                  centre = some.mean(-2, /*keepdim=*/true).nan_to_num_(0, 0, 0);
-    // Sixteen points around the origin have a mean of a quarter of their length.
+    // If the data is already centred, the mean of 16 points has about a quarter of their norm.
     const bool is_centred =
         some.is_cpu() && centre.square().mean().item<double>() < some.square().mean().item<double>() / 8;
     x = is_centred ? given_x : given_x - centre, y = is_centred ? given_y : given_y - centre;
@@ -104,7 +104,7 @@ struct Centred {
   Tensor x, y, x_lengths, y_lengths;
 };
 
-// A GPU is not waited for.
+// Whether x may have a non-zero entry. Always true on a GPU, to avoid a synchronisation.
 bool may_have(const Tensor& x) { return !x.is_cpu() || x.count_nonzero().item<int64_t>() > 0; }
 
 // What Pulls reads of each pair.
@@ -112,11 +112,11 @@ struct Pairs {
   Tensor weights, grad, distances;
 };
 
-// The sum over i of weights(i, j) (y(j) - x(i)), from the finite transposes of x and y.
+// The sum over i of weights(i, j) (y(j) - x(i)). of_x and of_y are x and y transposed, with non-finite entries zeroed.
 Tensor exact_pulls(const Pairs& pairs, bool is_transposed, const Tensor& x, const Tensor& y, const Tensor& of_x,
                    const Tensor& of_y) {
   const int64_t depth = x.size(-1), others = x.size(-2), count = y.size(-2);
-  // A GPU shares the i among threads, until 2^18 fill it. Their sums take at most twice the memory of the weights.
+  // A GPU splits the i into parts, for up to 2^18 threads. The partial sums take at most twice the weights' memory.
   const int64_t most_parts = std::min(others / std::max<int64_t>(depth, 32), (1 << 18) / std::max<int64_t>(count, 1));
   const int64_t parts = x.is_cpu() ? 1 : std::clamp<int64_t>(most_parts, 1, 256);
   const Tensor sums = padded_like(y, 2 * parts * depth), result = allocate_like(y, count, depth);
@@ -139,11 +139,11 @@ Tensors compute_distances(const Call& call) {
   Tensor x = batch.flat(call["x"]), y = batch.flat(call["y"]);
   const Centred centred(x, y);
   const Tensor products = centred.x.defined() ? centred.x.matmul(centred.y.mT()) : Tensor();
-  // Transposing y costs more than a try without it, unless the points are their own neighbours.
+  // Try first without y's costly transpose, which only near pairs need. If x is y, there are always near pairs.
   const bool may_skip_near =
       products.defined() && x.is_cpu() && 4 * x.size(-1) > x.size(-2) && !call["x"].is_same(call["y"]);
   const Tensor result = products.defined() && !may_skip_near ? products : allocate_like(x, x.size(-2), y.size(-2));
-  const bool swaps = y.size(-2) < std::min<int64_t>(x.size(-2), 8);  // so that the lanes have columns
+  const bool swaps = y.size(-2) < std::min<int64_t>(x.size(-2), 8);  // the lanes run over y, so avoid a short y
   if (swaps) std::swap(x, y);
   const auto run_with = [&](const Tensor& columns) {
     run(over_pairs(PairPlan::kDistances, x, y),

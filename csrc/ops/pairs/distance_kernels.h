@@ -1,4 +1,4 @@
-// Runs the kernels on pairs of points. A matrix product serves the pairs that are far apart, where that saves time.
+// Runs the kernels on pairs of points. Pairs that are far apart use a matmul instead, where that is faster.
 #pragma once
 
 #include "ops/core/call.h"

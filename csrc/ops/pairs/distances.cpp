@@ -1,5 +1,5 @@
-// The Euclidean distances between all pairs of points. Three ops give each other's derivatives, and none forms the
-// differences. docs/reductions.md has the formulas.
+// The Euclidean distances between all pairs of points. cdist, cdist_backward and pair_products are differentiated in
+// terms of each other, and none materialises x(i) - y(j). docs/reductions.md has the formulas.
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/matrices/matrix_op.h"
@@ -25,7 +25,8 @@ E products(const Tensor& x, const Tensor& y, const Tensor& dx, const Tensor& dy)
   return dx.defined() || dy.defined() ? E(call("pair_products", {x, y, or_zeros(dx, x), or_zeros(dy, y)})[0]) : 0;
 }
 
-// The sums of weights(i, j) (x(i) - y(j)) over j, and of the opposite over i. For directions, which are seldom close.
+// The sums of weights(i, j) (x(i) - y(j)) over j, and of its negative over i. This matmul form cancels for close
+// points, so it is used only where x and y are tangents or gradients, which are seldom close.
 Tensors pulls(const Tensor& weights, const Tensor& x, const Tensor& y) {
   return {weights.sum(-1, /*keepdim=*/true) * x - weights.matmul(y),
           weights.sum(-2).unsqueeze(-1) * y - weights.mT().matmul(x)};
@@ -66,7 +67,7 @@ Tensors gradients_tangent(const Tensors& tangents, const Context& c) {
 Tensors products_backward(const Tensors& grads, const Context& c) {
   const Tensor distances = call("cdist", {c["x"], c["y"]})[0];
   Tensors results = pulls(grads[0], c["dx"], c["dy"]);
-  // The kernel divides by the distance, which keeps the difference of close points exact.
+  // Pre-multiply by the distance, which cdist_backward divides out. That kernel subtracts close points exactly.
   const Tensor safe = select(E(distances.detach()) == 0, 1, E(distances.detach())).tensor();
   const Tensors by_changes =
       call("cdist_backward", {chain(E(grads[0]), E(safe)).tensor(), c["x"], c["y"], safe, true, true});

@@ -1,5 +1,5 @@
-// The vocabulary of a row op's derivatives. A plain backward pass may run one fused kernel. One that may itself be
-// differentiated is made of differentiable ops, in float32 for the half types.
+// Helpers for the derivatives of row ops. A final backward pass may run one fused kernel. One that may itself be
+// differentiated is composed of differentiable ops, in opmath (float32 for the half types).
 #pragma once
 
 #include <ATen/OpMathType.h>
@@ -17,7 +17,7 @@ inline Expression to_opmath(const Tensor& x) {
   return x.defined() ? Expression(x.to(at::toOpMathType(x.scalar_type()))) : 0;
 }
 
-// Expressions along the dimensions of a call. Their numbers keep those dimensions, so they broadcast with rows.
+// Expressions along a call's `dims`. Reductions use keepdim, so that their results broadcast against the rows.
 class Along {
  public:
   explicit Along(const Context& context)
@@ -34,7 +34,7 @@ class Along {
     return Expression(run(name, std::move(tensors), true, options)[0]);
   }
 
-  // From a tensor with one number a row, shaped as in the call, and back.
+  // Converts a tensor with one number per row from the call's `keepdim` to keepdim=true. to_numbers converts back.
   Expression from_numbers(Tensor numbers) const {
     const c10::DimVector dims = dims_.toDimVector();
     for (auto dim = dims.rbegin(); !keepdim_ && numbers.defined() && dim != dims.rend(); ++dim)
@@ -56,8 +56,8 @@ class Along {
   Expression dot(const Expression& direction, const Expression& x) const {
     return direction.is_zero() ? direction : sum(chain(direction, x));
   }
-  // d - p . d for shares p. Shifting d changes nothing, and a shift that makes it 0 at a dominant share keeps 1 - p
-  // from cancelling.
+  // d - p . d for probabilities p. It is invariant under a shift of d, so shift d to 0 at a dominant p, which avoids
+  // the cancellation in 1 - p.
   Expression centred(const Expression& direction, const Expression& p) const {
     const Expression shifted = direction - sum(select(p > kernels::rows::kDominant, direction, 0));
     return shifted - dot(shifted, p);

@@ -30,7 +30,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   return {along.to_numbers(by_first(tangents[0], c["u"], c["v"]) + by_first(tangents[1], c["v"], c["u"]))};
 }
 
-// The two blocks of the angle's Hessian that the slope in u has. Both are symmetric.
+// The angle's Hessian blocks d2/du2 and d2/du dv, which are the derivatives of its slope in u. Both are symmetric.
 class Blocks {
  public:
   explicit Blocks(const Context& c) : Blocks(Along(c), to_opmath(c["u"]), to_opmath(c["v"])) {}
@@ -54,7 +54,7 @@ class Blocks {
         is_flat_(along("norm", {across_}) == 0),
         over_u_(select(is_flat_, 0, along.inverse_norm(u))),
         over_v_(along.inverse_norm(v)),
-        // Near pi the angle has lost the sine's digits, and the angle to -v has them.
+        // Near pi, sin(angle) is inaccurate. The angle between u and -v is small there, and has the same sine.
         sine_(select(is_flat_, 1, E::value("sin", {select(angle_ < 2, angle_, along("angle_between", {u, -v}))}))) {}
 
   E off_plane(const E& direction) const {

@@ -35,7 +35,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   return {along.to_numbers(by_first(tangents[0], "u", "v") + by_first(tangents[1], "v", "u"))};
 }
 
-// The derivative of x / max(norm(x), least), which is symmetric.
+// The Jacobian of x / max(norm(x), least), which is symmetric.
 struct Projection {
   Projection(const Along& along, const E& x, double least)
       : along(along),
@@ -48,7 +48,7 @@ struct Projection {
   const E is_short, unit, inverse;
 };
 
-// The two blocks of the Hessian that the slope in u has.
+// The cosine's Hessian blocks d2/du2 and d2/du dv, which are the derivatives of its slope in u.
 struct Blocks {
   explicit Blocks(const Context& c)
       : context(c),

@@ -11,7 +11,7 @@ using E = Expression;
 
 bool is_mixed(const Context& c) { return c.op.operands.size() > 2; }
 
-// What the kernels make of their operands and options, as tensors.
+// The target distribution that the kernels derive from their operands and options, rebuilt with tensor ops.
 class Targets {
  public:
   explicit Targets(const Context& c) : c_(c), along_(c) {
@@ -75,7 +75,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   return {along.to_numbers(targets.counted(along.sum(terms)))};
 }
 
-// A GPU is not waited for. There a bad label gives NaN.
+// Checks the range of the labels on the CPU only, to avoid a synchronisation. On a GPU a bad label gives NaN.
 Tensors check_labels(const Call& call) {
   const c10::DimVector dims = call.option("dims").toDimVector();
   TORCH_CHECK_VALUE(dims.size() == 1, call.op.title, ": takes one dimension of classes");

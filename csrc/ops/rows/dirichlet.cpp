@@ -1,5 +1,5 @@
-// How a Dirichlet draw moves with its shapes. A shape moves only its own log weight, so that its share keeps its
-// quantile in the Beta distribution of that share (Jankowiak and Obermeyer 2018, arXiv:1806.01851).
+// The pathwise derivative of a Dirichlet sample. Each concentration moves only its own log weight, such that its
+// component keeps its quantile in its Beta marginal (Jankowiak and Obermeyer 2018, arXiv:1806.01851).
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::dirichlet {
@@ -7,8 +7,8 @@ namespace gradops::ops::rows::dirichlet {
 using E = Expression;
 using kernels::rows::kDominant;
 
-// It reads the output, so higher derivatives follow the same path. A dominant entry sums the others, which subtracting
-// it from the total would lose.
+// Reads the output y, so that higher derivatives follow the same sample path. For a dominant entry, `rest` sums the
+// other entries, since total - a would cancel.
 E slope(const Context& c) {
   const Along along(c);
   const E a = to_opmath(c["a"]), total = along.sum(a), leads = a / total > kDominant;
@@ -19,7 +19,7 @@ E slope(const Context& c) {
   return E::value("_beta_implicit_grad", {a, rest, log_odds});
 }
 
-// The Jacobian is diagonal, so both modes take this formula.
+// The Jacobian is diagonal, so forward and reverse mode share this formula.
 Tensors change(const Tensors& directions, const Context& c) {
   return {chain(to_opmath(directions[0]), slope(c)).tensor()};
 }

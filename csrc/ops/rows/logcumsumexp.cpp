@@ -1,5 +1,5 @@
-// The running logarithm of a sum of exponentials. Its derivative is the running mean under the softmax so far. That and
-// its transpose, the spread, give each other's derivatives. docs/reductions.md has the formulas.
+// logcumsumexp. Its Jacobian ("mean") averages each prefix under that prefix's softmax, and "spread" is the transpose.
+// The derivatives of both are again made of the two. docs/reductions.md has the formulas.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::logcumsumexp {

@@ -1,4 +1,4 @@
-// The public form of a row op: it checks its arguments, and spells them as the private op takes them.
+// The public form of a row op: it checks its arguments, and converts them to those of the private op.
 #include <numeric>
 
 #include "ops/autograd/function.h"

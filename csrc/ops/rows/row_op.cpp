@@ -10,7 +10,7 @@ using kernels::rows::kFirstNumber, kernels::rows::kFirstOutput, kernels::rows::k
 
 bool has_rows(const Slot& slot) { return slot.shape[0] != 0; }
 
-// The tensors of a call in their places, and the way through them.
+// The tensors of a call, indexed as in RowPlan::operands, and the order in which to iterate over their dimensions.
 struct Walk {
   // False if the strides do not fit a plan.
   [[gnu::hot]] bool try_to_run(kernels::rows::RowPlan& plan) const {
@@ -40,7 +40,7 @@ struct Walk {
     return true;
   }
 
-  // Runs on copies that are laid out row after row: of the numbers, and perhaps of the rows too.
+  // Runs on dense row-major copies of the tensors with one number per row, and with `copies_rows` of all tensors.
   bool try_with_copies(kernels::rows::RowPlan& plan, bool copies_rows) const {
     c10::DimVector order = reduced;
     order.append(kept.begin(), kept.end());
@@ -68,7 +68,7 @@ struct Walk {
 
   c10::DimVector sizes;
   bool keepdim;
-  c10::DimVector kept, reduced;  // from the fastest. A row's order is the logical one, so strides change no bits.
+  c10::DimVector kept, reduced;  // innermost first. Rows go in logical order, so strides change no result.
   Tensor tensors[kPlaces];
   bool has_rows[kPlaces];
 };
@@ -98,7 +98,7 @@ class RowOp final : public KernelOp {
     return sizes;
   }
 
-  // As in torch, numbers are contiguous, and rows are laid out like the operands.
+  // As in torch, reduced outputs are contiguous, and outputs with rows follow the strides of the operands.
   [[gnu::hot]] Layouts lay_out(const Call& call) const override {
     const Tensor* plain = plain_rows(call);
     const c10::SymDimVector sizes = plain ? c10::SymDimVector(plain->sym_sizes()) : broadcast(call);

@@ -23,8 +23,8 @@ template <class Algorithm>
 constexpr Method kAlgorithm{kernels::rows::AllAlgorithms::index_of<Algorithm>(),
                             std::is_base_of_v<kernels::rows::Scanning, Algorithm>};
 
-// Defines the private op `_rows_<name>(operands, int[] dims, bool keepdim, options)`. The dimensions count from the end
-// and rise, so that a batch dimension in front changes nothing. `keepdim` holds for every slot that is a number.
+// Defines the private op `_rows_<name>(operands, int[] dims, bool keepdim, options)`. `dims` are negative and
+// ascending, so a leading batch dimension changes nothing. `keepdim` applies to every number() slot.
 void define(torch::Library& library, Op op, Method method, Derivative derivative = {});
 
 // Defines the public ops `<name>` and `<name>_backward`, with the operands and outputs of the private op of that name.

@@ -1,4 +1,4 @@
-// The derivative of log_softmax, from its shares p. A masked row, whose shares are all 0, has none.
+// The derivative of log_softmax, from p = softmax(x). It is 0 in a fully masked row, where every p is 0.
 #pragma once
 
 #include "ops/rows/along.h"
@@ -13,7 +13,7 @@ inline Expression tangent_of_log(const Along& along, const Expression& tangent, 
   return unless_masked(along, along.centred(tangent, p), p);
 }
 
-// grad - p sum(grad). A dominant share takes 1 - p from the others.
+// grad - p sum(grad). For a dominant p, 1 - p is computed as the sum of the others, to avoid cancellation.
 inline Expression gradient_of_log(const Along& along, const Expression& grad, const Expression& p) {
   const Expression dominant = p > kernels::rows::kDominant;
   const Expression kept = select(dominant, along.sum(select(dominant, 0, p)), 1);

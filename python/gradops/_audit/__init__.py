@@ -1,4 +1,4 @@
-"""audit(). A torch function mode records each call, and hooks on its autograd nodes judge the gradients."""
+"""audit(). A torch function mode records each call, and hooks on its autograd nodes check the gradients."""
 
 from gradops._audit.scope import audit
 

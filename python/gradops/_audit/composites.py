@@ -24,7 +24,7 @@ WITH_ARITHMETIC = {
     F.tanhshrink,
     F.triplet_margin_with_distance_loss,
 }
-# Checkpointing that a model implements itself runs the forward code again within these.
+# Hand-written checkpointing reruns the forward code inside these, so the mode must stay on there.
 BACKWARD_PASSES = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _CHECKS_FOR_MODES = ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"]
 

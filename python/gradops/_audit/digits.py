@@ -1,4 +1,4 @@
-"""Finds gradients that are finite and wrong: a slope has saturated, or does not fit the rounded value."""
+"""Finds gradients that are finite but wrong: a slope has saturated, or is inconsistent with the rounded value."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _SATURATING = ("sigmoid", "tanh", "expm1", "softmax")
 
 
 def lost_entries(got: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """Where under half of the digits agree, and where the truth is large enough to tell."""
+    """Two masks: where under half of the digits agree, and where `truth` is large enough to compare at all."""
     info = torch.finfo(got.dtype)
     noise = 16 * info.tiny * info.eps  # the rounding of a few subnormal steps
     counts = truth.isfinite() & (truth.abs() > noise)
@@ -26,7 +26,7 @@ def lost_entries(got: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
 def report_lost_digits(
     record: CallRecord, got: Tensor, lost: Tensor, counts: Tensor, where_sampled: bool = True
 ) -> bool:
-    """Only in the reports for which that share of the entries is enough."""
+    """Reports the lost entries to each audit whose `min_share` they reach. Returns whether there was one."""
     share = int(lost.sum()) / max(int(counts.sum()), 1)
     reports = [report for report in record.verdict.reports if share > 0 and share >= report._min_share]
     if reports:
@@ -37,10 +37,13 @@ def report_lost_digits(
 
 
 def follow_pole(record: CallRecord, grad: Tensor, emitted: Sequence[Tensor]) -> None:
-    """Tells the calls before an op such as log how large a gradient is if it was within half the digits of its pole."""
+    """Sets `pole_level` on the calls that feed an op such as log.
+
+    A gradient above that level means that the input of the op was within about sqrt(eps) of its pole.
+    """
     level = record.evidence.pole_level if record.call.op in _CARRIERS else None
     if record.call.op in _POLES.split() and emitted and grad.numel() and emitted[0].numel():
-        share = min(grad.numel() / emitted[0].numel(), 1)  # of a mean
+        share = min(grad.numel() / emitted[0].numel(), 1)  # a mean has divided the gradient by this ratio
         own = float(grad.abs().max()) * share / torch.finfo(emitted[0].dtype).eps ** 0.5 / 4
         level = own if any(x.numel() and x.abs().max() > own for x in emitted) else level
     for producer in record.evidence.producers if level is not None else []:
@@ -61,7 +64,7 @@ def check_digits(record: CallRecord) -> None:
     stocks = call.gradients(grad, Slopes.STOCK) if truths else None
     for truth, stock in zip(truths, stocks or [], strict=False):
         lost, counts = lost_entries(stock, truth)
-        if call.op == "det":  # a small cofactor is noise in both, but torch drops all of a singular matrix
+        if call.op == "det":  # small cofactors are noise in both; flag only torch's all-zero singular case
             lost &= (stock == 0).all(-1, True).all(-2, True)
         if call.op in _SATURATING and (divides := lost & near_pole(record, grad)).any():
             lost &= ~divides | (stock == 0)  # the rounding of the slope cancels that of the divisor

@@ -1,4 +1,4 @@
-"""Judges a formula that patch(stabilize=True) knows as a whole, by its gradient as written and in the stable form."""
+"""Checks a formula that patch(stabilize=True) recognises, by comparing its gradient as written and in stable form."""
 
 from collections.abc import Iterable, Sequence
 
@@ -30,17 +30,17 @@ class Formula:
         return [_compat.version_of(x) for x in self.inputs]
 
     def judge(self, last: CallRecord, grad: Tensor) -> None:
-        """Takes the call that completed it, and the gradient of its result."""
+        """`last` is the call that completed the formula, and `grad` the gradient of its result."""
         if last.evidence.is_in_formula or self._versions() != self.versions or not any(self.wanted):
             return
-        grad = grad.where(grad.isfinite(), 1)  # a bad value spoils the gradient that comes back to it
+        grad = grad.where(grad.isfinite(), 1)  # a non-finite result makes its own incoming gradient non-finite
         swallowed = [record for record in [last, *self.members] if record.evidence.is_swallowed]
         leaves = [x.detach().requires_grad_(wanted) for x, wanted in zip(self.inputs, self.wanted, strict=True)]
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False), PATCHES.in_place_of_all(last.call.patch):
             self.observed.select()
             written, stable = ops._replay_formula(leaves)
 
-            if swallowed:  # their gradient of 0 is no mask
+            if swallowed:  # a gradient of 0 there does not mean that the model masks them
                 grad = grad.where(written.isfinite(), 1)
 
             def gradients(y: Tensor, factor: float = 1) -> list[Tensor]:
@@ -52,7 +52,7 @@ class Formula:
                 return
             got, truths, again = gradients(written), gradients(stable), gradients(stable, 0.75)
         if not all(map(is_finite, truths)) or not is_finite(stable.detach()[grad != 0]):
-            return  # the stable form is no cure
+            return  # the stable form is not finite either
         advice = for_formula(self.observed.formula, self.observed.cure)
         is_broken = not all(map(is_finite, got)) or not is_finite(written.detach()[grad != 0])
         if any(member.bad_value for member in self.members):  # an overflow may also end in a wrong 0
@@ -70,7 +70,7 @@ class Formula:
 def _check_digits(last: CallRecord, grad: Tensor, advice: str, gradients: Iterable[tuple[Tensor, ...]]) -> None:
     for got, truth, again in gradients:
         lost, counts = lost_entries(got, truth)
-        lost &= ~lost_entries(truth + 64 * (again - truth), truth)[0]  # where it cancels, both forms give noise
+        lost &= ~lost_entries(truth + 64 * (again - truth), truth)[0]  # drop entries that are rounding noise in both
         if got.shape == grad.shape:
             lost &= ~near_pole(last, grad) | (got == 0)  # the rounding of the slope cancels that of the divisor
         if lost.any():

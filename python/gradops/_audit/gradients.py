@@ -15,7 +15,7 @@ def problem_of(gradients: Sequence[Tensor]) -> Problem:
 
 
 def check_finite(record: CallRecord, incoming: Sequence[Tensor], emitted: Sequence[Tensor]) -> CallRecord | None:
-    """Takes the gradients into and out of one of the call's nodes. Returns who is to blame, if it spoiled them."""
+    """Takes the gradients into and out of one node. If it made a non-finite one, returns the call to blame."""
     if all(map(is_finite, emitted)):
         return None
     call, grad = record.call, record.evidence.grad
@@ -61,7 +61,7 @@ def _patched_gradients(record: CallRecord) -> list[Tensor] | None:
 
 
 def _origin_of_input(record: CallRecord, is_cured: bool) -> CallRecord | None:
-    """Who answers for a bad gradient that comes of a bad input. None if this call does."""
+    """The call to blame for a non-finite gradient caused by a non-finite input. None if it is this call."""
     if record.upstream is None and record.bad_value is None and record.call.has_nan_input():
         note_bad_input(record)
     origin = record.upstream or record

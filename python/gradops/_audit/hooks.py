@@ -1,4 +1,4 @@
-"""Hooks the autograd nodes of a call, and has its gradients judged as they pass."""
+"""Hooks the autograd nodes of a call, to check the gradients that pass through them."""
 
 import copy
 import re
@@ -26,7 +26,7 @@ Gradients = Sequence[Tensor | None]
 
 
 def roots_of(results: Iterable[Tensor]) -> dict[Any, int | None]:
-    """Their nodes, and which output of it each is. Each level of torch.func has a graph of its own."""
+    """Maps each result's grad_fn to its output_nr. Each torch.func level has its own graph; inner ones map to None."""
     layers = [(y, depth) for result in results for depth, y in enumerate(_compat.layers_of(result))]
     return {y.grad_fn: None if depth else y.output_nr for y, depth in layers if y.grad_fn and not _compat.is_traced(y)}
 
@@ -34,7 +34,7 @@ def roots_of(results: Iterable[Tensor]) -> dict[Any, int | None]:
 def hook_new_nodes(
     record: CallRecord, output_of: dict[Any, int | None], first: int, formula: Formula | None = None
 ) -> None:
-    """Autograd numbers its nodes, so those of one call are the ones from `first` on."""
+    """Hooks the call's nodes, whose sequence numbers start at `first`, and those of hidden calls that feed them."""
     last = _compat.next_node_number()
     pending = [(node, record) for node in output_of]
     while pending:
@@ -56,7 +56,7 @@ def hook_new_nodes(
 
 
 def records_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[CallRecord]:
-    """Those of the nodes with these numbers, which lie right behind the given ones or among them."""
+    """The records of the nodes with these sequence numbers, found from `nodes` by walking through matches only."""
     wanted, pending, found = set(numbers), list(nodes), []
     while pending:
         node = pending.pop()
@@ -68,9 +68,9 @@ def records_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[CallRecord]
 
 
 def _record_of_hidden_call(node: Any, consumer: CallRecord) -> CallRecord:
-    """No mode sees a custom Function, or what TorchScript runs. The place is the line that uses the result.
+    """A record for a call that no mode sees: a custom Function, or TorchScript.
 
-    For a custom Function of the user's it is its `backward`.
+    Its site is the line that uses the result, or for a user's custom Function its `backward`.
     """
     site, name = None, re.sub(r"^.*::|^Gradops|Backward\d*$", "", node.name())
     if isinstance(node, BackwardCFunction):
@@ -86,7 +86,7 @@ def _record_of_hidden_call(node: Any, consumer: CallRecord) -> CallRecord:
 
 
 def _culprits_at(node: Any) -> "Counter[CallRecord] | None":
-    """Who spoiled the gradients that have reached a node, and on how many edges. None at a leaf."""
+    """For each call that sent this node a non-finite gradient, the number of such edges. None at a leaf."""
     if node is None or not node.next_functions:
         return None
     culprits: Counter[CallRecord] = node.metadata.setdefault(_CULPRITS, Counter())
@@ -108,7 +108,7 @@ class _Hooks:
         node.register_hook(self._after)
 
     def _nested_findings(self) -> int:
-        """A checkpoint runs a whole backward pass within its node, and only hands on what that has found."""
+        """Counts the findings so far. A checkpoint's node runs a nested backward pass, whose faults are not its own."""
         return sum(finding.count for finding in self.record.verdict.reports[0].findings) if self.may_nest else 0
 
     @never_compiled_alone
@@ -155,7 +155,7 @@ class _Hooks:
         return culprit
 
     def _follow(self, culprit: CallRecord | None, emitted: Gradients) -> None:
-        """Follows bad gradients through this node, and acquits a call once all of its own have been dropped."""
+        """Tracks non-finite gradients through this node. Withdraws a call's finding once all of its are dropped."""
         arrived = self.arrived or Counter()
         if not arrived and culprit is None:
             return
@@ -170,7 +170,7 @@ class _Hooks:
         arrived.clear()
 
     def _hook_next_order(self, emitted: Gradients) -> CallRecord:
-        """Under `create_graph`, the nodes of a gradient belong to the line of the forward call."""
+        """Under `create_graph`, hooks the gradient's new nodes, and attributes them to the line of the forward call."""
         call = copy.copy(self.record.call)
         call.forbid_replay()
         call.ran_on_gradops = call.is_direct

@@ -77,7 +77,7 @@ class _Audits(Switch):
         self.follow()
 
     def follow(self) -> None:
-        """Our mode lies under all others, which may thus end at any time. Only set_default_device's must be lowest."""
+        """Keeps our mode under all others, so that they can exit at any time, except that of set_default_device."""
         is_wanted = self.installed_here() or any(block.thread == threading.get_ident() for block in self.open)
         with _compat.function_mode_stack() as stack:
             stack[:] = [mode for mode in stack if mode is not self._mode]

@@ -18,7 +18,7 @@ from gradops._patch.coverage import FLOATS
 from gradops._patch.names import ELEMENTWISE, OP_NAMED, OPS, name_of
 from gradops._patch.switch import PATCHES
 
-# These have no slope to lose, or differ from torch's only by convention at their kinks.
+# Their slopes cannot lose digits, and differ from torch's only by the convention at a kink.
 PIECEWISE_LINEAR = frozenset(
     {"add", "sub", "neg", "mul", "abs", "relu", "leaky_relu", "clip", "copysign", "mod", "rad2deg", "deg2rad"}
 )
@@ -28,7 +28,7 @@ _MAY_OVERWRITE = "_if_safe"  # the ops behind gradops.inplace
 
 
 class Slopes(enum.Enum):
-    """Whose derivatives a replay takes. Each value is the `only` of the patch for it."""
+    """Which derivatives a replay uses. Each value is the `only` argument of the patch that selects them."""
 
     STOCK = frozenset[str]()
     PATCHED = None
@@ -80,7 +80,7 @@ def is_finite(x: Tensor) -> bool:
 
 
 def worst_entry(x: Tensor) -> Tensor:
-    """The first that is not finite, or else the first."""
+    """The first non-finite entry, or the first entry if all are finite."""
     entries = x.detach().reshape(-1)
     return (entries if is_finite(entries) else entries[~entries.isfinite()])[:1].clone()
 
@@ -97,7 +97,7 @@ def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
 
 
 class Recording:
-    """It holds no tensor that has a graph, so the graph may hold it."""
+    """A call's function and arguments. Its tensors are detached, so the graph can hold it without a cycle."""
 
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
         self.func, self.patch = func, PATCHES.in_force()
@@ -122,7 +122,7 @@ class Recording:
 
     @classmethod
     def named(cls, op: str) -> "Recording":
-        """For a call that nobody saw."""
+        """A recording with only a name, for a call that the mode did not see."""
         call = cls(None, (), {}, in_graph=False)
         call.op = op
         return call
@@ -148,7 +148,7 @@ class Recording:
         """Takes the name of an autograd node that the call made."""
         if name.startswith("Gradops"):
             self.ran_on_gradops = True
-            self.may_lose_digits &= "FromOutput" in name  # such a slope is torch's
+            self.may_lose_digits &= "FromOutput" in name  # these nodes use torch's formula for the slope
 
     def forbid_replay(self) -> None:
         self.can_replay = self.is_elementwise = self.may_lose_digits = False
@@ -197,9 +197,9 @@ class Recording:
         return result if isinstance(result, Tensor) else None
 
     def gradients(self, grad: Tensor, slopes: Slopes) -> list[Tensor] | None:
-        """Those of the same call made afresh, or None if it has none.
+        """The gradients from a replay of the call, or None if it has none.
 
-        An elementwise call's come in the shape of `grad`, before any sum over a broadcast dimension.
+        For an elementwise call they have the shape of `grad`, before any sum over a broadcast dimension.
         """
         leaves = []
 
@@ -220,5 +220,5 @@ class Recording:
             outputs = [y for y in tensors_in([result]) if y.requires_grad and y.shape == grad.shape]
             try:
                 return list(torch.autograd.grad(outputs[-1], leaves, grad, materialize_grads=True)) if outputs else None
-            except NotImplementedError:  # torch lacks a partial, for which the model did not ask
+            except NotImplementedError:  # torch lacks a partial derivative, which the model did not need
                 return None

@@ -39,7 +39,7 @@ class audit(Scope):
 
     @property
     def _settings(self) -> tuple[Report, ...]:
-        """An outer audit goes on recording."""
+        """The reports to write to: this audit's, and those of the enclosing audits."""
         return self.report, *(report for report in AUDITS.in_force() if report is not self.report)
 
     @_compat.never_compiled_alone

@@ -14,19 +14,19 @@ _KINKED_AT_ZERO = ("abs", "hypot", "norm", "cdist")
 
 
 def keep_own_zeros(record: CallRecord, grad: Tensor) -> None:
-    """Of the smooth zeros that the call was told of, those that are its own to judge."""
+    """Keeps only those entries of `smooth_zeros` that this call should check for a singularity."""
     zeros, bad = record.evidence.smooth_zeros, record.evidence.bad_entries
     if zeros is not None and zeros.shape != grad.shape:
         zeros = None
     if zeros is not None and not record.call.is_elementwise and (~zeros & (grad == 0)).any():
-        zeros = None  # beyond this call, they could not be told from those of a mask
+        zeros = None  # upstream of this call they could not be told apart from a mask's zeros
     if zeros is not None and bad is not None and bad.shape == grad.shape:
-        zeros = zeros & ~bad  # a pole is not removable
+        zeros = zeros & ~bad  # a non-finite value is a pole, not a removable singularity
     record.evidence.smooth_zeros = zeros
 
 
 def check_singularity(record: CallRecord, emitted: Sequence[Tensor]) -> None:
-    """Follows the zeros that no mask explains back through the calls, to an infinite slope."""
+    """Passes zero gradients that no mask explains on to the producers, and reports any that meet an infinite slope."""
     call, evidence = record.call, record.evidence
     grad, smooth_zeros = evidence.grad, evidence.smooth_zeros
     has_one_producer = len(emitted) == len(evidence.producers) == 1
@@ -51,7 +51,7 @@ def check_singularity(record: CallRecord, emitted: Sequence[Tensor]) -> None:
 
 
 def kink_of(record: CallRecord) -> Fault | None:
-    """As in norm(x) ** 2 at 0. The gradient is right there, but its own derivative takes the kink's slope of 0."""
+    """Finds cases like norm(x) ** 2 at 0: the gradient is right, but its derivative uses the kink's slope of 0."""
     call, zeros = record.call, record.evidence.smooth_zeros
     value = call.value(Slopes.STOCK) if zeros is not None and call.op in _KINKED_AT_ZERO else None
     if zeros is None or value is None or value.shape != zeros.shape or not (where := zeros & (value == 0)).any():

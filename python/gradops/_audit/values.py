@@ -9,13 +9,13 @@ from gradops._audit.call_record import CallRecord, Fault
 from gradops._audit.recording import PIECEWISE_LINEAR, Slopes, is_finite, is_readable
 from gradops._audit.report import Problem
 
-# Their overflow is so far out that a quotient is right to turn it into 0.
+# Where these overflow, the true value is so large that a quotient by it is correctly 0.
 _EXPONENTIALS = ("exp", "expm1", "sinh", "cosh")
 _QUOTIENTS = ("div", "reciprocal", "rsqrt", "pow")
 
 
 def origin_of(record: CallRecord, output: Tensor, in_graph: bool, has_bad_leaf: bool) -> CallRecord | None:
-    """Who made the entries of an output that are not finite. An infinity that the model asked for has no one."""
+    """The call that made the output's non-finite entries. None for an infinity that the model asked for."""
     call, bad = record.call, ~output.isfinite()
     made = bad & ~call.bad_inputs() if call.is_elementwise else bad & call.has_finite_inputs()
     if not made.any():
@@ -32,7 +32,7 @@ def origin_of(record: CallRecord, output: Tensor, in_graph: bool, has_bad_leaf: 
     patched = call.value(Slopes.PATCHED) if call.can_replay and not call.is_direct else None
     is_cured = patched is not None and patched.shape == made.shape and is_finite(patched[made].to(output.dtype))
     record.bad_value = Fault(problem, call.sample(made), is_cured)
-    if in_graph:  # it stands unless the backward pass shows that the model masks these entries
+    if in_graph:  # the finding stands unless the backward pass shows that the model masks these entries
         record.evidence.bad_entries = made
         record.verdict.propose(*record.bad_value)
     return record
@@ -45,7 +45,7 @@ def note_bad_input(record: CallRecord) -> None:
 
 
 def check_masking(record: CallRecord, grad: Tensor) -> None:
-    """Takes the gradient of the call's result."""
+    """Reports the call's non-finite entries, unless `grad`, the gradient of its result, is 0 at all of them."""
     _check_overflow(record, grad)
     bad = record.evidence.bad_entries
     if record.bad_value and bad is not None and bad.shape == grad.shape:
@@ -57,7 +57,7 @@ def check_masking(record: CallRecord, grad: Tensor) -> None:
 
 
 def _check_overflow(record: CallRecord, grad: Tensor) -> None:
-    """An infinity gets a gradient of 0 from a later `log` or division too, but these are no masks."""
+    """A later `log` or division also gives an infinity a gradient of 0. That must not count as masking it."""
     call, origin, infinite = record.call, record.upstream, record.evidence.inherited
     if not origin or not origin.bad_value or origin.bad_value.problem is not Problem.INFINITE_VALUE:
         return
@@ -72,7 +72,7 @@ def _check_overflow(record: CallRecord, grad: Tensor) -> None:
 
 
 def check_dropped(record: CallRecord, outputs: Sequence[Tensor]) -> None:
-    """For a call whose input needs a gradient. Many functions of torch.special have none, and do not say so."""
+    """Reports a call whose input requires grad but whose output does not, as with much of torch.special."""
     name = getattr(record.call.func, "__name__", "")
     aten = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("_") else None
     is_function = name.startswith("special_") or torch.Tag.pointwise in getattr(

@@ -19,13 +19,13 @@ class Verdict:
     ) -> None:
         self.op, self.site, self.called_from, self.reports, self.can_widen = op, site, called_from, reports, can_widen
         self.problem: Problem | None = None  # once it is settled
-        self.has_bad_weight = False  # which an earlier finding may explain
-        self.hint = ""  # follows the remedy
+        self.has_bad_weight = False  # a weight is non-finite, which an earlier finding may explain
+        self.hint = ""  # appended to the remedy
         self._advice: str | None = None  # takes the place of the op's own remedy
         self._reported: list[tuple[Report, Finding]] = []
 
     def advise(self, advice: str | None) -> str | None:
-        """Returns the advice before."""
+        """Sets the advice that replaces the remedy, and returns the previous one."""
         before, self._advice = self._advice, advice
         if advice:
             self._replace([(report, replace(finding, remedy=advice)) for report, finding in self._reported])
@@ -48,7 +48,7 @@ class Verdict:
             self.propose(problem, sample, is_cured)
 
     def withdraw_if_of_gradient(self) -> None:
-        """Ops such as relu have dropped every bad gradient for which this call was blamed."""
+        """Called once ops such as relu have dropped every non-finite gradient for which this call was blamed."""
         if self.problem in _OF_GRADIENTS:
             self.problem = None
             self._replace([])

@@ -1,4 +1,4 @@
-"""Runs a call unchanged, and makes it a record."""
+"""Runs a call unchanged, and makes a CallRecord of it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -65,7 +65,7 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
 def _formula_of(
     observed: _C.ObservedFormula, last: CallRecord, members: list[CallRecord], outputs: list[Tensor]
 ) -> Formula | None:
-    """A rewritten formula has gone round its members, so their values no longer reach the loss this way."""
+    """The formula to check, if it ran as written. A rewrite bypasses the members, so their findings are withdrawn."""
     if not observed.was_rewritten:
         return Formula(observed, members) if len(outputs) == 1 else None
     last.call.forbid_replay()
@@ -87,14 +87,14 @@ def _watch_gradients_only(func: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def watch_roots(args: tuple[Any, ...], reports: Sequence[Report]) -> None:
-    """Of a backward pass. A hidden call whose result is the loss has had no later call to find it."""
+    """Hooks the roots of a backward pass. If a hidden call made the loss, no later call has found its nodes."""
     with _compat.without_torch_functions():
         roots = roots_of(tensors_in(args[:1]))
     hook_new_nodes(CallRecord.here(Recording.named(""), reports), roots, _compat.next_node_number())
 
 
 def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report], op: str = "backward") -> None:
-    """After a backward pass or for a tangent, so that no report is empty when a gradient is not finite."""
+    """A last check of gradients or tangents: reports a non-finite one that no finding accounts for."""
     silent = [report for report in reports if not report._has_bad_numbers()]
     if not silent:
         return

@@ -1,4 +1,4 @@
-"""patch(). The routing itself is in C++: Python keeps the settings, and reaches what the dispatcher does not see."""
+"""patch(). The routing is in C++. Python keeps the settings, and patches what never reaches the dispatcher."""
 
 from gradops._patch.scope import patch
 

@@ -17,7 +17,7 @@ def follow(switch: Switch, routed: Collection[str], in_graph: list[Callable[...,
 
 
 def _follow_in_compile(switch: Switch, in_graph: list[Callable[..., None]]) -> None:
-    """Dynamo records torch's ops, and the backend meets the routes as it traces them. Both cache their work."""
+    """Dynamo records torch's ops, and the backend's trace routes them. So the caches of both depend on the settings."""
 
     def guard_for(settings: str) -> Callable[[object], bool]:
         return lambda _: bool(switch.in_force() == settings)
@@ -40,7 +40,7 @@ def _follow_in_compile(switch: Switch, in_graph: list[Callable[..., None]]) -> N
 
 
 def _follow_in_export(switch: Switch, routed: Collection[str]) -> None:
-    """Export records a call before it reaches the patch's kernels, so it is offered to them first."""
+    """Export records a call before it reaches the patch's kernels, so offer the call to those kernels first."""
 
     def offer(op: Any, args: Any, kwargs: Any) -> Any:
         return _compat.call_with_dispatch_key(op, "TESTING_ONLY_GenericMode", args, kwargs)

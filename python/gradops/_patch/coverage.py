@@ -15,14 +15,14 @@ _OF_COMPILERS = ("FakeTensor", "FunctionalTensor")
 
 @_compat.never_compiled_alone
 def accepts(tensors: Iterable[Tensor], may_be_sharded: bool) -> bool:
-    """A subclass that runs ops itself knows only torch's, unless it is one of torch's that we support."""
+    """Declines a subclass with its own `__torch_dispatch__`, which knows only torch's ops, unless we support it."""
     shardings, are_distributed = set(), set()
     for tensor in tensors:
         x: Any = _compat.without_transforms(tensor)
         are_distributed.add(type(x).__name__ == "DTensor")
         if type(x).__name__ == "DTensor":
             if not may_be_sharded or any(placement.is_partial() for placement in x.placements):
-                return False  # torch may finish these without gathering
+                return False  # torch may compute these without gathering
             if not all(placement.is_replicate() for placement in x.placements):
                 shardings.add((x.placements, x.ndim))
             x = _compat.local_tensor_of(x)
@@ -40,7 +40,7 @@ def is_plain_float(x: Tensor) -> bool:
     return (
         (type(x) in (Tensor, torch.nn.Parameter) or type(x).__name__ in _OF_COMPILERS)
         and x.dtype in FLOATS
-        and (torch.compiler.is_dynamo_compiling() or x.layout is torch.strided)  # it may forbid the question
+        and (torch.compiler.is_dynamo_compiling() or x.layout is torch.strided)  # Dynamo may refuse to read the layout
         and not x.is_nested
         and x.device.type in _DEVICES
     )

@@ -59,7 +59,7 @@ class patch(Scope):
         return self._words
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Format 1 has only the ops. It routed their calls whatever the gain, and offered no choice of tails."""
+        """Also loads pickles of format 1, which has only `_ops`. It always routed those, and had no `exact_tails`."""
         if "_ops" in state:
             state = {"_words": spell(state["_ops"], is_exact=False, is_named=True)}
         vars(self).update(state)

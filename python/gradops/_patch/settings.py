@@ -1,4 +1,4 @@
-"""The settings of a patch are words: the names of the ops to route, and perhaps "exact", "named" and "stable"."""
+"""A patch's settings are a string of words: the ops to route, and optionally "exact", "named" and "stable"."""
 
 from collections.abc import Iterable
 

@@ -29,13 +29,13 @@ _start_lock, _has_started = threading.RLock(), False
 
 @_compat.never_compiled_alone
 def _find_settings(may_inherit: bool) -> tuple[str | None, bool]:
-    """What C++ asks where its cached answer may be out of date."""
+    """Called from C++ when its cached settings may be stale. Returns the settings, and whether it may cache them."""
     block, may_be_cached = PATCHES.innermost()
     return block.settings if block else None if may_inherit else PATCHES.installed_here(), may_be_cached
 
 
 def begin_in_graph(settings: str) -> None:
-    """A node of a compiled graph. Dynamo also runs it, to learn what it returns, and that run must leave no trace."""
+    """Begins a block in a compiled graph. Dynamo also runs it to infer its result, and that run must have no effect."""
     if not _compat.is_inferring_a_node():
         PATCHES.begin(settings, begin_in_graph)
 
@@ -47,7 +47,7 @@ def end_in_graph() -> None:
 
 @_compat.constant_when_compiled  # so that Dynamo runs it, if the first patch is in compiled code
 def start() -> None:
-    """No Python function of torch changes before the first patch."""
+    """Hooks into Python code of torch. This waits for the first patch, so that importing gradops replaces nothing."""
     global _has_started
     if _has_started:
         return
@@ -68,5 +68,5 @@ def _note_rewrite(formula: str, cure: str) -> None:
     rewrites.count(getattr(owner, "_rewrites", None), formula, cure)
 
 
-# Now, and not at the first patch, when other threads may be calling these ops.
+# Register the kernels at import: by the first patch, other threads may be calling these ops.
 _ROUTED, _FOLLOWED = _C.start_routing(_find_settings, accepts, _note_rewrite)

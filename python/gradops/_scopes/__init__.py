@@ -1,1 +1,1 @@
-"""What patch() and audit() share: the ways to turn them on, and the question which settings are in force."""
+"""What patch() and audit() share: the ways to turn them on, and the lookup of the settings in force."""

@@ -12,12 +12,12 @@ from gradops._scopes.switch import Switch
 
 
 class _Recomputation:
-    """The attribute in which torch keeps the function to run again. It adds the settings of the first run."""
+    """A descriptor for the attribute in which torch keeps the function to recompute. It restores our settings."""
 
     name: str
 
     def __init__(self) -> None:
-        self.restored: dict[Switch, bool] = {}  # False for a kind that is turned off instead
+        self.restored: dict[Switch, bool] = {}  # False: that switch is turned off during recomputation
 
     def __set__(self, holder: object, function: Callable[..., Any]) -> None:
         settings = {switch: switch.in_force() for switch, is_restored in self.restored.items() if is_restored}
@@ -45,9 +45,9 @@ _REENTRANT, _NOT_REENTRANT = _Recomputation(), _Recomputation()
 
 
 def carry(switch: Switch, *, only_if_differentiated: bool = False) -> None:
-    """Carries a kind of settings over from now on. There is no undo, since a graph may outlive any block.
+    """Makes checkpoints restore the settings of `switch`. There is no undo, since a graph may outlive any block.
 
-    Only a reentrant checkpoint differentiates what it recomputes. The other kind takes the saved tensors from it.
+    Only a reentrant checkpoint differentiates what it recomputes. A non-reentrant one just takes the saved tensors.
     """
     _REENTRANT.restored[switch] = True
     _NOT_REENTRANT.restored[switch] = not only_if_differentiated

@@ -17,14 +17,14 @@ _Scope = TypeVar("_Scope", bound="Scope")
 
 
 class Scope(abc.ABC):
-    """It keeps no state of a block, so threads may share it."""
+    """The base of patch and audit. It keeps no per-block state, so threads may share an instance."""
 
     _switch: ClassVar[Switch]
 
     @property
     @abc.abstractmethod
     def _settings(self) -> Any:
-        """Those of a block that begins now."""
+        """The settings for a block that begins now."""
 
     def _end_in_graph(self) -> None:  # noqa: B027
         """Takes the place of a block's end in code that torch.compile traces."""

@@ -14,7 +14,7 @@ _INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "
 
 
 def is_in_torch(file: str) -> bool:
-    """Or in gradops, or in the wrapper of a decorator."""
+    """Whether the file belongs to torch, to gradops, or to contextlib, which wraps decorated functions."""
     return file.startswith(_OURS) or os.path.basename(file) == "contextlib.py"
 
 
@@ -31,7 +31,7 @@ def call_site() -> Line:
 
 
 def own_line(site: Line) -> Line | None:
-    """If that line is in an installed library: the innermost one that is in none."""
+    """If `site` is in an installed library: the innermost calling line outside all libraries."""
     frame: FrameType | None = sys._getframe() if _is_in_library(site[0]) else None
     while frame and _is_in_library(frame.f_code.co_filename):
         frame = frame.f_back

@@ -33,7 +33,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _generator_at(frame: FrameType | None) -> FrameType | None:
-    """The frame, if it is a generator's. One under `contextmanager` does not count: it lends its block."""
+    """`frame` if it is a generator's, else None. Not under `contextmanager`, whose block belongs to the caller."""
     if frame is None or not frame.f_code.co_flags & _GENERATORS:
         return None
     return None if frame.f_back and frame.f_back.f_code.co_filename == contextlib.__file__ else frame
@@ -57,19 +57,19 @@ class Switch:
         self._older_threads: list[threading.Thread] = []
 
     def changed(self, known: Any = None) -> None:
-        """Called in the thread in which a block or an installation has begun or ended, perhaps with its settings."""
+        """Called in the thread where a block or an installation began or ended. `known`: the new settings, if known."""
 
     def count_recomputation(self, change: int) -> None:
         """Called with 1 as a checkpoint begins to run its forward code again, and with -1 as it ends."""
 
     def blocks_here(self) -> list[Block]:
-        """Those of this thread or task, oldest first. A task also sees those that were open where it was created."""
+        """The open blocks of this thread or task, oldest first. A task inherits those open at its creation."""
         return [block for block in self._seen_here.get() if block.is_open]
 
     def innermost(self) -> tuple[Block | None, bool]:
-        """The block that decides, and whether it would still do so if a generator were resumed.
+        """The block whose settings apply, and whether that answer stays valid if a generator is resumed.
 
-        That is the latest, but a running generator does not see the blocks that began while it was suspended.
+        It is the latest block, except that a running generator ignores blocks that began while it was suspended.
         """
         everywhere, here = list(self.open), self.blocks_here()
         latest = here[-1] if here else None
@@ -90,7 +90,7 @@ class Switch:
         block, _ = self.innermost()
         return block.settings if block else self.installed_here()
 
-    # A training step may open a block of its own, so these two take a short way where no other block is open.
+    # A training step may open a block every time, so begin and end have a fast path for when no other block is open.
 
     @_compat.never_compiled_alone
     def begin(self, settings: Any, owner: object, caller: FrameType | None = None) -> None:
@@ -114,7 +114,7 @@ class Switch:
                 block = self._block_to_end(owner, _generator_at(caller))
             self.open.remove(block)
             block.is_open = False
-            block.settings = block.owner = block.generator = None  # a context may hold the block for long
+            block.settings = block.owner = block.generator = None  # a copied context may keep the block alive
             block.within = ()
             self.changed()
 
@@ -130,7 +130,7 @@ class Switch:
             self.end(owner)
 
     def _block_to_end(self, owner: object, generator: FrameType | None) -> Block:
-        """The owner's latest. If it has several, a generator ends its own, and so does a task."""
+        """The latest open block of the owner. Among several, prefer that of the calling generator or task."""
         here, thread = self._seen_here.get(), threading.get_ident()
         owned = [block for block in reversed(self.open) if block.owner is owner]
         owned = [block for block in owned if block.thread == thread or (generator and block.generator is generator)]

@@ -1,5 +1,5 @@
-// Runs the matrix kernels. Up to size 4 a thread takes a matrix. Beyond that a team of 8 or 16 does, and a whole warp
-// takes some columns of a wide one. A warp moves all its matrices together, so that it uses whole sectors.
+// Runs the matrix kernels. Up to size 4, one thread takes a matrix. Beyond that a team of 8 or 16 threads does, or for
+// a wide operand a whole warp per range of columns. A warp loads and stores its matrices together, to coalesce.
 #include <algorithm>
 
 #include "all_matrices.h"
@@ -16,11 +16,11 @@ constexpr int kMostMatrixThreads = 128;
 struct MatrixWork {
   MatrixPlan plan;
   int team_bits;  // a matrix has 2^team_bits threads
-  int room;       // the elements of shared memory for each
+  int room;       // the elements of shared memory per matrix
   int64_t parts, columns_of_part;
 };
 
-// The Io of kernels/matrices/algorithm.h. A team past the last matrix only keeps the others company.
+// The Io of kernels/matrices/algorithm.h. A team past the last matrix only takes part in the warp's joint steps.
 template <class T> struct MatrixTeam {
   using V = math::Number<T>;
 
@@ -68,7 +68,7 @@ template <class T> struct MatrixTeam {
     return static_cast<Element*>(operand.data) + offset;
   }
 
-  // To or from the array that starts at `first` in shared memory. The other teams of the warp have theirs alike.
+  // To or from the array at `first` in shared memory. The warp moves the arrays of all its teams in one go.
   template <bool kLoads, class Element>
   GRADOPS_INLINE void move_shared(int operand, Block block, int first, int pitch) const {
     const int before = thread_index() % kWarp >> work.team_bits, teams = kWarp >> work.team_bits;
@@ -123,7 +123,7 @@ template <class Algorithm, class S, class T> struct MatrixThread {
 
   GRADOPS_INLINE static void run(const MatrixWork& work) {
     const int64_t thread = int64_t{block_index()} * block_threads() + thread_index(), item = thread >> work.team_bits;
-    if ((thread & -kWarp) >> work.team_bits >= work.plan.count * work.parts) return;  // all of the warp
+    if ((thread & -kWarp) >> work.team_bits >= work.plan.count * work.parts) return;  // only whole warps exit
     if constexpr (S::kIsShared) {
       const int64_t matrix = work.parts == 1 ? item : item / work.parts;
       MatrixTeam<T> io{work, matrix, (item - matrix * work.parts) * work.columns_of_part};
@@ -154,7 +154,7 @@ template <class T> struct MatrixLaunch {
     }
   }
 
-  // An odd room puts the matrices of a warp in different banks.
+  // An odd `room` puts the matrices of a warp in different shared-memory banks.
   template <class Algorithm, int kSize> static void start_threads(const MatrixPlan& plan, const Stream& stream) {
     start_warps<MatrixThread<Algorithm, ThreadSize<kSize>, T>>({plan, 0, (kSize * kSize) | 1, 1, plan.width()}, stream);
   }
@@ -172,7 +172,7 @@ template <class T> struct MatrixLaunch {
     start_warps<MatrixThread<Algorithm, TeamSize, T>>(work, stream);
   }
 
-  // Few warps make small blocks, which spread over more multiprocessors.
+  // With few warps in all, use small blocks, which spread over more multiprocessors.
   template <class Thread> static void start_warps(const MatrixWork& work, const Stream& stream) {
     const int64_t all = work.plan.count * work.parts << work.team_bits;
     const auto bytes_for = [&](int threads) {

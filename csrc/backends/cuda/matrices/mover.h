@@ -1,4 +1,4 @@
-// Moves blocks of matrices between global and shared memory. Neighbouring lanes take neighbours in global memory.
+// Moves blocks of matrices between global and shared memory. Adjacent lanes take adjacent global addresses.
 #pragma once
 
 #include "backends/cuda/elements.h"
@@ -13,14 +13,14 @@ template <class Integer> struct Strides {
 struct Blocks {
   int matrices, rows, columns;
   Strides<int64_t> in_global;
-  int first;  // in shared memory, where a row's entries are neighbours
+  int first;  // the offset in shared memory, which is row-major
   int between_matrices, pitch;
 };
 
 // Exact while the dividend times the divisor is under 2^20, and the dividend is under 2^12.
 struct SmallDivisor {
   GRADOPS_INLINE explicit SmallDivisor(unsigned divisor) : divisor(divisor), multiplier((1u << 20) / divisor + 1) {}
-  // Leaves the remainder.
+  // Returns the quotient, and leaves the remainder in x.
   GRADOPS_INLINE unsigned take_from(unsigned& x) const {
     const unsigned quotient = x * multiplier >> 20;
     x -= quotient * divisor;

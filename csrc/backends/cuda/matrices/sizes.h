@@ -7,7 +7,7 @@
 
 namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 
-// Every index must be a constant, so these take only operands with one column or with n.
+// Register arrays need constant indices, so this supports only operands with 1 or n columns.
 template <int kSize> struct ThreadSize : matrices::Size<kSize> {
   GRADOPS_INLINE ThreadSize columns_of_run(int64_t) const { return *this; }
   template <class Mask> GRADOPS_INLINE bool holds_for_some(Mask mask) const { return any_in_warp(any(mask)); }
@@ -44,7 +44,7 @@ class TeamSize {
     const int first;
   };
 
-  // The members meet before and after the loop.
+  // Synchronises the warp before and after the loop.
   struct Share : matrices::Range {
     GRADOPS_INLINE explicit Share(Range range) : Range(range) { sync_warp(); }
     GRADOPS_INLINE ~Share() { sync_warp(); }
@@ -63,7 +63,7 @@ class TeamSize {
   GRADOPS_INLINE static int pitch(int columns) { return columns | 1; }
   GRADOPS_INLINE int columns_of_run(int64_t left) const { return left < team_ ? static_cast<int>(left) : team_; }
 
-  // The usual path is over by then, so its arrays make room.
+  // The main path has finished by then, so the rare path reuses its shared memory.
   GRADOPS_INLINE TeamSize for_rare_path() const {
     arena_->top = arena_->first;
     return *this;

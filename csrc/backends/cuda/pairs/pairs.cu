@@ -29,7 +29,7 @@ template <class T> struct Column {
 
 struct PairWork {
   PairPlan plan;
-  unsigned across, down;  // the warps of a matrix
+  unsigned across, down;  // the warps per matrix, along its columns and its rows
   int rows_of_warp;
 };
 
@@ -52,7 +52,7 @@ template <class Algorithm, class T> struct PairThread {
 struct PairLaunch {
   template <class Algorithm, class T> static void run(const PairPlan& plan, const Stream& stream) {
     using Thread = PairThread<Algorithm, T>;
-    // Finding its place takes a thread longer than a short task does, so it takes several where the GPU stays full.
+    // The index arithmetic costs more than a short task, so a thread takes several rows if that still fills the GPU.
     const int64_t across = divide_up(plan.columns, kWarp), tasks = plan.batch * plan.rows * across * kWarp;
     const int rows = static_cast<int>(std::clamp<int64_t>(tasks / (8 * stream.filling_threads), 1, 8));
     const PairWork work{plan, static_cast<unsigned>(across), static_cast<unsigned>(divide_up(plan.rows, rows)), rows};

@@ -1,4 +1,4 @@
-// The elements of a row that a lane takes at a time, and their way between memory and registers.
+// A chain is the elements of a row that a lane takes at a time. This file moves them between memory and registers.
 #pragma once
 
 #include "backends/cuda/elements.h"
@@ -6,20 +6,21 @@
 
 namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 
-// One kernel serves both half types. It stores their bits, and asks the plan which they are.
+// One kernel serves both half types. It holds raw bits, and reads the actual type from the plan at run time.
 using AnyHalf = uint16_t;
 
 struct Chain {
   const RowWork& work;
   int64_t first;  // the index in the row
-  int left;       // the elements from there on, or at least all that the chain reaches
+  int left;       // the elements left in the row from there, possibly capped beyond the chain's end
 
   GRADOPS_INLINE static Chain from(const RowWork& work, int64_t first, int64_t length) {
     return {work, first, static_cast<int>(length - first < 1 << 30 ? length - first : 1 << 30)};
   }
   GRADOPS_INLINE unsigned offset(int packet, int element = 0) const { return work.offsets[packet][element]; }
   GRADOPS_INLINE bool has(int packet, int element = 0) const { return work.offsets[packet][element] < left; }
-  // Then a packet is full, and the instructions can hold the offsets within it. So it is in a long row of odd length.
+  // Whether the packet is full and its elements are kWarp apart, as in a long unaligned row. The offsets within the
+  // packet are then compile-time constants.
   GRADOPS_INLINE bool has_known_gaps(int64_t step, int packet, int last) const {
     return step == 1 && work.gap_bits == kWarpBits && has(packet, last);
   }
@@ -66,7 +67,7 @@ template <class Stored> GRADOPS_INLINE Packets<Stored> gather(const Stored* firs
   return packets;
 }
 
-// `step` leads along the row.
+// `step` is the stride along the row.
 template <class Stored>
 GRADOPS_INLINE Packets<Stored> load_chain(const Stored* row, int64_t step, bool in_packets, const Chain& chain) {
   Packets<Stored> packets = {};
@@ -76,7 +77,7 @@ GRADOPS_INLINE Packets<Stored> load_chain(const Stored* row, int64_t step, bool 
       if (chain.has(p))
         packets.at[p] = read(reinterpret_cast<const Packet<Stored>*>(row + chain.first + chain.offset(p)));
     }
-  } else if (step == 0 && chain.has(0)) {  // as the gradient of a sum is
+  } else if (step == 0 && chain.has(0)) {  // broadcast, like the gradient of a sum
     Stored elements[Packet<Stored>::kElements];
     const Stored only = read(row);
     GRADOPS_UNROLL
@@ -107,8 +108,8 @@ GRADOPS_INLINE void store_packet(Stored* row, int64_t step, bool in_packets, con
   }
 }
 
-// Calls visit with a null pointer to the element type. The empty statement keeps the branch, where selects would cost
-// two instructions an element.
+// Calls visit with a null pointer to the element type. The empty asm forces a branch: the compiler would otherwise use
+// selects, which cost two instructions per element.
 template <class Stored, class Visit> GRADOPS_INLINE void with_stored([[maybe_unused]] Type type, Visit visit) {
   if constexpr (!std::is_same_v<Stored, AnyHalf>) {
     visit(static_cast<Stored*>(nullptr));

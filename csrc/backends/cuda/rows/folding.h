@@ -72,7 +72,7 @@ template <class Stored, class Number, bool kInRegisters> class FoldingLane : pub
   }
 
  private:
-  // The halves have twice the elements, and what they would keep is cheap.
+  // Half types recompute instead of caching: a chain has twice the elements, and their formulas are cheap.
   static constexpr bool kHasRoomToKeep = kInRegisters && !V::is_for_halves;
 
   GRADOPS_INLINE bool is_last_launch() const { return !is_cut() || folds_ == work_.fold; }
@@ -94,7 +94,7 @@ template <class Stored, class Number, bool kInRegisters> class FoldingLane : pub
     return Chain::from(work_, int64_t{number} * work_.chain_gap + first, this->own_length());
   }
 
-  // A pass that turns back starts with what the one before has left in the cache.
+  // A pass that runs opposite to the previous one starts with the data that is still in the cache.
   template <class Visit> GRADOPS_INLINE void for_each_chain([[maybe_unused]] bool is_backwards, Visit visit) {
     if constexpr (kInRegisters) {
       visit(held_, chain_at(0));
@@ -109,7 +109,7 @@ template <class Stored, class Number, bool kInRegisters> class FoldingLane : pub
 
   template <class Op, bool kKeeps, class F> GRADOPS_INLINE auto fold_own_chains(F f) {
     using Result = rows::ValuesOf<V, F>;
-    constexpr bool is_max = std::is_same_v<Op, rows::Max>;  // which takes its terms in any order
+    constexpr bool is_max = std::is_same_v<Op, rows::Max>;  // exact in any order, so it can run backwards
     Result total = rows::filled<Result>(Op::kIdentity);
     math::Wide<V> totals[Result::kCount];
     for_each(total, [&](V& x, int k) { totals[k] = {x, 0}; });
@@ -130,7 +130,7 @@ template <class Stored, class Number, bool kInRegisters> class FoldingLane : pub
       if constexpr (!kInRegisters) for_each(total, [&](V& x, int k) { totals[k] = Op::add(totals[k], x); });
     });
     if constexpr (!kInRegisters) for_each(total, [&](V& x, int k) { x = Op::result(totals[k]); });
-    if constexpr (is_max) for_each(total, [](V& x, int) { x = x + 0; });  // no order may choose between 0 and -0
+    if constexpr (is_max) for_each(total, [](V& x, int) { x = x + 0; });  // or the order would pick 0 or -0
     return total;
   }
 
@@ -141,7 +141,7 @@ template <class Stored, class Number, bool kInRegisters> class FoldingLane : pub
     return total;
   }
 
-  // Among the threads of a warp whose numbers differ in the bits from `first` to below `end`.
+  // A butterfly reduction within a warp, over the bits of the thread index from `first` up to but excluding `end`.
   template <class Op, class Result> GRADOPS_INLINE static void join_threads(Result& result, int first, int end) {
     GRADOPS_NO_UNROLL
     for (int bit = first; bit < end; bit *= 2) {
@@ -153,7 +153,7 @@ template <class Stored, class Number, bool kInRegisters> class FoldingLane : pub
     }
   }
 
-  // Every member gets the result. The first warps of the block join the results of each row's warps.
+  // Reduces over a team, and gives every member the result. The block's first warps combine the per-warp results.
   template <class Op, class Result> GRADOPS_INLINE Result join_team(Result result) const {
     const int gap_bits = this->is_across() ? work_.row_bits : 0, end = 1 << (gap_bits + work_.team_bits);
     join_threads<Op>(result, 1 << gap_bits, end < kWarp ? end : kWarp);

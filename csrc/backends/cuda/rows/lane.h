@@ -6,8 +6,8 @@
 
 namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 
-// A lane past the last row has no elements, and only keeps the others company. kInRegisters is for the work that
-// fits_registers(), whose kernel knows that much.
+// A lane past the last row has no elements, but takes part in barriers and shuffles. kInRegisters specialises the
+// kernel for work where RowWork::fits_registers() holds.
 template <class Stored, class Number, bool kInRegisters = false> class Lane {
  public:
   using V = Number;

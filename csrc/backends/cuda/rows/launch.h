@@ -17,7 +17,7 @@ template <class Algorithm, class Io, int kThreads> struct RowThread {
   static void start_once(const RowWork& work, const Stream& stream) { start<RowThread>(work, work.grid, stream); }
 };
 
-// An Io with no rows. It tells the host what an algorithm asks for, which never depends on the data.
+// An Io with no rows, with which the host counts an algorithm's folds and maps. Those never depend on the data.
 struct PassCounter {
   using V = math::Number<float>;
 
@@ -41,11 +41,11 @@ template <class Stored> struct RowLaunch {
 
   template <class Algorithm> static void run(const RowPlan& plan, const Stream& stream) {
     const RowWork work = row_work(plan);
-    if constexpr (std::is_base_of_v<rows::Scanning, Algorithm>) {  // the errors of estimates would add up along a row
+    if constexpr (std::is_base_of_v<rows::Scanning, Algorithm>) {  // no HalfNumber: its errors would accumulate
       start_scan(work, stream, RowThread<Algorithm, ScanningLane<Stored, Full>, kMostKeepingThreads>::start_once);
     } else {
       using V = std::conditional_t<std::is_same_v<Stored, AnyHalf>, math::HalfNumber, Full>;
-      if constexpr (!std::is_same_v<Stored, double>) {  // there the cache must do, which saves a fifth of the kernels
+      if constexpr (!std::is_same_v<Stored, double>) {  // doubles rely on the cache, for a fifth fewer kernels
         using Thread = RowThread<Algorithm, FoldingLane<Stored, V, true>, kMostKeepingThreads>;
         if (work.fits_registers()) return Thread::start_once(work, stream);
       }

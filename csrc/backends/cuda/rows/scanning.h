@@ -5,8 +5,8 @@
 
 namespace gradops::backends::cuda::GRADOPS_PLATFORM {
 
-// A lane's chain is a stretch of neighbours, and a leaf of a binary tree of runs. What comes before a leaf is joined
-// from the root down (Blelloch 1990), so it does not depend on how many levels of the tree one block holds.
+// Each lane's chain is consecutive elements, and is a leaf of a binary tree of runs. A leaf's exclusive prefix is
+// joined from the root down (Blelloch 1990), so it does not depend on how many levels of the tree one block holds.
 template <class Stored, class Number> class ScanningLane : public Lane<Stored, Number> {
   using Base = Lane<Stored, Number>;
   using Base::kElements, Base::work_, Base::seat_, Base::member_, Base::part_, Base::row_, Base::is_real_;

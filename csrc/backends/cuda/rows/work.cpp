@@ -9,7 +9,7 @@ namespace {
 constexpr int bits_for(int64_t count) { return std::bit_width(static_cast<uint64_t>(std::max<int64_t>(count, 1) - 1)); }
 constexpr int kUsualBlockBits = bits_for(kBlockThreads);
 
-// Of the Values of a fold, or of a Run.
+// An upper bound on the size of a fold's Values, or of a scan's Run.
 int64_t result_bytes(const RowPlan& plan) { return rows::kMostValues * std::max(size_of(plan.type), 4); }
 
 bool lies_across(const RowPlan& plan) {
@@ -22,9 +22,9 @@ bool has_packets(const RowPlan& plan, const rows::RowOperand& x) {
   return x.step == 1 && (reinterpret_cast<intptr_t>(x.data) | strides * size_of(plan.type)) % kPacketBytes == 0;
 }
 
-// One block's threads serve a row of up to 16 chains each. Beyond that, more blocks are worth more launches. 2^18
-// lanes fill an H100. Up to four chains each, halves take blocks of half the size, two of which share a
-// multiprocessor. On an H100 that makes their forward passes a quarter to a half faster.
+// log2 of the lanes per row. One block takes a row of up to 16 chains per thread. Beyond that, more blocks are worth
+// the extra launches, and 2^18 lanes fill an H100. Up to four chains per thread, half types use half-size blocks, two
+// of which share a multiprocessor. On an H100 that makes their forward passes 25% to 50% faster.
 int lane_bits_for(int64_t chains, int size) {
   const int for_one_each = bits_for(chains), of_block = bits_for(kMostRowThreads);
   if (size == 2 && for_one_each <= of_block + 1) return std::min(for_one_each, of_block - 1);
@@ -55,8 +55,8 @@ RowWork row_work(const RowPlan& plan) {
   for (int place = 0; place < rows::kPlaces; ++place)
     work.in_packets |= has_packets(plan, plan.operands[place]) << place;
 
-  // Across the rows, a block takes two sectors of each step. A team joins the parts of its row, and so needs a member
-  // for each. A team of several blocks is small, so that there are blocks enough.
+  // With is_across, a block takes enough rows to read two whole sectors per step. A team combines its row's parts, and
+  // so needs a member for each. Where a row spans several blocks, teams are small, so that there are enough blocks.
   const int block_bits = bits_for(plan.scans ? kMostKeepingThreads : kMostRowThreads);
   const int least_row_bits = work.is_across ? bits_for(std::min<int64_t>(plan.inner, 2 * kSectorBytes / size)) : 0;
   int team_bits = lane_bits;

@@ -5,8 +5,8 @@
 
 namespace gradops::kernels::matrices {
 
-// a -> its lower factor, info. Only the lower triangle counts. With the option `upper`, both are transposed. With
-// the second option it fails as LAPACK does: also at a NaN, and leaving the remaining columns as they were.
+// a -> its lower factor, info. Reads only the lower triangle. With the option `upper`, both are transposed. With
+// `fails_as_torch` it fails as LAPACK does: also at a NaN, and leaving the remaining columns unchanged.
 struct Cholesky {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Matrix<V, S> a(n);
@@ -28,7 +28,7 @@ struct Cholesky {
       }
     }
     io.store(1, whole, a.at);
-    if (n.holds_for_some(info != 0) && io.option(1) == 0) {  // an overflow may end in NaN too, and is always a failure
+    if (n.holds_for_some(info != 0) && io.option(1) == 0) {  // a NaN input is no failure, but a NaN from overflow is
       io.load(0, whole, a.at);
       for (int i = 0; i < n; ++i) {
         for (int j = 0; j <= i; ++j) info = select(a(i, j) == a(i, j), info, 0);

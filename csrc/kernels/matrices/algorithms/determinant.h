@@ -6,7 +6,7 @@
 
 namespace gradops::kernels::matrices {
 
-// A product of pivots. The exponents add up apart, so nothing overflows on the way.
+// A product of pivots. The exponents are summed separately, so no partial product overflows.
 template <class V> struct PivotProduct : math::Scaled<V> {
   Extremes<V> sizes;
 
@@ -37,7 +37,7 @@ template <class V> struct PivotProduct : math::Scaled<V> {
   }
 };
 
-// a, lu, pivots -> what Result::store makes of the determinant. Over the largest size it only multiplies the pivots.
+// a, lu, pivots -> Result::store of the determinant. Over kLargestSize it only multiplies the pivots, unscaled.
 template <class Result> struct OfDeterminant {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     PivotProduct<V> product(0);

@@ -74,8 +74,8 @@ struct Eigh {
   }
 };
 
-// The gradients of the values and the vectors, values, vectors -> the gradient of a. The options say which of the two
-// gradients there are.
+// grad of values, grad of vectors, values, vectors -> the gradient of a. The two options say which of the input
+// gradients are defined.
 struct EighBackward {
   static constexpr int kMatrices = 3;
 

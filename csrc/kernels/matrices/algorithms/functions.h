@@ -10,8 +10,8 @@ template <class V, class Io> GRADOPS_INLINE ScalarFunction<V> function_of(Io& io
   return {static_cast<int>(io.option(0)), io.option(1)};
 }
 
-// a -> f(a), vectors, values. For the root these are the result's values. The third option is the epsilon of a half
-// type that the input had, or 0.
+// a -> f(a), eigenvectors, eigenvalues. For kRoot the eigenvalues are those of f(a). The third option is the epsilon of
+// the input's original type if that was a half type, and else 0.
 struct SymmetricFunction {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     const ScalarFunction<V> f = function_of<V>(io);

@@ -26,7 +26,7 @@ template <class V, class S> struct Lu {
       a.swap_rows(k, pivot);
       const V divisor = select(largest == 0, 1, a(k, k));  // the column is all zeros then
       for (const int i : a.n.share(k + 1, a.n)) {
-        const V multiplier = a(i, k) = a(i, k) / divisor;  // a reciprocal would miss that two rows are equal
+        const V multiplier = a(i, k) = a(i, k) / divisor;  // a reciprocal would not cancel equal rows exactly
         for (int j = k + 1; j < a.n; ++j) a(i, j) = fma(-multiplier, a(k, j), a(i, j));
       }
     }
@@ -39,7 +39,7 @@ template <class V, class S> struct Lu {
     return first;
   }
 
-  // The lanes whose matrix may be badly scaled. A large row with a small pivot shows only beside the diagonal.
+  // The lanes whose matrix may be badly scaled. Also reads U's off-diagonal, since a large row may have a small pivot.
   GRADOPS_INLINE typename V::Mask suspects() {
     Extremes<V> sizes;
     for (int k = 0; k < factors.n; ++k) {
@@ -80,7 +80,7 @@ template <class V, class S> struct Lu {
   }
 };
 
-// The factors of a scaled matrix, which solve for the matrix itself.
+// The factors of a scaled matrix. Its solves undo the scaling, so they solve with the original matrix.
 template <class V, class S> struct ScaledLu : Lu<V, S> {
   Scaling<V, S> scaling;
 
@@ -105,8 +105,8 @@ GRADOPS_OUTLINE void finish_again_scaled(S n, Io io, typename V::Mask suspects) 
   Algorithm::template finish<V, S>(lu, io);
 }
 
-// Where operand 0 is badly scaled, Algorithm::finish replaces its results, from the factors of the scaled matrix. The
-// other lanes get the same bits again.
+// If operand 0 is badly scaled in some lane, refactors it scaled and reruns Algorithm::finish. The other lanes get
+// bit-identical results again.
 template <class Algorithm, class V, class S, class Io>
 GRADOPS_INLINE void correct(S n, Io& io, typename V::Mask suspects) {
   if (!n.holds_for_some(suspects)) [[likely]]

@@ -5,7 +5,7 @@
 
 namespace gradops::kernels::matrices {
 
-// a -> u, p, and the vectors and values of p. With the option, u is a rotation, and the last value may be negative.
+// a -> u, p, and p's eigenvectors and eigenvalues. With `is_rotation`, det(u) = 1 and the last value may be negative.
 struct Polar : AnyShape {
   static constexpr int kMatrices = 4;
 
@@ -28,8 +28,8 @@ struct Polar : AnyShape {
   }
 };
 
-// The gradients of u and p, then u, p, vectors, values -> the gradient of a. The options say which of the gradients
-// there are.
+// grad of u, grad of p, u, p, vectors, values -> the gradient of a. The two options say which of the input gradients
+// are defined.
 struct PolarBackward : AnyShape {
   static constexpr int kMatrices = 7;
 

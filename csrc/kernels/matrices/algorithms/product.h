@@ -5,7 +5,7 @@
 
 namespace gradops::kernels::matrices {
 
-// a, b -> a b. The option is 1 or 2 if the first or the second is a gradient, which the zero rule guards.
+// a, b -> a b. The option is 1 if a is a gradient, and 2 if b is. The zero rule then applies to that operand.
 struct Product : AnyShape {
   static constexpr int kMatrices = 3;
 

@@ -14,7 +14,7 @@ template <class V, class S> struct Singular {
 
   GRADOPS_INLINE Singular(S m, S n, S rows_of_left) : columns(n, m), right(n), left(rows_of_left, m), values(n, n) {}
 
-  // Turns the columns until they are orthogonal (Hestenes 1958, J. SIAM 6). Their lengths are then the values.
+  // One-sided Jacobi (Hestenes 1958, J. SIAM 6): rotates the columns until orthogonal. Their norms are the values.
   GRADOPS_OUTLINE_ON_CPU void compute(bool with_vectors) {
     const S n = columns.n;
     const Levelling<V> levelling(columns, /*is_lower=*/false);
@@ -35,7 +35,7 @@ template <class V, class S> struct Singular {
     return add_products(V(0), begin, columns.columns, [&](int j) { return x[j]; }, [&](int j) { return y[j]; });
   }
 
-  // A dot product of m terms is known to about sqrt(m) epsilons.
+  // The tolerance allows for the error of a dot product of m terms, about sqrt(m) epsilons.
   GRADOPS_INLINE void make_orthogonal(S n, bool with_vectors) {
     const int m = columns.columns;
     Turns<V, S> turns(n);
@@ -75,7 +75,7 @@ template <class V, class S> struct Singular {
     return sqrt(dot(x, x)) * math::power_of_two(exponent);
   }
 
-  // Householder's QR of the columns. Its Q is orthogonal at any rank, and tells the determinant.
+  // Builds `left` by Householder QR of the columns. Q is orthogonal at any rank, and the signs give its determinant.
   GRADOPS_INLINE void complete(S n, S m) {
     Vector<V, S> factors(n, n), signs(n, n);
     const auto reflect = [&](V* x, int k) {
@@ -119,8 +119,8 @@ struct Svd : AnyShape {
   }
 };
 
-// The gradients of the values, of u and of v, then values, u, v -> the gradient of a, which is not wide. The options
-// say which of the gradients there are.
+// The gradients of the values, of u and of v, then values, u, v -> the gradient of a, which is square or tall. The
+// options say which of the input gradients are defined.
 struct SvdBackward : AnyShape {
   static constexpr int kMatrices = 5;
 
@@ -144,7 +144,7 @@ struct SvdBackward : AnyShape {
     live = n.anywhere(live);
     multiply<true, false>(y, v, x);
     multiply<true, false>(x, u, by_u);
-    if (m > n) {  // the part at right angles to u, over the values
+    if (m > n) {  // the component orthogonal to u, divided by the singular values
       add_product(by_u, u, [&](int k, int j) { return -x(k, j); });
       by_u.fill([&](int i, int j) { return chain(by_u(i, j), 1 / values[j]); });
     } else {

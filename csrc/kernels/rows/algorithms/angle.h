@@ -7,9 +7,9 @@
 
 namespace gradops::kernels::rows {
 
-// The part of v at right angles to u, times u's largest element, for both scaled to a size near 1. Normalising first
-// would round the vectors apart. One step of elimination with exact products gives 0 if they are parallel, and leaves
-// a vector at an angle of at least 1 / sqrt(length) to u, from which a plain projection loses little.
+// The component of v orthogonal to u, times u's largest element, with both scaled to a size near 1. Normalising first
+// would round parallel vectors to different directions. One elimination step with exact products gives 0 for those.
+// Otherwise it leaves a vector at an angle >= 1 / sqrt(length) to u, for which a plain projection is accurate.
 template <class V> struct Rejection {
   V u_scale, v_scale, u_pivot, v_pivot, along, u_length, run;
 
@@ -39,7 +39,7 @@ template <class V> struct Rejection {
     return fma(v * v_scale, u_pivot, -taken.high) - taken.low;
   }
   GRADOPS_INLINE V operator()(V u, V v) const { return fma(-along, u * u_scale, eliminated(u, v)); }
-  // The scaled v is `run` along u, and this far beside it.
+  // The scaled v has the component `run` along u, and this one orthogonal to u.
   GRADOPS_INLINE V rise(const Length<V>& length) const { return length.value() / select(u_pivot == 0, 1, u_pivot); }
 };
 

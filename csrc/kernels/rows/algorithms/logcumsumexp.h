@@ -23,7 +23,7 @@ template <class V> struct RunningSum {
 
   GRADOPS_INLINE static RunningSum empty() { return {-math::kInfinity, -1, 0}; }
 
-  // A NaN in b stays out of the top, and so meets the zero rule.
+  // `max` keeps a NaN in b out of `top`. It reaches only `factor`, where the zero rule applies.
   GRADOPS_INLINE friend RunningSum join(RunningSum a, RunningSum b) {
     const auto rises = b.top > a.top;
     const V top = max(b.top, a.top), factor = fall(min(a.top, b.top), top);
@@ -43,15 +43,15 @@ struct Logcumsumexp : Scanning {
   }
 };
 
-// Takes x and a tangent, and gives that of the output: its mean so far, under the softmax so far.
+// x, tangent -> the output's tangent: the mean of the tangent over each prefix, weighted by that prefix's softmax.
 struct RunningMean : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     scan_forwards<V>(io, [](RunningSum<V> sum, Entry<V>) { return values(chain(sum.weighted, 1 / (1 + sum.excess))); });
   }
 };
 
-// The transpose of RunningMean takes two scans. The first takes x and grad, and gives the top so far, and grad over
-// the sum. A rounded output in their place would cost as many ulp as it is large.
+// The transpose of RunningMean takes two scans. The first maps x and grad to the running max, and grad / the running
+// sum. Using the rounded output y of logcumsumexp instead would cost about |y| ulp.
 struct RunningShares : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     scan_forwards<V>(
@@ -59,7 +59,7 @@ struct RunningShares : Scanning {
   }
 };
 
-// The second takes x and those two, and sums exp(x - top) times the later shares.
+// The second takes x and those two outputs. For each x it sums exp(x - top) times the share, from its index onward.
 struct LaterShares : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.template scan<true>(

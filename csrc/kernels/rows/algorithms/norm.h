@@ -27,7 +27,7 @@ template <class V> struct Length {
   // Makes unit() divide by at least `floor`. Returns the lanes in which that matters.
   GRADOPS_INLINE typename V::Mask raise_to(V floor) {
     const auto is_short = value() < floor;
-    const V for_floor = Rescaling<V>(floor * floor).scale;  // keeps the divisor moderate
+    const V for_floor = Rescaling<V>(floor * floor).scale;  // keeps the divisor far from overflow and underflow
     divisor = select(is_short, floor * for_floor, divisor);
     scale = select(is_short, for_floor, scale);
     return is_short;
@@ -59,7 +59,7 @@ struct NormBackward {
   }
 };
 
-// The option is the least divisor.
+// The option is a lower bound for the divisor.
 struct Normalize {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     Length<V> length(io);
@@ -68,8 +68,8 @@ struct Normalize {
   }
 };
 
-// Takes x and grad. In a dominant element y of the unit vector, 1 - y^2 is the sum of the other
-// squares.
+// Takes x and grad. For a dominant element y of the unit vector, 1 - y^2 is computed as the sum of the other squares,
+// to avoid cancellation.
 struct NormalizeBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     const Length<V> length(io);
@@ -87,7 +87,7 @@ struct NormalizeBackward {
   }
 };
 
-// The same from the unit vector as it was rounded for the output, and with the least divisor as the option.
+// The same, using the unit vector rounded to the output's type. The option is the lower bound for the divisor.
 struct NormalizeFromOutputBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     Length<V> length(io);

@@ -5,7 +5,7 @@
 
 namespace gradops::kernels::rows {
 
-// A function that gives an entry's share. A masked row has the shares 0.
+// Returns a function from an entry to its softmax probability ("share"). In a fully masked row all are 0.
 template <class V, RowIo Io> GRADOPS_INLINE auto shares_of(Io& io) {
   Exponentials<V> sum(io);
   const auto term = sum.add_up_and_keep(io);
@@ -36,12 +36,12 @@ struct SoftmaxBackward {
   }
 };
 
-// Takes x and grad, since a half type's output has lost too much.
+// Takes x and grad, and recomputes the softmax, since a half-precision output is too inaccurate.
 struct SoftmaxOfHalvesBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) { write_softmax_gradient<V>(io, shares_of<V>(io)); }
 };
 
-// As in torch, the rounding of the output stays in 1 - p.
+// torch's formula, in which 1 - p inherits the rounding error of the output.
 struct SoftmaxFromOutputBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     const V mean = fold<Sum>(io, [](V p, V grad) { return values(chain(grad, p)); }).at[0];
@@ -63,7 +63,7 @@ struct LogSoftmax : LongFormula {
   }
 };
 
-// g - p sum(g), for the g that `grad_of` gives. At a lone largest element, 1 - p comes from the excess.
+// g - p sum(g), for the g that `grad_of` gives. At a unique maximum, 1 - p comes from `excess`, to avoid cancellation.
 template <class V, class Io, class GradOf> GRADOPS_INLINE void write_log_softmax_gradient(Io& io, GradOf grad_of) {
   Exponentials<V> sum(io);
   const auto term = sum.kept_terms(io);
@@ -87,7 +87,7 @@ struct LogSoftmaxBackward {
   }
 };
 
-// Takes the output and grad, as torch does. That output has all digits of a dominant 1 - p, as -expm1.
+// Takes the output y and grad, as torch does. For a dominant p, -expm1(y) gives 1 - p to full precision.
 struct LogSoftmaxFromOutputBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     constexpr double kLogOfDominant = -0.2876820724517809;
@@ -104,8 +104,8 @@ struct LogSoftmaxFromOutputBackward {
   }
 };
 
-// A row's label is its first number, and the first option is the label to ignore. Labels are compared with the index,
-// so that none is ever an address. One that is out of range gives NaN.
+// number(0) is a row's label, and option(0) the label to ignore. A label is only compared with the element's index, and
+// never used to address memory. One that is out of range gives NaN.
 template <class V> struct Label {
   V index;
   typename V::Mask is_ignored, is_valid;
@@ -131,7 +131,7 @@ struct LabelLoss : LongFormula {
   }
 };
 
-// Takes x, label and grad. A lone largest element has 1 - p from the excess, and no other p is over a half.
+// Takes x, label and grad. At the maximum, 1 - p comes from `excess`. Any other p is at most 1/2, so nothing cancels.
 struct LabelLossBackward : LongFormula {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     const Label<V> label(io);
@@ -146,9 +146,9 @@ struct LabelLossBackward : LongFormula {
   }
 };
 
-// The share of a class in a loss with smoothing, weights or soft targets. The rows after x are the targets and the
-// classes' weights. The options after the first are the factor of a target, the share of every class, and that of the
-// label. Without the last, no label counts.
+// The coefficient of a class in a loss with label smoothing, class weights or soft targets. The rows after x are the
+// targets and the class weights. Options 1 to 3 are the factor of the target, the mass added to every class, and the
+// mass added to the label's class. If option 3 is 0, the label adds nothing.
 template <class V> struct Mixture : Label<V> {
   V of_target, of_all, of_label;
 

@@ -1,5 +1,5 @@
-// Gives torch's fused attention the derivatives that it lacks. A plain backward pass still runs torch's kernel. Any
-// other derivative comes from the formula, in ops that have all of theirs.
+// Gives torch's fused attention the derivatives that it lacks. A first-order backward pass still runs torch's kernel.
+// Any other derivative comes from the unfused formula, whose ops are differentiable to any order.
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_fused_sdp_choice.h>
@@ -18,7 +18,7 @@ namespace {
 
 using torch::autograd::AutogradContext, torch::autograd::variable_list;
 
-// The formula, in float32 for the half types. A head of the keys may serve several of the queries.
+// Unfused attention, in opmath. Several query heads may share one key and value head (grouped-query attention).
 class AttentionFormula {
  public:
   AttentionFormula(const variable_list& given, bool is_causal, double scale)
@@ -62,7 +62,7 @@ class AttentionFormula {
   Tensor scores_;
 };
 
-// Stands after torch's node, and passes a plain gradient on to it.
+// Wraps torch's output. Passes the gradient on to torch's node, unless the backward pass is itself recorded.
 struct GradopsAttention : torch::autograd::Function<GradopsAttention> {
   static constexpr bool is_traceable = true;
 
@@ -88,7 +88,7 @@ struct GradopsAttention : torch::autograd::Function<GradopsAttention> {
   }
 };
 
-// torch's node still runs where the formula has taken its gradient, and that of cuDNN then returns unwritten memory.
+// Where the formula is used, torch's node still runs, with no gradient. cuDNN's then returns uninitialised memory.
 struct NothingFromNothing : torch::autograd::FunctionPostHook {
   variable_list operator()(const variable_list& results, const variable_list& grads) override {
     return std::ranges::any_of(grads, &Tensor::defined) ? results : variable_list(results.size());
@@ -96,7 +96,7 @@ struct NothingFromNothing : torch::autograd::FunctionPostHook {
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}  // it creates no graph
 };
 
-// torch's kernel may be followed by views and casts.
+// Adds that hook to the fused kernel's node, skipping any views and casts that follow it.
 void guard_node_of(const Tensor& result) {
   torch::autograd::Node* node = result.grad_fn().get();
   while (node && node->num_outputs() == 1) node = node->next_edge(0).function.get();
@@ -105,8 +105,8 @@ void guard_node_of(const Tensor& result) {
 
 std::optional<c10::OperatorHandle> levels_op;
 
-// Two bits for autograd and for each transform of torch.func: one is set for a gradient, and both for a tangent. Only
-// an op sees through the wrappers of torch.func, which calls its autograd kernel once for each of them.
+// A mask with two bits for autograd and two for each torch.func transform: one set if x needs a gradient, both if it
+// has a tangent. It takes an op to see through torch.func's wrappers: its autograd kernel runs once per level.
 int64_t levels_of(const Tensor& x) {
   if (!x.defined()) return 0;
   Stack stack{x};
@@ -187,7 +187,7 @@ Tensors attention(const Request& r) {
   });
 }
 
-// vmap chooses a kernel before a derivative outside it sees the call.
+// Under vmap a fused kernel is chosen before an outer derivative sees the call, so those kernels need routes too.
 Tensors attention_within_vmap(const Request& r) {
   if (is_compiled(r) || r.tensor(0).dim() != 4 || r.tensor(1).dim() != 4) return {};
   // CUDA's flash attention, which takes no mask, aligns the causal one with the last row, and not with the first.

@@ -1,4 +1,4 @@
-// Arithmetic with numbers, and the differences from 1 that it completes.
+// Steps for arithmetic between a tensor and a number, and the rewrites of 1 - f(x) that it can complete.
 #include <ATen/ops/ones_like.h>
 
 #include "ops/patch/stabilize/affine.h"
@@ -8,9 +8,9 @@ namespace affine {
 
 using enum Kind;
 
-// 1 - f(x), for each f that has a form of it without cancellation.
+// 1 - f(x), for each f where that can be computed without cancellation.
 struct Complement {
-  Kind of, kind;  // of the form before, and after
+  Kind of, kind;  // the kinds of f(x) and of 1 - f(x)
   Name name;
   E (*value)(const E& x);
   double sign_of_argument = 1;
@@ -37,7 +37,7 @@ const Complement* complement_in(const Form& form) {
   return found != std::end(kComplements) && form.offset == -form.scale ? found : nullptr;
 }
 
-// The call gives factor x + addend.
+// The step for a call that computes factor x + addend, where x is argument k.
 void apply(Site& site, size_t k, double factor, double addend) {
   const Tensor& x = site.tensor(k);
   if (!x.is_floating_point() || factor == 0 || !std::isfinite(factor) || !std::isfinite(addend)) return;
@@ -53,7 +53,7 @@ void apply(Site& site, size_t k, double factor, double addend) {
     }
   }
   if (addend == 0) {
-    if (factor != -1 && !forms_of(x).empty()) return;  // no identity needs such a multiple twice
+    if (factor != -1 && !forms_of(x).empty()) return;  // no rewrite needs to recognise this multiple again
     site.multiple = identity_of(x);
     site.multiple->factor = site.multiple->factor.value_or(1) * factor;
   } else if (addend == 1 && std::abs(factor) == 1 && !site.completion) {
@@ -82,7 +82,7 @@ void divide(Site& site) {
 
 }  // namespace affine
 
-// A second addend stays apart unless both are positive, so that rounding cannot swallow an epsilon.
+// Merges a second addend into the offset only if both are positive, so that rounding cannot swallow an epsilon.
 std::optional<Form> shifted(const Form& form, double factor, double addend) {
   using enum Kind;
   const bool takes_any = form.kind != kCosine && form.kind < kLeftVectors;

@@ -6,7 +6,7 @@ namespace gradops::ops::stabilize {
 
 // The form of factor x + addend, if it has one.
 std::optional<Form> shifted(const Form& form, double factor, double addend);
-// The same tensor with no offset, where it is a difference from 1 that has a kind of its own.
+// Rewrites a multiple of 1 - f(x) or 1 + erf(x) as the kind for that function, with no offset. Other forms stay.
 Form settled(const Form& form);
 
 }  // namespace gradops::ops::stabilize

@@ -14,14 +14,14 @@ uint64_t next_serial() {
   return ++count;
 }
 
-// torch offers this place to back ends of other devices. The CPU and CUDA leave it empty.
+// A tensor's forms, kept in its BackendMeta. torch reserves that for other devices: the CPU and CUDA leave it empty.
 struct Attachment final : c10::BackendMeta {
   ~Attachment() override {
     if (mark) mark->note_death();
   }
-  void release_resources() override { forms.clear(); }  // while a weak reference puts off the destructor
+  void release_resources() override { forms.clear(); }  // a weak reference may delay the destructor
 
-  // Outside any op, a shallow copy is `.data`. A write through that changes no version.
+  // A shallow copy made outside any op is `.data`. Writes through that do not bump the version counter.
   c10::intrusive_ptr<BackendMeta> clone(const c10::intrusive_ptr<BackendMeta>&) const override {
     if (mark && !is_busy && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality))
       mark->is_exposed = true;
@@ -29,11 +29,11 @@ struct Attachment final : c10::BackendMeta {
   }
 
   const uint64_t serial = next_serial();
-  NodePointer<torch::autograd::Node> node;  // the mark's, which the tensor may let go first
+  NodePointer<torch::autograd::Node> node;  // keeps the mark's node alive if the tensor drops it first
   std::shared_ptr<Mark> mark;
   Forms forms;
   int depth = 0;
-  std::optional<std::thread::id> only_for;  // the thread that may drop its forms
+  std::optional<std::thread::id> only_for;  // if set, only this thread may use the forms, since it may clear them
   std::optional<TensorIdentity> multiple;
   int64_t version_as_multiple = 0;
 };
@@ -43,7 +43,7 @@ Attachment* attachment_of(const Tensor& x) {
   return found && typeid(*found) == typeid(Attachment) ? static_cast<Attachment*>(found) : nullptr;
 }
 
-// Threads may share a weight.
+// Takes a lock, since threads may share a weight.
 Attachment& attach_to(const Tensor& x) {
   if (Attachment* found = attachment_of(x)) return *found;
   static std::mutex mutex;
@@ -52,7 +52,7 @@ Attachment& attach_to(const Tensor& x) {
   return *attachment_of(x);
 }
 
-// A model may keep many results without a graph, such as logged norms. Only the latest few hold their inputs.
+// A model may keep many results without a graph, such as logged norms. To bound memory, only the latest keep forms.
 void keep_for_a_while(const Tensor& x, Attachment& attachment) {
   constexpr size_t kMost = 8;
   thread_local std::vector<c10::weak_intrusive_ptr<c10::BackendMeta>> latest;
@@ -119,7 +119,7 @@ TensorIdentity identity_of(const Tensor& x) {
   identity.place = x.sym_sizes().vec();
   identity.place.insert(identity.place.end(), x.sym_strides().begin(), x.sym_strides().end());
   identity.place.push_back(x.sym_storage_offset());
-  // A view may have a gradient of its own from a custom Function, none from no_grad, and any tangent.
+  // Equal views may still differ in autograd: by a custom Function's grad_fn, by no_grad, or by their tangents.
   if (x.grad_fn() ? !x.grad_fn()->name().ends_with("Backward0") : x.requires_grad())
     identity.serial = attach_to(x).serial;
   if (has_tangent(x)) {

@@ -10,7 +10,7 @@ namespace gradops::ops::stabilize {
 enum class Kind {
   // These are never negative, and their logarithms are known.
   kExp,
-  kPositive,           // e^argument too, but not as written
+  kPositive,           // e^argument too, but the program did not call exp on it
   kSizeOfDeterminant,  // likewise
   kSigmoid,
   kCosh,
@@ -21,7 +21,7 @@ enum class Kind {
   // These have a logarithm only where they are positive.
   kOneMinusExp,
   kOnePlus,
-  kDeterminant,  // its argument is the matrix, so nothing passes on to it
+  kDeterminant,  // its argument is the matrix, so indexing and reshaping do not carry over
 
   kTanh,
   kTanhSquared,
@@ -29,29 +29,29 @@ enum class Kind {
   kCos,
   kSin,
   kLog,
-  kStableLog,  // one that was rewritten
+  kStableLog,  // a logarithm that was rewritten
   kCosine,     // of two vectors. The argument is their angle
   kSquare,
-  kSquares,      // their sum. The argument is its root
-  kNorm,         // the root of such a sum, which is the argument
-  kInverseNorm,  // has only a share
+  kSquares,      // a sum of squares. The argument is its square root
+  kNorm,         // the square root of such a sum. The argument is the sum
+  kInverseNorm,  // has no argument, only total->share
   kLeftVectors,  // of an SVD, whose matrix is the argument
   kRightVectors,
 };
 
-// How one tensor compares with the total of its rows, which is a sum of exponentials or a norm.
+// Marks a form as a row total (a sum of exponentials, or a norm), so that x / total can be rewritten.
 struct Total {
-  Lazy share;               // softmax, or the unit vector
-  c10::SymDimVector sizes;  // those of the total, if it keeps its dimensions
-  c10::SymDimVector whole;  // those of the share
+  Lazy share;               // x / total: the softmax, or the unit vector
+  c10::SymDimVector sizes;  // the shape of the total, with keepdim
+  c10::SymDimVector whole;  // the shape of `share`
 };
 
 struct Form {
   Kind kind;
   Lazy argument;
-  std::optional<TensorIdentity> identity;  // the tensor that it is a function of, where an identity needs that twice
+  std::optional<TensorIdentity> identity;  // of the source tensor, for formulas that use it twice
   double scale = 1, offset = 0;
-  Lazy components;  // of squares: along one more dimension at the end
+  Lazy components;  // of a sum of squares: the terms before squaring, stacked along a new last dimension
   std::shared_ptr<const Total> total;
   bool is_transposed = false;
   std::shared_ptr<const Provenance> provenance;
@@ -60,27 +60,27 @@ struct Form {
   bool is_positive() const { return kind <= Kind::kVersine && scale > 0 && offset >= 0; }
 };
 
-// Set within the calls that the formulas make themselves.
+// Set while this code calls ops itself, so that those calls are not followed.
 inline thread_local bool is_busy = false;
 
-// Whether each number of a total meets the row that it came from.
+// Whether broadcasting `total` lines each of its entries up with the row that it was reduced from.
 bool is_aligned(const Form& form, const Tensor& total);
 
 // A tensor may fit several formulas. The first form that completes one is taken.
 using Forms = c10::SmallVector<Form, 1>;
 
-// Those that still hold. They live as long as the tensor, and no copy of it has them.
+// The forms of x that are still valid. They live as long as the tensor, and shallow copies do not get them.
 c10::ArrayRef<Form> forms_of(const Tensor& x);
 void remember(const Tensor& x, const std::shared_ptr<Mark>& mark, Forms forms, int depth, bool is_ordinary);
 
-// How many tensors lie in a chain behind this one, each held by the next one's forms.
+// The length of the chain of tensors that x keeps alive, each held by the forms of the next.
 int depth_of(const Tensor& x);
 
 TensorIdentity identity_of(const Tensor& x);
-// x is this multiple of another tensor, which it does not hold.
+// Records that x is a multiple of the tensor that `identity` names, without keeping that tensor alive.
 void remember_multiple(const Tensor& x, TensorIdentity identity);
 TensorIdentity new_identity();
-// The same as comparing their identitys, but quick to say no.
+// The same as comparing their identities, with a fast path for unrelated tensors.
 bool same_value(const Tensor& a, const Tensor& b);
 
 }  // namespace gradops::ops::stabilize

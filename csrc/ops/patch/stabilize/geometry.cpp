@@ -7,7 +7,7 @@ namespace gradops::ops::stabilize::geometry {
 
 using enum Kind;
 
-// torch's eps is a part of the model, so a vector that is shorter keeps the angle as written.
+// torch's eps changes the result, so for a vector shorter than eps keep acos(cosine_similarity) as written.
 void cosine(Site& site) {
   const auto angle = [dim = site.arguments[2].toInt(), eps = site.arguments[3].toDouble()](const E& first,
                                                                                            const E& second) {
@@ -30,7 +30,7 @@ void arc_cosine(Site& site) {
   }
 }
 
-// Their totals hold only their shapes.
+// Marks U and Vh of an SVD. Their `total` is used only to record their shapes.
 void factors(Site& site) {
   const Tensor& a = site.tensor(0);
   if (!site.find("compute_uv").toBool() || a.dim() < 2 || a.element_size() == 2) return;
@@ -49,7 +49,7 @@ void factors(Site& site) {
   site.give(form(kRightVectors, k, n), {}, 2);
 }
 
-// Whether x is still the batch of those vectors, however that is now divided into dimensions.
+// Whether x is still the whole U or Vh, up to a reshape of the batch dimensions.
 bool is_whole(const Form& form, const Tensor& x) {
   if (form.kind < kLeftVectors || x.dim() < 2) return false;
   const c10::SymDimVector& sizes = form.total->sizes;
@@ -78,7 +78,7 @@ void transpose(Site& site) {
   }
 }
 
-// U @ Vh, or its transpose V @ U^T. The value stays the product of these very factors.
+// U @ Vh, or its transpose V @ U^T. The value is still the product of the given factors: only the derivative changes.
 void product(Site& site) {
   const Tensor &a = site.tensor(0), &b = site.tensor(1);
   for (const Form& first : forms_of(a)) {

@@ -19,7 +19,7 @@ E log_of_erfc(const E& x) {
   return select(x < 0.5, rule("log1p", {-rule("erf", {x})}), through_ndtr);
 }
 
-// NaN for a negative one.
+// NaN for a negative determinant.
 E log_of_determinant(const E& a) {
   const Tensors results = call_public("gradops::slogdet", {a.tensor()});
   return E(results[1]) + E(results[0].log());
@@ -147,7 +147,7 @@ void sum(Site& site) {
   site.give(std::move(result), {{0, *form}});
 }
 
-// A mask keeps the entries where it holds, and puts a number that is not negative or another positive result elsewhere.
+// Keeps argument `kept` where the mask is true. Elsewhere `other` is a number >= 0 (default 0) or a positive form.
 void masked(Site& site, size_t mask, size_t kept, std::optional<size_t> other, bool is_inverted = false) {
   const Form* form = positive_form(site, kept);
   if (!form || site.tensor(mask).scalar_type() != at::kBool) return;
@@ -183,7 +183,7 @@ void determinant(Site& site) {
   if (site.tensor(0).element_size() > 2) site.give({kDeterminant, site.input(0)});
 }
 
-// An infinite logit, as under a mask, keeps the loss of 100 at which torch stops.
+// Clamps an infinite logit, as from a mask, so that its loss is still 100, where torch's BCE clamps.
 void cross_entropy(Site& site) {
   for (const Form& form : forms_of(site.tensor(0))) {
     if (!form.is_plain(kSigmoid) || form.scale != 1 || site.tensor(1).dtype() != site.tensor(0).dtype()) continue;

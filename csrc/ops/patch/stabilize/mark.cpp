@@ -7,7 +7,7 @@
 
 namespace gradops::ops::stabilize {
 
-// The node of its result owns it.
+// One rewritten formula. A hook on its result's autograd node owns it.
 struct Rewrite {
   std::vector<std::shared_ptr<Mark>> bypassed;
   const char* formula;
@@ -51,7 +51,7 @@ template <class Check> std::unique_ptr<torch::autograd::FunctionPreHook> hook_fo
   return std::make_unique<Checking<Check>>(std::move(check));
 }
 
-// Whether it stops at some tensors, as autograd.grad does. It then has not looked at all of the graph.
+// Whether the backward pass targets only some tensors, as autograd.grad does. It then skips parts of the graph.
 bool is_limited_pass() {
   const auto* plan = torch::autograd::get_current_graph_task_exec_info();
   return plan && !plan->empty();
@@ -67,7 +67,7 @@ void Mark::describe(const Tensor& x) {
   saving_hooks_ = count_saving_hooks();
 }
 
-// A checkpoint has saving hooks. It may recompute from copies of its inputs, which would have no forms.
+// Forms do not enter a checkpoint (which adds saved-tensor hooks): it may recompute from copies, which have none.
 bool Mark::still_describes(const Tensor& x) const {
   return x._version() == version_ && x.requires_grad() == required_grad_ && x.grad_fn().get() == node_ &&
          at::GradMode::is_enabled() == had_grad_mode_ && count_saving_hooks() <= saving_hooks_;
@@ -79,7 +79,7 @@ bool Mark::has_hooks() const {
 
 bool Mark::is_untouched() const {
   const std::lock_guard lock(mutex_of_marks());
-  const bool has_hooks_on_node = node_ && !is_observed &&  // audit() has its own there
+  const bool has_hooks_on_node = node_ && !is_observed &&  // audit() adds hooks of its own
                                  (!node_->post_hooks().empty() || std::ranges::any_of(node_->pre_hooks(), is_foreign));
   return counter_.current_version() == version_ && !is_exposed && !has_hooks() && !has_hooks_on_node;
 }
@@ -101,7 +101,7 @@ bool Mark::is_asked_for() const {
                              [&](const auto& capture) { return capture.input_idx_ == static_cast<int>(output_); });
 }
 
-// Another path may lead to the intermediate, in a pass that never runs the result's node.
+// Hooks the intermediate's node too: a backward pass may reach it by another path, and never run the result's node.
 void Mark::note_rewrite(const std::shared_ptr<Rewrite>& rewrite) {
   if (!node_) return;
   std::erase_if(rewrites_, std::mem_fn(&std::weak_ptr<Rewrite>::expired));

@@ -1,4 +1,4 @@
-// Watches an intermediate of a formula, without holding it. Its gradient must not be needed if a rewrite goes round it.
+// Watches an intermediate of a formula, without owning it. A rewrite may bypass it only if nobody needs its gradient.
 #pragma once
 
 #include "ops/autograd/node_pointer.h"
@@ -14,20 +14,20 @@ struct Rewrite;
 class Mark : public std::enable_shared_from_this<Mark> {
  public:
   void describe(const Tensor& x);
-  // Whether x has the same numbers and history as then, and the same modes are in force.
+  // Whether x has the same version and grad_fn as in describe(), with the same grad mode and no new saving hooks.
   bool still_describes(const Tensor& x) const;
-  // Not overwritten, and with no hook or retain_grad. That may hold after its death.
+  // Whether the tensor was not overwritten, and has no hook or retain_grad. Also valid after the tensor is freed.
   bool is_untouched() const;
   void note_death();
 
-  // Whether the running backward pass hands its gradient to anyone.
+  // Whether the running backward pass exposes the tensor's gradient: to a hook, retain_grad or autograd.grad.
   bool is_asked_for() const;
-  // From now on, a backward pass that asks raises.
+  // Makes any later backward pass that asks for the tensor's gradient raise.
   void note_rewrite(const std::shared_ptr<Rewrite>& rewrite);
   void check_rewrites() const;
 
   uint64_t number_of_node = 0;
-  bool is_exposed = false;  // to writes that would not show
+  bool is_exposed = false;  // `.data` was taken, so a write may not bump the version counter
 
  private:
   bool has_hooks() const;
@@ -41,7 +41,7 @@ class Mark : public std::enable_shared_from_this<Mark> {
   std::vector<std::weak_ptr<Rewrite>> rewrites_;
 };
 
-// Makes a backward pass raise if it asks for the gradient of one of these, which `result` no longer depends on.
+// Makes a backward pass raise if it asks for the gradient of an intermediate that `result` has bypassed.
 void guard_against_asking(const Tensor& result, std::vector<std::shared_ptr<Mark>> bypassed, const char* formula);
 
 }  // namespace gradops::ops::stabilize

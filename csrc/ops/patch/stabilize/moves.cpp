@@ -1,4 +1,4 @@
-// The ops that only pick, reorder or cast entries. A form passes through them, by moving its argument alike.
+// Ops that only select, reorder or cast entries. A form passes through by applying the same op to its argument.
 #include "ops/patch/stabilize/site.h"
 
 namespace gradops::ops::stabilize::moves {
@@ -17,7 +17,7 @@ Form moved(Form form, const Move& move, bool keeps_total) {
   return form;
 }
 
-// A total and the vectors of an SVD outlast a move that keeps the order. Their identities check the shapes.
+// A total and an SVD's vectors survive a move that keeps the element order. The rewrites that use them check shapes.
 void move_with(Site& site, bool keeps_order, const Move& move, size_t output = 0) {
   for (const Form& form : forms_of(site.tensor(0))) {
     if (form.kind >= kLeftVectors && keeps_order) site.give(form, {{0, form}});
@@ -41,7 +41,7 @@ Move as_move(const Site& site) {
 
 template <bool kKeepsOrder> void replayed(Site& site) { move_with(site, kKeepsOrder, as_move(site)); }
 
-// A total may be spread over the rows that it came from.
+// A total survives an expand to the shape that it was reduced from.
 void expanded(Site& site) {
   const std::vector<c10::SymInt> shape = site.arguments[1].toSymIntVector();
   for (const Form& form : forms_of(site.tensor(0))) {
@@ -55,20 +55,20 @@ void expanded(Site& site) {
   }
 }
 
-// Each part repeats the whole call, so there must be few.
+// For split and unbind. Each output's form repeats the whole call, so give up if there are many.
 void parted(Site& site) {
   const size_t count = again(site)(site.tensor(0).detach()).toListRef().size();
   for (size_t k = 0; k < count && count <= 8; ++k)
     move_with(site, false, [call = again(site), k](const Tensor& x) { return call(x).toListRef()[k].toTensor(); }, k);
 }
 
-// The argument may have other strides than the tensor.
+// Replays a view as reshape, since the argument may have other strides than the tensor.
 void reshaped(Site& site) {
   move_with(site, true,
             [shape = site.arguments[1].toSymIntVector()](const Tensor& x) { return x.reshape_symint(shape); });
 }
 
-// A formula is computed in the widest of its types.
+// Forms pass through a float cast unchanged, since a formula is computed in the widest of its types.
 void copied(Site& site) {
   const IValue type = site.find("dtype"), device = site.find("device"), layout = site.find("layout");
   if ((!type.isNone() && !(at::isFloatingType(type.toScalarType()) && c10::elementSize(type.toScalarType()) > 1)) ||

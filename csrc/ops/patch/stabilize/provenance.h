@@ -26,12 +26,12 @@ struct Input {
   Tensor held;
   int64_t version;
   bool is_ordinary;
-  std::optional<TensorIdentity> identity;  // only for audit(), which gives equal views one leaf
+  std::optional<TensorIdentity> identity;  // only for audit(), whose replay uses one leaf for equal views
 };
 
-// One computation of a formula, from its own inputs or from others in their places.
+// One evaluation of a formula, on its own inputs or on replacements for them.
 struct Evaluation {
-  // Where the call as written saved no input, a model may go on to overwrite that. So the stable one gets a copy.
+  // `copies`: the original op did not save this input, so the model may overwrite it. The stable op then saves a copy.
   Tensor operator()(const Input& input, bool copies) const;
 
   at::ScalarType type;
@@ -72,7 +72,7 @@ struct Provenance {
   // Whether none of its tensors has since been overwritten, or got a hook.
   bool is_intact() const;
   void visit(c10::function_ref<void(const Provenance&)> visitor) const;
-  // The calls as they were written. Only for audit(), which has them keep their arguments.
+  // Reruns the calls as written. Only for audit(), under which `op` and `arguments` are recorded.
   Tensor replay(const Evaluation& at) const;
 
   std::shared_ptr<Mark> mark;  // of the result

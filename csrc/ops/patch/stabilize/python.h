@@ -20,8 +20,8 @@ struct Observed {
   std::vector<uint64_t> nodes;  // the numbers of its intermediates' autograd nodes
   std::shared_ptr<const Completion> completion;
 
-  // The ops _formula_inputs and _replay_formula of this thread then speak of it, until either has run.
-  // Not for one that was rewritten.
+  // Selects this formula for this thread's next call of _formula_inputs or _replay_formula.
+  // Not valid for a formula that was rewritten.
   void select() const;
 };
 

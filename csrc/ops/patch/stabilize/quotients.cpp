@@ -1,4 +1,4 @@
-// Quotients whose top and bottom overflow or vanish together.
+// Quotients whose numerator and denominator overflow or vanish together.
 #include "ops/patch/stabilize/site.h"
 
 namespace gradops::ops::stabilize::quotients {
@@ -54,7 +54,7 @@ void divide_exponentials(Site& site, const Form& top, const Form& bottom) {
   }
 }
 
-// Far from 0 the quotient itself is the better, since sinc's argument would be rounded.
+// Far from 0, sin(x) / x is more accurate than sinc, whose argument x / pi is rounded.
 void divide_sine(Site& site, const Form& sine) {
   if (identity_of(site.tensor(1)) != sine.identity) return;
   const auto value = [by = sine.scale](const E& x) {
@@ -78,7 +78,7 @@ void divide(Site& site) {
     const Lazy x = lazy_rule("neg", bottom.argument);
     if (const std::optional<double> top = site.number(0)) {
       if (top != 0) complete_sigmoid(site, "1 / (1 + exp(-x))", x, *top / bottom.scale, {{1, bottom}});
-    } else if (tops.empty() || !tops[0].is_positive()) {  // which may itself overflow, and is left to a later log
+    } else if (tops.empty() || !tops[0].is_positive()) {  // a positive top may overflow too: leave it to a later log
       const auto value = [by = 1 / bottom.scale](const E& y, const E& x) {
         return y * times(by, rule("sigmoid", {x}));
       };

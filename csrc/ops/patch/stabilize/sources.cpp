@@ -5,7 +5,7 @@ namespace gradops::ops::stabilize::sources {
 
 using enum Kind;
 
-// torch saves the output of the first four, and not their input.
+// For exp, sigmoid, tanh and ndtr, torch saves the output and not the input, so a rewrite must copy the input.
 template <Kind kKind> void begin(Site& site) {
   constexpr bool copies = kKind == kExp || kKind == kSigmoid || kKind == kTanh || kKind == kNdtr;
   const bool has_twins = kKind == kExp || kKind == kSin;

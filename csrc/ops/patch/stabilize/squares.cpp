@@ -11,7 +11,7 @@ using enum Kind;
 
 bool is_squares(const Form& form) { return (form.is_plain(kSquare) || form.is_plain(kSquares)) && form.scale > 0; }
 
-// With the form's scale. Null if they are not known.
+// The terms whose squares the form sums, including its scale. Null if they are not known.
 Lazy components_of(const Form& form) {
   if (form.kind != kSquare && !form.components) return {};
   const auto scaled = [by = std::sqrt(form.scale), is_one = form.kind == kSquare](const E& x) {
@@ -24,7 +24,7 @@ E length_of(const E& components) {
   return E(call_public("gradops::norm", {components.tensor(), std::vector<int64_t>{-1}, false})[0]);
 }
 
-// Both operands of a product are this one tensor, or equal views.
+// The step for x^2. With `is_product` the call is x * x, on one tensor or on equal views.
 void square_of(Site& site, bool is_product) {
   for (const Form& form : forms_of(site.tensor(0))) {
     const Part first{0, form}, second{is_product, form};
@@ -57,7 +57,7 @@ void add(Site& site) {
   site.give({.kind = kSquares, .argument = root, .components = components}, {{0, *first}, {1, *second}});
 }
 
-// The reduced dimensions join that of the components.
+// Moves the reduced dimensions into the last one, which holds the components.
 E gathered(const Reduction& along, const E& components) {
   c10::DimVector from, to;
   for (const int64_t dim : along.dims)
@@ -67,7 +67,7 @@ E gathered(const Reduction& along, const E& components) {
   return chain(E(x), along.power_of_divisor(-0.5, components));
 }
 
-// The squares of x, summed or averaged. Most of these never meet a root, so the parts share one copy of the reduction.
+// The form of sum(x^2) or mean(x^2). Most never reach a sqrt, so to keep it cheap the closures share one Reduction.
 Form sum_of_squares(Reduction given, const Lazy& x, const TensorIdentity& identity) {
   const auto along = std::make_shared<const Reduction>(std::move(given));
   const auto root = [along](const E& x) {
