@@ -6,6 +6,7 @@ shape grows, or the type promotes. Under `torch.no_grad()` no gradient is needed
 If another op had saved `x`, backward raises autograd's version error.
 """
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 import torch as _torch
@@ -97,19 +98,5 @@ def atan_(x: _Operand) -> _Tensor:
     return _unary("atan", x)
 
 
-__all__ = [
-    "abs_",
-    "add_",
-    "atan2_",
-    "atan_",
-    "div_",
-    "exp_",
-    "log_",
-    "mul_",
-    "neg_",
-    "pow_",
-    "reciprocal_",
-    "sqrt_",
-    "square_",
-    "sub_",
-]
+if not _TYPE_CHECKING:
+    __all__ = [name for name in globals() if not name.startswith("_")]

@@ -11,7 +11,7 @@ import typing as _typing
 from torch import Tensor as _Tensor
 
 from gradops._extension import ops as _ops
-from gradops._ops.backward import add_backwards as _add_backwards
+from gradops._ops import backward as _backward
 from gradops._ops.calls import call as _call
 
 
@@ -205,39 +205,11 @@ def nearest_rotation(a: _Tensor) -> _Tensor:
 
 inverse = inv
 
-__all__ = [
-    "cholesky",
-    "cholesky_ex",
-    "cross",
-    "det",
-    "diag",
-    "eigh",
-    "eigvalsh",
-    "gesv",
-    "inv",
-    "inv_ex",
-    "inverse",
-    "matmul",
-    "nearest_rotation",
-    "polar",
-    "potrf",
-    "slogdet",
-    "solve",
-    "solve_ex",
-    "svd",
-    "svdvals",
-    "sym_expm",
-    "sym_logm",
-    "sym_powm",
-    "sym_sqrtm",
-    "trace",
-    "tril",
-    "triu",
-]
-
-__all__ += _add_backwards(globals())
-
 if _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
         """The type of each `<op>_backward`."""
+
+else:
+    globals().update(_backward.backwards_of(_backward.wrappers_in(globals()), __name__))
+    __all__ = [name for name in globals() if not name.startswith("_")]

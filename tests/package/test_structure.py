@@ -7,9 +7,12 @@ import re
 import pytest
 
 # From the lowest. A folder may include from itself and from those before it.
-LAYERS = ["math", "rules", "compiled", "formulas.h", "kernels", "backends"]
-LAYERS += [f"ops/{name}" for name in ["core", "autograd", "pointwise", "rows", "matrices"]]
-LAYERS += ["ops/released", "ops/formulas", "ops/patch", "module.cpp"]
+LAYERS = ["math", "rules", "compiled", "formulas.h", "kernels", "backends/backend.h"]
+LAYERS += [f"backends/{name}" for name in ["cpu", "cuda", "simulator"]]
+LAYERS += [
+    f"ops/{name}" for name in ["core", "autograd", "graph", "pointwise", "rows", "matrices", "pairs", "released"]
+]
+LAYERS += [*(f"ops/patch/{name}" for name in ["torch_variants", "stabilize", "routes", "intercept"]), "module.cpp"]
 # The build writes these headers, each of which lists a folder.
 GENERATED = {"families.h": "rules", "all_rules.h": "rules", "all_rows.h": "kernels", "all_matrices.h": "kernels"}
 
@@ -32,8 +35,7 @@ def height_of(path):
 
 
 def is_forbidden(path, header):
-    reaches_the_gpu = path.is_relative_to("backends/cpu") and header.is_relative_to("backends/cuda")
-    return reaches_the_gpu or height_of(header) > height_of(path)
+    return height_of(header) > height_of(path)
 
 
 def test_each_folder_includes_only_lower_ones(pytestconfig):
@@ -50,8 +52,9 @@ def test_each_folder_includes_only_lower_ones(pytestconfig):
         ("math/a.h", '"../rules/b.h"', "rules/b.h"),
         ("math/a.h", '"all_rules.h"', "rules/b.h"),
         ("math/registers/a.h", '"../../rules/b.h"', "rules/b.h"),
-        ("ops/core/a.h", '"ops/core/../patch/b.h"', "ops/patch/b.h"),
+        ("ops/core/a.h", '"ops/core/../patch/routes/b.h"', "ops/patch/routes/b.h"),
         ("backends/cpu/a.h", '"../cuda/b.h"', "backends/cuda/b.h"),
+        ("backends/cuda/a.h", '"backends/simulator/b.h"', "backends/simulator/b.h"),
     ],
 )
 def test_a_forbidden_include_is_seen_in_any_spelling(tmp_path, path, spelling, header):
@@ -61,7 +64,13 @@ def test_a_forbidden_include_is_seen_in_any_spelling(tmp_path, path, spelling, h
     assert [is_forbidden(*pair) for pair in includes(tmp_path.resolve())] == [True]
 
 
-def test_the_package_has_no_import_cycle(pytestconfig):
+def folder_of(module):
+    """A module at the top level counts as a folder of its own."""
+    return module.split(".")[1]
+
+
+@pytest.mark.parametrize("unit", [str, folder_of], ids=["modules", "folders"])
+def test_the_package_has_no_import_cycle(pytestconfig, unit):
     root = pytestconfig.rootpath / "python"
     paths = {
         ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
@@ -75,8 +84,11 @@ def test_the_package_has_no_import_cycle(pytestconfig):
                     if name not in ("gradops._C", "gradops._build_info"):  # these two come from the build
                         yield name if name in paths else node.module
 
-    order = graphlib.TopologicalSorter({name: set(imports_of(path)) for name, path in paths.items()})
+    order = graphlib.TopologicalSorter()
+    for name, path in paths.items():
+        if name != "gradops":
+            order.add(unit(name), *{unit(other) for other in imports_of(path)} - {unit(name)})
     try:
-        assert len(list(order.static_order())) > 30
+        assert len(list(order.static_order())) > 10
     except graphlib.CycleError as error:
         pytest.fail(str(error))

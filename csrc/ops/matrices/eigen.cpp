@@ -10,8 +10,6 @@ Tensors large(const Call& call) { return eigh_in_aten(call["a"]); }
 
 Tensors large_values(const Call& call) { return {eigvalsh_in_aten(call["a"])}; }
 
-Tensors in_torch(const Call& call) { return checked_eigh(call["a"], call.option("UPLO").toStringView()); }
-
 // The op that gives only values has to find the vectors.
 Tensors factors_of(const Context& c) {
   return c.op.outputs.size() == 1 ? call("eigh", {c["a"]}) : Tensors{c["values"], c["vectors"]};
@@ -49,20 +47,10 @@ Tensor lower_of(const Call& call) {
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot a{"a", "nn"}, values{"values", "n"}, vectors{"vectors", "nn"};
-  const Derivative of_both{{{"values", "vectors"}}, backward, tangent, 2};
   define(library, {.name = "eigh", .operands = {a}, .outputs = {values, vectors}, .may_wait = true}, by<Eigh>(large),
-         of_both);
+         derivative_of_eigh());
   define(library, {.name = "eigvalsh", .operands = {a}, .outputs = {values}, .may_wait = true}, by<Eigh>(large_values),
          {{{"a"}}, backward, tangent});
-  // For patch(): a model may count on the signs of torch's vectors.
-  define(library,
-         {.name = "eigh_of_torch",
-          .operands = {a},
-          .outputs = {values, {"vectors", "nn", {}, Slot::kByColumns}},
-          .options = "str UPLO",
-          .may_wait = true,
-          .title = "gradops.linalg.eigh"},
-         without_kernel(in_torch), of_both);
   define(library,
          {.name = "eigh_backward",
           .operands = {{"by_values", "n"}, {"by_vectors", "nn"}, values, vectors},
@@ -82,10 +70,14 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   };
   add("eigh", {values, vectors},
       calling([](const Call& call) { return KernelCall{op_named("eigh"), {lower_of(call)}}; }, 2));
-  // Vectors now cost less than all again in the backward pass.
+  // Save the vectors, so that the backward pass needs no second factorisation.
   add("eigvalsh", {values}, calling([](const Call& call) {
         return KernelCall{op_named(is_recorded(call["a"]) ? "eigh" : "eigvalsh"), {lower_of(call)}};
       }));
 }
 
 }  // namespace gradops::ops::matrices::eigen
+
+gradops::ops::Derivative gradops::ops::matrices::derivative_of_eigh() {
+  return {{{"values", "vectors"}}, eigen::backward, eigen::tangent, 2};
+}

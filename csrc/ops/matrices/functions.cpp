@@ -107,7 +107,7 @@ std::vector<Tensor> directions_with(const Tensor& other, const Context& c, std::
   return directions;
 }
 
-bool has_several(const Context& c) { return c.op.name == "_matrices_function_derivative"; }
+bool has_several(const Context& c) { return std::strlen(c.op.operands[1].shape) > 2; }
 
 Tensors backward(const Tensors& grads, const Context& c) {
   Tensors results{c.wants(0) ? derivative_along(directions_with(grads[0], c), c) : Tensor()};

@@ -1,6 +1,5 @@
 // The singular value decomposition. docs/spectral.md has the formulas.
 #include <ATen/ops/cat.h>
-#include <ATen/ops/linalg_svd.h>
 #include <ATen/ops/linalg_svdvals.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -18,15 +17,10 @@ Tensors large_values(const Call& call) {
   return {given.vectors(at::linalg_svdvals(given.finite))};
 }
 
-Tensors in_torch(const Call& call) {
-  const auto [u, values, vh] = at::linalg_svd(call["a"], call.option("full_matrices").toBool());
-  return {values, u, vh};
-}
-
 // The factors of a, or of its transpose if that is wide. `rest` has the further columns of a full u, if there are any.
 class Factors {
  public:
-  explicit Factors(const Context& c) : is_torchs(c.op.name == "_matrices_svd_of_torch") {
+  explicit Factors(const Context& c) {
     const Tensors all = c.op.outputs.size() == 1 ? call("svd", {c["a"], false}) : Tensors{c["values"], c["u"], c["vh"]};
     is_wide_ = less(all[1].sym_size(-2), all[2].sym_size(-1));
     values = all[0];
@@ -50,16 +44,15 @@ class Factors {
 
   Tensor values, u, rest, v;
   bool is_tall;
-  const bool is_torchs;  // which holds the further columns still
 
  private:
   bool is_wide_;
 };
 
-Tensors backward(const Tensors& grads, const Context& c) {
+template <bool kMovesRest> Tensors backward(const Tensors& grads, const Context& c) {
   const Factors f(c);
   auto [by_u, by_rest, by_v] = grads.size() > 1 ? f.split(grads[1], grads[2]) : f.split({}, {});
-  if (f.is_torchs) by_rest = Tensor();
+  if (!kMovesRest) by_rest = Tensor();
   if (!by_rest.defined() && is_small_final_backward({grads[0], by_u, by_v}, f.u))
     return {f.turned(call("svd_backward", with_flags({grads[0], by_u, by_v}, {f.values, f.u, f.v}))[0])};
 
@@ -80,7 +73,7 @@ Tensors backward(const Tensors& grads, const Context& c) {
   return {f.turned(direction_times(left.tensor(), f.v.mT()))};
 }
 
-Tensors tangent(const Tensors& tangents, const Context& c) {
+template <bool kMovesRest> Tensors tangent(const Tensors& tangents, const Context& c) {
   const Factors f(c);
   const Tensor moved = direction_times(f.turned(tangents[0]), f.v), inner = times_direction(f.u.mT(), moved);
   Tensors results{inner.diagonal(0, -2, -1).clone(at::MemoryFormat::Contiguous)};
@@ -91,7 +84,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   if (f.is_tall) of_u = of_u + f.over_values(moved - times_direction(f.u, inner));
   if (f.rest.defined()) {
     const Tensor of_rest = times_direction(f.u, f.over_values(times_direction(f.rest.mT(), moved)).mT());
-    of_u = at::cat({of_u, f.is_torchs ? at::zeros_like(of_rest) : of_rest.neg()}, -1);
+    of_u = at::cat({of_u, kMovesRest ? of_rest.neg() : at::zeros_like(of_rest)}, -1);
   }
   results.append(f.joined(of_u, times_direction(f.v, (even - odd).tensor())));
   return results;
@@ -107,21 +100,11 @@ Tensors swapped(Tensors x) {
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot a{"a", "mn"}, values{"values", "<"}, u{"u", "mM"}, vh{"vh", "Nn"};
-  const Derivative of_all{{{"values", "u", "vh"}}, backward, tangent, 3};
   const char* options = "bool full_matrices=True";
   define(library, {.name = "svd", .operands = {a}, .outputs = {values, u, vh}, .options = options, .may_wait = true},
-         by<Svd>(large), of_all);
+         by<Svd>(large), derivative_of_svd(true));
   define(library, {.name = "svdvals", .operands = {a}, .outputs = {values}, .may_wait = true}, by<Svd>(large_values),
-         {{{"a"}}, backward, tangent});
-  // For patch(): a model may count on the signs of torch's vectors.
-  define(library,
-         {.name = "svd_of_torch",
-          .operands = {a},
-          .outputs = {values, {"u", "mM", {}, Slot::kByColumns}, {"vh", "Nn", {}, Slot::kByColumns}},
-          .options = options,
-          .may_wait = true,
-          .title = "gradops.linalg.svd"},
-         without_kernel(in_torch), of_all);
+         {{{"a"}}, backward<true>, tangent<true>});
   define(library,
          {.name = "svd_backward",
           .operands = {{"by_values", "n"}, {"by_u", "mn"}, {"by_v", "nn"}, {"values", "n"}, {"u", "mn"}, {"v", "nn"}},
@@ -139,7 +122,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
        .for_complex = "aten::linalg_svd"},
       {[](const Call& call) { return swapped(private_call(call).outputs()); },
        [](const Call& call, const Tensors& grads) { return private_call(call).gradients(call, swapped(grads)); }, 3});
-  // Vectors now cost less than all again in the backward pass.
+  // Save the vectors, so that the backward pass needs no second factorisation.
   define_public(library,
                 {.name = "svdvals",
                  .operands = {a},
@@ -153,3 +136,11 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
 }
 
 }  // namespace gradops::ops::matrices::singular
+
+gradops::ops::Derivative gradops::ops::matrices::derivative_of_svd(bool moves_extra_columns) {
+  using singular::backward, singular::tangent;
+  return {{{"values", "u", "vh"}},
+          moves_extra_columns ? backward<true> : backward<false>,
+          moves_extra_columns ? tangent<true> : tangent<false>,
+          3};
+}

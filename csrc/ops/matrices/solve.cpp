@@ -69,7 +69,7 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
 KernelCall private_call(const Call& call, bool raises) {
   const Tensor &a = call["a"], &b = call["b"];
   const std::string name = op_for(a, b);
-  const int64_t rank_of_b = name == "solve" ? 2 : 1;
+  const int64_t rank_of_b = rank_of(b, a);
   const size_t b_at = call.op.slot_named("b");
   call.require(b.dim() >= 1 && b.sym_size(-rank_of_b) == a.sym_size(-1), b_at,
                "a vector or matrix with as many rows as a");

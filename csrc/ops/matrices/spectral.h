@@ -63,4 +63,8 @@ bool is_small_final_backward(const Tensors& grads, const Tensor& output);
 // gradient is replaced by its output, as a placeholder.
 Stack with_flags(const Tensors& grads, const Tensors& outputs);
 
+// For an op with the outputs of ours. torch holds the extra columns of a full SVD still.
+Derivative derivative_of_eigh();
+Derivative derivative_of_svd(bool moves_extra_columns);
+
 }  // namespace gradops::ops::matrices

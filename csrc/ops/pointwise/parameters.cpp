@@ -64,6 +64,19 @@ std::array<double, rules::kMostParameters> read_parameters(const RuleOp& op, Arg
   return values;
 }
 
+bool takes_parameters(const RuleOp& op, Arguments arguments) {
+  const Arguments given = arguments.slice(op.operands.size());
+  for (size_t k = 0; k < given.size(); ++k) {
+    const Parameter& parameter = op.rule.info.parameters[k];
+    const IValue& x = given[k];
+    if (x.isString() && x.toStringRef() != parameter.choices[0] && x.toStringRef() != parameter.choices[1])
+      return false;
+    if ((x.isDouble() || x.isInt() || x.isBool()) && graph::unmet_requirement(parameter, x.toScalar().toDouble()))
+      return false;
+  }
+  return !std::ranges::all_of(given, &IValue::isNone);
+}
+
 IValue box_parameter(const Parameter& parameter, double value) {
   if (parameter.kind == Parameter::kChoice) return parameter.choices[value != 0];
   const bool is_int = parameter.kind == Parameter::kOrder && std::abs(value) < 0x1p31;

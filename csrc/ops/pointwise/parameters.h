@@ -12,6 +12,9 @@ std::string parameter_schema(const rules::Info& info);
 // Raises for a bad value. A symbolic one gives NaN: only tracing has those, and it runs no formula.
 std::array<double, rules::kMostParameters> read_parameters(const RuleOp& op, Arguments arguments);
 
+// Whether read_parameters would not raise.
+bool takes_parameters(const RuleOp& op, Arguments arguments);
+
 inline double value_of_none(const rules::Parameter& bound) {
   return bound.kind == rules::Parameter::kLowerBound ? -math::kInfinity : math::kInfinity;
 }

@@ -1,7 +1,4 @@
 // The cosine of the angle between two vectors. docs/reductions.md has the formulas.
-#include <ATen/ops/broadcast_tensors.h>
-
-#include "ops/core/registration.h"
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::cosine {
@@ -83,21 +80,6 @@ Tensors slope_tangent(const Tensors& tangents, const Context& c) {
   return {(hessian.in_u(to_opmath(tangents[0])) + hessian.at_u(hessian.at_v(to_opmath(tangents[1])))).tensor()};
 }
 
-// For patch(), with torch's arguments. It broadcasts along `dim` too.
-Stack with_least_divisor(Stack given) {
-  const KernelOp& op = op_named("cosine_similarity");
-  const Call call(op, Arguments(given));
-  const int64_t rank = std::max(call.operand(0).dim(), call.operand(1).dim());
-  const c10::DimVector dims = read_dims(op.title, given[2], rank);
-  const bool needs_same_shapes = std::ranges::any_of(call.operands(), [&](const IValue& x) {
-    return rank > 0 && (x.toTensor().dim() < -dims[0] || equal(x.toTensor().sym_size(dims[0]), 1));
-  });
-  const Tensors given_rows = tensors_of(call.operands());
-  const auto both =
-      needs_same_shapes ? at::broadcast_tensors(given_rows) : std::vector(given_rows.begin(), given_rows.end());
-  return {op.call({both[0], both[1], c10::IntArrayRef(dims), false, given[3]})[0]};
-}
-
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot u = row("u"), v = row("v"), grad = number("grad"), by_u = row("by_u");
   const char* least = "float least_divisor=0.";
@@ -115,7 +97,6 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define(library, {.name = "cosine_similarity_slope", .operands = {u, v}, .outputs = {by_u}, .options = least},
          kAlgorithm<CosineSlope>, {{{"u", "v"}, {"u", "v"}}, slope_backward, slope_tangent});
   define_public(library, {.name = "cosine_similarity", .options = "int dim=-1", .autocast = Autocast::kFloat32OnCuda});
-  define_composite(library, "_cosine_similarity(Tensor u, Tensor v, int dim, float eps) -> Tensor", with_least_divisor);
 }
 
 }  // namespace gradops::ops::rows::cosine

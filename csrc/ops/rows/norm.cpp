@@ -35,20 +35,6 @@ Tensors normalize_backward(const Tensors& grads, const Context& c) {
                                                : normalize_change(grads, c);
 }
 
-Tensors change_from_output(const Tensors& directions, const Context& c) {
-  const Along along(c);
-  const double least = c.option("least_divisor").toDouble();
-  const Expression direction = to_opmath(directions[0]), x = to_opmath(c["x"]), is_short = along("norm", {x}) < least;
-  const Expression y = to_opmath(along("normalize_from_output", {Expression(c["x"])}, {least}).tensor());
-  const Expression across = direction - chain(select(is_short, 0, along.dot(direction, y)), y);
-  return {chain(across, select(is_short, least > 0 ? 1 / least : 0, along.inverse_norm(x))).tensor()};
-}
-
-Tensors backward_from_output(const Tensors& grads, const Context& c) {
-  if (!is_final_backward({grads[0], c["x"]})) return change_from_output(grads, c);
-  return Along(c).kernel("normalize_from_output_backward", {c["x"], grads[0]}, {c.option("least_divisor")});
-}
-
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot x = row("x"), y = row("y");
   // For patch(): in torch the zero vector drops its gradient, even an infinite one.
@@ -67,14 +53,6 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define(library, {.name = "normalize_backward", .operands = {x, row("grad")}, .outputs = {y}},
          kAlgorithm<NormalizeBackward>);
   define_public(library, {.name = "normalize", .options = "int dim=-1", .autocast = Autocast::kFloat32OnCuda});
-
-  // For patch(): torch's x / max(norm, eps), with its slope taken from the rounded result.
-  const char* least = "float least_divisor";
-  define(library, {.name = "normalize_from_output", .operands = {x}, .outputs = {y}, .options = least},
-         kAlgorithm<Normalize>, {{{"x"}}, backward_from_output, change_from_output});
-  define(library,
-         {.name = "normalize_from_output_backward", .operands = {x, row("grad")}, .outputs = {y}, .options = least},
-         kAlgorithm<NormalizeFromOutputBackward>);
 }
 
 }  // namespace gradops::ops::rows::norm

@@ -21,4 +21,12 @@ inline Expression gradient_of_log(const Along& along, const Expression& grad, co
   return unless_masked(along, chain(grad, kept) - chain(taken, p), p);
 }
 
+// Defines an op from x to y, and the kernel of its backward pass, which takes the tensor that the derivative reads.
+inline void define_pair(torch::Library& library, const std::string& name, const char* title, Method forward,
+                        Method backward, Derivative derivative) {
+  const Slot saved = row(derivative.reads[0][0]);
+  define(library, {.name = name, .operands = {row("x")}, .outputs = {row("y")}, .title = title}, forward, derivative);
+  define(library, {.name = name + "_backward", .operands = {saved, row("grad")}, .outputs = {row("by_x")}}, backward);
+}
+
 }  // namespace gradops::ops::rows::softmax

@@ -45,7 +45,7 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
         return "square the entries and not their length; gradops.patch(stabilize=True) does that for norm(x) ** 2"
     if problem is Problem.SINGULARITY:
         return "the zero rule of gradops.patch() gives 0 here; if the true limit is not 0, rewrite the formula"
-    ours = f"gradops.{'linalg.' * (op in linalg.__all__)}{op}"
+    ours = f"gradops.{'linalg.' * (op in vars(linalg))}{op}"
     if is_cured_by_patch and problem in (Problem.SATURATED, Problem.INACCURATE):
         # Do not advise exact_tails=True: it would break every other line that divides by 1 - sigmoid(x).
         return f"call {ours} at this line: its slope is exact"

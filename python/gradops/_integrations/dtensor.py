@@ -41,7 +41,7 @@ def _layouts(op: _C.Description, *arguments: Any) -> list[tuple[list[Any], list[
 
 
 def _layouts_of_graph(tensors: list[Any], text: str) -> list[tuple[list[Any], list[Any]]]:
-    """The same for `_graph`. A sum along the dimension that is split is left pending, unless it is a mask or a count."""
+    """The same for `_graph`. A sum of floats along the dimension that is split is left pending."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     outputs, rank = _C.describe_graph(text).outputs, max(x.ndim for x in tensors)

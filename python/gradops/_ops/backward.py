@@ -10,12 +10,15 @@ from gradops._extension import ops
 from gradops._ops.calls import Operand, as_tensors, binary_overload, clip_overload
 
 
-def add_backwards(namespace: dict[str, Any]) -> list[str]:
-    """Adds the backward of each function in a module's `__all__`, and returns their names. Aliases share one."""
-    forwards = {name: namespace[name] for name in namespace["__all__"]}
-    backwards = {forward: _backward_of(forward, namespace["__name__"]) for forward in set(forwards.values())}
-    namespace.update({f"{name}_backward": backwards[forward] for name, forward in forwards.items()})
-    return [f"{name}_backward" for name in forwards]
+def wrappers_in(namespace: dict[str, Any]) -> dict[str, Any]:
+    """The public functions that have the name of an op."""
+    return {name: x for name, x in namespace.items() if inspect.isfunction(x) and name[0] != "_" and hasattr(ops, name)}
+
+
+def backwards_of(forwards: dict[str, Any], module: str) -> dict[str, Any]:
+    """Aliases share one."""
+    backwards = {forward: _backward_of(forward, module) for forward in set(forwards.values())}
+    return {f"{name}_backward": backwards[forward] for name, forward in forwards.items()}
 
 
 def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]:
@@ -24,14 +27,15 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
     parameters = list(signature.parameters.values())
     defaults = {parameter.name: parameter.default for parameter in parameters}
     is_binary = hasattr(op, "Tensor_Scalar")
+    has_bounds = hasattr(op, "Tensor")  # which may be numbers or tensors
     is_ternary = [parameter.annotation for parameter in parameters] == [Operand] * 3
 
     def backward(grad: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
         if kwargs or len(arguments) > len(defaults) or any(value is inspect.Parameter.empty for value in arguments):
             raise TypeError(f"{module}.{name} takes grad, {', '.join(defaults)}")
-        if name == "clip_backward":
-            return _clip_backward(grad, *arguments)
+        if has_bounds:
+            return _with_bounds(op, grad, *arguments)
         if is_ternary:
             return _of_tensors(op.default(grad, *as_tensors(*arguments)), arguments)
         if isinstance(grad, (tuple, list)) and hasattr(op, "each"):
@@ -54,8 +58,8 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
     return backward
 
 
-def _clip_backward(grad: Tensor, x: Tensor, *bounds: object) -> Tensor | tuple[Tensor, ...]:
-    overload, low, high = clip_overload(ops.clip_backward, x, *bounds)
+def _with_bounds(op: Any, grad: Tensor, x: Tensor, *bounds: object) -> Tensor | tuple[Tensor, ...]:
+    overload, low, high = clip_overload(op, x, *bounds)
     gradients: Tensor | list[Tensor] = overload(grad, x, low, high)
     if isinstance(gradients, Tensor):
         return gradients

@@ -38,7 +38,8 @@ bool wants_values(const Route& route, Arguments arguments) {
   return !is_in_plain_backward();
 }
 
-GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is_traced) {
+GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is_traced,
+                                c10::function_ref<Tensors()> in_torch) {
   if (!route.adapter) return {{}, false};
   const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
@@ -55,12 +56,9 @@ GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is
     return {route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced,
                            is_traced, is_autocast}),
             true};
-  } catch (const c10::OutOfMemoryError&) {
-    throw;  // no fault of the arguments
-  } catch (const c10::AcceleratorError&) {
-    throw;
   } catch (const c10::Error&) {
-    return {{}, true};  // torch takes the call, or raises the error that its callers know
+    in_torch();  // callers know torch's error for bad arguments. If it has none, the fault is ours, and must show
+    throw;
   }
 }
 
@@ -70,7 +68,7 @@ Tensors follow(const Route& route, Arguments arguments, bool is_traced, c10::fun
   const Coverage coverage = coverage_of(arguments, /*may_be_sharded=*/false);
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {};
   const auto as_written = [&] {
-    Outcome outcome = offer_alone(route, arguments, is_traced);
+    Outcome outcome = offer_alone(route, arguments, is_traced, in_torch);
     const Unrouted unrouted(outcome.suppress_inner_routing);
     return outcome.outputs.empty() ? in_torch() : std::move(outcome.outputs);
   };
@@ -89,7 +87,7 @@ Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::func
     if (Tensors outputs = follow(route, arguments, is_traced, in_torch); !outputs.empty())
       return {std::move(outputs), false};
   }
-  return offer_alone(route, arguments, is_traced);
+  return offer_alone(route, arguments, is_traced, in_torch);
 }
 
 void count_recomputation(int change) { recomputations += change; }

@@ -141,7 +141,7 @@ std::optional<Tensor> if_defined(const Tensor& x) { return x.defined() ? std::op
 Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref<Tensors(const variable_list&)> stock) {
   variable_list given{r.tensor(0), r.tensor(1), r.tensor(2), mask};
   if (r.find("dropout_p").toDouble() != 0 || given[0].dim() != 4 || given[1].numel() == 0 || given[2].numel() == 0)
-    return {};
+    return declined();
   const bool is_causal = r.find("is_causal").toBool();
   const double scale = r.find("scale").toOptional<double>().value_or(1 / std::sqrt(given[0].size(-1)));
   uint64_t levels = 0;
@@ -153,7 +153,7 @@ Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref
     outputs[0] = at::empty_like(outputs[0]).copy_(result);
     return outputs;
   }
-  if (!r.is_ordinary) return {};
+  if (!r.is_ordinary) return declined();
   Tensors outputs = stock(given);
   guard_node_of(outputs[0]);
   outputs[0] = GradopsAttention::apply(outputs[0], given[0], given[1], given[2], if_defined(mask), is_causal, scale);
@@ -170,14 +170,14 @@ Tensor attention_mask(const Request& r) {
 bool is_compiled(const Request& r) { return r.tensor(0).key_set().has(c10::DispatchKey::Python) || r.is_traced; }
 
 Tensors attention(const Request& r) {
-  if (is_compiled(r)) return {};
+  if (is_compiled(r)) return declined();
   const bool is_causal = r.find("is_causal").toBool(), shares_heads = r.find("enable_gqa").toBool();
   const double dropout = r.find("dropout_p").toDouble();
   const std::optional<double> scale = r.find("scale").toOptional<double>();
   Tensor mask = attention_mask(r);
   const int64_t choice = at::_fused_sdp_choice(r.tensor(0), r.tensor(1), r.tensor(2), if_defined(mask), dropout,
                                                is_causal, scale, shares_heads);
-  if (choice == static_cast<int64_t>(at::SDPBackend::math)) return {};
+  if (choice == static_cast<int64_t>(at::SDPBackend::math)) return declined();
   if (mask.defined() && mask.scalar_type() == at::kBool) {  // as torch would, so that both nodes save the same tensor
     mask = at::where(mask, 0, at::scalar_tensor(-math::kInfinity, r.tensor(0).options()));
   }
@@ -189,9 +189,10 @@ Tensors attention(const Request& r) {
 
 // Under vmap a fused kernel is chosen before an outer derivative sees the call, so those kernels need routes too.
 Tensors attention_within_vmap(const Request& r) {
-  if (is_compiled(r) || r.tensor(0).dim() != 4 || r.tensor(1).dim() != 4) return {};
+  if (is_compiled(r) || r.tensor(0).dim() != 4 || r.tensor(1).dim() != 4) return declined();
   // CUDA's flash attention, which takes no mask, aligns the causal one with the last row, and not with the first.
-  if (!place_of_mask(r) && r.find("is_causal").toBool() && r.tensor(0).size(2) != r.tensor(1).size(2)) return {};
+  if (!place_of_mask(r) && r.find("is_causal").toBool() && r.tensor(0).size(2) != r.tensor(1).size(2))
+    return declined();
   return with_derivatives(r, attention_mask(r), [&](const variable_list& x) {
     Stack stack = r.arguments.vec();
     std::copy_n(x.begin(), 3, stack.begin());

@@ -35,6 +35,7 @@ bool is_covered(const Tensor& x, at::ScalarType type) {
 Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_complex) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kMayBeSubclass{Python, FuncTorchGradWrapper};
+  std::optional<c10::Device> device;
   bool has_float = false, has_subclass = false, is_special = false;
   for (const IValue& argument : arguments) {
     if (argument.isComplexDouble()) return Coverage::kNone;
@@ -47,6 +48,10 @@ Coverage coverage_of(Arguments arguments, bool may_be_sharded, bool may_be_compl
       may_be_sharded = false;  // torch knows best how to shard their parts
     }
     if (!is_covered(x, type)) return Coverage::kNone;
+    if (!x.is_cpu() || x.dim() > 0) {  // torch lets some ops mix the meta device with others
+      if (device.value_or(x.device()) != x.device()) return Coverage::kNone;
+      device = x.device();
+    }
     has_float |= is_float(type) && !is_wrapped_number(argument);
     has_subclass |= x.key_set().has_any(kMayBeSubclass);
     is_special |= !is_plain(x);

@@ -1,4 +1,6 @@
 // The routes of the losses.
+#include <ATen/ExpandUtils.h>
+
 #include "ops/patch/routes/route.h"
 
 namespace gradops::ops::patch {
@@ -25,10 +27,14 @@ Tensors cross_entropy(const Request& r) {
   const bool has_labels = target.scalar_type() == at::kLong && target.sym_sizes() != x.sym_sizes();
   if (!x.is_floating_point() || !(has_labels || target.dtype() == x.dtype()) || !is_plain_weight(r.arguments[2], x) ||
       !ignored.isInt())
-    return {};
+    return declined();
   if (equal(x.sym_numel(), 0) || x.dim() == 0 ||
       r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1), kLongestCompiledSoftmax))
-    return {};
+    return declined();
+  const double smoothing = r.find("label_smoothing").toDouble();
+  const bool is_usual = smoothing >= 0 && *reduction_of(r) && (r.arguments[2].isNone() || r.tensor(2).dim() == 1);
+  // A label is a float in the kernels.
+  if (!is_usual || (x.scalar_type() != at::kDouble && less(1 << 24, x.sym_size(x.dim() > 1)))) return declined();
   const bool widens = r.is_autocast && x.is_cuda() && x.element_size() == 2;
   return call_public("gradops::cross_entropy", {widens ? x.to(at::kFloat) : r.private_copy(x),
                                                 target,
@@ -44,11 +50,15 @@ Tensors cross_entropy(const Request& r) {
 Tensors with_logits(const Request& r) {
   const Tensor &x = r.tensor(0), &target = r.tensor(1);
   const IValue weight = r.find("weight"), of_yes = r.find("pos_weight");
-  if (target.dtype() != x.dtype() || !is_plain_weight(weight, x) || !is_plain_weight(of_yes, x)) return {};
+  if (target.dtype() != x.dtype() || !is_plain_weight(weight, x) || !is_plain_weight(of_yes, x)) return declined();
+  const auto fits = [&](const IValue& y) {
+    return y.isNone() || at::is_expandable_to(y.toTensor().sym_sizes(), x.sym_sizes());
+  };
+  if (target.sym_sizes() != x.sym_sizes() || !fits(weight) || !fits(of_yes) || !*reduction_of(r)) return declined();
   if (r.find("reduction").toInt() == at::Reduction::None &&
       !(x.sym_strides() == target.sym_strides() &&
         (weight.isNone() || (x.is_contiguous() && weight.toTensor().is_contiguous()))))
-    return {};
+    return declined();
   return call_public("gradops::binary_cross_entropy_with_logits", {x, target, weight, {}, {}, reduction_of(r), of_yes});
 }
 

@@ -18,27 +18,27 @@ bool takes_square(const Request& r) {
 }
 
 Tensors inverse(const Request& r) {
-  return takes_square(r) ? matrices::call("inv", {r.tensor(0), /*by_columns=*/true}) : Tensors();
+  return takes_square(r) ? matrices::call("inv", {r.tensor(0), /*by_columns=*/true}) : declined();
 }
 
 // Where b has the larger batch, torch factors a once, and saves those factors alone.
 Tensors solve(const Request& r) {
   const Tensor &a = r.tensor(0), &b = r.tensor(1);
-  if (!takes_square(r) || !r.find("left").toBool() || a.dtype() != b.dtype() || b.dim() == 0) return {};
+  if (!takes_square(r) || !r.find("left").toBool() || a.dtype() != b.dtype() || b.dim() == 0) return declined();
   const std::string name = matrices::solve::op_for(a, b);
-  const c10::SymIntArrayRef batch_of_b = b.sym_sizes().slice(0, b.dim() - (name == "solve" ? 2 : 1));
-  if (!at::is_expandable_to(batch_of_b, a.sym_sizes().slice(0, a.dim() - 2))) return {};
+  const c10::SymIntArrayRef batch_of_b = b.sym_sizes().slice(0, b.dim() - matrices::solve::rank_of(b, a));
+  if (!at::is_expandable_to(batch_of_b, a.sym_sizes().slice(0, a.dim() - 2))) return declined();
   return matrices::call(name, {a, b, /*by_columns=*/true});
 }
 
 Tensors cholesky(const Request& r) {
-  if (!takes_square(r)) return {};
+  if (!takes_square(r)) return declined();
   return matrices::call("cholesky", {r.tensor(0), r.find("upper"), /*fails_as_torch=*/true, /*by_columns=*/true});
 }
 
 Tensors cholesky_or_raise(const Request& r) {
   const Tensors results = cholesky(r);
-  if (results.empty()) return {};
+  if (results.empty()) return declined();
   at::_linalg_check_errors(results[1], "cholesky", r.tensor(0).dim() == 2);
   return {results[0]};
 }
@@ -52,14 +52,14 @@ Tensors with_factors(const Request& r, const char* name) {
   return results;
 }
 
-Tensors det(const Request& r) { return takes_square(r) ? with_factors(r, "det") : Tensors(); }
-Tensors slogdet(const Request& r) { return takes_square(r) ? with_factors(r, "slogdet") : Tensors(); }
+Tensors det(const Request& r) { return takes_square(r) ? with_factors(r, "det") : declined(); }
+Tensors slogdet(const Request& r) { return takes_square(r) ? with_factors(r, "slogdet") : declined(); }
 
 // In a half type the op would save float32 copies. A compiler, which traces with subclasses, can fuse torch's op.
 Tensors cross(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
-  if (x.dim() != y.dim() || x.dtype() != y.dtype() || !is_full_precision(x)) return {};
-  if (x.key_set().has(c10::DispatchKey::Python) && !r.settings.is_named) return {};
+  if (x.dim() != y.dim() || x.dtype() != y.dtype() || !is_full_precision(x)) return declined();
+  if (x.key_set().has(c10::DispatchKey::Python) && !r.settings.is_named) return declined();
   return call_public("gradops::cross", r.arguments.vec());
 }
 
@@ -67,17 +67,18 @@ Tensors cdist(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
   const IValue& mode = r.arguments[3];
   const bool is_usual = r.arguments[2].toDouble() == 2 && (mode.isNone() || (mode.toInt() >= 0 && mode.toInt() <= 2));
-  return is_usual && is_full_precision(x) && x.dtype() == y.dtype() ? call_public("gradops::cdist", {x, y}) : Tensors();
+  return is_usual && is_full_precision(x) && x.dtype() == y.dtype() ? call_public("gradops::cdist", {x, y})
+                                                                    : declined();
 }
 
 Tensors tril(const Request& r) {
-  return r.arguments[1].isInt() ? call_public("gradops::tril", r.arguments.vec()) : Tensors();
+  return r.arguments[1].isInt() ? call_public("gradops::tril", r.arguments.vec()) : declined();
 }
 Tensors triu(const Request& r) {
-  return r.arguments[1].isInt() ? call_public("gradops::triu", r.arguments.vec()) : Tensors();
+  return r.arguments[1].isInt() ? call_public("gradops::triu", r.arguments.vec()) : declined();
 }
 Tensors trace(const Request& r) {
-  return r.tensor(0).dim() == 2 ? call_public("gradops::trace", {r.private_copy(r.tensor(0))}) : Tensors();
+  return r.tensor(0).dim() == 2 ? call_public("gradops::trace", {r.private_copy(r.tensor(0))}) : declined();
 }
 
 }  // namespace

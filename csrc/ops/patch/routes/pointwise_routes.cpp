@@ -18,9 +18,9 @@ using pointwise::find_rule, pointwise::Rule, pointwise::RuleOp;
 
 GRADOPS_RARE Tensors overwrite(const Request& request, const RuleOp& op, Stack arguments) {
   const Tensor x = request.tensor(0);
-  if (op.scalars == pointwise::kScalarX || why_result_cannot_fit(op, arguments)) return {};
+  if (op.scalars == pointwise::kScalarX || why_result_cannot_fit(op, arguments)) return declined();
   const bool needs_grad = operands_with_grad(op, arguments) != 0;
-  if (needs_grad && pointwise::why_history_is_fixed(x)) return {};
+  if (needs_grad && pointwise::why_history_is_fixed(x)) return declined();
   const auto write = [&] {
     const at::AutoDispatchBelowADInplaceOrView guard;
     overwrite_memory(op, arguments);
@@ -31,7 +31,7 @@ GRADOPS_RARE Tensors overwrite(const Request& request, const RuleOp& op, Stack a
   } else if (request.is_differentiated) {
     overwrite_by_copy(op, arguments);
   } else {
-    return {};
+    return declined();
   }
   return {x};
 }
@@ -44,8 +44,7 @@ GRADOPS_HOT Tensors apply(const Request& request, const Rule& rule, Stack argume
     if (!arguments[k].isTensor()) scalars = k == 0 ? pointwise::kScalarX : pointwise::kScalarY;
   }
   const RuleOp& op = pointwise::rule_op(rule, rules::kForward, scalars);
-  // Under a compiler, a later error would be Python's, and would not lead back to torch.
-  if (!request.is_ordinary) read_parameters(op, arguments);
+  if (!op.options.empty() && !takes_parameters(op, arguments)) return declined();
   return request.route.overwrites ? overwrite(request, op, std::move(arguments)) : op.call(std::move(arguments));
 }
 
@@ -76,33 +75,26 @@ Tensors from_output(const Request& r) {
   return apply(r, *namesake(r).from_output, r.arguments.vec());
 }
 
-// torch turns the number into a tensor in each pass, which is most of a small call's time. Our gradient has its bits,
-// unless that takes a rounded reciprocal. Such a quotient is routed only beyond the L1 cache, where overwriting the
-// gradient (pointwise/reuse.h) saves much more.
-bool scales_faster(const Request& r, double number) {
-  const Tensor& x = r.tensor(0);
-  const bool rounds =
-      std::string_view(namesake(r).info.name) == "div" && std::abs(number) != std::ldexp(1., std::ilogb(number));
-  return r.is_ordinary && !r.route.overwrites && x.is_cpu() && is_full_precision(x) &&
-         (!rounds || x.numel() >= 1 << 15);
+// With an ordinary number, the zero rule has nothing to do. A symbolic one is taken for ordinary.
+bool only_scales(const Request& r) {
+  const std::optional<double> number = number_in(r.arguments[1]);
+  return !r.settings.is_named && (number ? std::isnormal(*number) : !r.arguments[1].isTensor());
 }
 
-// With an ordinary number, the zero rule has nothing to do. A symbolic one is taken for ordinary.
-Tensors unless_scaling(const Request& r) {
-  const IValue& y = r.arguments[1];
-  const std::optional<double> number = number_in(y);
-  const bool scales = number ? std::isnormal(*number) : !y.isTensor();
-  return scales && !r.settings.is_named && !(number && scales_faster(r, *number)) ? Tensors() : as_given(r);
+// Scaling is bit-identical to torch's, and faster on the CPU, where torch turns the number into a tensor in each pass.
+Tensors multiply(const Request& r) {
+  const bool is_faster = r.is_ordinary && !r.route.overwrites && r.tensor(0).is_cpu() && is_full_precision(r.tensor(0));
+  return only_scales(r) && !is_faster ? declined() : as_given(r);
 }
 
 // On a GPU, torch multiplies by the reciprocal of a CPU scalar. A call that needs no gradient gets those bits.
 Tensors divide(const Request& r) {
-  if (r.arguments.size() > 2 && !r.arguments[2].isNone()) return {};  // the rounding mode
+  if (r.arguments.size() > 2 && !r.arguments[2].isNone()) return declined();  // the rounding mode
   const IValue& y = r.arguments[1];
   const std::optional<double> number = number_in(y);
   const bool is_exact = number && (*number == 0 || !std::isfinite(*number));
-  if (r.tensor(0).is_cuda() && (!y.isTensor() || y.toTensor().is_cpu()) && !is_exact) return {};
-  return unless_scaling({r.route, r.settings, r.arguments.slice(0, 2), r.is_differentiated, r.is_ordinary});
+  if (r.tensor(0).is_cuda() && (!y.isTensor() || y.toTensor().is_cpu()) && !is_exact) return declined();
+  return only_scales(r) ? declined() : apply(r, namesake(r), {r.arguments[0], y});
 }
 
 Tensors subtract_from(const Request& r) { return apply(r, "sub", {r.arguments[1], r.arguments[0], r.arguments[2]}); }
@@ -110,11 +102,11 @@ Tensors subtract_from(const Request& r) { return apply(r, "sub", {r.arguments[1]
 // torch fills or copies for the exponents 0 and 1, and its squares and reciprocals have our values. Its power of
 // a number is contiguous.
 Tensors power(const Request& r) {
-  if (!r.arguments[0].isTensor()) return number_in(r.arguments[0]) ? Tensors{as_given(r)[0].contiguous()} : Tensors();
+  if (!r.arguments[0].isTensor()) return number_in(r.arguments[0]) ? Tensors{as_given(r)[0].contiguous()} : declined();
   if (r.arguments[1].isTensor()) return as_given(r);
   const std::optional<double> y = number_in(r.arguments[1]);
   const bool has_same_values = y == 2 || y == -1;
-  return !y || y == 0 || y == 1 || (has_same_values && !r.is_differentiated) ? Tensors() : as_given(r);
+  return !y || y == 0 || y == 1 || (has_same_values && !r.is_differentiated) ? declined() : as_given(r);
 }
 
 Tensors absolute(const Request& r) {
@@ -122,7 +114,7 @@ Tensors absolute(const Request& r) {
 }
 
 // torch's is contiguous.
-Tensors angle(const Request& r) { return r.tensor(0).is_complex() ? Tensors{as_given(r)[0].contiguous()} : Tensors(); }
+Tensors angle(const Request& r) { return r.tensor(0).is_complex() ? Tensors{as_given(r)[0].contiguous()} : declined(); }
 
 IValue copy_unless_number(const Request& r, size_t k) {
   const bool is_own =
@@ -147,10 +139,10 @@ Tensors hypot(const Request& r) {
 // broadcast, it orders the result in a way of its own.
 Tensors ldexp(const Request& r) {
   const Tensor &x = r.tensor(0), &y = r.tensor(1);
-  if (!x.is_floating_point() || (y.is_floating_point() && y.dtype() != x.dtype())) return {};
-  if (x.sym_sizes() != y.sym_sizes() && !(x.is_contiguous_or_false() && y.is_contiguous_or_false())) return {};
+  if (!x.is_floating_point() || (y.is_floating_point() && y.dtype() != x.dtype())) return declined();
+  if (x.sym_sizes() != y.sym_sizes() && !(x.is_contiguous_or_false() && y.is_contiguous_or_false())) return declined();
   // For the gradient of y the op would save two copies, and torch its result. The type decides, and not grad mode.
-  if (y.is_floating_point() && !r.settings.is_named) return {};
+  if (y.is_floating_point() && !r.settings.is_named) return declined();
   return apply(r, "ldexp", {y.requires_grad() ? copy_unless_number(r, 0) : x, copy_unless_number(r, 1)});
 }
 
@@ -172,19 +164,19 @@ Tensors clip_between_tensors(const Request& r) {
 // In place, torch's rectifiers need no copy of their input.
 Tensors rectifier(const Request& r) {
   const bool is_known = r.arguments.size() == 1 || number_in(r.arguments[1]);
-  return r.route.overwrites || !is_known ? Tensors() : as_given(r);
+  return r.route.overwrites || !is_known ? declined() : as_given(r);
 }
 
-Tensors prelu(const Request& r) { return r.tensor(0).dtype() == r.tensor(1).dtype() ? as_given(r) : Tensors(); }
+Tensors prelu(const Request& r) { return r.tensor(0).dtype() == r.tensor(1).dtype() ? as_given(r) : declined(); }
 
 // From the default up, a threshold only guards against overflow. A lower one is a part of the model.
 Tensors softplus(const Request& r) {
   const std::optional<double> beta = number_in(r.arguments[1]);
-  return beta && number_in(r.arguments[2]) >= 20 ? apply(r, "softplus", {r.arguments[0], *beta}) : Tensors();
+  return beta && number_in(r.arguments[2]) >= 20 ? apply(r, "softplus", {r.arguments[0], *beta}) : declined();
 }
 
 Tensors logit(const Request& r) {
-  return number_in(r.arguments[1]) >= 0 ? Tensors() : apply(r, "logit", {r.arguments[0]});
+  return number_in(r.arguments[1]) >= 0 ? declined() : apply(r, "logit", {r.arguments[0]});
 }
 
 // The second output is a buffer for torch's backward formula.
@@ -199,7 +191,8 @@ Tensors polygamma(const Request& r) { return apply(r, "_polygamma", {r.find("sel
 Tensors smooth_l1_loss(const Request& r) {
   const int64_t reduction = r.arguments[2].toInt();
   const double beta = r.arguments[3].toDouble();
-  if (!(beta > 0) || (reduction != at::Reduction::None && !r.settings.is_named)) return {};
+  if (!(beta > 0 && std::isfinite(beta)) || (reduction != at::Reduction::None && !r.settings.is_named))
+    return declined();
   const Tensor losses = apply(r, "_smooth_l1_loss", {r.arguments[0], r.arguments[1], 1 / std::sqrt(beta)})[0];
   return {reduction == at::Reduction::Mean ? losses.mean() : reduction == at::Reduction::Sum ? losses.sum() : losses};
 }
@@ -208,6 +201,10 @@ Tensors smooth_l1_loss(const Request& r) {
 Tensors standard_gamma(const Request& r) {
   const Tensor draw = at::_standard_gamma(r.tensor(0).detach(), r.arguments[1].toOptional<at::Generator>());
   return apply(r, "_gamma_path", {r.arguments[0], draw});
+}
+
+bool has_aten_op(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchema({"aten::" + name, ""}).has_value();
 }
 
 }  // namespace
@@ -219,61 +216,46 @@ void add_pointwise_routes(Table& table) {
     return RoutedOp{name, spellings, true, true};
   };
 
-  for (const char* name : {"sin", "cos", "sinh", "cosh", "log", "log2", "log10", "mish", "silu"})
-    table.add(op(name), {name}, as_given);
-  for (const char* name : {"asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"})
-    table.add({name, c10::str("arc", name + 1), true}, {name}, as_given);
-  for (const char* name : {"log1p", "erf", "erfc", "erfinv", "sinc"})
-    table.add({name, c10::str("special_", name), true}, {name}, as_given);
-  for (const char* name : {"erfcx", "log_ndtr", "i1", "i0e", "i1e"})
-    table.add(op(name), {c10::str("special_", name)}, as_given);
-  table.add(op("i0"), {"i0"}, as_given);
-  table.add(op("gelu", "gelu_erf"), {"gelu"}, as_given);
-  table.add(op("lgamma", "special_gammaln"), {"lgamma"}, as_given);
-  table.add(op("digamma", "special_digamma special_psi"), {"digamma"}, as_given);
-  table.add(op("polygamma", "special_polygamma"), {"polygamma"}, polygamma);
-  table.add(op("gammainc", "igamma special_gammainc"), {"igamma"}, as_given);
-  table.add(op("gammaincc", "igammac special_gammaincc"), {"igammac"}, as_given);
-  table.add(op("logaddexp"), {"logaddexp"}, as_given);
-  table.add(op("xlogy", "special_xlogy"),
+  table.add(op("digamma", "special_psi"), {"digamma"}, as_given);
+  table.add(op("polygamma"), {"polygamma"}, polygamma);
+  table.add(op("gammainc", "igamma"), {"igamma"}, as_given);
+  table.add(op("gammaincc", "igammac"), {"igammac"}, as_given);
+  table.add(op("xlogy"),
             {"xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other", "special_xlogy.self_scalar",
              "special_xlogy.other_scalar"},
             as_given);
-  table.add(op("logit", "special_logit"), {"logit"}, logit);
+  table.add(op("logit"), {"logit"}, logit);
   table.add(op("log_sigmoid", "logsigmoid"), {"log_sigmoid_forward"}, log_sigmoid);
-  table.add(op("softplus", "softrelu"), {"softplus"}, softplus);
+  table.add(op("softplus"), {"softplus"}, softplus);
   for (const char* name : {"softsign", "gammaincinv", "betainc", "betaincinv"})
     table.add(op(name), {}, nullptr);  // in Python
   for (const char* name : {"ndtr", "bessel_j0", "bessel_j1"})
     table.add(op(name), {c10::str("special_", name)}, on_private_copy);
 
-  for (const char* name : {"exp", "tan", "tanh", "sqrt", "rsqrt"}) table.add(op(name), {name}, from_output);
-  table.add(op("expm1", "special_expm1"), {"expm1"}, from_output);
-  table.add(op("ndtri"), {"special_ndtri"}, from_output);
   table.add(op("sigmoid", "special_expit"), {"sigmoid"}, from_output);
   table.add(op("reciprocal"), {"reciprocal"}, from_output, kGradients);
 
   table.add(op("square"), {"square"}, as_given, kGradients);
   table.mark_as_made_of_pow();
-  table.add(op("pow", "power rpow"), {"pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "pow.Tensor"}, power);
+  table.add(op("pow", "rpow"), {"pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "pow.Tensor"}, power);
   table.add(op("hypot"), {"hypot"}, hypot);
   table.add(op("ldexp"), {"ldexp.Tensor", "ldexp"}, ldexp);
   table.mark_as_made_of_pow();
-  table.add(op("mul", "multiply rmul"), {"mul.Tensor", "mul.Scalar"}, unless_scaling, kGradients);
+  table.add(op("mul", "multiply rmul"), {"mul.Tensor", "mul.Scalar"}, multiply, kGradients);
   table.add(op("div", "divide true_divide truediv rdiv rtruediv"),
             {"div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"}, divide, kGradients);
-  table.add(op("mod", "remainder rmod"), {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, as_given);
+  table.add(op("mod", "rmod"), {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, as_given);
   table.add(op("abs", "absolute"), {"abs"}, absolute, kComplexValues);
   table.add(op("angle"), {"angle"}, angle, kComplexValues);
   table.add(op("copysign"), {"copysign.Tensor", "copysign.Scalar"}, copysign, kGradients);
-  table.add(op("clip", "clamp clamp_min clamp_max"), {"clamp", "clamp_min", "clamp_max"}, clip, kGradients);
+  table.add(op("clip", "clamp_min clamp_max"), {"clamp", "clamp_min", "clamp_max"}, clip, kGradients);
   table.add_more({"clamp.Tensor", "clamp_min.Tensor", "clamp_max.Tensor"}, clip_between_tensors, kGradients);
-  table.add(op("leaky_relu", "xelu"), {"leaky_relu"}, rectifier, kGradients);
+  table.add(op("leaky_relu"), {"leaky_relu"}, rectifier, kGradients);
 
   table.add(on_request("relu"), {"relu"}, rectifier, kGradients);
   table.add(on_request("neg", "negative"), {"neg"}, as_given, kGradients);
-  table.add(on_request("rad2deg", "degrees"), {"rad2deg"}, as_given, kGradients);
-  table.add(on_request("deg2rad", "radians"), {"deg2rad"}, as_given, kGradients);
+  table.add(on_request("rad2deg"), {"rad2deg"}, as_given, kGradients);
+  table.add(on_request("deg2rad"), {"deg2rad"}, as_given, kGradients);
   table.add(on_request("add", "radd"), {"add.Tensor", "add.Scalar"}, as_given);
   table.add(on_request("sub", "subtract rsub"), {"sub.Tensor", "sub.Scalar"}, as_given);
   table.add_more({"rsub.Tensor", "rsub.Scalar"}, subtract_from);
@@ -282,6 +264,14 @@ void add_pointwise_routes(Table& table) {
   table.add({"prelu"}, {"_prelu_kernel"}, prelu, kGradients);
   table.add({"smooth_l1", "smooth_l1_loss"}, {"smooth_l1_loss"}, smooth_l1_loss);
   table.add({"rsample", "standard_gamma"}, {"_standard_gamma"}, standard_gamma, kGradients);
+
+  // Any other public rule replaces torch's op of the same name, if there is one. test_judges.py compares the two.
+  for (const Rule& rule : graph::all_rules()) {
+    const std::string name = rule.info.name;
+    if (name.starts_with('_') || std::ranges::count(table.ops, name, &RoutedOp::name)) continue;
+    const std::string in_torch = has_aten_op(name) ? name : "special_" + name;
+    if (has_aten_op(in_torch)) table.add({name, "", true}, {in_torch}, rule.from_output ? from_output : as_given);
+  }
 }
 
 }  // namespace gradops::ops::patch

@@ -39,6 +39,10 @@ bool Request::leaves_rows_to_compiler(const c10::SymInt& length, int longest_rou
 }
 
 void Table::add(RoutedOp op, const std::vector<std::string>& overloads, Adapter adapter, Changes changes) {
+  if (const graph::Rule* rule = op.is_pointwise ? graph::find_rule(op.name) : nullptr) {
+    for (const char* alias : rule->info.aliases) op.spellings += alias ? c10::str(" ", alias, " special_", alias) : "";
+  }
+  if (op.is_pointwise) op.spellings += " special_" + op.name;
   ops.push_back(std::move(op));
   add_more(overloads, adapter, changes);
 }

@@ -29,8 +29,11 @@ struct Request {
   bool is_autocast = false;  // on the operands' device, so that it would reach the ops within this one
 };
 
-// Returns the outputs, or none to leave the call to torch. So does an error from a check. An output that is an integer
-// comes as a 0-d tensor.
+// What an adapter returns to leave the call to torch. It must do so for every call that torch takes and gradops
+// refuses.
+inline Tensors declined() { return {}; }
+
+// Returns the outputs. One that is an integer comes as a 0-d tensor.
 using Adapter = Tensors (*)(const Request&);
 
 // What gradops changes. Where nothing is differentiated, only a call whose values change is routed.

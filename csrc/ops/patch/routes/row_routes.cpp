@@ -42,7 +42,7 @@ bool is_for_compiler(const Request& r, int longest_routed) {
 }
 
 template <Adapter kAdapter, int kLongestRouted> Tensors unless_compiled(const Request& r) {
-  return is_for_compiler(r, kLongestRouted) ? Tensors() : kAdapter(r);
+  return is_for_compiler(r, kLongestRouted) ? declined() : kAdapter(r);
 }
 
 Tensors reduce(const Request& r, const char* name, const Tensor& x, const IValue& option = {}) {
@@ -60,12 +60,12 @@ Tensors norm(const Request& r) {
   const at::ScalarType own = r.tensor(0).scalar_type(), type = dtype.isNone() ? own : dtype.toScalarType();
   const bool is_euclidean = order.isNone() || ((order.isInt() || order.isDouble()) && order.toScalar().equal(2));
   const bool may_widen = r.settings.is_named && at::isFloatingType(type) && c10::promoteTypes(own, type) == type;
-  if (!is_euclidean || (type != own && !may_widen)) return {};
+  if (!is_euclidean || (type != own && !may_widen)) return declined();
   return reduce(r, "norm", type == own ? r.tensor(0) : r.tensor(0).to(type), /*drops_at_zero=*/1);
 }
 
 Tensors logsumexp(const Request& r) {
-  if (r.find("dim").toListRef().empty()) return {};
+  if (r.find("dim").toListRef().empty()) return declined();
   return reduce(r, r.settings.is_exact ? "logsumexp" : "logsumexp_from_output", r.tensor(0));
 }
 
@@ -87,7 +87,7 @@ Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.ten
 
 Tensors cosine_similarity(const Request& r) {
   const Tensor &u = r.tensor(0), &v = r.tensor(1);
-  if (u.dtype() != v.dtype() || !(r.find("eps").toDouble() >= 0)) return {};
+  if (u.dtype() != v.dtype() || !(r.find("eps").toDouble() >= 0)) return declined();
   return call_public("gradops::_cosine_similarity", r.arguments.vec());
 }
 

@@ -14,13 +14,13 @@ bool is_known_small(const Tensor& a) {
 }
 
 Tensors eigh(const Request& r) {
-  if (!takes_matrices(r.tensor(0)) || !r.find("compute_v").toBool()) return {};
+  if (!takes_matrices(r.tensor(0)) || !r.find("compute_v").toBool()) return declined();
   return matrices::call("eigh_of_torch", {r.tensor(0), r.find("UPLO")});
 }
 
 // cuSOLVER gives vh by rows.
 Tensors svd(const Request& r) {
-  if (!takes_matrices(r.tensor(0)) || !r.find("compute_uv").toBool() || !r.find("driver").isNone()) return {};
+  if (!takes_matrices(r.tensor(0)) || !r.find("compute_uv").toBool() || !r.find("driver").isNone()) return declined();
   const Tensors results = matrices::call("svd_of_torch", {r.tensor(0), r.find("full_matrices")});
   return {results[1], results[0], r.tensor(0).is_cuda() ? results[2].contiguous() : results[2]};
 }
@@ -28,30 +28,30 @@ Tensors svd(const Request& r) {
 // A model may count on torch's error for a matrix that is not finite.
 Tensors values_by(const char* op, const Request& r, Stack arguments) {
   const Tensor& a = r.tensor(0);
-  if (!takes_matrices(a) || !is_known_small(a)) return {};
+  if (!takes_matrices(a) || !is_known_small(a)) return declined();
   // A register costs the same with one matrix as with many. Only the fused backward pass makes up for that.
   const bool is_few = is_known_under(a.sym_numel() - 4 * a.sym_size(-2) * a.sym_size(-1), 0);
-  if (is_few && !r.is_differentiated && !r.settings.is_named) return {};
+  if (is_few && !r.is_differentiated && !r.settings.is_named) return declined();
   const Tensors values = call_public(op, std::move(arguments));
-  if (r.is_ordinary && a.is_cpu() && std::isnan(values[0].detach().sum().item<double>())) return {};
+  if (r.is_ordinary && a.is_cpu() && std::isnan(values[0].detach().sum().item<double>())) return declined();
   return values;
 }
 
 Tensors eigvalsh(const Request& r) { return values_by("gradops::eigvalsh", r, r.arguments.vec()); }
 Tensors svdvals(const Request& r) {
-  return r.find("driver").isNone() ? values_by("gradops::svdvals", r, {r.tensor(0)}) : Tensors();
+  return r.find("driver").isNone() ? values_by("gradops::svdvals", r, {r.tensor(0)}) : declined();
 }
 
 Tensors bmm(const Request& r) {
   const Tensor &a = r.tensor(0), &b = r.tensor(1);
   if (!takes_matrices(a) || a.dtype() != b.dtype() || a.dim() != 3 || b.dim() != 3 || !is_known_small(a) ||
       !is_known_small(b) || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(0).sym_eq(b.sym_size(0))))
-    return {};
+    return declined();
   // Under 4096 products the call costs more than it saves, and BLAS is as quick on the largest matrices.
   const c10::SymInt products = a.sym_size(1) * a.sym_size(2) * b.sym_size(2);
   const bool gains = !is_known_under(a.sym_size(0), 32) && !is_known_under(a.sym_size(0) * products, 4096) &&
                      is_known_under(products * a.element_size(), 8192);
-  if (!gains && !r.settings.is_named) return {};
+  if (!gains && !r.settings.is_named) return declined();
   return matrices::call("matmul", {a, b, 0});
 }
 

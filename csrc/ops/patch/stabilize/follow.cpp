@@ -51,7 +51,7 @@ Tensor rewritten(const Site& site) {
                                                       ? promote(site.arguments.slice(0, 2))
                                                       : site.tensor(has_number && site.number(0)).scalar_type());
   const c10::SymDimVector sizes(x.sym_sizes());
-  const bool is_entrywise = x.dim() > 0 && !site.op.operator_name().name.ends_with("mm");
+  const bool is_entrywise = x.dim() > 0 && !site.steps.is_matrix_product;
   const Layout layout = is_entrywise ? Layout::elementwise(sizes, site.arguments.slice(0, 1 + is_binary))
                                      : Layout::dense(sizes, contiguous_order(x.dim()));
   const bool is_new = !x.is_view() && x.use_count() == 1;
@@ -131,6 +131,9 @@ const Steps& all_steps() {
     for (const auto add : {add_sources, add_moves, add_affine_steps, add_quotient_steps, add_log_space_steps,
                            add_square_steps, add_geometry_steps})
       add(*steps);
+    auto& of = steps->of_overload;
+    of["square"].exponent = 2, of["sqrt"].exponent = 0.5, of["rsqrt"].exponent = -0.5, of["reciprocal"].exponent = -1;
+    of["mean"].is_mean = of["mean.dim"].is_mean = of["mm"].is_matrix_product = of["bmm"].is_matrix_product = true;
     return steps;
   }();
   return *all;
@@ -139,17 +142,14 @@ const Steps& all_steps() {
 [[gnu::hot]] Tensors follow(const Followed& call) {
   if (!can_follow(call)) return {};
   const Busy busy;
-  Site site(call.op, call.arguments, call.is_ordinary, /*keeps_calls=*/is_observed && !call.rewrites);
+  Site site(call.op, call.steps, call.arguments, call.is_ordinary, /*keeps_calls=*/is_observed && !call.rewrites);
   Tensors outputs;
   try {
     for (const Step step : call.steps.all) step(site);
     if (site.completion && call.rewrites) outputs = rewrite(site);
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::AcceleratorError&) {
-    throw;
   } catch (const c10::Error&) {
-    return {};  // torch takes the call, or raises the error that its callers know
+    call.as_written();  // raises torch's own error if the arguments are bad
+    throw;
   }
   if (site.outputs.empty() && !site.multiple) return {};
   if (outputs.empty()) outputs = call.as_written();

@@ -125,9 +125,7 @@ void Steps::add_source(std::initializer_list<const char*> overloads, Step step) 
 }
 
 std::optional<double> exponent_of(const Site& site) {
-  if (site.arguments.size() > 1) return site.number(1);
-  const std::string& name = site.op.operator_name().name;
-  return name == "aten::square" ? 2 : name == "aten::sqrt" ? 0.5 : name == "aten::rsqrt" ? -0.5 : -1;
+  return site.arguments.size() > 1 ? site.number(1) : site.steps.exponent;
 }
 
 Reduction::Reduction(const Site& site)
@@ -135,10 +133,9 @@ Reduction::Reduction(const Site& site)
       keepdim(site.find("keepdim") == true),
       sizes(site.tensor(0).sym_sizes()),
       kept_sizes(sizes) {
-  const bool is_mean = site.op.operator_name().name == "aten::mean";
   for (const int64_t dim : dims) {
     const c10::SymInt size = std::exchange(kept_sizes.end()[dim], 1);
-    if (is_mean) divisor *= size;
+    if (site.steps.is_mean) divisor *= size;
   }
 }
 

@@ -28,10 +28,12 @@ struct Completion {
   std::shared_ptr<const Provenance> provenance;
 };
 
+struct StepsOfOp;
+
 class Site {
  public:
-  Site(const c10::OperatorHandle& op, Arguments arguments, bool is_ordinary, bool keeps_calls)
-      : op(op), arguments(arguments), is_ordinary(is_ordinary), keeps_calls_(keeps_calls) {}
+  Site(const c10::OperatorHandle& op, const StepsOfOp& steps, Arguments arguments, bool is_ordinary, bool keeps_calls)
+      : op(op), steps(steps), arguments(arguments), is_ordinary(is_ordinary), keeps_calls_(keeps_calls) {}
 
   const Tensor& tensor(size_t k) const { return arguments[k].toTensor(); }
   IValue find(std::string_view name) const { return argument_named(op, arguments, name); }
@@ -46,6 +48,7 @@ class Site {
   bool complete(Name name, Lazy value, Parts parts);
 
   const c10::OperatorHandle& op;
+  const StepsOfOp& steps;
   const Arguments arguments;
   const bool is_ordinary;  // no subclass, transform, mode or tracer has to see the ops
 
@@ -72,6 +75,8 @@ using Step = void (*)(Site&);
 struct StepsOfOp {
   std::vector<Step> all;
   bool has_source = false;
+  bool is_mean = false, is_matrix_product = false;
+  std::optional<double> exponent;  // of a power that has it in its name
 };
 
 // By the overloads of ATen's ops, as "name" or "name.overload". Each file of steps adds its own.
