@@ -52,3 +52,4 @@ nav:
       - building.md
       - cuda.md
       - architecture.md
+      - adding-an-op.md
