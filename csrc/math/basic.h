@@ -81,6 +81,20 @@ template <class V> GRADOPS_INLINE bool all_positive_normal(V x) {
   }
 }
 
+// Whether every lane is finite, and with kIsNormal also normal. AVX-512 has one instruction for that.
+template <bool kIsNormal, class V> GRADOPS_INLINE bool all_finite(V x) {
+  if constexpr (requires { &V::R::template is_in<1>; }) {
+    constexpr int kNanOrInfinite = 0x99, kZeroOrSubnormal = 0x26;
+    typename V::Mask is_other;
+    GRADOPS_ALWAYS_UNROLL
+    for (size_t k = 0; k < std::extent_v<decltype(x.r)>; ++k)
+      is_other.r[k] = V::R::template is_in<kNanOrInfinite | (kIsNormal ? kZeroOrSubnormal : 0)>(x.r[k]);
+    return !any(is_other);
+  } else {
+    return kIsNormal ? all_positive_normal(abs(x)) : all(is_finite(x));
+  }
+}
+
 // -1, 0, 1 or NaN.
 template <class V> GRADOPS_INLINE V sign(V x) { return select(x > 0, 1, select(x < 0, -1, abs(x))); }
 

@@ -86,7 +86,7 @@ GRADOPS_INLINE V times_slope(const In& in, const V* parameters, V slope) {
     return chain<Rule>(in[0], slope);
   } else {
     constexpr bool underflows = Rule::info.slope_underflows;
-    if (underflows ? math::all_positive_normal(abs(slope)) : all(math::is_finite(slope))) [[likely]] {
+    if (math::all_finite<underflows>(slope)) [[likely]] {
       // Beside a normal slope, the zero rule only turns -0 into 0.
       return underflows && V::R::has_fast_fma ? fma(in[0], slope, 0) : chain<Rule>(in[0], slope);
     }

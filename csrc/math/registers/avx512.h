@@ -32,6 +32,10 @@ template <class T> struct Register : VectorRegister<T, 64> {
   GRADOPS_INLINE static Mask sign_bit(Raw x) {
     return sizeof(T) == 4 ? _mm512_movepi32_mask((__m512i)x) : _mm512_movepi64_mask((__m512i)x);
   }
+  // kClasses has the bits of vfpclass.
+  template <int kClasses> GRADOPS_INLINE static Mask is_in(Raw x) {
+    GRADOPS_RETURN_PS_OR_PD(_mm512_fpclass, _mask, x, kClasses);
+  }
   GRADOPS_INLINE static Mask both(Mask a, Mask b) { return sizeof(T) == 4 ? _kand_mask16(a, b) : _kand_mask8(a, b); }
   GRADOPS_INLINE static Mask either(Mask a, Mask b) { return sizeof(T) == 4 ? _kor_mask16(a, b) : _kor_mask8(a, b); }
   GRADOPS_INLINE static Mask invert(Mask m) { return sizeof(T) == 4 ? _knot_mask16(m) : _knot_mask8(m); }

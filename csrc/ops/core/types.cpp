@@ -72,6 +72,7 @@ std::optional<kernels::Type> kernel_type(at::ScalarType type) {
 }
 
 c10::Scalar unwrap_number(const Tensor& wrapped) {
+  if (!wrapped.has_storage()) return wrapped.item();  // torch.func has wrapped it again
   if (wrapped.scalar_type() == at::kDouble) return *wrapped.const_data_ptr<double>();
   if (wrapped.scalar_type() == at::kBool) return *wrapped.const_data_ptr<bool>();
   return *wrapped.const_data_ptr<int64_t>();

@@ -9,12 +9,7 @@ using enum rules::GradMask;
 using Result = std::optional<Symbol>;
 
 bool is_one(const Symbol& x) { return x.is_constant() && x.constant() == 1; }
-// Beside an ordinary constant the zero rule has nothing to do, and its comparison costs more than the product.
-Symbol times(const Symbol& a, const Symbol& b) {
-  if (is_one(a) || is_one(b)) return is_one(a) ? b : a;
-  const auto is_ordinary = [](const Symbol& x) { return x.is_constant() && std::isnormal(float(x.constant())); };
-  return Symbol::value(is_ordinary(a) || is_ordinary(b) ? "mul" : "_times", {a, b});
-}
+Symbol times(const Symbol& a, const Symbol& b) { return is_one(a) ? b : Symbol::value("_times", {a, b}); }
 
 // A kernel, and what takes its place. That gets the kernel's arguments, and may decline.
 struct Rewrite {
@@ -31,7 +26,6 @@ const std::vector<Rewrite>& rewrites() {
                                                    : is_one(x[1]) ? x[0]
                                                                   : Result(); }},
       {rule("square"), kForward, [](auto& x) -> Result { return Symbol::value("mul", {x[0], x[0]}); }},
-      {rule("_times"), kForward, [](auto& x) -> Result { return times(x[0], x[1]); }},
       // One cosine or sine then serves every gradient, and the value of the other.
       {rule("sin"), kBackwardX, [](auto& x) -> Result { return times(x[0], Symbol::value("cos", {x[1]})); }},
       {rule("cos"), kBackwardX, [](auto& x) -> Result { return times(x[0], -Symbol::value("sin", {x[1]})); }},

@@ -13,9 +13,11 @@ void define_fused_alias(torch::Library& library, size_t inputs, size_t outputs) 
   static constexpr const char* kNames[] = {"a", "b", "c", "d", "e", "f", "g", "h"};
   Op op{.name = c10::str("_fused_", inputs, "_to_", outputs),
         .outputs = std::vector<Slot>(outputs),
-        .options = "str formula"};
+        .options = "str formula",
+        .title = "gradops.graph"};
   for (const char* name : c10::ArrayRef(kNames, inputs)) op.operands.push_back({name});
   define_composite(library, op.name + op.signature(), [=](Stack given) {
+    for (size_t k = 0; k < inputs; ++k) check_storage(op, kNames[k], given[k].toTensor());
     const std::string text = torch::jit::pop(given).toStringRef(), count = std::to_string(inputs);
     const auto graph = pointwise::GraphOp::of_text(
         text.starts_with(count + ";") ? "v1 " + std::string(inputs, 't') + text.substr(count.size()) : "");

@@ -23,6 +23,7 @@ struct Walk {
       return broadcast_stride(tensor, tensor.dim() - from_end);
     };
     auto across = merge<kPlaces>(kept, sizes, stride_of), along = merge<kPlaces>(reduced, sizes, stride_of);
+    if (std::ranges::count(along, 0, &Stretch<kPlaces>::size)) along = {{0}};  // empty rows, whatever their strides
     if (across.size() > 2 || along.size() > 1) return false;
     across.resize(2);
     along.resize(1);

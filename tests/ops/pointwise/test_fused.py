@@ -6,6 +6,7 @@ import torch
 from helpers import assert_same, threads, value_and_gradients
 from op_table import BY_NAME, FLOAT_TYPES
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import gradops
 
@@ -18,7 +19,7 @@ class Calls(TorchDispatchMode):
         self.size, self.names = size, []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not op.is_view and any(torch.is_tensor(x) and x.numel() == self.size for x in args):
+        if not op.is_view and any(torch.is_tensor(x) and x.numel() == self.size for x in tree_leaves(args)):
             self.names.append(op.name())
         return op(*args, **kwargs or {})
 

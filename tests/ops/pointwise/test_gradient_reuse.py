@@ -97,24 +97,12 @@ def test_a_broadcast_operand(binary_op, shapes):
     assert_same(got, value_and_gradients(binary_op, operands, weights)[1:])
 
 
-def test_the_patch_routes_the_scaling_of_a_large_tensor():
-    x = torch.randn(1 << 15, requires_grad=True)
-    for function in [lambda x: 0.3 * x, lambda x: x / 7]:
-        with gradops.patch():
-            y = function(x)
-        assert ran_on_gradops(y)
-        assert_same(y, function(x))
-        torch.testing.assert_close(*(torch.autograd.grad((z * x).sum(), x) for z in (y, function(x))))
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(
-    ("number", "is_power_of_two"),
-    [(n, False) for n in (1.7, 49, -1 / 3, 1e40, 1e-40)] + [(n, True) for n in (2, -0.125, True, 2**62, 2.0**127)],
-)
-def test_the_scaling_of_a_small_tensor_has_the_bits_of_torch(dtype, number, is_power_of_two):
-    x, weights = torch.randn(2, 257, dtype=dtype) * torch.logspace(-30, 30, 257, dtype=dtype)
-    for function, is_routed in [(lambda x: number * x, True), (lambda x: x / number, is_power_of_two)]:
+@pytest.mark.parametrize("count", [257, 1 << 15])
+@pytest.mark.parametrize("number", [1.7, 49, -1 / 3, 1e40, 1e-40, 2, -0.125, True, 2**62, 2.0**127])
+def test_scaling_has_the_bits_of_torch(dtype, count, number):
+    x, weights = torch.randn(2, count, dtype=dtype) * torch.logspace(-30, 30, count, dtype=dtype)
+    for function, is_routed in [(lambda x: number * x, True), (lambda x: x / number, False)]:
         with gradops.patch():
             assert ran_on_gradops(function(x.clone().requires_grad_())) == is_routed
             got = value_and_gradients(function, [x], weights)

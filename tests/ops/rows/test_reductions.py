@@ -1,6 +1,7 @@
 """Values, gradients, edges and errors of the reductions."""
 
 import math
+from functools import partial
 from math import inf, nan, pi
 
 import mpmath as mp
@@ -283,3 +284,11 @@ def test_a_dominant_element_does_not_cancel(target, small):
     fused = value_and_gradients(lambda x: gradops.normalize(x)[1], [x])[1]
     for got in [fused, torch.func.jacfwd(gradops.normalize)(x)[1], torch.func.hessian(gradops.norm)(x)[1]]:
         torch.testing.assert_close(got.cpu().double(), exact, rtol=6e-7, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(5, 0), (0, 0), (2, 3, 0), (4, 0, 3)], ids=str)
+def test_empty_rows_along_several_dimensions(target, shape):
+    x = torch.empty(shape, device=target)
+    for ours, stock in [(gradops.norm, partial(torch.linalg.vector_norm, ord=2)), (gradops.logsumexp, torch.logsumexp)]:
+        got, expected = (value_and_gradients(partial(f, dim=(-2, -1)), [x]) for f in (ours, stock))
+        assert_same(got, expected)

@@ -5,19 +5,6 @@
 
 namespace gradops::ops::patch {
 
-// While one lives, no call is offered in this thread.
-class Unrouted {
- public:
-  explicit Unrouted(bool holds = true) : before_(std::exchange(is_in_force, is_in_force || holds)) {}
-  Unrouted(const Unrouted&) = delete;
-  ~Unrouted() { is_in_force = before_; }
-
-  static inline thread_local bool is_in_force = false;
-
- private:
-  bool before_;
-};
-
 // All that a call costs while no patch is on.
 inline bool may_route() {
   return (!is_idle.load(std::memory_order_relaxed) || stabilize::is_observed) && !Unrouted::is_in_force;

@@ -2,7 +2,6 @@
 #include <ATen/ops/linalg_vector_norm.h>
 
 #include "ops/core/registration.h"
-#include "ops/patch/intercept/offer.h"
 #include "ops/patch/routes/route.h"
 #include "ops/rows/row_op.h"
 

@@ -4,6 +4,7 @@
 #include <c10/core/SafePyObject.h>
 
 #include <atomic>
+#include <utility>
 
 #include "ops/patch/routes/python.h"
 
@@ -16,6 +17,19 @@ struct Settings : c10::SafePyObject {
   std::string words;
   std::vector<bool> routes;  // for each of routed_ops()
   bool is_exact = false, is_named = false, is_stable = false;
+};
+
+// While one lives, no call is offered in this thread.
+class Unrouted {
+ public:
+  explicit Unrouted(bool holds = true) : before_(std::exchange(is_in_force, is_in_force || holds)) {}
+  Unrouted(const Unrouted&) = delete;
+  ~Unrouted() { is_in_force = before_; }
+
+  static inline thread_local bool is_in_force = false;
+
+ private:
+  bool before_;
 };
 
 inline Interpreter interpreter;

@@ -10,7 +10,7 @@ from torch._functorch import partitioners
 from torch._inductor import cpp_builder
 from torch._inductor.codecache import AotCodeCompiler, CppCodeCache, FxGraphHashDetails
 from torch._inductor.codegen.cpp import CppOverrides, CppScheduling, CppVecOverrides
-from torch._inductor.ir import IndexingConstant, Pointwise, TensorBox
+from torch._inductor.ir import IndexingConstant, Pointwise, StorageBox, TensorBox
 from torch._inductor.lowering import (
     add_layout_constraint,
     broadcast_tensors,
@@ -83,15 +83,23 @@ def compile_as_cpp_20(marker: str) -> None:
         setattr(owner, name, classmethod(partial(build, getattr(owner, name).__func__)))
 
 
-def count_as_costly(is_costly: Callable[[str], bool]) -> None:
-    """On the CPU, Inductor then stores a result that is broadcast or used twice, as it does that of exp."""
+def store_results(is_ours: Callable[[str], bool], is_costly: Callable[[str], bool]) -> None:
+    """On the CPU, Inductor then stores a costly result that is used twice, as it does that of exp, and any of ours that
+    is broadcast. It counts on the C++ compiler to hoist that out of a row's loop, but our calls branch."""
 
     def count(stock: Any, counter: Any, *inputs: Any, asm: str, **options: Any) -> Any:
-        if is_costly(asm):
-            counter._used_ops.add("exp")
+        if is_ours(asm):
+            counter._used_ops.add("exp" if is_costly(asm) else "gradops")
         return stock(counter, *inputs, asm=asm, **options)
 
+    def decide(stock: Any, box: Any, users: int, *args: Any, **kwargs: Any) -> Any:
+        # Each element of a broadcast counts as a user. Under eight, storing costs as much as it saves.
+        if users >= 8 and isinstance(box.data, Pointwise) and "gradops" in box.data.inner_fn_opcount().used_ops:
+            return True
+        return stock(box, users, *args, **kwargs)
+
     _wrap(OpCounterCSE, "inline_asm_elementwise", count)
+    _wrap(StorageBox, "should_realize_on_reuse", decide)
 
 
 def allow_recomputation(of_results: Callable[[], Iterable[Any]], of_inputs: Iterable[Any]) -> None:

@@ -19,7 +19,7 @@ _CHEAP = tuple({f"gradops::rules::{rule.family}," for rule in _C.rules() if rule
 
 
 def is_costly(template: str) -> bool:
-    return template.startswith("gradops::") and not template.startswith(_CHEAP)
+    return not template.startswith(_CHEAP)
 
 
 def call(template: str, arguments: Sequence[object], are_vectors: bool) -> str:

@@ -21,7 +21,7 @@ def attach() -> None:
     compat.spell_assembly_in_cpp("gradops::", cpp.call)
     compat.edit_cpp_kernels(cpp.with_includes)
     compat.compile_as_cpp_20("gradops::compiled::")
-    compat.count_as_costly(cpp.is_costly)
+    compat.store_results(lambda template: template.startswith("gradops::"), cpp.is_costly)
     all_ops = dict(elementwise_ops())
     row_ops = [overload_of(op) for op in _C.kernel_ops() if op.kind == "rows"]
     long_ops = {name for rule in RULES.values() if rule.stands_alone for name, _ in rule.ops}
