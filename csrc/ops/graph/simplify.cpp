@@ -26,9 +26,6 @@ const std::vector<Rewrite>& rewrites() {
                                                    : is_one(x[1]) ? x[0]
                                                                   : Result(); }},
       {rule("square"), kForward, [](auto& x) -> Result { return Symbol::value("mul", {x[0], x[0]}); }},
-      // One cosine or sine then serves every gradient, and the value of the other.
-      {rule("sin"), kBackwardX, [](auto& x) -> Result { return times(x[0], Symbol::value("cos", {x[1]})); }},
-      {rule("cos"), kBackwardX, [](auto& x) -> Result { return times(x[0], -Symbol::value("sin", {x[1]})); }},
       {rule("mul"), kBackwardX, [](auto& x) -> Result { return times(x[0], x[2]); }},
       {rule("mul"), kBackwardY, [](auto& x) -> Result { return times(x[0], x[1]); }},
       {rule("_times"), kBackwardY,

@@ -74,10 +74,12 @@ GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& cont
   int whole = 0, summed = 0;
   for (size_t k = 0; k < results.size(); ++k) {
     if (!context.wants(k)) continue;
-    if (is_summed(k, grads[0], context)) {
+    const bool is_identity = op.rule.info.reads[k] == rules::kNeither &&
+                             op.rule.constant_slope(k, read_parameters(op, context.arguments).data()) == 1;
+    // The derivative of autograd's own sum is only a view.
+    if (is_summed(k, grads[0], context) && (!is_identity || is_final_backward({grads[0]}))) {
       summed |= mask_of(k);
-    } else if (op.rule.info.reads[k] == rules::kNeither &&
-               op.rule.constant_slope(k, read_parameters(op, context.arguments).data()) == 1) {
+    } else if (is_identity) {
       results[k] = grads[0];
     } else {
       whole |= mask_of(k);
