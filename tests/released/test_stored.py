@@ -12,7 +12,7 @@ from helpers import assert_runs, ran_on_gradops, value_and_gradients
 import gradops
 
 STORED = Path(__file__).with_name("stored")
-ALIAS_OF_FORMAT_2 = r"gradops::_(fused_|total_|summed_)"
+ALIAS_OF_FORMAT_2 = r"gradops::_(fused_|summed_)"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -34,7 +34,7 @@ def test_public_schemas_are_kept():
 def test_every_alias_of_format_2_is_named_by_a_stored_program():
     stored = b"".join(zipfile.ZipFile(path).read(name) for path in STORED.glob("2/*.pt2") for name in graphs_in(path))
     aliases = {name[9:] for name in torch._C._dispatch_get_all_op_names() if re.match(ALIAS_OF_FORMAT_2, name)}
-    assert len(aliases) == 37 and [name for name in aliases if f"gradops.{name}.".encode() not in stored] == []
+    assert len(aliases) == 35 and [name for name in aliases if f"gradops.{name}.".encode() not in stored] == []
 
 
 def graphs_in(path):

@@ -1,9 +1,7 @@
 // The private ops of format 2, which stored programs name. Each is made of today's ops.
 #include "ops/core/registration.h"
-#include "ops/pointwise/expression.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/pointwise/parameters.h"
-#include "ops/rows/row_op.h"
 
 namespace gradops::ops::released {
 namespace {
@@ -45,20 +43,6 @@ Stack summed_gradients(Stack given) {
   return {at::TensorList(results)};
 }
 
-// The sum of a loss's samples, each times a factor.
-void define_total_alias(torch::Library& library, const std::string& loss, const char* operands, const char* options) {
-  const std::string schema = c10::str("_total_rows_", loss, "(", operands,
-                                      ", Tensor factor, int[] dims, bool keepdim, ", options, ") -> Tensor");
-  define_composite(library, schema, [loss](Stack given) -> Stack {
-    const KernelOp& op = rows::op_named(loss);
-    const auto place = given.begin() + op.operands.size();
-    const pointwise::Expression factor(place->toTensor());
-    check_storage(op, "factor", factor.tensor());
-    given.erase(place);
-    return {chain(factor, pointwise::Expression(op.call(std::move(given))[0])).tensor().sum()};
-  });
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
@@ -69,9 +53,6 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define_composite(
       library, "_summed_gradients(str op, Tensor[] operands, float[] parameters, int[] shape, int summed) -> Tensor[]",
       summed_gradients);
-  define_total_alias(library, "label_loss", "Tensor x, Tensor label", "int ignored");
-  define_total_alias(library, "mixed_loss", "Tensor x, Tensor target, Tensor weight, Tensor label",
-                     "int ignored, float of_target, float of_all, float of_label");
 }
 
 }  // namespace gradops::ops::released

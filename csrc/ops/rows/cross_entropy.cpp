@@ -2,6 +2,7 @@
 #include <ATen/ops/arange.h>
 
 #include "ops/rows/softmax.h"
+#include "ops/rows/total.h"
 
 namespace gradops::ops::rows::cross_entropy {
 
@@ -112,6 +113,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
           .outputs = {by_x},
           .options = mixed},
          kAlgorithm<MixedLossBackward>);
+  for (const char* name : {"label_loss", "mixed_loss"}) define_total(library, op_named(name));
 }
 
 }  // namespace gradops::ops::rows::cross_entropy

@@ -16,20 +16,18 @@
 #include "ops/core/types.h"
 #include "ops/pointwise/expression.h"
 #include "ops/rows/row_op.h"
+#include "ops/rows/total.h"
 
 namespace gradops::ops::rows::losses {
 
 using pointwise::Expression;
-
-// Up to so many samples, ops cost more than their numbers. The weights and the divisor are then found in one loop.
-constexpr int64_t kMostSamples = 4096;
 
 // A loss whose arguments have been checked.
 struct Loss {
   KernelCall of_samples;
   std::function<Tensor()> factor;   // of each sample's loss, if there is one
   std::function<Tensor()> divisor;  // of the mean, if that is not the count of the samples
-  std::function<Tensor()> shares;   // of the samples in the reduced loss, where that saves ops
+  std::function<Tensor()> shares;   // of the samples in the reduced loss, if total_of() can serve
 };
 
 // The arguments of a call by their names. Its operands are the input and the target.
@@ -134,8 +132,8 @@ Loss cross_entropy(const LossCall& call) {
     return !t.defined() || (is_readable(t) && t.is_contiguous() && is_final_backward({t}));
   };
   std::function<Tensor()> shares;
-  if (divisor && is_readable(x) && x.element_size() > 2 && is_constant(labels) && is_constant(weight) &&
-      labels.numel() > 0 && labels.numel() <= kMostSamples)
+  if (is_readable(x) && x.element_size() > 2 && is_constant(labels) && is_constant(weight) && labels.numel() > 0 &&
+      labels.numel() <= kMostSamples)
     shares = [=, &call] { return shares_of_labels(call, labels, weight, has_factor); };
   if (smoothing > 0) return {mixed({}, labels, ignored, 0, 1 - smoothing), {}, divisor, shares};
   return {{op_named("label_loss"), {x, labels, std::vector{dim}, false, ignored}},
@@ -160,9 +158,8 @@ struct PublicLoss {
   Stack forward(Stack arguments) const {
     const LossCall call(op, arguments);
     Loss loss = prepare(call);
+    if (loss.shares && call.reduction != "none") return {total_of(std::move(loss.of_samples), loss.shares())};
     Tensor losses = std::move(loss.of_samples).outputs()[0];
-    if (loss.shares && call.reduction != "none")
-      return {chain(Expression(loss.shares()), Expression(losses)).tensor().sum()};
     if (loss.factor) losses = chain(Expression(loss.factor()), Expression(losses)).tensor();
     if (call.reduction == "none") return {losses};
     // The gradient of a mean is a new tensor, but for a small one that costs less than a second op.

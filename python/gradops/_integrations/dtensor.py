@@ -65,6 +65,8 @@ def _register_rules() -> None:
 
     _compat.register_sharding_of_lists(ops._graph.default, _layouts_of_graph)
     for op in _C.kernel_ops():
+        if op.kind == "totals":  # these only ever see plain tensors
+            continue
         overload = overload_of(op)
         register_sharding(overload)(partial(_layouts, op))
         if op.kind == "rows":
