@@ -13,7 +13,7 @@ struct KernelId {
 // Its steps read and write numbered slots. It is small enough to be the argument of a CUDA kernel.
 struct Program {
   // The second derivative of an LSTM cell has 12 inputs and 7 outputs. The steps fill the rest of the 4 KB.
-  static constexpr int kMostInputs = 16, kMostOutputs = 8, kMostTemporaries = 24, kMostConstants = 32, kMostSteps = 168;
+  static constexpr int kMostInputs = 16, kMostOutputs = 8, kMostTemporaries = 23, kMostConstants = 32, kMostSteps = 168;
   // The slots are the inputs, the outputs, the temporaries and the constants, in this order.
   static constexpr int kFirstOutput = kMostInputs, kFirstTemporary = kFirstOutput + kMostOutputs,
                        kFirstConstant = kFirstTemporary + kMostTemporaries, kSlots = kFirstConstant + kMostConstants;

@@ -16,160 +16,199 @@ template <class... A, class... B> rules::Family<A..., B...> operator+(rules::Fam
 #define GRADOPS_ADD_FAMILY(name) +rules::name()
 using AllRules = decltype(rules::Family<>() GRADOPS_FOR_EACH_FAMILY(GRADOPS_ADD_FAMILY));
 
-template <class Rule, class... Rules> constexpr bool is_among(rules::Family<Rules...>) {
-  return (std::is_same_v<Rule, Rules> || ...);
-}
-#define GRADOPS_OR_LIGHT(name) || (rules::kIsLight<rules::name> && is_among<Rule>(rules::name()))
-template <class Rule> constexpr bool kIsLightRule = false GRADOPS_FOR_EACH_FAMILY(GRADOPS_OR_LIGHT);
+// A thread has two packets in each slot, so that decoding a step is spread over eight floats. A warp's slot is a row of
+// its first packets and a row of its second ones. The constants come first, with each in the place of one lane.
+constexpr int kRowBytes = kWarp * kPacketBytes, kSlotBytes = 2 * kRowBytes;
+static_assert(Program::kMostConstants <= kWarp && (1 + Program::kFirstConstant) * kSlotBytes <= kPlainSharedBytes);
 
 // Its slots are numbered without gaps: the inputs, the outputs and the temporaries that it has.
 struct ProgramWork {
   PointwiseWork pointwise;
   int input_count, output_count, slots;
-  bool is_packed;  // every operand is a vector of the type that the kernel computes in
+  bool is_packed;  // all operands are dense vectors of one type
   Program program;
 };
 static_assert(sizeof(ProgramWork) <= 4096, "the limit of a kernel's arguments before CUDA 12.1");
 
 template <Precision kPrecision> struct ProgramThread {
-  // With a third block, the rare paths of doubles would spill.
-  static constexpr int kMostThreads = 128, kLeastBlocks = kPrecision == kernels::kDouble ? 2 : 0;
+  // With more blocks, the rare paths of doubles would spill.
+  static constexpr int kMostThreads = 128, kLeastBlocks = kPrecision == kernels::kDouble ? 2 : 5;
   using T = ComputedType<kPrecision>;
-  using Slot = Packet<T, kQuad>;
+  using Values = Elements<T, 2 * Packet<T>::kElements>;
+  static constexpr int kPerPacket = Packet<T>::kElements, kQuads = 2 * kPerPacket / kQuad;
 
-  // Passed by value, and so in registers.
-  struct Arguments {
-    Quad<T> inputs[rules::kMostInputs];
+  // Passed by value, and so in registers. A place is a byte of shared memory.
+  struct Call {
+    uint32_t inputs[rules::kMostInputs], output;
     double parameters[rules::kMostParameters];
   };
 
-  template <class Rule, int kMaskNumber> GRADOPS_INLINE static Quad<T> apply_kernel(Arguments& arguments) {
-    constexpr rules::GradMask kMask{kMaskNumber};
-    Quad<T> output = {};
-    if constexpr (rules::kHasKernel<Rule, kMask> && !rules::kStandsAlone<Rule>) {
-      using Kernel = RuleKernel<Rule, kMask, kPrecision>;
-      constexpr bool unrolls = kIsLightRule<Rule>;
-      Kernel::template apply<unrolls>(arguments.inputs, Kernel::parameters_from(arguments.parameters), &output);
-    }
-    return output;
+  template <class Item> GRADOPS_INLINE static Item& at(uint32_t place) {
+    return *reinterpret_cast<Item*>(shared_memory<char>() + place);
+  }
+  GRADOPS_INLINE static Values values_at(uint32_t place) {
+    Values x;
+    Packet<T>(at<Packet<T>>(place)).unpack(x.at), Packet<T>(at<Packet<T>>(place + kRowBytes)).unpack(x.at + kPerPacket);
+    return x;
+  }
+  GRADOPS_INLINE static void store(const Values& x, uint32_t place) {
+    at<Packet<T>>(place) = Packet<T>::of(x.at), at<Packet<T>>(place + kRowBytes) = Packet<T>::of(x.at + kPerPacket);
   }
 
-  template <class Rule> GRADOPS_OUTLINE static Quad<T> apply_rule(int grad_mask, Arguments arguments) {
-    if (grad_mask == rules::kForward) return apply_kernel<Rule, rules::kForward>(arguments);
-    if (grad_mask == rules::kBackwardX) return apply_kernel<Rule, rules::kBackwardX>(arguments);
-    return grad_mask == rules::kBackwardY ? apply_kernel<Rule, rules::kBackwardY>(arguments)
-                                          : apply_kernel<Rule, rules::kBackwardZ>(arguments);
+  // The formula is compiled once, in a loop. Each quarter of the warp starts at another element, and so in other banks.
+  template <class Rule, int kMaskNumber> GRADOPS_INLINE static void apply_kernel(const Call& call) {
+    constexpr rules::GradMask kMask{kMaskNumber};
+    if constexpr (rules::kHasKernel<Rule, kMask> && !rules::kStandsAlone<Rule>) {
+      constexpr bool is_missing = kPrecision == kernels::kHalf && !Rule::info.has_half_kernels;
+      using Kernel = RuleKernel<Rule, kMask, is_missing ? kernels::kSingle : kPrecision>;
+      const auto parameters = Kernel::parameters_from(call.parameters);
+      constexpr uint32_t kOffsetBits = kRowBytes | (kPacketBytes - sizeof(T));
+      const uint32_t first = thread_index() / 8 % kPerPacket * sizeof(T);
+      uint32_t offset = first;
+      GRADOPS_NO_UNROLL
+      do {
+        Elements<T, 1> inputs[Kernel::kInputs], output;
+        GRADOPS_UNROLL
+        for (int k = 0; k < Kernel::kInputs; ++k)
+          Packet<T, 1>(at<Packet<T, 1>>(call.inputs[k] + offset)).unpack(inputs[k].at);
+        Kernel::apply_at(0, inputs, parameters, &output);
+        at<Packet<T, 1>>(call.output + offset) = Packet<T, 1>::of(output.at);
+      } while ((offset = (offset - kOffsetBits) & kOffsetBits) != first);  // counts through those bits, in a cycle
+    }
+  }
+
+  template <class Rule> GRADOPS_OUTLINE static void apply_rule(int grad_mask, Call call) {
+    if (grad_mask == rules::kForward) return apply_kernel<Rule, rules::kForward>(call);
+    if (grad_mask == rules::kBackwardX) return apply_kernel<Rule, rules::kBackwardX>(call);
+    grad_mask == rules::kBackwardY ? apply_kernel<Rule, rules::kBackwardY>(call)
+                                   : apply_kernel<Rule, rules::kBackwardZ>(call);
   }
 
   // Finds the rule by bisection.
-  template <int kBegin, int kEnd> GRADOPS_INLINE static Quad<T> call(pointwise::KernelId id, const Arguments& given) {
+  template <int kBegin, int kEnd> GRADOPS_INLINE static void apply(pointwise::KernelId id, const Call& call) {
     if constexpr (constexpr int middle = (kBegin + kEnd) / 2; middle == kBegin) {
-      return apply_rule<compiled::RuleAt<AllRules, kBegin>>(id.grad_mask, given);
+      apply_rule<compiled::RuleAt<AllRules, kBegin>>(id.grad_mask, call);
     } else {
-      return id.rule < middle ? call<kBegin, middle>(id, given) : call<middle, kEnd>(id, given);
+      id.rule < middle ? apply<kBegin, middle>(id, call) : apply<middle, kEnd>(id, call);
     }
   }
 
-  GRADOPS_INLINE static Slot& slot(int number) {
-    return shared_memory<Slot>()[number * block_threads() + thread_index()];
-  }
-
-  // The block's threads share the constants, which follow their slots.
-  GRADOPS_INLINE static Slot& constant(const ProgramWork& work, int k) {
-    return shared_memory<Slot>()[work.slots * block_threads() + k];
-  }
-
-  GRADOPS_INLINE static Quad<T> value_of(const ProgramWork& work, int number) {
-    const Slot* place =
-        number < Program::kFirstConstant ? &slot(number) : &constant(work, number - Program::kFirstConstant);
-    Quad<T> quad;
-    Slot(*place).unpack(quad.at);
-    return quad;
-  }
-
-  GRADOPS_INLINE static void run_steps(const ProgramWork& work) {
-    Quad<T> accumulator = {};
+  // `own` is the place of this thread's first slot.
+  GRADOPS_INLINE static void run_steps(const Program& program, uint32_t own) {
+    const auto place_of = [own](uint32_t slot) {
+      return slot < Program::kFirstConstant ? own + slot * kSlotBytes : (slot - Program::kFirstConstant) * kPacketBytes;
+    };
     GRADOPS_NO_UNROLL
-    for (int s = 0; s < work.program.step_count; ++s) {
-      const Program::Step& step = work.program.steps[s];
-      if (step.inputs[0] != Program::kNone) accumulator = value_of(work, step.inputs[0]);
-      const Quad<T> second = value_of(work, step.inputs[1]);
-      if (step.opcode == Program::kNone) {
-        const double* parameters = work.program.constants + step.parameters;
-        const Arguments arguments{{accumulator, second, value_of(work, step.inputs[2]), value_of(work, step.inputs[3])},
-                                  {parameters[0], parameters[1]}};
-        accumulator = call<0, AllRules::size>(step.kernel, arguments);
-      } else {
+    for (int s = 0; s < program.step_count; ++s) {
+      Values accumulator = {};
+      GRADOPS_NO_UNROLL
+      for (; s < program.step_count && program.steps[s].opcode != Program::kNone; ++s) {
+        const Program::Step& step = program.steps[s];
+        if (step.inputs[0] != Program::kNone) accumulator = values_at(place_of(step.inputs[0]));
+        const Values second = values_at(place_of(step.inputs[1]));
         pointwise::with_opcode(step.opcode, [&](auto opcode) GRADOPS_LAMBDA {
           using V = math::Number<T>;
-          const Quad<T> third = value_of(work, step.inputs[2]);
+          const Values third = values_at(place_of(step.inputs[2]));  // the compiler drops it where it is not read
           GRADOPS_UNROLL
-          for (int i = 0; i < kQuad; ++i) {
+          for (int i = 0; i < 2 * kPerPacket; ++i) {
             T* x = accumulator.at + i;
             pointwise::execute<decltype(opcode)::value>(V::load(x), V::load(second.at + i), V::load(third.at + i))
                 .store(x);
           }
         });
+        if (step.output != Program::kNone) store(accumulator, own + step.output * kSlotBytes);
       }
-      if (step.output != Program::kNone) slot(step.output) = Slot::of(accumulator.at);
+      if (s == program.step_count) return;
+      const auto& [opcode, kernel, inputs, output, parameters] = program.steps[s];
+      apply<0, AllRules::size>(kernel,
+                               {{place_of(inputs[0]), place_of(inputs[1]), place_of(inputs[2]), place_of(inputs[3])},
+                                own + output * kSlotBytes,
+                                {program.constants[parameters], program.constants[parameters + 1]}});
     }
   }
 
-  // Four at a time, so that their loads overlap.
-  template <class Load, class Convert>
-  GRADOPS_INLINE static void load_inputs(const ProgramWork& work, Load load, Convert convert) {
-    GRADOPS_NO_UNROLL
-    for (int first = 0; first < work.input_count; first += 4) {
-      decltype(load(0)) loaded[4] = {};
-      GRADOPS_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        if (first + k < work.input_count) loaded[k] = load(first + k);
-      }
-      GRADOPS_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        if (first + k < work.input_count) slot(first + k) = convert(first + k, loaded[k]);
-      }
+  // Calls visit(load, convert, store) with the three functions that move a quad of an operand at a position.
+  template <class Visit> GRADOPS_INLINE static void with_mover(const ProgramWork& work, Visit visit) {
+    const Operands& operands = work.pointwise.operands;
+    const auto as_packets = [&]<class Element>(Element*) {
+      using Raw = Packet<Element, kQuad>;
+      visit([&](int k, uint32_t position) { return read(reinterpret_cast<const Raw*>(operands.data[k]) + position); },
+            [](int, const Raw& loaded, T* to) { loaded.unpack(to); },
+            [&](int k, uint32_t position, const T* from) {
+              write(reinterpret_cast<Raw*>(operands.data[k]) + position, Raw::of(from));
+            });
+    };
+    const Type type = operands.types[kFirstOutput];
+    if (work.is_packed && type == kTypeOf<T>) return as_packets(static_cast<T*>(nullptr));
+    if constexpr (sizeof(T) == 4) {
+      if (work.is_packed && type == Type::kBFloat16) return as_packets(static_cast<BFloat16*>(nullptr));
+      if (work.is_packed && type == Type::kFloat16) return as_packets(static_cast<Float16*>(nullptr));
     }
+    const PointwiseWork& piece = work.pointwise;
+    visit(
+        [&](int k, uint32_t position) {
+          LoadedQuad<T> loaded;
+          loaded.load(operands, k, piece.walk.offset_of(position, k), piece.count_at(position));
+          return loaded;
+        },
+        [&](int k, const LoadedQuad<T>& loaded, T* to) {
+          memcpy(to, loaded.converted(operands, k).at, sizeof(Quad<T>));
+        },
+        [&](int k, uint32_t position, const T* from) {
+          store_quad<T>(operands, k, piece.walk.offset_of(position, k), piece.count_at(position),
+                        {{from[0], from[1], from[2], from[3]}});
+        });
   }
 
   GRADOPS_INLINE static void run(const ProgramWork& work) {
-    const Operands& operands = work.pointwise.operands;
-    static_assert(Program::kMostConstants <= kWarp);
     if (const int k = thread_index(); k < work.program.constant_count) {
-      const T x = static_cast<T>(work.program.constants[k]);
-      constant(work, k) = Slot::of(Quad<T>{{x, x, x, x}}.at);
+      Values copies;
+      for (T& x : copies.at) x = static_cast<T>(work.program.constants[k]);
+      store(copies, k * kPacketBytes);
     }
     sync_block();
-    const Walk& walk = work.pointwise.walk;
-    const uint32_t position = block_index() * block_threads() + thread_index();
-    if (position >= walk.count) return;
-    const auto packet = [&](int place) { return reinterpret_cast<Slot*>(operands.data[place]) + position; };
-    const int count = work.pointwise.count_at(position);
-    if (work.is_packed) {
-      load_inputs(work, [&](int k) { return read(packet(k)); }, [](int, const Slot& loaded) { return loaded; });
-    } else {
-      load_inputs(
-          work,
-          [&](int k) {
-            LoadedQuad<T> loaded;
-            loaded.load(operands, k, walk.offset_of(position, k), count);
-            return loaded;
-          },
-          [&](int k, const LoadedQuad<T>& loaded) { return Slot::of(loaded.converted(operands, k).at); });
-    }
-    run_steps(work);
-    GRADOPS_NO_UNROLL
-    for (int k = 0; k < work.output_count; ++k) {
-      const int place = kFirstOutput + k;
-      work.is_packed
-          ? write(packet(place), slot(work.input_count + k))
-          : store_quad(operands, place, walk.offset_of(position, place), count, value_of(work, work.input_count + k));
-    }
+    const uint32_t first = block_index() * block_threads() * kQuads + thread_index(), end = work.pointwise.walk.count;
+    if (first >= end) return;
+    // A thread that has no second quad computes its first one twice.
+    const uint32_t positions[] = {first, first + block_threads() < end ? first + block_threads() : first};
+    const uint32_t own = (1 + thread_index() / kWarp * work.slots) * kSlotBytes + thread_index() % kWarp * kPacketBytes;
+    with_mover(work, [&](auto load, auto convert, auto) {
+      constexpr int kTogether = 3;  // inputs whose loads overlap
+      GRADOPS_NO_UNROLL
+      for (int begin = 0; begin < work.input_count; begin += kTogether) {
+        decltype(load(0, 0)) loaded[kTogether][kQuads] = {};
+        GRADOPS_UNROLL
+        for (int n = 0; n < kTogether * kQuads; ++n) {
+          if (const int k = begin + n / kQuads; k < work.input_count)
+            loaded[n / kQuads][n % kQuads] = load(k, positions[n % kQuads]);
+        }
+        GRADOPS_UNROLL
+        for (int k = 0; k < kTogether; ++k) {
+          if (begin + k >= work.input_count) break;
+          Values x;
+          GRADOPS_UNROLL
+          for (int q = 0; q < kQuads; ++q) convert(begin + k, loaded[k][q], x.at + q * kQuad);
+          store(x, own + (begin + k) * kSlotBytes);
+        }
+      }
+    });
+    run_steps(work.program, own);
+    with_mover(work, [&](auto, auto, auto store_quad) {
+      GRADOPS_NO_UNROLL
+      for (int k = 0; k < work.output_count; ++k) {
+        const Values x = values_at(own + (work.input_count + k) * kSlotBytes);
+        GRADOPS_UNROLL
+        for (int q = 0; q < kQuads; ++q) {
+          if (q == 0 || positions[q] != first) store_quad(kFirstOutput + k, positions[q], x.at + q * kQuad);
+        }
+      }
+    });
   }
 };
 
-template <class Thread>
+template <Precision kPrecision>
 void start_program(const PointwisePlan& plan, const PointwiseWork& piece, const Stream& stream) {
+  using Thread = ProgramThread<kPrecision>;
   ProgramWork work{piece,
                    plan.input_count,
                    plan.output_count,
@@ -177,9 +216,8 @@ void start_program(const PointwisePlan& plan, const PointwiseWork& piece, const 
                    piece.has_only_vectors && piece.walk.inner_dims == 0,
                    *plan.program};
   for (int k = 0; k < kFirstOutput + plan.output_count; ++k) {
-    const bool is_vector = piece.operands.access[k] == Access::kVector;
     if (k < plan.input_count || k >= kFirstOutput)
-      work.is_packed &= is_vector && piece.operands.types[k] == kTypeOf<typename Thread::T>;
+      work.is_packed &= piece.operands.access[k] == Access::kVector && piece.operands.types[k] == plan.output_types[0];
   }
   const auto renumber = [&](uint8_t& slot) {
     if (slot >= Program::kFirstConstant) return;
@@ -191,18 +229,17 @@ void start_program(const PointwisePlan& plan, const PointwiseWork& piece, const 
     std::ranges::for_each(work.program.steps[s].inputs, renumber);
     renumber(work.program.steps[s].output);
   }
-  const auto bytes_for = [&](int threads) {
-    return static_cast<int>((threads * work.slots + work.program.constant_count) * sizeof(typename Thread::Slot));
-  };
+  const auto bytes_for = [&](int threads) { return (1 + threads / kWarp * work.slots) * kSlotBytes; };
   int threads = Thread::kMostThreads;
   while (bytes_for(threads) > kPlainSharedBytes) threads /= 2;
-  start<Thread>(work, {divide_up(piece.walk.count, threads), threads, bytes_for(threads)}, stream);
+  start<Thread>(work, {divide_up(piece.walk.count, threads * Thread::kQuads), threads, bytes_for(threads)}, stream);
 }
 
 void launch_program(const PointwisePlan& plan, const Stream& stream) {
   start_pieces({plan}, stream, nullptr,
-               plan.precision == kernels::kDouble ? start_program<ProgramThread<kernels::kDouble>>
-                                                  : start_program<ProgramThread<kernels::kSingle>>);
+               plan.precision == kernels::kDouble ? start_program<kernels::kDouble>
+               : plan.precision == kernels::kHalf ? start_program<kernels::kHalf>
+                                                  : start_program<kernels::kSingle>);
 }
 
 }  // namespace gradops::backends::cuda::GRADOPS_PLATFORM
