@@ -7,6 +7,7 @@ import pytest
 import reduction_table
 import torch
 import torch.distributed as dist
+from graphs import RandomGraph
 from helpers import assert_runs, assert_same, value_and_gradients
 from linalg_table import CASES
 from op_table import BINARY_OPS, OPS
@@ -70,6 +71,29 @@ def check_dtensor(rank):
     assert [gradops.mod(counts, n).dtype for n in (2, 2.5)] == [torch.int64, torch.float32]
 
 
+def check_graphs(rank):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    for seed in range(9):
+        torch.manual_seed(seed)
+        graph, dim = RandomGraph(seed, outputs=1 + seed % 2 * 2, shape=(3, 4, 5)), -1 - seed % 3
+        tensors = graph.tensors()
+        placements = [Shard(x.dim() + dim) if x.dim() >= -dim and x.size(dim) > 1 else Replicate() for x in tensors]
+        shards = [distribute_tensor(x, mesh, [p]).requires_grad_() for x, p in zip(tensors, placements, strict=True)]
+        with CommDebugMode() as communication:
+            outputs = graph(*shards)
+        assert communication.get_total_counts() == 0, seed
+        outputs = [y.full_tensor() for y in outputs]
+        gradients = torch.autograd.grad(sum(y.sin().sum() for y in outputs), shards, materialize_grads=True)
+        expected = graph.in_torch(*(x.requires_grad_() for x in tensors))
+        torch.testing.assert_close(outputs, expected)
+        loss = sum(y.sin().sum() for y in expected) + 0 * tensors[0].sum()
+        truth = torch.autograd.grad(loss, tensors, materialize_grads=True)
+        torch.testing.assert_close([y.full_tensor() for y in gradients], list(truth))
+
+
 class Scaled(torch.nn.Module):
     """Each op on operands that it learns, weighted by the input."""
 
@@ -96,7 +120,7 @@ def worker(rank, check, store):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("check", [check_dtensor, check_ddp])
+@pytest.mark.parametrize("check", [check_dtensor, check_graphs, check_ddp])
 def test_two_processes(check, tmp_path):
     torch.multiprocessing.spawn(worker, (check, tmp_path / "store"), nprocs=2)
 

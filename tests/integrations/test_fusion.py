@@ -274,3 +274,13 @@ def test_the_longest_rules_are_called_and_not_fused():
     got, sources = compile_and_run(function, operands)
     assert opaque_calls(sources) == ["betainc", "_betainc_backward_xyz"]
     torch.testing.assert_close(got, value_and_gradients(function, operands))
+
+
+def test_what_depends_only_on_a_row_leaves_the_inner_loop():
+    def function(x, scale):
+        return x / gradops.clip(scale, 0.5)
+
+    operands = [torch.randn(64, 64), torch.rand(64, 1)]
+    got, sources = compile_and_run(function, operands)
+    torch.testing.assert_close(got, value_and_gradients(function, operands))
+    assert "/* clip */" in "".join(sources) and not re.search(r"on_scalars<[^>]*clip", "".join(sources))

@@ -400,3 +400,35 @@ def test_a_factor_that_failed_is_finite_and_can_be_masked():
     expected = value_and_gradients(masked, [a])
     with gradops.patch():
         torch.testing.assert_close(value_and_gradients(masked, [a]), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.leaky_relu(x, torch.inf),
+        lambda x: F.softplus(x, beta=0.0),
+        lambda x: F.softplus(x, beta=torch.inf),
+        lambda x: torch.polygamma(201, x + 60),
+        lambda x: F.smooth_l1_loss(x, x.flip(0), reduction="none", beta=torch.inf),
+        lambda x: F.cross_entropy(x, torch.arange(3), label_smoothing=-0.5),
+        lambda x: torch.binary_cross_entropy_with_logits(x, x[0].detach()[None].expand(3, 3), reduction=3),
+        lambda x: F.cross_entropy(x[0, :1].expand(2**24 + 1), torch.tensor(2**24)),
+    ],
+)
+def test_what_only_torch_accepts_is_left_to_torch(function):
+    x = torch.rand(3, 3)
+    assert_same(value_and_gradients(gradops.patch()(function), [x]), value_and_gradients(function, [x]))
+
+
+def test_an_error_that_torch_does_not_share_is_not_hidden():
+    x = torch.ones(3, requires_grad=True)
+    x.untyped_storage().resize_(11)  # torch does not check, and its allocation is padded
+    with gradops.patch(), pytest.raises(RuntimeError, match=r"gradops\.sin: x needs 12 bytes"):
+        x.sin()
+
+
+def test_a_python_number_is_routed_under_a_transform():
+    def masked(x):
+        return torch.where(x > 0, x / 0, x).sum()
+
+    assert gradops.patch()(torch.func.grad(masked))(-torch.ones(2)).tolist() == [1, 1]
