@@ -12,7 +12,10 @@ using pointwise::Program;
 template <class T, int kRegisters> GRADOPS_INLINE void run_at(const Instructions& run, int64_t at) {
   using V = math::Number<T, 1>;
   V accumulator[kRegisters] = {};
+  auto fetched = run.fetched.begin();
   for (const Program::Step* step = run.begin; step != run.end; ++step) {
+    // One tensor a step, since prefetches in larger bursts stall. The hardware's prefetcher has to serve any others.
+    if (fetched != run.fetched.end()) fetch_ahead<kRegisters * sizeof(V)>(run.slots[*fetched++].first + at);
     const auto reader = [&](int k) GRADOPS_LAMBDA {
       const SlotAddress slot = run.slots[step->inputs[k]];
       return [first = slot.first + (at & slot.mask), stride = int64_t{sizeof(V)} & slot.mask](int r)
@@ -41,14 +44,8 @@ template <class T> void run_instructions(const Instructions& shared) {
   const Instructions run = shared;  // a local copy, which the stores cannot alias
   const int64_t end = run.count * sizeof(T);
   int64_t at = 0;
-  // With more registers, decoding the steps costs less. But prefetches in larger bursts would stall.
-  if constexpr (kBytes == 64) {
-    for (; run.fetched.empty() && at + 16 * kBytes <= end; at += 16 * kBytes) run_at<T, 16>(run, at);
-  }
-  for (; at + 8 * kBytes <= end; at += 8 * kBytes) {
-    for (const uint8_t slot : run.fetched) fetch_ahead<8 * kBytes>(run.slots[slot].first + at);
-    run_at<T, 8>(run, at);
-  }
+  constexpr int kRegisters = kBytes == 64 ? 16 : 8;  // half of them all: the more, the less the decoding costs
+  for (; at + kRegisters * kBytes <= end; at += kRegisters * kBytes) run_at<T, kRegisters>(run, at);
   for (; at < end; at += 2 * kBytes) run_at<T, 2>(run, at);
 }
 

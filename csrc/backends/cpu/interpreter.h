@@ -57,18 +57,29 @@ template <class T> class Interpreter {
   void run(const Stage& stage, int64_t count) const {
     if (!stage.kernel)
       return target_->run_instructions({stage.begin, stage.end, slots_, stage.fetched, count}, sizeof(T) == 8);
+    if (stage.fetched.empty()) return call(stage, 0, count);
+    constexpr int64_t kBurst = kPiece / 2;
+    for (int64_t start = 0; start < count; start += kBurst) {
+      for (const uint8_t slot : stage.fetched) fetch_ahead<kBurst * sizeof(T)>(slots_[slot].first + start * sizeof(T));
+      call(stage, start * sizeof(T), std::min(kBurst, count - start));
+    }
+  }
+
+  void call(const Stage& stage, int64_t at, int64_t count) const {
     const Program::Step& step = *stage.begin;
     Span span{.count = count,
-              .outputs = {slots_[step.output].first},
+              .outputs = {slots_[step.output].first + at},
               .parameters = plan_->program->constants + step.parameters,
               .type = kTypeOf<T>};
 #pragma GCC unroll 4
-    for (int k = 0; k < rules::kMostInputs; ++k)
-      span.inputs[k] = slots_[step.inputs[k]].first, span.advances[k] = slots_[step.inputs[k]].mask;
+    for (int k = 0; k < rules::kMostInputs; ++k) {
+      const SlotAddress slot = slots_[step.inputs[k]];
+      span.inputs[k] = slot.first + (at & slot.mask), span.advances[k] = slot.mask;
+    }
     stage.kernel(span);
   }
 
-  // Each run of instructions prefetches some of the tensors, so that memory is never idle for long.
+  // Each stage prefetches some of the tensors, in proportion to its cost, so that memory is never idle for long.
   void share_prefetches() {
     size_t count = 0;
     for (int k = 0; k < plan_->input_count; ++k) {
@@ -76,9 +87,11 @@ template <class T> class Interpreter {
     }
     for (int k = 0; k < plan_->output_count; ++k) streams_[count++] = Program::kFirstOutput + k;
     std::span<const uint8_t> left(streams_, count);
-    auto runs = std::count_if(stages_, stages_ + stage_count_, [](const Stage& stage) { return !stage.kernel; });
+    int cost_left = plan_->program->cost;
     for (Stage& stage : std::span(stages_, stage_count_)) {
-      if (!stage.kernel) left = left.subspan((stage.fetched = left.first(left.size() / runs--)).size());
+      const int cost = stage.kernel ? Program::kCostOfCall : stage.end - stage.begin;
+      stage.fetched = left.first((left.size() * cost + cost_left / 2) / cost_left);
+      left = left.subspan(stage.fetched.size()), cost_left -= cost;
     }
   }
 
