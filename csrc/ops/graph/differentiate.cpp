@@ -100,7 +100,7 @@ Derived reverse_mode(const Graph& graph, c10::ArrayRef<int> given, c10::ArrayRef
   return copy.finish(std::move(outputs), std::move(inputs));
 }
 
-Derived forward_mode(const Graph& graph, c10::ArrayRef<int> given) {
+Derived forward_mode(const Graph& graph, c10::ArrayRef<int> given, std::optional<c10::ScalarType> type) {
   const Differentiation copy(graph, given.size());
   Symbols tangents(graph.nodes.size(), 0);
   for (size_t k = 0; k < given.size(); ++k) tangents[given[k]] = Symbol::of_node(k);
@@ -110,8 +110,9 @@ Derived forward_mode(const Graph& graph, c10::ArrayRef<int> given) {
       tangents[n] = tangents[n] + copy.times_derivative(n, k, tangents[arguments[k]]);
   }
   std::vector<Output> outputs;
-  for (const auto& [node, type, sum] : graph.outputs) {
-    if (!type || c10::isFloatingType(*type)) outputs.push_back({copy.node_of(tangents[node], given[0]), type, sum});
+  for (const auto& [node, own, sum] : graph.outputs) {
+    if (!own || c10::isFloatingType(*own))
+      outputs.push_back({copy.node_of(tangents[node], given[0]), type ? type : own, sum});
   }
   return copy.finish(std::move(outputs));
 }

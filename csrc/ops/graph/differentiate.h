@@ -23,7 +23,7 @@ struct Derived {
 // The directions are the gradients of the outputs `given`. `type` is that of the results, if they need one.
 Derived reverse_mode(const Graph& graph, c10::ArrayRef<int> given, c10::ArrayRef<Wanted> wanted,
                      std::optional<c10::ScalarType> type);
-// The directions are the tangents of the inputs `given`.
-Derived forward_mode(const Graph& graph, c10::ArrayRef<int> given);
+// The directions are the tangents of the inputs `given`. Only the outputs that are floats have tangents.
+Derived forward_mode(const Graph& graph, c10::ArrayRef<int> given, std::optional<c10::ScalarType> type);
 
 }  // namespace gradops::ops::graph

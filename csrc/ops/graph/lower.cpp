@@ -96,7 +96,10 @@ Program lower(const Graph& graph, c10::ArrayRef<int> inputs, c10::ArrayRef<int> 
     if (const int count = x.node.rule->info.parameter_count(); count > 0 && !x.instruction)
       step.parameters = place_of(c10::ArrayRef(graph.parameters_of(x.node).data(), count), program);
     step.output = x.output ? Program::kFirstOutput + *x.output : Program::kNone;
-    if (!x.output && reads_left[x.result] > 0) step.output = free_slots.back(), free_slots.pop_back();
+    if (!x.output && reads_left[x.result] > 0) {
+      TORCH_INTERNAL_ASSERT(!free_slots.empty());
+      step.output = free_slots.back(), free_slots.pop_back();
+    }
     if (x.result != kOne) slot_of[x.result] = step.output;
     program.cost += x.instruction ? 1 : Program::kCostOfCall;
   }

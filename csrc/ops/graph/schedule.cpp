@@ -109,7 +109,7 @@ class Splitter {
       if (task.value < 0) live.insert(task.node), parameters += own.rule->info.parameter_count() > 1 ? 2 : 0;
       outputs += task.value >= 0;
       if (inputs.size() > Program::kMostInputs || constants.size() + parameters > Program::kMostConstants ||
-          live.size() > Program::kMostTemporaries)
+          live.size() + 1 > Program::kMostTemporaries)  // the last output may have to wait in one
         break;
       if (outputs + live.size() <= Program::kMostOutputs) end = k + 1;
     }

@@ -25,6 +25,7 @@ Symbol Symbol::times_slope(const Rule& rule, int operand, const Symbol& grad, Sy
     if (slope == 1) return grad;
     if (slope == 0 && rule.info.selects) return 0;
   }
+  TORCH_INTERNAL_ASSERT(rule.computes(mask_of(operand)), rule.info.name, " is OnlyInGraphs, but has no constant slope");
   for (int k = 0; k < count; ++k) {
     if (!(rule.info.reads[operand] >> k & 1)) arguments[k] = 1;  // so that nothing is computed or saved for it
   }

@@ -1,6 +1,5 @@
 #include "ops/pointwise/graph_derivatives.h"
 
-#include "ops/core/types.h"
 #include "ops/graph/differentiate.h"
 #include "ops/pointwise/cache.h"
 
@@ -24,10 +23,22 @@ thread_local CacheByWords<DerivedOp> derived_ops;
 
 // The gradients or tangents that are not zero.
 struct Directions {
-  explicit Directions(const Tensors& all) {
+  Directions(const Tensors& all, const GraphOp& op, Arguments inputs) {
     for (size_t k = 0; k < all.size(); ++k) {
       if (all[k].defined()) given.push_back(k), tensors.push_back(all[k]);
     }
+    const auto is_alike = [&](const Tensor& x) { return x.dtype() == tensors[0].dtype(); };
+    if (!op.needs_double && std::ranges::all_of(tensors, is_alike) &&
+        std::ranges::all_of(inputs, [&](const IValue& x) { return !x.isTensor() || is_alike(x.toTensor()); }))
+      return;
+    const Call call(op, inputs);
+    type = op.opmath_type(call) == at::kDouble ? at::kDouble : call.type;
+  }
+
+  Words key(const GraphOp& op, bool is_reverse) const {
+    Words words{op.serial, is_reverse, type ? 1 + uint64_t(*type) : 0, given.size()};
+    words.append(given.begin(), given.end());
+    return words;
   }
 
   // Makes the call take the whole shape and the device of the one that is differentiated.
@@ -41,10 +52,9 @@ struct Directions {
       return x.isTensor() && std::ranges::equal(x.toTensor().sym_sizes(), sizes, equal);
     };
     if (std::ranges::none_of(arguments, is_whole)) {
-      const Call call(*derived.op, arguments);
       const auto has_dims = [](const IValue& x) { return x.isTensor() && x.toTensor().dim() > 0; };
       const Tensor& largest = std::ranges::find_if(inputs, has_dims)->toTensor();
-      const Tensor first = tensors[0].dim() > 0 ? tensors[0] : tensors[0].to(call.type);
+      const Tensor first = type && tensors[0].dim() == 0 ? tensors[0].to(*type) : tensors[0];
       arguments[0] = on_device(first, largest.device()).expand_symint(sizes);
     }
     return (*derived.op)(std::move(arguments), reusable_grad);
@@ -52,6 +62,8 @@ struct Directions {
 
   c10::SmallVector<int, 4> given;
   Tensors tensors;
+  // Of the results, in a call of mixed types. The inputs that the derived graph keeps might promote to a narrower one.
+  std::optional<at::ScalarType> type;
 };
 
 Sum sum_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef sizes) {
@@ -93,15 +105,12 @@ Derivative derivative_of_graph(const graph::Graph& graph) {
 
 Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grads, const BitMask& mask,
                         const Tensor* reusable_grad, decltype(Context::shape_of) shape_of) {
-  Directions directions(grads);
+  Directions directions(grads, op, inputs);
   const graph::Output& first = op.graph.outputs[directions.given[0]];
   const c10::SymDimVector sizes =
       first.sum.summed ? op.broadcast(Call(op, inputs)) : c10::SymDimVector(directions.tensors[0].sym_sizes());
-  // A gradient of another type says nothing of the type that the inputs' gradients need.
-  const auto type = first.type ? std::optional(output_type(op, inputs)) : std::nullopt;
-  Words key{op.serial, type ? 2 + uint64_t(*type) : 1, directions.given.size()};
+  Words key = directions.key(op, /*is_reverse=*/true);
   for (size_t k = 0; k < directions.given.size(); ++k) {
-    key.push_back(directions.given[k]);
     if (const uint64_t dropped = op.graph.outputs[directions.given[k]].sum.dropped)
       directions.tensors[k] = with_dropped_dims(directions.tensors[k], dropped);
   }
@@ -111,8 +120,9 @@ Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grad
     wanted.push_back({int(k), sum_to(shape_of ? shape_of(k) : inputs[k].toTensor().sym_sizes(), sizes)});
     key.append({k, wanted.back().sum.summed, wanted.back().sum.dropped});
   }
-  const auto derived = derived_ops.find(
-      key, [&] { return std::make_shared<DerivedOp>(graph::reverse_mode(op.graph, directions.given, wanted, type)); });
+  const auto derived = derived_ops.find(key, [&] {
+    return std::make_shared<DerivedOp>(graph::reverse_mode(op.graph, directions.given, wanted, directions.type));
+  });
   Tensors results(inputs.size());
   if (!derived->op) return results;
   Tensors computed = directions.run(*derived, inputs, sizes, reusable_grad);
@@ -121,11 +131,10 @@ Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grad
 }
 
 Tensors graph_tangents(const GraphOp& op, Arguments inputs, const Tensors& tangents) {
-  const Directions directions(tangents);
-  Words key{op.serial, 0};
-  key.append(directions.given.begin(), directions.given.end());
-  const auto derived = derived_ops.find(
-      key, [&] { return std::make_shared<DerivedOp>(graph::forward_mode(op.graph, directions.given)); });
+  const Directions directions(tangents, op, inputs);
+  const auto derived = derived_ops.find(directions.key(op, /*is_reverse=*/false), [&] {
+    return std::make_shared<DerivedOp>(graph::forward_mode(op.graph, directions.given, directions.type));
+  });
   Tensors results(op.outputs.size());
   if (!derived->op) return results;
   Tensors computed = directions.run(*derived, inputs, op.broadcast(Call(op, inputs)), nullptr);

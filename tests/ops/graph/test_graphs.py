@@ -1,5 +1,7 @@
 """The op that runs any graph, against the same function in stock torch."""
 
+import itertools
+
 import pytest
 import torch
 from graphs import LSTM_CELL, RandomGraph, lstm_cell, run
@@ -8,6 +10,11 @@ from op_table import FLOAT_TYPES
 from torch import func
 
 from gradops import _C
+
+# A pattern of each rewrite in simplify.cpp, as operations on the inputs $0, $1 and $2.
+REWRITTEN = ["_flat 0 $0", "mul 0 1 $0", "mul 0 $0 1", "neg 0 $0; square 0 $3", "pow 0 $0 2", "neg 1 $0 $1"]
+REWRITTEN += [f"{name} {mask} $0 $1 $2" for name in ["mul", "_times"] for mask in [1, 2]]
+REWRITTEN += ["mul 1 1 $1 $2", "_select 2 $0 $1 $2 $2", "_select 4 $0 $1 $2 $2"]
 
 
 def derivatives(function, tensors, order):
@@ -146,6 +153,41 @@ def test_inputs_and_outputs_of_mixed_types(target):
     assert [y.requires_grad for y in got] == [False, True, False, True, False]
     grad = torch.randn_like(got[1])
     torch.testing.assert_close(*(torch.autograd.grad(y[1], [x, half], grad) for y in (got, expected)))
+
+
+def test_derivatives_keep_the_precision_of_inputs_that_they_do_not_read(target):
+    x = torch.tensor([100.0], device=target, requires_grad=True)
+    (y,) = run("v1 tt; exp 0 $0; log 0 $2; add 0 $3 $1 1; return $4", x, torch.tensor([1], device=target))
+    assert (y.item(), torch.autograd.grad(y, x)[0].item()) == (101, 1)
+    half, full, grad = torch.randn(9, device=target).bfloat16(), torch.randn(9, device=target), torch.tensor(0.1)
+    (y,) = run("v1 tt; mul 0 $0 $1; return $2:sum=1:drop=1", half, full.requires_grad_())
+    assert_same(torch.autograd.grad(y, full, grad.to(target))[0], half.float() * grad)
+    text = "v1 tt; exp 0 $0; add 0 $2 $1 1; return $3"
+    _, tangent = func.jvp(lambda x: run(text, x, full.detach()), (half,), (half,))
+    torch.testing.assert_close(tangent[0], half.float() * half.float().exp())
+
+
+@pytest.mark.parametrize("count", range(19, 27))
+def test_an_early_output_beside_many_temporaries(target, count):
+    x = torch.rand(64, dtype=torch.float64, device=target)
+    parts = ["v1 t", "cos 0 $0", "sin 0 $0", *(f"sin 0 ${k}" for k in range(2, count + 1))]
+    parts += [f"add 0 ${count - k} ${count + 1 + k} 1" for k in range(count - 1)]
+    parts += [f"betainc 0 1 1 ${2 * count}", f"return $1 ${2 * count + 1}"]
+    sines = list(itertools.accumulate(range(count), lambda y, _: y.sin(), initial=x / 32))[1:]
+    torch.testing.assert_close(run("; ".join(parts), x / 32), [(x / 32).cos(), sum(sines)])
+
+
+@pytest.mark.parametrize("text", REWRITTEN)
+def test_a_rewrite_keeps_every_value(target, text):
+    """The truth is the ops of the rules, one by one."""
+    values = list(torch.cartesian_prod(*[torch.tensor([0, 1, -2.5, 3e38, torch.inf, torch.nan], device=target)] * 3).T)
+    got = run(f"v1 ttt; {text}; return ${2 + len(text.split(';'))} $0", *values)[0]
+    for name, mask, *words in map(str.split, text.split(";")):
+        given = [values[int(x[1:])] if x[0] == "$" else torch.full_like(values[0], float(x)) for x in words]
+        several = f"_{name.lstrip('_')}_backward_{' xy z'[int(mask)]}"
+        op = name if mask == "0" else f"{name}_backward" if len(words) == 2 else several
+        values.append(getattr(torch.ops.gradops, op)(*given))
+    assert_same(got, values[-1])
 
 
 def test_long_integers_keep_their_digits(target):
