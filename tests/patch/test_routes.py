@@ -420,6 +420,17 @@ def test_what_only_torch_accepts_is_left_to_torch(function):
     assert_same(value_and_gradients(gradops.patch()(function), [x]), value_and_gradients(function, [x]))
 
 
+def test_odd_shapes_and_devices_that_torch_accepts():
+    logits, empty = torch.ones(3, device="meta", requires_grad=True), torch.ones(2, 2, 0, 8, requires_grad=True)
+    u, v = torch.randn(3), torch.randn(2, 3)
+    slope_of_cosine = torch.func.grad(lambda u: F.cosine_similarity(u, v, dim=1).sum())
+    torch.testing.assert_close(gradops.patch()(slope_of_cosine)(u), slope_of_cosine(u))
+    with gradops.patch(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        assert F.binary_cross_entropy_with_logits(logits, logits.detach(), pos_weight=torch.tensor(2.0)).is_meta
+        assert F.scaled_dot_product_attention(empty, empty, empty).shape == empty.shape
+        assert not hasattr(torch.ops.aten, "cholesky") or torch.ops.aten.cholesky(torch.ones(0, 3)).shape == (0, 3)
+
+
 def test_an_error_that_torch_does_not_share_is_not_hidden():
     x = torch.ones(3, requires_grad=True)
     x.untyped_storage().resize_(11)  # torch does not check, and its allocation is padded

@@ -170,7 +170,8 @@ Tensor attention_mask(const Request& r) {
 bool is_compiled(const Request& r) { return r.tensor(0).key_set().has(c10::DispatchKey::Python) || r.is_traced; }
 
 Tensors attention(const Request& r) {
-  if (is_compiled(r)) return declined();
+  if (is_compiled(r) || r.tensor(0).numel() == 0 || r.tensor(1).numel() == 0 || r.tensor(2).numel() == 0)
+    return declined();
   const bool is_causal = r.find("is_causal").toBool(), shares_heads = r.find("enable_gqa").toBool();
   const double dropout = r.find("dropout_p").toDouble();
   const std::optional<double> scale = r.find("scale").toOptional<double>();

@@ -16,7 +16,9 @@ const char* reduction_of(const Request& r) {
 
 // torch promotes these in ways of its own, and refuses to differentiate most weights.
 bool is_plain_weight(const IValue& weight, const Tensor& x) {
-  return weight.isNone() || (weight.toTensor().dtype() == x.dtype() && !weight.toTensor().requires_grad());
+  if (weight.isNone()) return true;
+  const Tensor& given = weight.toTensor();
+  return given.dtype() == x.dtype() && given.device() == x.device() && !given.requires_grad();
 }
 
 // torch saves the log_softmax, and lets a model overwrite the logits. Under CUDA's autocast its last step is in
@@ -32,7 +34,7 @@ Tensors cross_entropy(const Request& r) {
       r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1), kLongestCompiledSoftmax))
     return declined();
   const double smoothing = r.find("label_smoothing").toDouble();
-  const bool is_usual = smoothing >= 0 && *reduction_of(r) && (r.arguments[2].isNone() || r.tensor(2).dim() == 1);
+  const bool is_usual = smoothing >= 0 && *reduction_of(r);
   // A label is a float in the kernels.
   if (!is_usual || (x.scalar_type() != at::kDouble && less(1 << 24, x.sym_size(x.dim() > 1)))) return declined();
   const bool widens = r.is_autocast && x.is_cuda() && x.element_size() == 2;

@@ -13,7 +13,8 @@ namespace {
 bool takes_square(const Request& r) {
   const Tensor& a = r.tensor(0);
   const IValue checks = r.find("check_errors");
-  return is_full_precision(a) && a.dim() >= 2 && !(checks.isBool() && checks.toBool()) &&
+  return is_full_precision(a) && a.dim() >= 2 && !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_ne(a.sym_size(-2))) &&
+         !(checks.isBool() && checks.toBool()) &&
          (r.settings.is_named || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
 }
 

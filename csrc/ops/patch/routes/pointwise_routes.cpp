@@ -88,13 +88,15 @@ Tensors multiply(const Request& r) {
 }
 
 // On a GPU, torch multiplies by the reciprocal of a CPU scalar. A call that needs no gradient gets those bits.
+// Our gradient multiplies by the reciprocal, which is exact only for a power of two.
 Tensors divide(const Request& r) {
   if (r.arguments.size() > 2 && !r.arguments[2].isNone()) return declined();  // the rounding mode
   const IValue& y = r.arguments[1];
   const std::optional<double> number = number_in(y);
   const bool is_exact = number && (*number == 0 || !std::isfinite(*number));
   if (r.tensor(0).is_cuda() && (!y.isTensor() || y.toTensor().is_cpu()) && !is_exact) return declined();
-  return only_scales(r) ? declined() : apply(r, namesake(r), {r.arguments[0], y});
+  if (only_scales(r) && !(number && std::abs(*number) == std::ldexp(1., std::ilogb(*number)))) return declined();
+  return multiply({r.route, r.settings, r.arguments.slice(0, 2), r.is_differentiated, r.is_ordinary});
 }
 
 Tensors subtract_from(const Request& r) { return apply(r, "sub", {r.arguments[1], r.arguments[0], r.arguments[2]}); }
@@ -176,7 +178,8 @@ Tensors softplus(const Request& r) {
 }
 
 Tensors logit(const Request& r) {
-  return number_in(r.arguments[1]) >= 0 ? declined() : apply(r, "logit", {r.arguments[0]});
+  const std::optional<double> eps = number_in(r.arguments[1]);
+  return eps && *eps >= 0 ? declined() : apply(r, "logit", {r.arguments[0]});
 }
 
 // The second output is a buffer for torch's backward formula.

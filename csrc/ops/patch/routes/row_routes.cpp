@@ -34,7 +34,8 @@ Stack normalize_in_torch(Stack given) {
 
 bool is_for_compiler(const Request& r, int longest_routed) {
   if (r.is_ordinary) return false;
-  const Tensor& x = r.tensor(0);
+  const Tensor& x =
+      r.tensor(r.arguments.size() > 1 && r.arguments[1].isTensor() && r.tensor(1).dim() > r.tensor(0).dim());
   c10::SymInt length = 1;
   for (const int64_t dim : rows::read_dims("", r.find("dim"), x.dim())) length *= x.sym_size(dim);
   return r.leaves_rows_to_compiler(length, longest_routed);
