@@ -122,3 +122,20 @@ def test_bad_usage(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         _main(arguments)
     assert message in capsys.readouterr().err
+
+
+# The thread ends just before Python does. With this interval it does not get the GIL again until Python is exiting.
+LAST_THREAD = """\
+import sys, threading, time
+class Late:
+    def __del__(self, sleep=time.sleep): sleep(0.2)
+late = Late()
+sys.setswitchinterval(30)
+threading.Thread(target=lambda: threading.main_thread().join()).start()
+"""
+
+
+def test_an_audited_thread_may_end_just_before_python_does():
+    script = "import gradops\ngradops.audit().install()\n" + LAST_THREAD
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -58,6 +58,20 @@ def _following_installations(start: Callable[[threading.Thread], None]) -> Any:
     return start_thread
 
 
+class _ThreadEnd:
+    """Takes the mode off a thread that ends. torch would free it later, which aborts a Python that is exiting."""
+
+    current_thread = staticmethod(threading.get_ident)  # at exit, a module's names may be gone
+
+    def __init__(self) -> None:
+        self.thread = self.current_thread()
+
+    def __del__(self) -> None:
+        if self.thread == self.current_thread():  # a fork, or Python's exit, frees those of other threads
+            with _compat.function_mode_stack() as stack:
+                stack[:] = [mode for mode in stack if not isinstance(mode, _Mode)]
+
+
 class _Audits(Switch):
     """The settings are the reports to write to."""
 
@@ -66,6 +80,7 @@ class _Audits(Switch):
     def __init__(self) -> None:
         super().__init__()
         self._mode = _Mode()
+        self._local = threading.local()
         self._start_thread: Any = None  # our replacement of Thread.start, while it is in place
 
     def changed(self, known: object = None) -> None:
@@ -83,6 +98,8 @@ class _Audits(Switch):
             stack[:] = [mode for mode in stack if mode is not self._mode]
             if is_wanted and not any(isinstance(mode, _Mode) for mode in stack):
                 stack.insert(sum(hasattr(mode, "old_device") for mode in stack[:1]), self._mode)
+                if threading.get_ident() != threading.main_thread().ident and not hasattr(self._local, "end"):
+                    self._local.end = _ThreadEnd()
 
 
 AUDITS = _Audits()
