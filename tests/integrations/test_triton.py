@@ -57,8 +57,8 @@ def test_triton_compiles_every_step(tmp_path, rule, dtype, architecture):
         result = f"tl.inline_asm_elementwise({text!r}, {constraints!r}, [{inputs}], at.dtype.element_ty, True, 1)"
         return f"tl.store(at, {result})"
 
-    masks = {1 << k for k in range(rule.operand_count if rule.ops else 0)}  # a rule with no ops has only a value
-    grad_masks = masks | (set() if rule.output_of else {0})
+    has_value = not rule.output_of and ((rule.name, "") in rule.ops or not rule.ops)  # one with no ops has only that
+    grad_masks = {1 << k for k in range(rule.operand_count if rule.ops else 0)} | ({0} if has_value else set())
     assert grad_masks
     for of_direction in filter(None, [grad_masks & {0}, grad_masks - {0}]):
         lines = ["def steps(data):", "at = data + tl.arange(0, 128)", *map(statement, sorted(of_direction))]
