@@ -56,6 +56,15 @@ void run(const PointwisePlan& plan) {
   plan.precision == kernels::kDouble ? run_in<double>(plan, target) : run_in<float>(plan, target);
 }
 
+bool has_magnitude(const MagnitudeRange& range, const void* elements, int64_t count) {
+  FindMagnitude* search = available_targets()[0].has_magnitude;
+  std::atomic<bool> found = false;
+  parallel_for(count, 8 * kGrain, [&](int64_t begin, int64_t end) {
+    if (search(range, static_cast<const char*>(elements) + begin * range.size, end - begin)) found = true;
+  });
+  return found;
+}
+
 void run(const MatrixPlan& plan) {
   const Target& target = current_target();
   if (target.substitute) return target.substitute->run_matrices(plan);

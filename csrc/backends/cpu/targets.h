@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/magnitudes.h"
 
 namespace gradops::backends::cpu {
 
@@ -18,6 +19,7 @@ struct Target {
   void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
   void (*run_pairs)(const PairPlan&, int64_t begin, int64_t end);
   void (*run_instructions)(const Instructions&, bool is_double);
+  FindMagnitude* has_magnitude;
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 
   Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {

@@ -58,6 +58,7 @@ void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments o
                         /*is_output=*/slot >= first_output && slot < first_output + derivative.outputs);
     backward_.slots.set(slot);
   }
+  observer(*this, arguments, outputs[0].toTensor());
 }
 
 std::string OpNode::name() const {
@@ -86,11 +87,11 @@ GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) {
   const auto shape_of = [this](size_t k) {
     return next_edge(k).function->input_metadata(next_edge(k).input_nr).shape_as_dim_vector();
   };
-  return backward_(grads, unpack(), wanted(), shape_of, is_ours_alone(grads[0]));
+  return backward_(grads, unpack(), wanted(), shape_of, is_ours_alone(grads[0]), filter.get());
 }
 
 variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, BitMask wanted,
-                                           decltype(Context::shape_of) shape_of, bool owns_grad) const {
+                                           decltype(Context::shape_of) shape_of, bool owns_grad, BackwardFilter* filter) const {
   variable_list results(derivative->operands());
   if (wanted.end() == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
   Context context{op, arguments, Tensors(op.outputs.size()), std::move(wanted)};
@@ -111,7 +112,7 @@ variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors s
   Tensors dense;
   for (const Tensor& grad : grads) dense.push_back(!grad.defined() || is_dense(grad) ? grad : grad.to_dense());
   const FullPrecision guard;
-  Tensors computed = derivative->backward(dense, context);
+  Tensors computed = filter ? filter->backward(*derivative, dense, context) : derivative->backward(dense, context);
   for (size_t k = 0; k < computed.size(); ++k) {
     if (!context.wants(k) || !computed[k].defined()) continue;
     results[k] = is_sparse && op.promotes ? computed[k].sparse_mask(grads[0].coalesce()) : std::move(computed[k]);

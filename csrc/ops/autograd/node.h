@@ -10,6 +10,12 @@ namespace gradops::ops::inline autograd {
 
 using torch::autograd::variable_list;
 
+// Stands between a node and its op's derivative.
+struct BackwardFilter {
+  virtual ~BackwardFilter() = default;
+  virtual Tensors backward(const Derivative& derivative, const Tensors& grads, Context& context) = 0;
+};
+
 class OpNode final : public torch::autograd::Node {
  public:
   // Its edges lead to the operands' present histories.
@@ -19,6 +25,14 @@ class OpNode final : public torch::autograd::Node {
   BitMask connected() const;
   // Saves what those operands' gradients read. The outputs must already have their histories and their tangents.
   void save(const Derivative& derivative, Arguments arguments, Arguments outputs);
+
+  const KernelOp& op() const { return backward_.op; }
+  // The arguments, with undefined tensors.
+  Arguments constants() const { return backward_.arguments; }
+
+  // Sees each node once it has saved, with the call's arguments and its first output. It may give the node a filter.
+  static inline void (*observer)(OpNode&, Arguments, const Tensor&) = nullptr;
+  std::shared_ptr<BackwardFilter> filter;
 
   // "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".
   std::string name() const override;
@@ -34,7 +48,8 @@ class OpNode final : public torch::autograd::Node {
   // All but the tensors. Compiled autograd keeps a copy after the node is gone.
   struct Backward {
     variable_list operator()(const variable_list& grads, Tensors saved, BitMask wanted,
-                             decltype(Context::shape_of) shape_of = {}, bool owns_grad = false) const;
+                             decltype(Context::shape_of) shape_of = {}, bool owns_grad = false,
+BackwardFilter* filter = nullptr) const;
 
     const KernelOp& op;
     std::shared_ptr<const KernelOp> owner;  // of a graph's op

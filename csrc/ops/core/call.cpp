@@ -31,20 +31,30 @@ c10::Device common_device(const Op& op, Arguments arguments) {
   return device;
 }
 
-}  // namespace
-
-void check_storage(const Op& op, const char* name, const Tensor& x) {
+// The bytes that x needs, and those that its storage has.
+std::pair<size_t, size_t> extent_of(const Tensor& x) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kWithoutOwnData{Python, Functionalize, ZeroTensor, NestedTensor};
   const c10::TensorImpl& impl = *x.unsafeGetTensorImpl();
   if (!impl.unsafe_storage() || impl.key_set().has_any(kWithoutOwnData) || impl.is_meta() ||
-      impl.has_symbolic_sizes_strides())
-    return;
+      impl.has_symbolic_sizes_strides() || impl.numel() == 0)
+    return {};
   int64_t end = impl.storage_offset() + (impl.is_contiguous() ? impl.numel() : 1);
   for (int64_t d = 0; !impl.is_contiguous() && d < impl.dim(); ++d) end += (impl.sizes()[d] - 1) * impl.strides()[d];
-  const size_t needed = end * impl.itemsize(), held = impl.unsafe_storage().nbytes();
-  TORCH_CHECK(needed <= held || impl.numel() == 0, op.title, ": ", name, " needs ", needed,
-              " bytes, but its storage has ", held, ". It was freed or shrunk");
+  return {end * impl.itemsize(), impl.unsafe_storage().nbytes()};
+}
+
+}  // namespace
+
+bool has_memory(const Tensor& x) {
+  const auto [needed, held] = extent_of(x);
+  return needed <= held;
+}
+
+void check_storage(const Op& op, const char* name, const Tensor& x) {
+  const auto [needed, held] = extent_of(x);
+  TORCH_CHECK(needed <= held, op.title, ": ", name, " needs ", needed, " bytes, but its storage has ", held,
+              ". It was freed or shrunk");
 }
 
 Call::Call(const Op& op, Arguments arguments)

@@ -7,6 +7,8 @@
 
 namespace gradops::ops::inline core {
 
+// Whether the storage of x was neither freed nor shrunk.
+bool has_memory(const Tensor& x);
 // Raises if a tensor reaches beyond its storage. FSDP frees that of a parameter, and keeps its shape.
 void check_storage(const Op& op, const char* name, const Tensor& x);
 

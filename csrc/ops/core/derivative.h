@@ -8,6 +8,12 @@
 
 namespace gradops::ops::inline core {
 
+// Where the zero rule does not hold, for an elementwise op. ops/singular/watch.h has the words.
+struct Liveness {
+  Tensors witnesses;
+  bool is_flat_at_zero;  // the op is a root, and its slope at 0 counts as 0
+};
+
 // What a derivative may read of the call that it differentiates.
 struct Context {
   Context(const Op& op, Arguments arguments, Tensors outputs, BitMask wanted)
@@ -25,6 +31,7 @@ struct Context {
   // That of a wanted operand, saved or not. Null outside the autograd engine.
   c10::function_ref<c10::SymIntArrayRef(size_t operand)> shape_of;
   const Tensor* reusable_grad = nullptr;  // the first gradient, if nothing else can see it or its memory
+  const Liveness* liveness = nullptr;
 };
 
 // The leading operands and the leading outputs are differentiable. An undefined gradient or tangent is zero, and at

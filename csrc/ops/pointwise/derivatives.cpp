@@ -7,6 +7,7 @@
 #include "ops/core/types.h"
 #include "ops/pointwise/cache.h"
 #include "ops/pointwise/graph_derivatives.h"
+#include "ops/pointwise/live.h"
 #include "ops/pointwise/parameters.h"
 
 namespace gradops::ops::pointwise {
@@ -68,7 +69,20 @@ bool is_summed(size_t operand, const Tensor& grad, const Context& context) {
   return shape && !is_wrapped(grad) && c10::multiply_integers(*shape) < grad.numel() && !is_compiling();
 }
 
+GRADOPS_RARE Tensors gradients_with_liveness(const Tensor& grad, const Context& context) {
+  const Stack arguments = backward_arguments(grad, context);
+  const GraphCall call(op_of(context), Arguments(arguments).slice(1));
+  const auto shape_of = [&](size_t k) { return is_summed(k, grad, context) ? context.shape_of(k) : grad.sym_sizes(); };
+  return graph_gradients(*call.op, call.inputs, {grad}, context.wanted, context.reusable_grad, shape_of, context.liveness);
+}
+
+GRADOPS_RARE Tensors call_with_liveness(const RuleOp& op, const Stack& arguments, const Context& context) {
+  const GraphCall call(op, arguments);
+  return run_with_liveness(*call.op, arguments, *context.liveness, context.reusable_grad);
+}
+
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
+  if (context.liveness) return gradients_with_liveness(grads[0], context);
   const RuleOp& op = op_of(context);
   Tensors results(op.operands.size());
   int whole = 0, summed = 0;
@@ -114,8 +128,9 @@ Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
 GRADOPS_HOT Tensors times_slope_at_output(const Tensors& directions, const Context& context) {
   const Rule& rule = op_of(context).rule;
   const Rule& of_output = rule.info.output_of ? rule : *find_rule(rule.info.slope_from_output);
-  return call_reusing(rule_op(of_output, rules::kBackwardX), {directions[0], context.outputs[0]},
-                      context.reusable_grad);
+  const RuleOp& backward = rule_op(of_output, rules::kBackwardX);
+  if (context.liveness) return call_with_liveness(backward, {directions[0], context.outputs[0]}, context);
+  return call_reusing(backward, {directions[0], context.outputs[0]}, context.reusable_grad);
 }
 
 Tensors gradients_of_backward(const Tensors& grads, const Context& context) {

@@ -2,6 +2,7 @@
 
 #include "ops/graph/differentiate.h"
 #include "ops/pointwise/cache.h"
+#include "ops/pointwise/live.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -43,7 +44,7 @@ struct Directions {
 
   // Makes the call take the whole shape and the device of the one that is differentiated.
   Tensors run(const DerivedOp& derived, Arguments inputs, c10::SymIntArrayRef sizes,
-              const Tensor* reusable_grad) const {
+              const Tensor* reusable_grad, const Liveness* liveness = nullptr) const {
     Stack arguments;
     arguments.reserve(derived.sources.size());
     for (const size_t source : derived.sources)
@@ -57,6 +58,7 @@ struct Directions {
       const Tensor first = type && tensors[0].dim() == 0 ? tensors[0].to(*type) : tensors[0];
       arguments[0] = on_device(first, largest.device()).expand_symint(sizes);
     }
+    if (liveness) return run_with_liveness(*derived.op, std::move(arguments), *liveness, reusable_grad);
     return (*derived.op)(std::move(arguments), reusable_grad);
   }
 
@@ -104,7 +106,7 @@ Derivative derivative_of_graph(const graph::Graph& graph) {
 }
 
 Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grads, const BitMask& mask,
-                        const Tensor* reusable_grad, decltype(Context::shape_of) shape_of) {
+                        const Tensor* reusable_grad, decltype(Context::shape_of) shape_of, const Liveness* liveness) {
   Directions directions(grads, op, inputs);
   const graph::Output& first = op.graph.outputs[directions.given[0]];
   const c10::SymDimVector sizes =
@@ -125,7 +127,7 @@ Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grad
   });
   Tensors results(inputs.size());
   if (!derived->op) return results;
-  Tensors computed = directions.run(*derived, inputs, sizes, reusable_grad);
+  Tensors computed = directions.run(*derived, inputs, sizes, reusable_grad, liveness);
   for (size_t k = 0; k < computed.size(); ++k) results[derived->inputs[k]] = std::move(computed[k]);
   return results;
 }

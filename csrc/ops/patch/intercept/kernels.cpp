@@ -43,17 +43,22 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Inter
         // offer() would say the same, but most calls come from a backward pass, and need not be boxed for that.
         const bool takes_call = interceptor.takes_call() && (changes_values || (is_differentiated(arguments) || ...) ||
                                                              (interceptor.route.steps && follows_formulas()));
-        if (!takes_call) return aten.redispatch(interceptor.onward(keys), arguments...);
+        if (!takes_call && !is_watched()) return aten.redispatch(interceptor.onward(keys), arguments...);
+        const auto watched = [&](Result result) -> Result {
+          if (is_watched()) watch(interceptor.route, {IValue(arguments)...}, result);
+          return result;
+        };
+        if (!takes_call) return watched(aten.redispatch(interceptor.onward(keys), arguments...));
         const auto in_torch = [&] { return Tensors{aten.redispatch(interceptor.onward(keys), arguments...)}; };
         Outcome outcome = offer(interceptor.route, {IValue(arguments)...}, /*is_traced=*/false, in_torch);
         if (outcome.outputs.empty()) {
           const Unrouted unrouted(outcome.suppress_inner_routing);
-          return aten.redispatch(interceptor.onward(keys), arguments...);
+          return watched(aten.redispatch(interceptor.onward(keys), arguments...));
         }
         if constexpr (std::is_reference_v<Result>) {
           return std::get<0>(std::tie(arguments...));
         } else {
-          return std::move(outcome.outputs[0]);
+          return watched(std::move(outcome.outputs[0]));
         }
       });
 }
@@ -101,6 +106,9 @@ torch::CppFunction eager_kernel(DispatchKey key, const Route& route) {
   return boxed(key, [interceptor](DispatchKeySet keys, Stack& stack) {
     const auto pass_on = [&] { interceptor.route.aten.redispatchBoxed(interceptor.onward(keys), &stack); };
     interceptor.takes_call() ? offer_stack(interceptor.route, stack, /*is_traced=*/false, pass_on) : pass_on();
+    if (!is_watched()) return;
+    const IValue& first = stack.end()[-interceptor.route.aten.schema().returns().size()];
+    if (first.isTensor()) watch(interceptor.route, {}, first.toTensor());
   });
 }
 

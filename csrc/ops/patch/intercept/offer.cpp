@@ -90,6 +90,16 @@ Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::func
   return offer_alone(route, arguments, is_traced, in_torch);
 }
 
+void watch(const Route& route, Arguments arguments, const Tensor& output) {
+  const pointwise::Rule* rule = route.is_pointwise ? route.namesake : nullptr;
+  // torch's parameters are not always the rule's. Those of add and sub are.
+  const bool is_alike = rule && std::cmp_equal(arguments.size(), rule->info.operand_count() + rule->info.parameter_count()) &&
+                        (!rule->info.parameter_count() || rule->info.parameters[0].kind == rules::Parameter::kFactor);
+  if (!is_alike || !route.aten.operator_name().name.starts_with("aten::rsub"))
+    return singular::watch_call(output, is_alike ? rule : nullptr, arguments);
+  singular::watch_call(output, arguments[1].isTensor() ? nullptr : rule, {arguments[1], arguments[0], arguments[2]});
+}
+
 void count_recomputation(int change) { recomputations += change; }
 
 bool awaits_autocast(const c10::OperatorHandle& aten) {

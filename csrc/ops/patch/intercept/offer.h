@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/patch/routes/route.h"
+#include "ops/singular/watch.h"
 
 namespace gradops::ops::patch {
 
@@ -9,6 +10,11 @@ namespace gradops::ops::patch {
 inline bool may_route() {
   return (!is_idle.load(std::memory_order_relaxed) || stabilize::is_observed) && !Unrouted::is_in_force;
 }
+
+// Whether a call of this thread may follow a source, with or without a patch.
+inline bool is_watched() { return singular::is_watching() && at::GradMode::is_enabled(); }
+// After such a call. The arguments may be left out.
+void watch(const Route& route, Arguments arguments, const Tensor& output);
 
 // Whether formulas are to be rewritten or observed here. Those of torch's own backward formulas are not.
 bool follows_formulas();

@@ -1,0 +1,85 @@
+#include "ops/singular/peek.h"
+
+#include "backends/cpu/run.h"
+#include "ops/autograd/modes.h"
+#include "ops/core/call.h"
+#include "ops/core/registration.h"
+
+namespace gradops::ops::singular {
+namespace {
+
+template <class Float, class Bits> backends::cpu::MagnitudeRange range_in(Magnitudes range) {
+  const auto shifted = [](double x) { return Bits(std::bit_cast<Bits>(Float(x)) << 1); };
+  const Bits first = std::isnan(range.from) ? shifted(math::kInfinity) + 2 : shifted(range.from);
+  return {sizeof(Bits), first, Bits((std::isnan(range.to) ? ~Bits{1} : shifted(range.to)) - first)};
+}
+
+// Its elements, with no gaps between them.
+GRADOPS_RARE Tensor packed(const Tensor& x) {
+  const c10::impl::ForceDispatchKeyGuard no_modes({}, c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset);
+  return x.contiguous();
+}
+
+bool is_traced() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using enum c10::impl::TorchDispatchModeKey;
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) ||
+         (c10::impl::dispatch_mode_enabled() && (Modes::get_mode(PROXY) || Modes::get_mode(FAKE)));
+}
+
+bool can_peek_directly(const Tensor& x) {
+  return x.is_cpu() && !is_wrapped(x) && is_dense(x) && has_memory(x) && !is_traced();
+}
+
+constexpr c10::DispatchKeySet kTransformed{c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper};
+
+// Only an op sees through the wrappers of torch.func. Its result would be wrapped again, so it leaves that here.
+std::optional<c10::OperatorHandle> unwrap_op;
+thread_local Tensor unwrapped;
+
+void unwrap(c10::DispatchKey key, Stack& stack) {
+  using enum c10::DispatchKey;
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(stack.back().toTensor())) stack.back() = batched->value();
+  const Tensor& x = stack.back().toTensor();
+  if (key == CompositeExplicitAutograd || !x.key_set().has_any(kTransformed)) {
+    if (can_peek_directly(x)) unwrapped = x;
+    return stack.pop_back();
+  }
+  const c10::impl::ExcludeDispatchKeyGuard below(key == Autograd ? c10::autograd_dispatch_keyset : c10::DispatchKeySet(key));
+  unwrap_op->callBoxed(stack);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  using enum c10::DispatchKey;
+  unwrap_op = declare(library, "_unwrap(Tensor x) -> ()");
+  for (const c10::DispatchKey key : {CompositeExplicitAutograd, Autograd, FuncTorchBatched})
+    library.impl("_unwrap", boxed(key, [key](c10::DispatchKeySet, Stack& stack) { unwrap(key, stack); }));
+}
+
+Tensor peek(const Tensor& x) {
+  if (can_peek_directly(x)) return x;
+  if (!x.is_cpu() || !x.key_set().has_any(kTransformed) || c10::impl::dispatch_mode_enabled())
+    return {};
+  const c10::impl::ExcludeDispatchKeyGuard no_subclass(c10::python_ks);
+  Stack stack{x};
+  unwrap_op->callBoxed(stack);
+  return std::exchange(unwrapped, Tensor());
+}
+
+std::optional<bool> has_entry(const Tensor& x, Magnitudes range) {
+  if (!can_peek_directly(x)) {
+    const Tensor inner = peek(x);
+    return inner.defined() ? has_entry(inner, range) : std::nullopt;
+  }
+  if (!x.is_non_overlapping_and_dense()) return has_entry(packed(x), range);
+  const at::ScalarType type = x.scalar_type();
+  return backends::cpu::has_magnitude(type == at::kFloat    ? range_in<float, uint32_t>(range)
+                                      : type == at::kDouble ? range_in<double, uint64_t>(range)
+                                      : type == at::kHalf   ? range_in<at::Half, uint16_t>(range)
+                                                            : range_in<at::BFloat16, uint16_t>(range),
+                                      x.const_data_ptr(), x.numel());
+}
+
+}  // namespace gradops::ops::singular

@@ -1,0 +1,240 @@
+// The forward pass: finds the sources, and gives a Watch to the nodes that follow them.
+#include "ops/singular/watch.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <span>
+
+#include "ops/autograd/modes.h"
+#include "ops/core/types.h"
+#include "ops/singular/peek.h"
+
+namespace gradops::ops::singular {
+namespace {
+
+using enum NodeKind;
+using enum Singularity::Sign;
+
+// A source that is known to be singular is rare, and may look far. Where its numbers cannot be seen, every call pays. Then
+// only roots and logarithms, which meet an exact 0 in ordinary use, look past an op that is not elementwise.
+constexpr int kReachIfKnown = 40, kReachOfRoot = 12, kReachOfOthers = 6;
+constexpr int kCostOfMove = 2, kCostOfRows = 7, kCostOfLinearMap = 13;
+// Nodes of ops that gradops does not see, in a row.
+constexpr int kMostUnseen = 3;
+
+// The nodes that a backward pass makes already have the zero rule's result built in.
+thread_local uint64_t first_forward_node = 0;
+
+class Hook final : public torch::autograd::FunctionPostHook {
+ public:
+  explicit Hook(std::shared_ptr<Watch> watch) : watch(std::move(watch)) {}
+  variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
+    variable_list results = outputs;
+    watch->after(inputs, results);
+    return results;
+  }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
+
+  const std::shared_ptr<Watch> watch;
+};
+
+Watch& add_watch(Node& node) {
+  ++live_watches;
+  const std::shared_ptr<Watch> watch(new Watch(node), [](Watch* done) { --live_watches, delete done; });
+  if (OpNode* ours = as_ours(node)) {
+    ours->filter = watch;
+  } else {
+    node.add_post_hook(std::make_unique<Hook>(watch));
+  }
+  watch->producers.resize(node.num_outputs());
+  return *watch;
+}
+
+// A checkpoint runs forward code within a custom Function's backward pass, or while it unpacks a saved tensor.
+bool is_in_derivative() {
+  if (torch::autograd::get_current_graph_task_id() < 0) return false;
+  const auto running = torch::autograd::get_current_node();
+  if (!running || kind_of(*running) == kOpaque) return false;
+  first_forward_node = at::sequence_number::peek();
+  return true;
+}
+
+// At the origin r cos(angle) has a slope, though neither factor has one. It is then NaN, as in torch.
+void restore_lengths(Watch& watch) {
+  if (!std::exchange(watch.follows_length, false)) return;
+  watch.is_flat_at_zero = false;
+  for (Watch* producer : watch.producers) {
+    if (producer) restore_lengths(*producer);
+  }
+}
+
+bool is_number(const IValue& x) { return x.isScalar() || (x.isTensor() && x.toTensor().unsafeGetTensorImpl()->is_wrapped_number()); }
+
+bool scales_by_number(Arguments arguments) {
+  return std::ranges::any_of(arguments.slice(0, std::min<size_t>(arguments.size(), 2)), [](const IValue& x) {
+    if (!is_number(x) || x.isSymInt() || x.isSymFloat() || (x.isTensor() && is_wrapped(x.toTensor()))) return false;
+    return !(x.isTensor() ? unwrap_number(x.toTensor()) : x.toScalar()).equal(0);
+  });
+}
+
+Watch* follow(Node& node, Arguments arguments, int unseen);
+
+Watch* find_or_follow(Node* node, int unseen) {
+  if (Watch* found = watch_of(node); found || !node || unseen == 0) return found;
+  const bool is_recent = node->sequence_nr() >= first_forward_node && node->sequence_nr() + 64 > at::sequence_number::peek();
+  return is_recent && !as_ours(*node) && node->thread_id() == at::RecordFunction::currentThreadId()
+             ? follow(*node, {}, unseen - 1)
+             : nullptr;
+}
+
+// Gives the node a Watch if it is within the reach of a source.
+Watch* follow(Node& node, Arguments arguments, int unseen) {
+  c10::SmallVector<Watch*, 2> producers;
+  int watched = 0, connected = 0, reach = 0;
+  bool follows_direction = false;
+  for (const Edge& edge : node.next_edges()) {
+    Watch* producer = producers.emplace_back(find_or_follow(edge.function.get(), unseen));
+    connected += edge.is_valid();
+    if (!producer) continue;
+    ++watched, reach = std::max(reach, producer->reach), follows_direction |= producer->follows_direction;
+  }
+  const NodeKind kind = reach > 0 ? kind_of(node) : kOpaque;
+  if (kind == kOpaque) return nullptr;
+
+  // A smooth factor that vanishes does so like x, which outweighs the slope of any finite value. So it counts as a mask.
+  const bool is_product = kind == kProduct || kind == kMatrixProduct;
+  const bool is_linear = is_product ? (follows_direction ? connected : watched) < 2
+                                    : kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1]));
+  const bool is_elementwise = kind <= kSubtract || kind == kMask || kind == kProduct || kind == kQuotient ||
+                              kind == kSquare || kind == kElementwise || kind == kWithPole;
+  const bool keeps_places =
+      is_elementwise && kind != kMask && (kind != kProduct || !is_linear || scales_by_number(arguments));
+  const int cost = is_elementwise ? 1 : kind == kMove ? kCostOfMove : is_linear ? kCostOfLinearMap : kCostOfRows;
+  // A checkpoint hands out each saved tensor only once, so a node of torch's cannot run again.
+  const bool can_probe = keeps_places || kind == kMove || as_ours(node) || !at::SavedTensorDefaultHooks::get_hooks();
+  if (cost > reach || !can_probe) return nullptr;
+
+  Watch& watch = add_watch(node);
+  watch.producers = producers, watch.reach = reach - cost;
+  watch.may_vanish = !is_linear, watch.keeps_places = keeps_places, watch.follows_direction = follows_direction;
+  for (const Watch* producer : producers) {
+    if (!producer) continue;
+    watch.is_known |= producer->is_known, watch.wants_witnesses |= producer->wants_witnesses;
+    watch.follows_length |= producer->follows_length;
+  }
+  if (watch.follows_direction && watched > 1) restore_lengths(watch);
+  return &watch;
+}
+
+void keep_replay(Watch& watch, const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
+  if (!watch.is_known || rule.info.selects || !is_readable(output)) return;
+  Replay replay{rule.output_of ? rule.output_of : &rule, arguments.vec(), {}, {}, output.tensor_data(), output._version()};
+  int edge = 0;
+  for (IValue& x : std::span(replay.arguments).first(rule.info.operand_count())) {
+    replay.edges.push_back(x.isTensor() ? edge : -1);
+    edge += x.isTensor() || as_ours(watch.node);
+    if (x.isTensor() && (x.toTensor().is_inference() || is_wrapped(x.toTensor()) || x.toTensor().is_complex())) return;
+    // An op in place has overwritten its first operand.
+    replay.versions.push_back(!x.isTensor() ? 0 : x.toTensor().is_same(output) ? -1 : x.toTensor()._version());
+    if (x.isTensor()) x = is_number(x) ? IValue(unwrap_number(x.toTensor())) : IValue(x.toTensor().tensor_data());
+  }
+  watch.replay = std::move(replay);
+}
+
+// None if the numbers cannot be seen.
+std::optional<bool> has_singular_entry(const Singularity& singularity, Arguments arguments, const Tensor& output) {
+  const IValue& operand = arguments[singularity.operand];
+  const bool is_float = operand.isTensor() && operand.toTensor().is_floating_point();
+  switch (singularity.sign) {
+    case kValueOfZero:
+      return has_entry(output, kZero);
+    case kZeroOrInfinite:
+      return has_entry(output, {math::kInfinity, 0});
+    case kOperandOfOne:
+      return is_float && !operand.toTensor().is_same(output) ? has_entry(operand.toTensor(), {1, 1}) : std::nullopt;
+    case kOrigin:
+      return is_float ? has_entry(operand.toTensor(), kZero) : false;
+    case kNotFiniteValue:
+      return scales_by_number(arguments.slice(1)) ? false : has_entry(output, kNotFinite);
+    default:
+      return has_entry(output, kInfinite);
+  }
+}
+
+// A subclass may hold shards, whose witnesses would have to travel.
+bool can_watch(const Tensor& x) { return !x.is_meta() && (!x.key_set().has(c10::DispatchKey::Python) || is_compiling()); }
+
+void begin(Watch& watch, const pointwise::Rule& rule, const Singularity& singularity, bool is_known, const Tensor& output) {
+  static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"), &log = graph::rule_named("log");
+  const pointwise::Rule* own = rule.output_of ? rule.output_of : &rule;
+  const bool takes_length = (own == &sqrt || own == &rsqrt) && is_squared_length(watch.node.next_edge(0));
+  const bool is_angle = singularity.sign == kOrigin;
+  watch.singularity = &singularity, watch.is_known |= is_known;
+  watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
+  watch.follows_direction |=
+      is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
+  // A squared length has no slope at 0, so a first derivative needs no limit there.
+  watch.wants_witnesses |= !is_angle && (is_known || !takes_length);
+  const bool is_root = singularity.sign == kValueOfZero || own == &log;
+  watch.reach = std::max(watch.reach, is_known ? kReachIfKnown : is_root ? kReachOfRoot : kReachOfOthers);
+}
+
+bool is_polynomial(const pointwise::RuleOp& op, Arguments arguments) {
+  if (!op.rule.shortcut || !(arguments[1].isDouble() || arguments[1].isInt())) return false;
+  const double exponent = arguments[1].toScalar().toDouble();
+  return exponent >= 1;
+}
+
+GRADOPS_HOT void observe(OpNode& node, Arguments arguments, const Tensor& output) {
+  const auto* op = typeid(node.op()) == typeid(pointwise::RuleOp) ? static_cast<const pointwise::RuleOp*>(&node.op()) : nullptr;
+  const pointwise::Rule* rule = op && !op->is_backward() ? &op->rule : nullptr;
+  if (const pointwise::Rule* shortcut = rule ? op->shortcut_for(arguments) : nullptr) rule = shortcut;
+  const Singularity* singularity = rule && !is_polynomial(*op, arguments) ? singularity_of(*rule) : nullptr;
+  if ((!singularity && !is_watching()) || !can_watch(output) || is_in_derivative()) return;
+  const std::optional<bool> is_singular = singularity ? has_singular_entry(*singularity, arguments, output) : false;
+  Watch* watch = is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
+  if (is_singular != false) begin(*(watch = watch ? watch : &add_watch(node)), *rule, *singularity, is_singular.has_value(), output);
+  if (watch && rule) keep_replay(*watch, op->rule, arguments, output);
+}
+
+[[maybe_unused]] const bool is_observing = (OpNode::observer = observe, true);
+
+}  // namespace
+
+Watch* watch_of(const Node* node) {
+  if (!node) return nullptr;
+  if (const OpNode* ours = as_ours(*node)) return static_cast<Watch*>(ours->filter.get());
+  for (const auto& hook : node->post_hooks()) {
+    if (const auto* own = dynamic_cast<const Hook*>(hook.get())) return own->watch.get();
+  }
+  return nullptr;
+}
+
+void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments) {
+  Node* node = output.defined() && is_recorded(output) ? output.grad_fn().get() : nullptr;
+  if (!node || as_ours(*node) || watch_of(node) || !can_watch(output) || is_in_derivative()) return;
+  Watch* watch = follow(*node, arguments, kMostUnseen);
+  if (watch && rule) keep_replay(*watch, *rule, arguments, output);
+}
+
+void watch_complex_source(const Tensor& output) {
+  Node* node = output.grad_fn().get();
+  if (!node || !can_watch(output) || is_in_derivative()) return;
+  Watch* found = watch_of(node);
+  Watch& watch = found ? *found : add_watch(*node);
+  watch.is_complex = watch.wants_witnesses = true;
+  watch.reach = std::max(watch.reach, kReachOfOthers);
+}
+
+bool flatten_length(const Tensor& root) {
+  Watch* watch = root.requires_grad() ? watch_of(root.grad_fn().get()) : nullptr;
+  return watch && (watch->is_flat_at_zero = watch->is_length);
+}
+
+void note_direction(const Tensor& x) {
+  if (Watch* watch = watch_of(x.grad_fn().get())) watch->follows_direction = true;
+}
+
+}  // namespace gradops::ops::singular

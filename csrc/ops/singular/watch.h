@@ -1,0 +1,98 @@
+// Tells the zero of a mask from a zero that a vanishing slope made. docs/architecture.md says how.
+//
+// A *source* is an op that may meet an infinite slope. The autograd nodes that follow it get a Watch too. In the backward
+// pass each of those hands *witnesses* back towards the source: tensors that are not 0 at the entries that a gradient
+// would reach if no slope vanished. Such an entry is *live*, and the zero rule does not hold for it.
+#pragma once
+
+#include <mutex>
+
+#include "ops/singular/node_kinds.h"
+
+namespace gradops::ops::singular {
+
+// A call of a rule, kept so that a limit can run it again near a singular point.
+struct Replay {
+  const pointwise::Rule* rule;
+  Stack arguments;  // the operands and the parameters
+  c10::SmallVector<int64_t, 3> versions;
+  c10::SmallVector<int, 3> edges;  // of each operand, or -1 for a number
+  Tensor value;
+  int64_t version_of_value;
+};
+
+class Watch;
+struct Visit;
+
+// What one node hands to the node behind one of its edges.
+struct Flow {
+  int backward_pass;
+  uint32_t input;  // of the node that receives it
+  Tensor gradient;
+  Tensors witnesses;
+  bool is_covered;                    // the witnesses are not 0 wherever the gradient is not
+  std::shared_ptr<const Visit> from;  // if that node has a Replay
+};
+using Flows = c10::SmallVector<Flow, 1>;
+
+struct Visit {
+  const Watch& watch;
+  Tensor grad;
+  Flows inflows;
+  int depth;
+};
+
+class Watch final : public BackwardFilter {
+ public:
+  explicit Watch(Node& node) : node(node), kind(kind_of(node)) {}
+
+  Tensors backward(const Derivative& derivative, const Tensors& grads, Context& context) override;
+  // The same for a node of torch's, once that has run.
+  void after(const variable_list& grads, variable_list& results);
+
+  Node& node;
+  const NodeKind kind;
+  c10::SmallVector<Watch*, 2> producers;  // behind each edge, or null. The edges keep them alive
+  int reach = 0;                          // what the nodes that follow may cost, together
+  bool is_known = false;                  // a source up to here was seen to have singular entries
+  bool wants_witnesses = false;           // for itself, or to hand them on
+  bool may_vanish = false;                // so its own incoming gradient is a witness
+  bool keeps_places = false;              // so witnesses pass through it unchanged
+  // What a source up to here is at the origin. In a product, these may cancel each other's kinks.
+  bool follows_length = false, follows_direction = false;
+
+  const Singularity* singularity = nullptr;  // of a source
+  bool is_length = false;                    // the root of a squared length
+  bool is_flat_at_zero = false;              // then its slope counts as 0 there
+  bool is_complex = false;                   // a source of torch's, which does not know the zero rule
+  std::optional<Replay> replay;
+
+ private:
+  using Probe = c10::function_ref<Tensors(const Tensors&)>;
+  Flows take_inflows();
+  void hand_on(const Tensors& grads, const Tensors& results, Flows inflows, Probe probe);
+
+  std::mutex mutex_;  // several backward passes may run at once
+  Flows inflows_;
+};
+
+// Null if the node has none.
+Watch* watch_of(const Node* node);
+
+// Whether any node has a Watch. If not, only a source needs to be looked at.
+inline std::atomic<int64_t> live_watches = 0;
+inline bool is_watching() { return live_watches.load(std::memory_order_relaxed) > 0; }
+
+// After a call of an op of torch's, with one of its outputs. `rule` computes the same from those arguments, or is null.
+void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments);
+// Gives the zero rule to the node of a complex op of torch's, whose operands have the shape of its output.
+void watch_complex_source(const Tensor& output);
+// If `root` is the root of a squared length and may be 0, gives it the slope 0 there. Returns whether it did.
+bool flatten_length(const Tensor& root);
+// The node of `x` gives the direction of a vector, which may be 0.
+void note_direction(const Tensor& x);
+
+// Those of one input of a node.
+Tensors witnesses_in(const Flows& flows, uint32_t input = 0);
+
+}  // namespace gradops::ops::singular

@@ -1,0 +1,136 @@
+// The backward pass: each Watch hands witnesses back, and a source uses them.
+#include <ATen/ops/any.h>
+#include <ATen/ops/where.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <ranges>
+
+#include "ops/autograd/modes.h"
+#include "ops/pointwise/live.h"
+#include "ops/singular/limit.h"
+
+namespace gradops::ops::singular {
+namespace {
+
+// They bound the operands of a source's kernel, and the gradients that wait for a limit.
+constexpr size_t kMostWitnesses = 6;
+constexpr int kMostDepth = 24;
+
+bool is_usable(const Tensor& grad) { return grad.defined() && is_dense(grad) && !grad.is_nested() && !grad._is_zerotensor(); }
+
+Tensor as_witness(const Tensor& grad) { return grad.is_complex() ? grad.detach().ne(0) : grad.requires_grad() || has_tangent(grad) || is_within_transform() ? grad.detach() : grad; }
+
+// In the shape of an operand that was broadcast.
+Tensor for_edge(Tensor witness, const Edge& edge) {
+  const auto& operand = edge.function->input_metadata(edge.input_nr);
+  const c10::SymIntArrayRef shape = operand.shape_as_dim_vector();
+  const int64_t leading = witness.dim() - std::ssize(shape);
+  c10::DimVector dims;
+  for (int64_t d = 0; d < witness.dim(); ++d) {
+    if (d < leading || (equal(shape[d - leading], 1) && !equal(witness.sym_size(d), 1))) dims.push_back(d);
+  }
+  if (!dims.empty()) witness = at::any(witness, c10::IntArrayRef(dims), /*keepdim=*/true).reshape_symint(shape);
+  return witness.device() == operand.device() ? witness : witness.to(operand.device());
+}
+
+}  // namespace
+
+Tensors witnesses_in(const Flows& flows, uint32_t input) {
+  Tensors all;
+  for (const Flow& flow : flows) {
+    for (const Tensor& witness : flow.witnesses) {
+      if (flow.input == input && std::ranges::none_of(all, [&](const Tensor& x) { return x.is_same(witness); }))
+        all.push_back(witness);
+    }
+  }
+  return all.size() > kMostWitnesses ? Tensors{pointwise::where_live(all, 1, all[0], at::kBool)} : all;
+}
+
+Flows Watch::take_inflows() {
+  const int now = torch::autograd::get_current_graph_task_id();
+  const std::lock_guard lock(mutex_);
+  const auto taken = std::partition(inflows_.begin(), inflows_.end(), [=](const Flow& x) { return x.backward_pass != now; });
+  Flows flows(std::make_move_iterator(taken), std::make_move_iterator(inflows_.end()));
+  inflows_.erase(taken, inflows_.end());
+  return flows;
+}
+
+void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows, Probe probe) {
+  const auto is_wanted = [&](size_t k) {
+    return producers[k] && producers[k]->wants_witnesses && k < results.size() && is_usable(results[k]) &&
+           node.task_should_compute_output(k);
+  };
+  if (std::ranges::none_of(std::views::iota(size_t{0}, producers.size()), is_wanted)) return;
+  const at::NoGradGuard no_grad;
+
+  c10::SmallVector<Tensors, 1> witnesses;
+  bool is_covered = true, has_any = false;
+  for (uint32_t input = 0; input < grads.size(); ++input) {
+    Tensors& own = witnesses.emplace_back(is_usable(grads[input]) ? witnesses_in(inflows, input) : Tensors());
+    const bool is_implied = !is_usable(grads[input]) || std::ranges::any_of(inflows, [&](const Flow& x) {
+      return x.is_covered && x.gradient.is_same(grads[input]);
+    });
+    if (may_vanish && !is_implied) own.push_back(as_witness(grads[input]));
+    is_covered &= may_vanish || is_implied, has_any |= !own.empty();
+  }
+
+  // Any other node shows what it masks by running again. A slope of 0 cannot stop a NaN, but must stop a product's probe.
+  Tensors probed;
+  if (has_any && !keeps_places) {
+    Tensors probes(grads.size());
+    for (size_t input = 0; input < grads.size(); ++input) {
+      if (witnesses[input].empty()) continue;
+      probes[input] = pointwise::where_live(witnesses[input], may_vanish ? math::kNan : 1, grads[input], grads[input].scalar_type());
+    }
+    probed = probe(probes);
+  }
+
+  int depth = 0;
+  for (const Flow& flow : inflows) depth = std::max(depth, flow.from ? flow.from->depth + 1 : 0);
+  const auto visit = replay && depth < kMostDepth ? std::make_shared<Visit>(Visit{*this, grads[0], std::move(inflows), depth}) : nullptr;
+  for (size_t k = 0; k < producers.size(); ++k) {
+    if (!is_wanted(k) || (!has_any && !visit)) continue;
+    const Edge& edge = node.next_edge(k);
+    Flow flow{torch::autograd::get_current_graph_task_id(), edge.input_nr, results[k], {}, is_covered, visit};
+    if (keeps_places) {
+      for (const Tensor& witness : witnesses[0]) flow.witnesses.push_back(for_edge(witness, edge));
+    } else if (k < probed.size() && is_usable(probed[k])) {
+      flow.witnesses.push_back(for_edge(as_witness(probed[k]), edge));
+    }
+    const std::lock_guard lock(producers[k]->mutex_);
+    producers[k]->inflows_.push_back(std::move(flow));
+  }
+}
+
+Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Context& context) {
+  Flows inflows = take_inflows();
+  if (is_known || std::ranges::any_of(producers, [](const Watch* x) { return x && x->wants_witnesses; }))
+    context.reusable_grad = nullptr;  // it may become a witness
+  const Tensors witnesses = singularity && singularity->sign != Singularity::kOrigin ? witnesses_in(inflows) : Tensors();
+  const Liveness liveness{is_length ? Tensors() : witnesses, is_flat_at_zero};
+  if (!liveness.witnesses.empty() || is_flat_at_zero) context.liveness = &liveness;
+  Tensors results = derivative.backward(grads, context);
+  context.liveness = nullptr;
+  if (replay && !witnesses.empty()) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
+  hand_on(grads, results, std::move(inflows), [&](const Tensors& probes) { return derivative.backward(probes, context); });
+  return results;
+}
+
+void Watch::after(const variable_list& grads, variable_list& results) {
+  Flows inflows = take_inflows();
+  if (is_complex && is_usable(grads[0])) {
+    Tensor is_masked = grads[0].eq(0);
+    for (const Tensor& witness : witnesses_in(inflows)) is_masked = is_masked.logical_and(witness.logical_not());
+    for (Tensor& result : results) {
+      if (is_usable(result) && result.sym_sizes() == is_masked.sym_sizes())
+        result = at::where(is_masked.logical_and(result.isnan()), 0, result);
+    }
+  }
+  hand_on(Tensors(grads.begin(), grads.end()), Tensors(results.begin(), results.end()), std::move(inflows),
+          [&](const Tensors& probes) {
+            const variable_list probed = node(variable_list(probes.begin(), probes.end()));
+            return Tensors(probed.begin(), probed.end());
+          });
+}
+
+}  // namespace gradops::ops::singular
