@@ -54,9 +54,11 @@ def _make_parser() -> argparse.ArgumentParser:
     run.add_argument("--skip", type=_names, action="extend", metavar="OP,OP", help="leave these ops to torch")
     run.add_argument("--exact-tails", action="store_true", help="give sigmoid, tanh and the like their exact slopes")
     run.add_argument(
-        "--stabilize", action="store_true", help="compute formulas such as log(1 + exp(x)) in a stable form"
+        "--stabilize",
+        action=argparse.BooleanOptionalAction,
+        help="rescue formulas such as log(1 + exp(x)), as is the default",
     )
-    run.add_argument("--list-rewrites", action="store_true", help="at the end, print what --stabilize has rewritten")
+    run.add_argument("--list-rewrites", action="store_true", help="at the end, print the formulas that were rescued")
     audit = commands.add_parser("audit", help="run a script unchanged, then print where its gradients went wrong")
     audit.add_argument(
         "--min-share", type=float, default=0.1, help="the least share of a call's gradients whose lost digits count"

@@ -10,7 +10,8 @@ import pytest
 LAYERS = ["math", "rules", "compiled", "formulas.h", "kernels", "backends/backend.h"]
 LAYERS += [f"backends/{name}" for name in ["cpu", "cuda", "simulator"]]
 LAYERS += [
-    f"ops/{name}" for name in ["core", "autograd", "graph", "pointwise", "singular", "rows", "matrices", "pairs", "released"]
+    f"ops/{name}"
+    for name in ["core", "autograd", "graph", "pointwise", "singular", "rows", "matrices", "pairs", "released"]
 ]
 LAYERS += [*(f"ops/patch/{name}" for name in ["torch_variants", "stabilize", "routes", "intercept"]), "module.cpp"]
 # The build writes these headers, each of which lists a folder.

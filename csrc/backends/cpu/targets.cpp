@@ -11,7 +11,8 @@ namespace {
   {                                                                                                             \
     using namespace target;                                                                                     \
     targets.push_back({#target, pointwise::joined({GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}), kFloat16, \
-                       kBFloat16, kRowCopies, kSums, run_matrices, run_rows, run_pairs, run_instructions, target::has_magnitude});     \
+                       kBFloat16, kRowCopies, kSums, run_matrices, run_rows, run_pairs, run_instructions,       \
+                       target::has_magnitude});                                                                 \
   }
 
 std::vector<Target> detect_targets() {

@@ -58,7 +58,7 @@ void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments o
                         /*is_output=*/slot >= first_output && slot < first_output + derivative.outputs);
     backward_.slots.set(slot);
   }
-  observer(*this, arguments, outputs[0].toTensor());
+  for (const auto observer : observers) observer(*this, arguments, outputs[0].toTensor());
 }
 
 std::string OpNode::name() const {
@@ -91,7 +91,8 @@ GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) {
 }
 
 variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors saved, BitMask wanted,
-                                           decltype(Context::shape_of) shape_of, bool owns_grad, BackwardFilter* filter) const {
+                                           decltype(Context::shape_of) shape_of, bool owns_grad,
+                                           BackwardFilter* filter) const {
   variable_list results(derivative->operands());
   if (wanted.end() == 0 || std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return results;
   Context context{op, arguments, Tensors(op.outputs.size()), std::move(wanted)};

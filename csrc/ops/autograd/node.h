@@ -30,8 +30,9 @@ class OpNode final : public torch::autograd::Node {
   // The arguments, with undefined tensors.
   Arguments constants() const { return backward_.arguments; }
 
-  // Sees each node once it has saved, with the call's arguments and its first output. It may give the node a filter.
-  static inline void (*observer)(OpNode&, Arguments, const Tensor&) = nullptr;
+  // They see each node once it has saved, with the call's arguments and its first output. One may give the node a
+  // filter.
+  static inline void (*observers[2])(OpNode&, Arguments, const Tensor&);
   std::shared_ptr<BackwardFilter> filter;
 
   // "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".
@@ -49,7 +50,7 @@ class OpNode final : public torch::autograd::Node {
   struct Backward {
     variable_list operator()(const variable_list& grads, Tensors saved, BitMask wanted,
                              decltype(Context::shape_of) shape_of = {}, bool owns_grad = false,
-BackwardFilter* filter = nullptr) const;
+                             BackwardFilter* filter = nullptr) const;
 
     const KernelOp& op;
     std::shared_ptr<const KernelOp> owner;  // of a graph's op

@@ -73,7 +73,8 @@ GRADOPS_RARE Tensors gradients_with_liveness(const Tensor& grad, const Context& 
   const Stack arguments = backward_arguments(grad, context);
   const GraphCall call(op_of(context), Arguments(arguments).slice(1));
   const auto shape_of = [&](size_t k) { return is_summed(k, grad, context) ? context.shape_of(k) : grad.sym_sizes(); };
-  return graph_gradients(*call.op, call.inputs, {grad}, context.wanted, context.reusable_grad, shape_of, context.liveness);
+  return graph_gradients(*call.op, call.inputs, {grad}, context.wanted, context.reusable_grad, shape_of,
+                         context.liveness);
 }
 
 GRADOPS_RARE Tensors call_with_liveness(const RuleOp& op, const Stack& arguments, const Context& context) {

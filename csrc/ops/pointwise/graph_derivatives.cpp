@@ -43,8 +43,8 @@ struct Directions {
   }
 
   // Makes the call take the whole shape and the device of the one that is differentiated.
-  Tensors run(const DerivedOp& derived, Arguments inputs, c10::SymIntArrayRef sizes,
-              const Tensor* reusable_grad, const Liveness* liveness = nullptr) const {
+  Tensors run(const DerivedOp& derived, Arguments inputs, c10::SymIntArrayRef sizes, const Tensor* reusable_grad,
+              const Liveness* liveness = nullptr) const {
     Stack arguments;
     arguments.reserve(derived.sources.size());
     for (const size_t source : derived.sources)
@@ -89,7 +89,8 @@ Tensor with_dropped_dims(Tensor grad, uint64_t dropped) {
 }
 
 Tensors gradients_of_graph(const Tensors& grads, const Context& c) {
-  return graph_gradients(static_cast<const GraphOp&>(c.op), c.arguments, grads, c.wanted, c.reusable_grad);
+  return graph_gradients(static_cast<const GraphOp&>(c.op), c.arguments, grads, c.wanted, c.reusable_grad, {},
+                         c.liveness);
 }
 
 Tensors tangents_of_graph(const Tensors& tangents, const Context& c) {

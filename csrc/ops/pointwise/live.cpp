@@ -25,7 +25,8 @@ Symbols outputs_on(const graph::Graph& graph, Symbols values) {
   return outputs;
 }
 
-graph::Graph with_liveness(const graph::Graph& graph, size_t witnesses, bool is_flat_at_zero, bool is_final, at::ScalarType type) {
+graph::Graph with_liveness(const graph::Graph& graph, size_t witnesses, bool is_flat_at_zero, bool is_final,
+                           at::ScalarType type) {
   std::vector<bool> is_number = graph.is_number;
   is_number.resize(graph.input_count() + witnesses);
   graph::Builder builder(is_number);
@@ -58,12 +59,13 @@ graph::Graph with_liveness(const graph::Graph& graph, size_t witnesses, bool is_
 }  // namespace
 
 Tensors run_with_liveness(const GraphOp& op, Stack inputs, const Liveness& liveness, const Tensor* reusable_grad) {
-  const bool is_final = std::ranges::all_of(inputs, [](const IValue& x) { return !x.isTensor() || is_final_backward({x.toTensor()}); });
+  const bool is_final =
+      std::ranges::all_of(inputs, [](const IValue& x) { return !x.isTensor() || is_final_backward({x.toTensor()}); });
   const at::ScalarType type = Call(op, inputs).type;
   const size_t count = liveness.witnesses.size();
-  const auto live = graphs_with_witnesses.find({op.serial, count, liveness.is_flat_at_zero, is_final, uint64_t(type)}, [&] {
-    return GraphOp::of(with_liveness(op.graph, count, liveness.is_flat_at_zero, is_final, type));
-  });
+  const auto live = graphs_with_witnesses.find(
+      {op.serial, count, liveness.is_flat_at_zero, is_final, uint64_t(type)},
+      [&] { return GraphOp::of(with_liveness(op.graph, count, liveness.is_flat_at_zero, is_final, type)); });
   inputs.insert(inputs.end(), liveness.witnesses.begin(), liveness.witnesses.end());
   return (*live)(std::move(inputs), reusable_grad);
 }

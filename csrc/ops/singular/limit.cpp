@@ -1,15 +1,15 @@
 // The elementwise calls that follow the source run again in float64, with their tangents, at points that approach the
-// singular one. Where a call's tangent settles, the singularity has healed: the limit of that tangent times the call's own
-// incoming gradient is its part of the result. An entry has a limit only if every live path heals.
+// singular one. Where a call's tangent settles, the singularity has healed: the limit of that tangent times the call's
+// own incoming gradient is its part of the result. An entry has a limit only if every live path heals.
 #include "ops/singular/limit.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full_like.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/where.h>
 #include <ATen/ops/nonzero.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/take.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <map>
@@ -106,7 +106,8 @@ class Approach {
   // An operand as the call got it. NaN if it has been overwritten.
   Tensor given(const Watch& watch, int operand) const {
     const IValue& x = watch.replay->arguments[operand];
-    const bool is_intact = x.isTensor() && x.toTensor()._version() == watch.replay->versions[operand] && has_memory(x.toTensor());
+    const bool is_intact =
+        x.isTensor() && x.toTensor()._version() == watch.replay->versions[operand] && has_memory(x.toTensor());
     return is_intact ? at_entries(x.toTensor())
                      : at::full_like(entries_, x.isTensor() ? math::kNan : x.toScalar().toDouble(), at::kDouble);
   }
@@ -136,7 +137,9 @@ class Approach {
   const Stack& operands(const Watch& watch) {
     if (const auto found = operands_.find(&watch); found != operands_.end()) return found->second;
     const Watch& source = source_.watch;
-    const auto edge_of = [](const Watch& x, int k) { return x.replay->edges[k] < 0 ? Edge() : x.node.next_edge(x.replay->edges[k]); };
+    const auto edge_of = [](const Watch& x, int k) {
+      return x.replay->edges[k] < 0 ? Edge() : x.node.next_edge(x.replay->edges[k]);
+    };
     const Edge moving = edge_of(source, source.singularity->operand);
     Stack arguments = watch.replay->arguments;
     for (int k = 0; k < watch.replay->rule->info.operand_count(); ++k) {
@@ -187,12 +190,16 @@ class Approach {
   }
 
   static double eps_of(const Tensor& x) {
-    return x.element_size() == 8 ? 0x1p-52 : x.element_size() == 4 ? 0x1p-23 : x.scalar_type() == at::kHalf ? 0x1p-10 : 0x1p-7;
+    return x.element_size() == 8          ? 0x1p-52
+           : x.element_size() == 4        ? 0x1p-23
+           : x.scalar_type() == at::kHalf ? 0x1p-10
+                                          : 0x1p-7;
   }
 
   // Adds the call's part to the total, and zeroes its tangent, at each entry where that settles.
   void heal(const Visit& visit, Tensor& tangent, const Tensor& total) {
-    const Tensor values = value(visit.watch).contiguous(), actual = actual_value(visit.watch), grad = at_entries(visit.grad);
+    const Tensor values = value(visit.watch).contiguous(), actual = actual_value(visit.watch),
+                 grad = at_entries(visit.grad);
     const Tensor is_open = is_live_outside(visit);
     const int64_t count = entries_.numel();
     double *tangents = tangent.data_ptr<double>(), *sums = total.data_ptr<double>();
@@ -201,7 +208,8 @@ class Approach {
       for (int k = 0; k < kPoints; ++k) moves |= tangents[k * count + i] != 0;
       const std::optional<double> limit =
           !moves ? 0
-                 : limit_of(tangents + i, values.data_ptr<double>() + i, count, actual.data_ptr<double>()[i], eps_of(visit.watch.replay->value));
+                 : limit_of(tangents + i, values.data_ptr<double>() + i, count, actual.data_ptr<double>()[i],
+                            eps_of(visit.watch.replay->value));
       if (limit && moves) sums[i] += *limit * grad.data_ptr<double>()[i];
       if (!limit && is_open.data_ptr<bool>()[i]) sums[i] = math::kNan;
       for (int k = 0; k < kPoints && limit; ++k) tangents[k * count + i] = 0;
@@ -231,7 +239,8 @@ void take_limits(const Visit& source, const Tensors& witnesses, Tensors& results
       const at::NoGradGuard no_grad;
       const Tensor is_singular = watch.is_length ? watch.replay->value.eq(0) : result.isnan();
       const Tensor is_live = pointwise::where_live(witnesses, 1, source.grad, at::kBool);
-      const Tensor all = at::nonzero(is_live.logical_and(is_singular).logical_and(source.grad.eq(0)).flatten()).flatten();
+      const Tensor all =
+          at::nonzero(is_live.logical_and(is_singular).logical_and(source.grad.eq(0)).flatten()).flatten();
       if (all.numel() == 0) continue;
       values = result.detach().clone(at::MemoryFormat::Contiguous);
       for (const Tensor& entries : all.split(kEntriesTogether)) {

@@ -20,7 +20,8 @@ const std::pair<NodeKind, const char*> kNodesOfTorch[] = {
     {kSubtract, "Neg Rsub Sub"},
     {kMove,
      "AsStrided Cat ConstantPadNd Cumsum DiagEmbed Diagonal Expand Flip Mean Permute Repeat ReshapeAlias Roll Select "
-     "Slice Split SplitWithSizes Squeeze Stack Sum T Trace Transpose Tril Triu Unbind Unfold UnsafeView Unsqueeze View"},
+     "Slice Split SplitWithSizes Squeeze Stack Sum T Trace Transpose Tril Triu Unbind Unfold UnsafeView Unsqueeze "
+     "View"},
     {kMask, "Clamp ClampMax ClampMin Hardtanh MaskedFill Maximum Minimum NanToNum NativeDropout Relu Threshold Where"},
     {kPick,
      "AdaptiveAvgPool2D Amax Amin AvgPool2D Embedding Gather Index IndexAdd IndexPut IndexSelect MaskedSelect Max "
@@ -48,7 +49,8 @@ const std::pair<NodeKind, const char*> kOwnOps[] = {
 
 const std::pair<Singularity, const char*> kSingularRules[] = {
     {{kInfiniteValue},
-     "_inverse_square _polygamma atanh digamma erfinv gamma lbeta lgamma log log10 log1mexp log1p log2 logit ndtri rcbrt "
+     "_inverse_square _polygamma atanh digamma erfinv gamma lbeta lgamma log log10 log1mexp log1p log2 logit ndtri "
+     "rcbrt "
      "reciprocal rsqrt trigamma"},
     {{kInfiniteValue, 1}, "xlogy"},
     {{kOverflow}, "cosh exp expm1 i0 i1 sinh"},
@@ -102,7 +104,8 @@ NodeKind kind_of_ours(const OpNode& node) {
   }
   thread_local std::unordered_map<const KernelOp*, NodeKind> known;
   const auto [found, is_new] = known.try_emplace(&op, kOther);
-  if (const NodeKind* kind = is_new ? find_word(kOwnOps, [&](auto& word) { return op.name.starts_with(word); }) : nullptr)
+  if (const NodeKind* kind =
+          is_new ? find_word(kOwnOps, [&](auto& word) { return op.name.starts_with(word); }) : nullptr)
     found->second = *kind;
   return found->second;
 }

@@ -41,8 +41,8 @@ inline OpNode* as_ours(const Node& node) {
 struct Singularity {
   enum Sign {
     kInfiniteValue,
-    kOverflow,       // an infinite value too, at an operand that is not a pole
-    kValueOfZero,    // as for a root
+    kOverflow,     // an infinite value too, at an operand that is not a pole
+    kValueOfZero,  // as for a root
     kZeroOrInfinite,
     kOperandOfOne,
     kNotFiniteValue,  // of a quotient, where 0 / 0 counts too

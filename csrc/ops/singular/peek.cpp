@@ -36,16 +36,20 @@ constexpr c10::DispatchKeySet kTransformed{c10::DispatchKey::FuncTorchBatched, c
 // Only an op sees through the wrappers of torch.func. Its result would be wrapped again, so it leaves that here.
 std::optional<c10::OperatorHandle> unwrap_op;
 thread_local Tensor unwrapped;
+thread_local bool is_constant;
 
 void unwrap(c10::DispatchKey key, Stack& stack) {
   using enum c10::DispatchKey;
-  if (const auto* batched = at::functorch::maybeGetBatchedImpl(stack.back().toTensor())) stack.back() = batched->value();
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(stack.back().toTensor()))
+    stack.back() = Tensor(batched->value()), is_constant = false;
   const Tensor& x = stack.back().toTensor();
+  is_constant &= !x.requires_grad() && !has_tangent(x);
   if (key == CompositeExplicitAutograd || !x.key_set().has_any(kTransformed)) {
     if (can_peek_directly(x)) unwrapped = x;
     return stack.pop_back();
   }
-  const c10::impl::ExcludeDispatchKeyGuard below(key == Autograd ? c10::autograd_dispatch_keyset : c10::DispatchKeySet(key));
+  const c10::impl::ExcludeDispatchKeyGuard below(key == Autograd ? c10::autograd_dispatch_keyset
+                                                                 : c10::DispatchKeySet(key));
   unwrap_op->callBoxed(stack);
 }
 
@@ -58,14 +62,15 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
     library.impl("_unwrap", boxed(key, [key](c10::DispatchKeySet, Stack& stack) { unwrap(key, stack); }));
 }
 
-Tensor peek(const Tensor& x) {
+Tensor peek(const Tensor& x, bool only_constant) {
   if (can_peek_directly(x)) return x;
-  if (!x.is_cpu() || !x.key_set().has_any(kTransformed) || c10::impl::dispatch_mode_enabled())
-    return {};
+  if (!x.is_cpu() || !x.key_set().has_any(kTransformed) || c10::impl::dispatch_mode_enabled()) return {};
   const c10::impl::ExcludeDispatchKeyGuard no_subclass(c10::python_ks);
   Stack stack{x};
+  is_constant = true;
   unwrap_op->callBoxed(stack);
-  return std::exchange(unwrapped, Tensor());
+  const Tensor inner = std::exchange(unwrapped, Tensor());
+  return only_constant && !is_constant ? Tensor() : inner;
 }
 
 std::optional<bool> has_entry(const Tensor& x, Magnitudes range) {

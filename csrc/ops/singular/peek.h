@@ -6,13 +6,15 @@
 namespace gradops::ops::singular {
 
 // The tensor on the CPU that holds the numbers of x, beneath the wrappers of torch.func. Undefined if there is none.
-Tensor peek(const Tensor& x);
+// With `only_constant`, also if any transform differentiates or batches it.
+Tensor peek(const Tensor& x, bool only_constant = false);
 
 // From `from` up to `to`, both included. If `from` is the larger, the range goes on through NaN and 0.
 struct Magnitudes {
   double from, to;
 };
-constexpr Magnitudes kZero{0, 0}, kInfinite{math::kInfinity, math::kInfinity}, kNotFinite{math::kInfinity, math::kNan}, kNan{math::kNan, math::kNan};
+constexpr Magnitudes kZero{0, 0}, kInfinite{math::kInfinity, math::kInfinity}, kNotFinite{math::kInfinity, math::kNan},
+    kNan{math::kNan, math::kNan};
 
 // Whether an entry of a float tensor has such a magnitude. None if it cannot be peeked at.
 std::optional<bool> has_entry(const Tensor& x, Magnitudes range);

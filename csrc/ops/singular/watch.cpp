@@ -9,7 +9,9 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
+#include "ops/pointwise/graph_op.h"
 #include "ops/singular/peek.h"
+#include "ops/singular/poles.h"
 
 namespace gradops::ops::singular {
 namespace {
@@ -17,8 +19,8 @@ namespace {
 using enum NodeKind;
 using enum Singularity::Sign;
 
-// A source that is known to be singular is rare, and may look far. Where its numbers cannot be seen, every call pays. Then
-// only roots and logarithms, which meet an exact 0 in ordinary use, look past an op that is not elementwise.
+// A source that is known to be singular is rare, and may look far. Where its numbers cannot be seen, every call pays.
+// Then only roots and logarithms, which meet an exact 0 in ordinary use, look past an op that is not elementwise.
 constexpr int kReachIfKnown = 40, kReachOfRoot = 12, kReachOfOthers = 6;
 constexpr int kCostOfMove = 2, kCostOfRows = 7, kCostOfLinearMap = 13;
 // Nodes of ops that gradops does not see, in a row.
@@ -27,7 +29,7 @@ constexpr int kMostUnseen = 3;
 // The nodes that a backward pass makes already have the zero rule's result built in.
 thread_local uint64_t first_forward_node = 0;
 
-class Hook final : public torch::autograd::FunctionPostHook {
+class Hook final : public OwnHook {
  public:
   explicit Hook(std::shared_ptr<Watch> watch) : watch(std::move(watch)) {}
   variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
@@ -35,7 +37,6 @@ class Hook final : public torch::autograd::FunctionPostHook {
     watch->after(inputs, results);
     return results;
   }
-  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
 
   const std::shared_ptr<Watch> watch;
 };
@@ -70,7 +71,9 @@ void restore_lengths(Watch& watch) {
   }
 }
 
-bool is_number(const IValue& x) { return x.isScalar() || (x.isTensor() && x.toTensor().unsafeGetTensorImpl()->is_wrapped_number()); }
+bool is_number(const IValue& x) {
+  return x.isScalar() || (x.isTensor() && x.toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+}
 
 bool scales_by_number(Arguments arguments) {
   return std::ranges::any_of(arguments.slice(0, std::min<size_t>(arguments.size(), 2)), [](const IValue& x) {
@@ -83,7 +86,8 @@ Watch* follow(Node& node, Arguments arguments, int unseen);
 
 Watch* find_or_follow(Node* node, int unseen) {
   if (Watch* found = watch_of(node); found || !node || unseen == 0) return found;
-  const bool is_recent = node->sequence_nr() >= first_forward_node && node->sequence_nr() + 64 > at::sequence_number::peek();
+  const bool is_recent =
+      node->sequence_nr() >= first_forward_node && node->sequence_nr() + 64 > at::sequence_number::peek();
   return is_recent && !as_ours(*node) && node->thread_id() == at::RecordFunction::currentThreadId()
              ? follow(*node, {}, unseen - 1)
              : nullptr;
@@ -103,7 +107,8 @@ Watch* follow(Node& node, Arguments arguments, int unseen) {
   const NodeKind kind = reach > 0 ? kind_of(node) : kOpaque;
   if (kind == kOpaque) return nullptr;
 
-  // A smooth factor that vanishes does so like x, which outweighs the slope of any finite value. So it counts as a mask.
+  // A smooth factor that vanishes does so like x, which outweighs the slope of any finite value. So it counts as a
+  // mask.
   const bool is_product = kind == kProduct || kind == kMatrixProduct;
   const bool is_linear = is_product ? (follows_direction ? connected : watched) < 2
                                     : kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1]));
@@ -124,13 +129,17 @@ Watch* follow(Node& node, Arguments arguments, int unseen) {
     watch.is_known |= producer->is_known, watch.wants_witnesses |= producer->wants_witnesses;
     watch.follows_length |= producer->follows_length;
   }
+  watch.lacks_zero_rule =
+      watch.is_known && is_elementwise && kind > kMask && !as_ours(node);  // its operand may be infinite
   if (watch.follows_direction && watched > 1) restore_lengths(watch);
   return &watch;
 }
 
 void keep_replay(Watch& watch, const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
   if (!watch.is_known || rule.info.selects || !is_readable(output)) return;
-  Replay replay{rule.output_of ? rule.output_of : &rule, arguments.vec(), {}, {}, output.tensor_data(), output._version()};
+  const at::AutoDispatchBelowAutograd guard;  // outside an op, a shallow copy counts as `.data`
+  Replay replay{
+      rule.output_of ? rule.output_of : &rule, arguments.vec(), {}, {}, output.tensor_data(), output._version()};
   int edge = 0;
   for (IValue& x : std::span(replay.arguments).first(rule.info.operand_count())) {
     replay.edges.push_back(x.isTensor() ? edge : -1);
@@ -163,18 +172,16 @@ std::optional<bool> has_singular_entry(const Singularity& singularity, Arguments
   }
 }
 
-// A subclass may hold shards, whose witnesses would have to travel.
-bool can_watch(const Tensor& x) { return !x.is_meta() && (!x.key_set().has(c10::DispatchKey::Python) || is_compiling()); }
-
-void begin(Watch& watch, const pointwise::Rule& rule, const Singularity& singularity, bool is_known, const Tensor& output) {
-  static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"), &log = graph::rule_named("log");
-  const pointwise::Rule* own = rule.output_of ? rule.output_of : &rule;
+void begin(Watch& watch, const pointwise::Rule* rule, const Singularity& singularity, bool is_known,
+           const Tensor& output) {
+  static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"),
+                               &log = graph::rule_named("log");
+  const pointwise::Rule* own = rule && rule->output_of ? rule->output_of : rule;
   const bool takes_length = (own == &sqrt || own == &rsqrt) && is_squared_length(watch.node.next_edge(0));
   const bool is_angle = singularity.sign == kOrigin;
   watch.singularity = &singularity, watch.is_known |= is_known;
   watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
-  watch.follows_direction |=
-      is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
+  watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !takes_length);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
@@ -187,19 +194,34 @@ bool is_polynomial(const pointwise::RuleOp& op, Arguments arguments) {
   return exponent >= 1;
 }
 
-GRADOPS_HOT void observe(OpNode& node, Arguments arguments, const Tensor& output) {
-  const auto* op = typeid(node.op()) == typeid(pointwise::RuleOp) ? static_cast<const pointwise::RuleOp*>(&node.op()) : nullptr;
+GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& output) {
+  const auto* op =
+      typeid(node.op()) == typeid(pointwise::RuleOp) ? static_cast<const pointwise::RuleOp*>(&node.op()) : nullptr;
   const pointwise::Rule* rule = op && !op->is_backward() ? &op->rule : nullptr;
   if (const pointwise::Rule* shortcut = rule ? op->shortcut_for(arguments) : nullptr) rule = shortcut;
-  const Singularity* singularity = rule && !is_polynomial(*op, arguments) ? singularity_of(*rule) : nullptr;
+  static constexpr Singularity kPoleOfGraph{kInfiniteValue};
+  const bool is_graph_with_pole =
+      typeid(node.op()) == typeid(pointwise::GraphOp) && node.num_inputs() == 1 && kind_of(node) == kWithPole;
+  const Singularity* singularity = is_graph_with_pole                       ? &kPoleOfGraph
+                                   : rule && !is_polynomial(*op, arguments) ? singularity_of(*rule)
+                                                                            : nullptr;
+  if (singularity || (!op && is_watching())) note_pole(node);
+  const bool saturates = from_output_of(node.op());
+  if (saturates && !is_in_derivative()) {
+    Watch* found = can_watch(output) && is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
+    Watch& watch = found ? *found : add_watch(node);
+    // A reentrant checkpoint has a backward pass of its own, which cannot see what follows the checkpoint.
+    watch.saturates = true, watch.may_be_exact = torch::autograd::get_current_graph_task_id() < 0;
+  }
   if ((!singularity && !is_watching()) || !can_watch(output) || is_in_derivative()) return;
   const std::optional<bool> is_singular = singularity ? has_singular_entry(*singularity, arguments, output) : false;
-  Watch* watch = is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
-  if (is_singular != false) begin(*(watch = watch ? watch : &add_watch(node)), *rule, *singularity, is_singular.has_value(), output);
+  Watch* watch = saturates ? watch_of(&node) : is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
+  if (is_singular != false)
+    begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), output);
   if (watch && rule) keep_replay(*watch, op->rule, arguments, output);
 }
 
-[[maybe_unused]] const bool is_observing = (OpNode::observer = observe, true);
+[[maybe_unused]] const bool is_observing = (OpNode::observers[0] = watch_node, true);
 
 }  // namespace
 
@@ -219,12 +241,20 @@ void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arg
   if (watch && rule) keep_replay(*watch, *rule, arguments, output);
 }
 
-void watch_complex_source(const Tensor& output) {
-  Node* node = output.grad_fn().get();
-  if (!node || !can_watch(output) || is_in_derivative()) return;
+bool can_watch(const Tensor& x) {
+  return !x.is_meta() && (!x.key_set().has(c10::DispatchKey::Python) || is_compiling());
+}
+
+void lend_zero_rule(Node* node) {
+  const NodeKind kind = node && !as_ours(*node) && !is_in_derivative() ? kind_of(*node) : kOpaque;
+  const bool has_factors = kind == kProduct && std::ranges::all_of(node->next_edges(), &Edge::is_valid);
+  const bool has_divisor =
+      kind == kQuotient && node->num_outputs() > 1 &&
+      (node->next_edge(1).is_valid() || at::isComplexType(c10::typeMetaToScalarType(node->input_metadata(0).dtype())));
+  if (!has_factors && !has_divisor && kind != kSquare && kind != kElementwise && kind != kWithPole) return;
   Watch* found = watch_of(node);
   Watch& watch = found ? *found : add_watch(*node);
-  watch.is_complex = watch.wants_witnesses = true;
+  watch.lacks_zero_rule = watch.wants_witnesses = true;
   watch.reach = std::max(watch.reach, kReachOfOthers);
 }
 
@@ -233,8 +263,11 @@ bool flatten_length(const Tensor& root) {
   return watch && (watch->is_flat_at_zero = watch->is_length);
 }
 
-void note_direction(const Tensor& x) {
-  if (Watch* watch = watch_of(x.grad_fn().get())) watch->follows_direction = true;
+void watch_direction(const Tensor& x, const Tensor& entries) {
+  Watch* found = watch_of(x.grad_fn().get());
+  Watch& watch = found ? *found : add_watch(*x.grad_fn());
+  watch.origins = entries, watch.follows_direction = watch.wants_witnesses = true;
+  watch.reach = std::max(watch.reach, kReachOfRoot);
 }
 
 }  // namespace gradops::ops::singular

@@ -1,8 +1,8 @@
 // Tells the zero of a mask from a zero that a vanishing slope made. docs/architecture.md says how.
 //
-// A *source* is an op that may meet an infinite slope. The autograd nodes that follow it get a Watch too. In the backward
-// pass each of those hands *witnesses* back towards the source: tensors that are not 0 at the entries that a gradient
-// would reach if no slope vanished. Such an entry is *live*, and the zero rule does not hold for it.
+// A *source* is an op that may meet an infinite slope. The autograd nodes that follow it get a Watch too. In the
+// backward pass each of those hands *witnesses* back towards the source: tensors that are not 0 at the entries that a
+// gradient would reach if no slope vanished. Such an entry is *live*, and the zero rule does not hold for it.
 #pragma once
 
 #include <mutex>
@@ -19,6 +19,11 @@ struct Replay {
   c10::SmallVector<int, 3> edges;  // of each operand, or -1 for a number
   Tensor value;
   int64_t version_of_value;
+};
+
+// A hook of gradops' own on an autograd node.
+struct OwnHook : torch::autograd::FunctionPostHook {
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
 };
 
 class Watch;
@@ -61,10 +66,12 @@ class Watch final : public BackwardFilter {
   // What a source up to here is at the origin. In a product, these may cancel each other's kinks.
   bool follows_length = false, follows_direction = false;
 
-  const Singularity* singularity = nullptr;  // of a source
-  bool is_length = false;                    // the root of a squared length
-  bool is_flat_at_zero = false;              // then its slope counts as 0 there
-  bool is_complex = false;                   // a source of torch's, which does not know the zero rule
+  const Singularity* singularity = nullptr;      // of a source
+  bool is_length = false;                        // the root of a squared length
+  bool is_flat_at_zero = false;                  // then its slope counts as 0 there
+  bool lacks_zero_rule = false;                  // a node of torch's, which is to get it
+  bool saturates = false, may_be_exact = false;  // see poles.h
+  Tensor origins;                                // of a direction: the entries at which its vector is 0
   std::optional<Replay> replay;
 
  private:
@@ -85,12 +92,14 @@ inline bool is_watching() { return live_watches.load(std::memory_order_relaxed) 
 
 // After a call of an op of torch's, with one of its outputs. `rule` computes the same from those arguments, or is null.
 void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments);
-// Gives the zero rule to the node of a complex op of torch's, whose operands have the shape of its output.
-void watch_complex_source(const Tensor& output);
+// Gives the zero rule to an elementwise node of torch's, for each operand that has the shape of its output.
+void lend_zero_rule(Node* node);
+// A subclass may hold shards, whose witnesses would have to travel.
+bool can_watch(const Tensor& x);
 // If `root` is the root of a squared length and may be 0, gives it the slope 0 there. Returns whether it did.
 bool flatten_length(const Tensor& root);
-// The node of `x` gives the direction of a vector, which may be 0.
-void note_direction(const Tensor& x);
+// x is the direction of a vector, and has been given the slope 0 at these entries, where the vector is 0.
+void watch_direction(const Tensor& x, const Tensor& entries);
 
 // Those of one input of a node.
 Tensors witnesses_in(const Flows& flows, uint32_t input = 0);

@@ -8,6 +8,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/pointwise/live.h"
 #include "ops/singular/limit.h"
+#include "ops/singular/poles.h"
 
 namespace gradops::ops::singular {
 namespace {
@@ -16,9 +17,15 @@ namespace {
 constexpr size_t kMostWitnesses = 6;
 constexpr int kMostDepth = 24;
 
-bool is_usable(const Tensor& grad) { return grad.defined() && is_dense(grad) && !grad.is_nested() && !grad._is_zerotensor(); }
+bool is_usable(const Tensor& grad) {
+  return grad.defined() && is_dense(grad) && !grad.is_nested() && !grad._is_zerotensor();
+}
 
-Tensor as_witness(const Tensor& grad) { return grad.is_complex() ? grad.detach().ne(0) : grad.requires_grad() || has_tangent(grad) || is_within_transform() ? grad.detach() : grad; }
+Tensor as_witness(const Tensor& grad) {
+  return grad.is_complex()                                                    ? grad.detach().ne(0)
+         : grad.requires_grad() || has_tangent(grad) || is_within_transform() ? grad.detach()
+                                                                              : grad;
+}
 
 // In the shape of an operand that was broadcast.
 Tensor for_edge(Tensor witness, const Edge& edge) {
@@ -49,7 +56,8 @@ Tensors witnesses_in(const Flows& flows, uint32_t input) {
 Flows Watch::take_inflows() {
   const int now = torch::autograd::get_current_graph_task_id();
   const std::lock_guard lock(mutex_);
-  const auto taken = std::partition(inflows_.begin(), inflows_.end(), [=](const Flow& x) { return x.backward_pass != now; });
+  const auto taken =
+      std::partition(inflows_.begin(), inflows_.end(), [=](const Flow& x) { return x.backward_pass != now; });
   Flows flows(std::make_move_iterator(taken), std::make_move_iterator(inflows_.end()));
   inflows_.erase(taken, inflows_.end());
   return flows;
@@ -74,20 +82,24 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
     is_covered &= may_vanish || is_implied, has_any |= !own.empty();
   }
 
-  // Any other node shows what it masks by running again. A slope of 0 cannot stop a NaN, but must stop a product's probe.
+  // Any other node shows what it masks by running again. A slope of 0 cannot stop a NaN, but must stop a product's
+  // probe.
   Tensors probed;
   if (has_any && !keeps_places) {
     Tensors probes(grads.size());
     for (size_t input = 0; input < grads.size(); ++input) {
       if (witnesses[input].empty()) continue;
-      probes[input] = pointwise::where_live(witnesses[input], may_vanish ? math::kNan : 1, grads[input], grads[input].scalar_type());
+      probes[input] = pointwise::where_live(witnesses[input], may_vanish ? math::kNan : 1, grads[input],
+                                            grads[input].scalar_type());
     }
     probed = probe(probes);
   }
 
   int depth = 0;
   for (const Flow& flow : inflows) depth = std::max(depth, flow.from ? flow.from->depth + 1 : 0);
-  const auto visit = replay && depth < kMostDepth ? std::make_shared<Visit>(Visit{*this, grads[0], std::move(inflows), depth}) : nullptr;
+  const auto visit = replay && depth < kMostDepth
+                         ? std::make_shared<Visit>(Visit{*this, grads[0], std::move(inflows), depth})
+                         : nullptr;
   for (size_t k = 0; k < producers.size(); ++k) {
     if (!is_wanted(k) || (!has_any && !visit)) continue;
     const Edge& edge = node.next_edge(k);
@@ -106,19 +118,28 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
   Flows inflows = take_inflows();
   if (is_known || std::ranges::any_of(producers, [](const Watch* x) { return x && x->wants_witnesses; }))
     context.reusable_grad = nullptr;  // it may become a witness
-  const Tensors witnesses = singularity && singularity->sign != Singularity::kOrigin ? witnesses_in(inflows) : Tensors();
+  const Tensors witnesses =
+      singularity && singularity->sign != Singularity::kOrigin ? witnesses_in(inflows) : Tensors();
   const Liveness liveness{is_length ? Tensors() : witnesses, is_flat_at_zero};
   if (!liveness.witnesses.empty() || is_flat_at_zero) context.liveness = &liveness;
-  Tensors results = derivative.backward(grads, context);
+  Tensors results =
+      saturates ? safe_gradient(derivative, grads, context, may_be_exact) : derivative.backward(grads, context);
   context.liveness = nullptr;
   if (replay && !witnesses.empty()) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
-  hand_on(grads, results, std::move(inflows), [&](const Tensors& probes) { return derivative.backward(probes, context); });
+  // The last operand of a rescue is the formula as written, whose slope is not finite there.
+  if (const Tensors live = origins.defined() ? witnesses_in(inflows) : Tensors();
+      !live.empty() && results.back().defined()) {
+    const Tensor is_live = pointwise::where_live(live, 1, grads[0], at::kBool);
+    results.back() = results.back().masked_fill(is_live.logical_and(origins).logical_and(grads[0].eq(0)), math::kNan);
+  }
+  hand_on(grads, results, std::move(inflows),
+          [&](const Tensors& probes) { return derivative.backward(probes, context); });
   return results;
 }
 
 void Watch::after(const variable_list& grads, variable_list& results) {
   Flows inflows = take_inflows();
-  if (is_complex && is_usable(grads[0])) {
+  if (lacks_zero_rule && is_usable(grads[0])) {
     Tensor is_masked = grads[0].eq(0);
     for (const Tensor& witness : witnesses_in(inflows)) is_masked = is_masked.logical_and(witness.logical_not());
     for (Tensor& result : results) {

@@ -1,4 +1,4 @@
-"""Checks a formula that patch(stabilize=True) recognises, by comparing its gradient as written and in stable form."""
+"""Checks a formula that patch() recognises, by comparing its gradient as written and in stable form."""
 
 from collections.abc import Iterable, Sequence
 

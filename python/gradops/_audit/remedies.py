@@ -42,7 +42,7 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
     if problem is Problem.DROPPED:
         return f"torch has no derivative of {op}: write it in ops that have one, or detach its input if that is meant"
     if problem is Problem.KINK:
-        return "square the entries and not their length; gradops.patch(stabilize=True) does that for norm(x) ** 2"
+        return "square the entries and not their length; gradops.patch() does that for norm(x) ** 2"
     if problem is Problem.SINGULARITY:
         return "the zero rule of gradops.patch() gives 0 here; if the true limit is not 0, rewrite the formula"
     ours = f"gradops.{'linalg.' * (op in vars(linalg))}{op}"
@@ -61,7 +61,7 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
 
 
 def for_formula(formula: str, cure: str) -> str:
-    return f"this is {formula}: use gradops.{cure}, or gradops.patch(stabilize=True)"
+    return f"this is {formula}: use gradops.{cure}, or gradops.patch()"
 
 
 def for_rounded_value(op: str) -> str:

@@ -11,7 +11,7 @@ from gradops._patch.rewrites import Counts, Rewrite, listed
 from gradops._patch.settings import spell
 from gradops._scopes.scope import Scope
 
-_DEFAULT = spell(DEFAULT_OPS, is_exact=False, is_named=False)
+_DEFAULT = spell(DEFAULT_OPS, is_exact=False, is_named=False, is_stable=True)
 
 
 class patch(Scope):
@@ -25,7 +25,8 @@ class patch(Scope):
     `exact_tails=True` they take their exact slopes. Those are wrong for a model that goes on to divide by
     `1 - sigmoid(x)`.
 
-    With `stabilize=True`, whole formulas such as `log(1 + exp(x))` are computed in their stable form.
+    Where a whole formula such as `log(1 + exp(x))` overflows or loses its digits, it is computed in its stable form.
+    `stabilize=False` turns that off, and so does `only=()`.
     """
 
     _switch = switch.PATCHES
@@ -38,20 +39,19 @@ class patch(Scope):
         only: str | Iterable[str] | None = None,
         skip: str | Iterable[str] | None = None,
         exact_tails: bool = False,
-        stabilize: bool = False,
+        stabilize: bool | None = None,
     ) -> None:
-        self._words = _DEFAULT
-        if stabilize:
-            self._rewrites = {}
-        if only is not None or skip is not None or exact_tails or stabilize:
+        self._words, self._rewrites = _DEFAULT, {}
+        if only is not None or skip is not None or exact_tails or stabilize is not None:
             chosen = DEFAULT_OPS if only is None else ops_named("only", only)
             ops = chosen if skip is None else chosen - ops_named("skip", skip)
-            self._words = spell(ops, is_exact=bool(exact_tails), is_named=only is not None, is_stable=bool(stabilize))
+            is_stable = bool(ops if stabilize is None else stabilize)
+            self._words = spell(ops, is_exact=bool(exact_tails), is_named=only is not None, is_stable=is_stable)
         switch.start()
 
     @property
     def rewrites(self) -> list[Rewrite]:
-        """What `stabilize=True` has rewritten. Each has a `formula`, its `cure`, a `file`, a `line` and a `count`."""
+        """The formulas that were rescued. Each has a `formula`, its `cure`, a `file`, a `line` and a `count`."""
         return listed(self._rewrites or {})
 
     @property

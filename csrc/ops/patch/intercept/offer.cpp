@@ -1,9 +1,13 @@
 #include "ops/patch/intercept/offer.h"
 
+#include <ATen/ExpandUtils.h>
 #include <torch/csrc/autograd/graph_task.h>
+
+#include <span>
 
 #include "ops/autograd/modes.h"
 #include "ops/patch/routes/coverage.h"
+#include "ops/pointwise/graph_op.h"
 
 namespace gradops::ops::patch {
 namespace {
@@ -38,14 +42,103 @@ bool wants_values(const Route& route, Arguments arguments) {
   return !is_in_plain_backward();
 }
 
-GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is_traced,
-                                c10::function_ref<Tensors()> in_torch) {
+// An operand of a complex op whose slope may not be finite, in the shape of the result, so that its gradient is not
+// summed.
+GRADOPS_RARE Tensors call_on_complex(const Route& route, Arguments arguments) {
+  Stack stack = arguments.vec();
+  if (stack.size() > 1 && stack[0].isTensor() && stack[1].isTensor()) {
+    const c10::SymDimVector shape =
+        at::infer_size_symdimvector(stack[0].toTensor().sym_sizes(), stack[1].toTensor().sym_sizes());
+    for (IValue& x : std::span(stack).first(2)) {
+      const Tensor& operand = x.toTensor();
+      if (is_recorded(operand) && operand.dim() > 0 && operand.sym_sizes() != c10::SymIntArrayRef(shape))
+        x = operand.expand_symint(shape);
+    }
+  }
+  const Unrouted unrouted;
+  route.aten.callBoxed(stack);
+  if (singular::can_watch(stack[0].toTensor())) singular::lend_zero_rule(stack[0].toTensor().grad_fn().get());
+  return tensors_of(stack);
+}
+
+bool is_complex_source(const Route& route, Arguments arguments) {
+  const auto is_complex = [](const IValue& x) { return x.isTensor() && x.toTensor().is_complex(); };
+  const auto is_recorded_plainly = [](const IValue& x) {
+    return x.isTensor() && is_recorded(x.toTensor()) && is_dense(x.toTensor());
+  };
+  return std::ranges::any_of(arguments, is_complex) && route.namesake && !route.overwrites &&
+         singular::singularity_of(*route.namesake) && std::ranges::any_of(arguments, is_recorded_plainly);
+}
+
+bool can_follow(Arguments arguments) {
+  // torch.jit.trace would keep the sizes of its example as constants.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return false;
+  const Arguments tensors = arguments[0].isTensorList() ? arguments[0].toListRef() : arguments;
+  const auto is_usual = [](const IValue& x) {
+    return !x.isTensor() || (x.toTensor().is_cpu() && is_dense(x.toTensor()) && !is_wrapped(x.toTensor()));
+  };
+  if (std::ranges::all_of(tensors, is_usual) && !c10::impl::dispatch_mode_enabled()) return true;
+  // A trace for export must hold the formula as written: its runtime may know none of gradops' ops.
+  const bool is_exported =
+      !is_compiling() && c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
+  return !is_exported && !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) &&
+         coverage_of(tensors, /*may_be_sharded=*/false) != Coverage::kNone;
+}
+
+// gradops' own op has run, and made a node.
+void follow_direct(OpNode& node, Arguments arguments, const Tensor& output) {
+  thread_local std::unordered_map<const KernelOp*, const stabilize::Reading*> known;
+  const KernelOp& op = node.op();
+  if (Unrouted::is_in_force || stabilize::is_busy || op.operands.size() != 1 ||
+      typeid(op) == typeid(pointwise::GraphOp))
+    return;
+  const auto [found, is_new] = known.try_emplace(&op);
+  if (const auto named = is_new ? stabilize::readings().find("gradops::" + op.name) : stabilize::readings().end();
+      named != stabilize::readings().end())
+    found->second = &named->second;
+  if (!found->second || output.is_same(arguments[0].toTensor()) || !can_follow(arguments)) return;
+  const bool is_direct = !found->second->needs_patch;
+  if (!is_direct && following() != Following::kAll) return;
+  Tensors outputs{output};
+  stabilize::follow({*op.handle, *found->second, arguments, /*begins=*/true, /*rescues=*/false, is_direct}, outputs);
+}
+
+[[maybe_unused]] const bool follows_direct_ops = (OpNode::observers[1] = follow_direct, true);
+
+}  // namespace
+
+Following following() {
+  if (Unrouted::is_in_force || stabilize::is_busy || is_in_plain_backward()) return Following::kNone;
+  if (stabilize::is_observed || (!is_idle.load(std::memory_order_relaxed) && settings_in_force().is_stable))
+    return Following::kAll;
+  return stabilize::direct_records.load(std::memory_order_relaxed) > 0 ? Following::kDirect : Following::kNone;
+}
+
+GRADOPS_HOT void follow(const Route& route, Arguments arguments, Following which, Tensors& outputs) {
+  if (!can_follow(arguments)) return;
+  const auto is_direct = [](const IValue& x) {
+    const stabilize::Record* record =
+        x.isTensor() && x.toTensor().defined() ? stabilize::record_of(x.toTensor()) : nullptr;
+    return record && record->is_direct;
+  };
+  const bool is_stable = !is_idle.load(std::memory_order_relaxed) && settings_in_force().is_stable;
+  if (is_stable && route.reading->may_complete && singular::is_watching() && singular::flatten_length(outputs[0]))
+    stabilize::note_rewrite("a root of a sum of squares", "norm or hypot, or torch.std");
+  stabilize::follow({route.aten, *route.reading, arguments, which == Following::kAll,
+                     is_stable || std::ranges::any_of(arguments, is_direct)},
+                    outputs);
+}
+
+GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_traced,
+                          c10::function_ref<Tensors()> in_torch) {
   if (!route.adapter) return {{}, false};
   const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
   const Settings& settings = settings_in_force();
   if (!settings.routes[route.op]) return {{}, true};
   const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites, takes_complex(route));
+  if (coverage == Coverage::kNone && !is_traced && is_complex_source(route, arguments))
+    return {call_on_complex(route, arguments), true};
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, true};
 
   const bool is_autocast = is_under_autocast(arguments);
@@ -62,38 +155,11 @@ GRADOPS_HOT Outcome offer_alone(const Route& route, Arguments arguments, bool is
   }
 }
 
-Tensors follow(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch) {
-  // torch.jit.trace would keep the sizes of its example as constants.
-  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return {};
-  const Coverage coverage = coverage_of(arguments, /*may_be_sharded=*/false);
-  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {};
-  const auto as_written = [&] {
-    Outcome outcome = offer_alone(route, arguments, is_traced, in_torch);
-    const Unrouted unrouted(outcome.suppress_inner_routing);
-    return outcome.outputs.empty() ? in_torch() : std::move(outcome.outputs);
-  };
-  return stabilize::follow({route.aten, *route.steps, arguments, coverage == Coverage::kOrdinary && !is_traced,
-                            !is_idle && settings_in_force().is_stable, as_written});
-}
-
-}  // namespace
-
-bool follows_formulas() {
-  return !stabilize::is_busy && !is_in_plain_backward() && (stabilize::is_observed || settings_in_force().is_stable);
-}
-
-Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch) {
-  if (route.steps && may_follow(*route.steps, arguments) && follows_formulas()) {
-    if (Tensors outputs = follow(route, arguments, is_traced, in_torch); !outputs.empty())
-      return {std::move(outputs), false};
-  }
-  return offer_alone(route, arguments, is_traced, in_torch);
-}
-
 void watch(const Route& route, Arguments arguments, const Tensor& output) {
   const pointwise::Rule* rule = route.is_pointwise ? route.namesake : nullptr;
   // torch's parameters are not always the rule's. Those of add and sub are.
-  const bool is_alike = rule && std::cmp_equal(arguments.size(), rule->info.operand_count() + rule->info.parameter_count()) &&
+  const bool is_alike = rule &&
+                        std::cmp_equal(arguments.size(), rule->info.operand_count() + rule->info.parameter_count()) &&
                         (!rule->info.parameter_count() || rule->info.parameters[0].kind == rules::Parameter::kFactor);
   if (!is_alike || !route.aten.operator_name().name.starts_with("aten::rsub"))
     return singular::watch_call(output, is_alike ? rule : nullptr, arguments);

@@ -7,17 +7,25 @@
 namespace gradops::ops::patch {
 
 // All that a call costs while no patch is on.
-inline bool may_route() {
-  return (!is_idle.load(std::memory_order_relaxed) || stabilize::is_observed) && !Unrouted::is_in_force;
+inline bool is_all_quiet() {
+  return is_idle.load(std::memory_order_relaxed) && !singular::is_watching() &&
+         stabilize::audits.load(std::memory_order_relaxed) == 0 &&
+         stabilize::direct_records.load(std::memory_order_relaxed) == 0;
 }
+
+inline bool may_route() { return !is_idle.load(std::memory_order_relaxed) && !Unrouted::is_in_force; }
 
 // Whether a call of this thread may follow a source, with or without a patch.
 inline bool is_watched() { return singular::is_watching() && at::GradMode::is_enabled(); }
 // After such a call. The arguments may be left out.
 void watch(const Route& route, Arguments arguments, const Tensor& output);
 
-// Whether formulas are to be rewritten or observed here. Those of torch's own backward formulas are not.
-bool follows_formulas();
+// Which formulas are followed here: none, those that begin with gradops' own ops, or all. Never those of torch's own
+// backward formulas.
+enum class Following { kNone, kDirect, kAll };
+Following following();
+// After a call of an op that has a reading. It may replace the first output.
+void follow(const Route& route, Arguments arguments, Following which, Tensors& outputs);
 
 struct Outcome {
   Tensors outputs;  // none if the call is left to torch
@@ -27,7 +35,7 @@ struct Outcome {
 };
 
 // A trace records the call for later, when it may be differentiated.
-// A part of a formula that has no route runs `in_torch`.
+// `in_torch` runs only to give bad arguments their usual error.
 Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch);
 
 // In a trace, autocast has yet to run. It knows torch's op, and not the private op that would take its place.

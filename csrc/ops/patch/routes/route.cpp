@@ -1,6 +1,7 @@
 #include "ops/patch/routes/route.h"
 
 #include "ops/autograd/modes.h"
+#include "ops/singular/node_kinds.h"
 
 namespace gradops::ops::patch {
 
@@ -11,12 +12,13 @@ c10::OperatorName aten_name(const std::string& full_name) {
   return {"aten::" + full_name.substr(0, dot), full_name.substr(std::min(dot + 1, full_name.size()))};
 }
 
-void add_steps(Table& table) {
-  for (const auto& [full_name, steps] : stabilize::all_steps().of_overload) {
+void add_readings(Table& table) {
+  for (const auto& [full_name, reading] : stabilize::readings()) {
     const auto aten = c10::Dispatcher::singleton().findSchema(aten_name(full_name));
     if (!aten) continue;
     const auto routed = std::ranges::find(table.routes, *aten, &Route::aten);
-    (routed != table.routes.end() ? *routed : table.only_of_formulas.emplace_back(Route{.aten = *aten})).steps = &steps;
+    (routed != table.routes.end() ? *routed : table.only_of_formulas.emplace_back(Route{.aten = *aten})).reading =
+        &reading;
   }
 }
 
@@ -74,7 +76,14 @@ const Table& table() {
     add_spectral_routes(*table);
     add_loss_routes(*table);
     add_attention_routes(*table);
-    add_steps(*table);
+    add_readings(*table);
+    for (auto* routes : {&table->routes, &table->only_of_formulas}) {
+      for (Route& route : *routes) {
+        const singular::Singularity* singularity = route.namesake ? singular::singularity_of(*route.namesake) : nullptr;
+        route.has_pole = singularity ? singularity->sign != singular::Singularity::kOverflow
+                                     : route.reading && route.reading->has_pole;
+      }
+    }
     return table;
   }();
   return *all;

@@ -47,9 +47,10 @@ struct Route {
   Adapter adapter;
   Changes changes;
   bool is_pointwise;
-  bool overwrites;                              // its first argument
-  bool is_made_of_pow = false;                  // in torch, and so has the autocast policy of that
-  const stabilize::StepsOfOp* steps = nullptr;  // if it may be a part of a formula
+  bool overwrites;              // its first argument
+  bool is_made_of_pow = false;  // in torch, and so has the autocast policy of that
+  bool has_pole = false;
+  const stabilize::Reading* reading = nullptr;  // if it may be a part of a formula
 };
 
 class Table {

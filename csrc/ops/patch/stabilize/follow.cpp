@@ -1,180 +1,184 @@
 #include "ops/patch/stabilize/follow.h"
 
-#include <ATen/OpMathType.h>
+#include <c10/util/hash.h>
 
 #include "ops/autograd/modes.h"
-#include "ops/core/registration.h"
 #include "ops/core/types.h"
+#include "ops/singular/peek.h"
+#include "ops/singular/watch.h"
 
 namespace gradops::ops::stabilize {
-namespace {
+namespace following {
 
-class Busy {
- public:
-  Busy() : before_(std::exchange(is_busy, true)) {}
-  ~Busy() { is_busy = before_; }
+// In calls. A running sum would otherwise remember all its terms, and a loop all its states. Behind a function's
+// operand, patterns look only a little way.
+constexpr int kMostCalls = 48, kMostBehindFunction = 12, kMostWithoutFunction = 3;
+constexpr size_t kMostParts = 8;  // of a cat or a split
 
- private:
-  bool before_;
+// A Python number, or a tensor that acts as one beside a larger operand.
+std::optional<double> number_in(const Tensor& x, bool has_larger) {
+  if (x.dim() > 0 || x.requires_grad() || !x.is_cpu() || x.is_complex() || has_record(x)) return std::nullopt;
+  const Tensor inner = is_wrapped(x) ? singular::peek(x, /*only_constant=*/true) : x;
+  if (!inner.defined() || inner.dim() > 0) return std::nullopt;
+  if (inner.unsafeGetTensorImpl()->is_wrapped_number()) {
+    // One that Python has seen stands in for a symbolic number.
+    return inner.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() ? std::nullopt
+                                                                   : std::optional(unwrap_number(inner).toDouble());
+  }
+  if (!has_larger || has_tangent(x) || !singular::peek(inner).defined() || inner.element_size() < 4 ||
+      !inner.is_floating_point())
+    return std::nullopt;
+  return inner.element_size() == 4 ? *static_cast<const float*>(inner.const_data_ptr())
+                                   : *static_cast<const double*>(inner.const_data_ptr());
+}
+
+int matrix_change_of(const Followed& call, const Tensor& output) {
+  const Tensor& x = call.arguments[0].toTensor();
+  if (x.dim() < 2 || output.dim() < 2 || !equal(x.sym_numel(), output.sym_numel())) return 0;
+  if (!output.is_view() && !call.reading.is_view) return 0;
+  const auto is_axis = [&](int64_t to, int64_t from) {
+    return equal(output.sym_size(to), x.sym_size(from)) &&
+           (call.reading.is_view || equal(output.sym_stride(to), x.sym_stride(from)));
+  };
+  bool keeps_batch = call.reading.is_view || x.dim() == output.dim() || x.dim() == 2;
+  for (int64_t d = -3; keeps_batch && !call.reading.is_view && -d <= x.dim(); --d)
+    keeps_batch = is_axis(d, d) || equal(x.sym_size(d), 1);
+  return !keeps_batch                                                  ? 0
+         : is_axis(-1, -1) && is_axis(-2, -2)                          ? 1
+         : !call.reading.is_view && is_axis(-1, -2) && is_axis(-2, -1) ? -1
+                                                                       : 0;
+}
+
+bool is_square(const Followed& call) {
+  const IValue& y = call.arguments[1];
+  if (!y.isTensor()) return (y.isDouble() || y.isInt()) && y.toScalar().equal(2);
+  const Tensor &a = call.arguments[0].toTensor(), &b = y.toTensor();
+  return a.is_same(b) || (a.is_view() && b.is_view() && a._base().is_same(b._base()) && Held(a).is_same(Held(b)));
+}
+
+struct Found {
+  size_t position;
+  const Tensor& tensor;
+  Record* origin;
 };
 
-thread_local std::shared_ptr<Observed> last_observed;
-thread_local std::shared_ptr<const Completion> selected;
-
-// An inference tensor has no version, so nothing would show that it was overwritten.
-bool can_follow(const Followed& call) {
-  bool has_float = false;
-  for (const IValue& argument : call.arguments) {
-    if (!argument.isTensor()) continue;
-    const Tensor& x = argument.toTensor();
-    if (x.is_inference() || equal(x.sym_numel(), 0)) return false;
-    if (!has_float && !x.is_floating_point() && x.scalar_type() != at::kBool && x.dim() > 0) return false;
-    has_float |= x.is_floating_point() && !x.unsafeGetTensorImpl()->is_wrapped_number();
-  }
-  const IValue type = argument_named(call.op, call.arguments, "dtype");
-  return has_float && (type.isNone() || at::isFloatingType(type.toScalarType()));
-}
-
-// A half type is rounded once, unless the formula is a single op.
-Tensor stable_value(const Completion& completion, at::ScalarType type,
-                    decltype(Evaluation::replacement) replacement = {}) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const Evaluation at{completion.provenance->size > 3 ? at::toOpMathType(type) : type, std::move(replacement)};
-  return completion.value(at).tensor().to(type);
-}
-
-// With the type and the strides that the call as written gives, and no view.
-Tensor rewritten(const Site& site) {
-  const bool is_binary = site.arguments.size() > 1 && site.arguments[1].isTensor();
-  const bool has_number = is_binary && (site.number(0) || site.number(1));
-  const Tensor x = stable_value(*site.completion, is_binary && !has_number
-                                                      ? promote(site.arguments.slice(0, 2))
-                                                      : site.tensor(has_number && site.number(0)).scalar_type());
-  const c10::SymDimVector sizes(x.sym_sizes());
-  const bool is_entrywise = x.dim() > 0 && !site.steps.is_matrix_product;
-  const Layout layout = is_entrywise ? Layout::elementwise(sizes, site.arguments.slice(0, 1 + is_binary))
-                                     : Layout::dense(sizes, contiguous_order(x.dim()));
-  const bool is_new = !x.is_view() && x.use_count() == 1;
-  if (is_new && std::ranges::equal(x.sym_strides(), layout.strides, equal)) return x;
-  return x.new_empty_strided_symint(layout.sizes, layout.strides).copy_(x);
-}
-
-std::vector<std::shared_ptr<Mark>> intermediates_of(const Provenance& whole) {
-  std::vector<std::shared_ptr<Mark>> marks;
-  whole.visit([&](const Provenance& provenance) {
-    if (&provenance != &whole) marks.push_back(provenance.mark);
-  });
-  return marks;
-}
-
-Tensors rewrite(const Site& site) {
-  const Tensor result = rewritten(site);
-  const Name& name = site.completion->name;
-  if (site.is_ordinary) guard_against_asking(result, intermediates_of(*site.completion->provenance), name.formula);
-  note_rewrite(name.formula, name.cure);
-  return {result};
-}
-
-void observe(const Completion& completion, bool was_rewritten) {
-  bool can_replay = true;  // not if a part of it was made before the audit began
-  completion.provenance->visit([&](const Provenance& provenance) { can_replay &= provenance.op.has_value(); });
-  if (!can_replay && !was_rewritten) return;
-  last_observed = std::make_shared<Observed>(Observed{
-      completion.name.formula, completion.name.cure, was_rewritten, {}, std::make_shared<Completion>(completion)});
-  for (const auto& mark : intermediates_of(*completion.provenance))
-    last_observed->nodes.push_back(mark->number_of_node);
-}
-
-// One for each identity.
-std::vector<const Input*> inputs_of(const Completion& completion) {
-  std::vector<const Input*> inputs;
-  completion.provenance->visit([&](const Provenance& provenance) {
-    for (const Provenance::Link& link : provenance.links) {
-      if (link.input && std::ranges::find(inputs, link.input->identity, &Input::identity) == inputs.end())
-        inputs.push_back(link.input.get());
+// The tensors among the arguments, and the numbers in place of those that act as one.
+struct Operands {
+  explicit Operands(const Followed& call) {
+    const Arguments given = call.reading.joins ? call.arguments[0].toListRef() : call.arguments;
+    for (size_t k = 0; k < given.size(); ++k) {
+      if (!given[k].isTensor() || !given[k].toTensor().defined() || (k > 0 && call.reading.only_moves_first)) continue;
+      const Tensor& x = given[k].toTensor();
+      const auto is_larger = [](const IValue& y) { return y.isTensor() && y.toTensor().dim() > 0; };
+      if (const std::optional<double> number = call.reading.takes_numbers && x.dim() == 0
+                                                   ? number_in(x, std::ranges::any_of(given, is_larger))
+                                                   : std::nullopt) {
+        numbers.emplace_back(k, *number);
+        continue;
+      }
+      Record* origin = record_of(x);
+      tensors.push_back(
+          {call.reading.joins ? 0 : k, x, origin && (call.begins || origin->is_direct) ? origin : nullptr});
+      if (const Record* known = tensors.back().origin)
+        has_origin = true, has_function |= known->has_function, is_direct |= known->is_direct;
     }
-  });
-  return inputs;
-}
-
-std::shared_ptr<const Completion> take_selected() {
-  TORCH_CHECK(selected, "gradops.audit: no formula is selected");
-  return std::exchange(selected, nullptr);
-}
-
-Stack formula_inputs(const Stack&) {
-  const auto completion = take_selected();
-  std::vector<Tensor> tensors;
-  for (const Input* input : inputs_of(*completion)) tensors.push_back(input->held);
-  return {tensors};
-}
-
-// The formula as written, and in its stable form.
-Stack replay_formula(const Stack& arguments) {
-  const auto completion = take_selected();
-  const std::vector<const Input*> inputs = inputs_of(*completion);
-  const std::vector<Tensor> leaves = arguments[0].toTensorVector();
-  const auto replacement = [&](const Input& input) {
-    return leaves.at(std::ranges::find(inputs, input.identity, &Input::identity) - inputs.begin());
-  };
-  const Busy busy;
-  const Tensor written = completion->provenance->replay({at::kFloat, replacement});
-  return {written, stable_value(*completion, written.scalar_type(), replacement)};
-}
-
-}  // namespace
-
-const Steps& all_steps() {
-  static const Steps* all = [] {
-    auto* steps = new Steps;
-    // A quotient that is complete must be found before it is taken for any other positive result.
-    for (const auto add : {add_sources, add_moves, add_affine_steps, add_quotient_steps, add_log_space_steps,
-                           add_square_steps, add_geometry_steps})
-      add(*steps);
-    auto& of = steps->of_overload;
-    of["square"].exponent = 2, of["sqrt"].exponent = 0.5, of["rsqrt"].exponent = -0.5, of["reciprocal"].exponent = -1;
-    of["mean"].is_mean = of["mean.dim"].is_mean = of["mm"].is_matrix_product = of["bmm"].is_matrix_product = true;
-    return steps;
-  }();
-  return *all;
-}
-
-[[gnu::hot]] Tensors follow(const Followed& call) {
-  if (!can_follow(call)) return {};
-  const Busy busy;
-  Site site(call.op, call.steps, call.arguments, call.is_ordinary, /*keeps_calls=*/is_observed && !call.rewrites);
-  Tensors outputs;
-  try {
-    for (const Step step : call.steps.all) step(site);
-    if (site.completion && call.rewrites) outputs = rewrite(site);
-  } catch (const c10::Error&) {
-    call.as_written();  // raises torch's own error if the arguments are bad
-    throw;
   }
-  if (site.outputs.empty() && !site.multiple) return {};
-  if (outputs.empty()) outputs = call.as_written();
-  if (outputs[0].is_inference()) return outputs;
-  if (site.multiple) remember_multiple(outputs[0], std::move(*site.multiple));
-  if (site.completion && is_observed) observe(*site.completion, call.rewrites);
-  for (size_t k = 0; k < site.outputs.size(); ++k) {
-    auto& [mark, forms] = site.outputs[k];
-    if (!forms.empty()) remember(outputs[k], mark, std::move(forms), site.depth, site.is_ordinary);
+
+  c10::SmallVector<Found, 3> tensors;
+  c10::SmallVector<std::pair<size_t, double>, 2> numbers;
+  bool has_origin = false, has_function = false, is_direct = false;
+};
+
+void mix(uint64_t& hash, uint64_t word) { hash = (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15 + (hash >> 40); }
+
+// With `holds_all`, it is the record of a formula's last call, which lives only while that is rescued.
+RecordPointer make_record(const Followed& call, const Reading& reading, const Operands& given, size_t output,
+                          bool holds_all) {
+  RecordPointer record = c10::make_intrusive<Record>(call.op, reading, call.is_direct || given.is_direct);
+  record->output = output;
+  const bool is_function = reading.role == Reading::kFunction;
+  record->has_function = is_function || reading.role == Reading::kMarks || given.has_function;
+  mix(record->hash, uintptr_t(&reading) + output);
+  for (const IValue& x : call.arguments)
+    record->arguments.push_back(
+        (x.isTensor() && !(reading.only_moves_first && !record->arguments.empty())) || x.isTensorList() ? IValue() : x);
+  for (const auto& [position, number] : given.numbers) record->arguments[position] = number;
+  for (size_t k = 0; k < record->arguments.size() && !reading.only_moves_first; ++k) {
+    const IValue& x = record->arguments[k];
+    if (x.isDouble() || x.isInt())
+      mix(record->hash, k + std::bit_cast<uint64_t>(x.isInt() ? double(x.toInt()) : x.toDouble()));
   }
-  return outputs;
+  for (const auto& [position, x, found] : given.tensors) {
+    const int most = is_function && !reading.may_complete ? kMostBehindFunction
+                     : found && found->has_function       ? kMostCalls - record->size
+                                                          : kMostWithoutFunction;
+    Record* origin = found && found->size <= most && reading.role != Reading::kMarks ? found : nullptr;
+    const bool holds =
+        reading.role != Reading::kMarks &&
+        (holds_all || is_function || !origin || !origin->has_function || origin->reading->role == Reading::kMarks);
+    const Operand::Kind kind = x.scalar_type() == at::kBool                                   ? Operand::kBool
+                               : x.requires_grad() || has_tangent(x) || is_within_transform() ? Operand::kDifferentiable
+                                                                                              : Operand::kConstant;
+    record->operands.push_back({position, kind, RecordPointer::reclaim_copy(origin), holds ? Held(x) : Held()});
+    record->size += origin ? origin->size : 0, record->rank = std::max(record->rank, x.dim());
+    mix(record->hash, (origin ? origin->hash : 1) + 8 * position + kind);
+  }
+  return record;
 }
 
-void Observed::select() const { selected = was_rewritten ? nullptr : completion; }
-
-void begin_observing() { is_observed = true, last_observed = nullptr; }
-
-std::shared_ptr<Observed> end_observing() {
-  is_observed = false;
-  return std::exchange(last_observed, nullptr);
+bool can_follow(const Operands& given, const Tensor& output) {
+  const auto is_fit = [](const Found& x) { return !x.tensor.is_complex(); };
+  return output.is_floating_point() && output.element_size() > 1 && !equal(output.sym_numel(), 0) &&
+         !given.tensors.empty() && given.tensors.size() <= kMostParts && std::ranges::all_of(given.tensors, is_fit);
 }
 
-TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define_composite(library, "_formula_inputs() -> Tensor[]", formula_inputs);
-  define_composite(library, "_replay_formula(Tensor[] inputs) -> (Tensor, Tensor)", replay_formula);
+GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const Operands& given,
+                           const Suspicion& suspicion, Tensor& output) {
+  const std::optional<bool> is_wrong = call.rescues ? shows_symptom(suspicion, call.arguments, output) : false;
+  const bool tries = is_wrong.value_or(!(suspicion.identity->flags & Identity::kOnlyIfSeen));
+  if (!tries && !is_observed) return;
+  const Busy busy;
+  const RecordPointer whole = make_record(call, reading, given, 0, /*holds_all=*/true);
+  const std::shared_ptr<Formula> formula = tries ? Formula::of(whole, [](const Operand&) { return true; }) : nullptr;
+  const Tensor rescued = formula ? rescue(*formula, call.arguments, output) : Tensor();
+  if (rescued.defined())
+    output = rescued, note_rewrite(formula->rewrite.identity->formula, formula->rewrite.identity->cure);
+  if (is_observed) observe(whole, rescued.defined());
+}
+
+}  // namespace following
+
+[[gnu::hot]] void follow(const Followed& call, Tensors& outputs) {
+  using namespace following;
+  if (call.reading.accepts && !call.reading.accepts(call.op, call.arguments)) return;
+  const Reading& reading = call.reading.of_square && is_square(call) ? *call.reading.of_square : call.reading;
+  const Operands given(call);
+  const bool is_product = reading.of_square && reading.role == Reading::kScales;
+  const bool begins =
+      call.begins && (reading.role == Reading::kScales ? given.tensors.size() == 1 || is_product : may_begin(reading));
+  if (!(begins || given.has_function || (given.has_origin && reading.takes_products)) || outputs.size() > kMostParts ||
+      !can_follow(given, outputs[0]))
+    return;
+  if (!reading.only_moves_first && std::ranges::any_of(call.arguments, [](const IValue& x) {
+        return x.isSymFloat() || x.isSymInt() || x.isComplexDouble();
+      }))
+    return;
+
+  thread_local uint64_t serial = 0;
+  ++serial;
+  for (size_t k = 0; k < (reading.has_outputs ? outputs.size() : 1); ++k) {
+    if (k == 1 && reading.role == Reading::kFunction) continue;  // the singular values
+    const RecordPointer record = make_record(call, reading, given, k, /*holds_all=*/false);
+    if (reading.only_moves_first) mix(record->hash, record->matrix_change = matrix_change_of(call, outputs[k]));
+    record->serial = serial;
+    if (reading.may_complete && given.has_origin &&
+        !(reading.only_scales && given.tensors.size() == 1 && given.tensors[0].position == 0)) {
+      if (const Suspicion suspicion = suspicion_of(*record); suspicion.identity)
+        complete(call, reading, given, suspicion, outputs[0]);
+    }
+    const auto is_operand = [&](const Found& x) { return x.tensor.is_same(outputs[k]); };
+    if (reading.role != Reading::kEnds && std::ranges::none_of(given.tensors, is_operand)) record->describe(outputs[k]);
+  }
 }
 
 }  // namespace gradops::ops::stabilize

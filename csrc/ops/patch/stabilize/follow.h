@@ -1,28 +1,33 @@
-// Follows the formulas of a program through its calls of ATen's ops. docs/architecture.md says how.
+// Follows the formulas of a program through its calls. docs/architecture.md says how.
 #pragma once
 
 #include "ops/patch/stabilize/python.h"
-#include "ops/patch/stabilize/site.h"
+#include "ops/patch/stabilize/readings.h"
+#include "ops/patch/stabilize/rescue.h"
 
 namespace gradops::ops::stabilize {
 
-const Steps& all_steps();
-
+// A call that has run as written.
 struct Followed {
   const c10::OperatorHandle& op;
-  const StepsOfOp& steps;
+  const Reading& reading;
   Arguments arguments;
-  bool is_ordinary;  // no subclass, transform, mode or tracer has to see the ops
-  bool rewrites;
-  c10::function_ref<Tensors()> as_written;
+  bool begins;   // it may begin a formula, and not only go on with one that a call of gradops' own op began
+  bool rescues;  // or else only audit() wants to know
+  bool is_direct = false;
 };
 
-inline bool may_follow(const StepsOfOp& steps, Arguments arguments) {
-  const auto has_forms = [](const IValue& x) { return x.isTensor() && !forms_of(x.toTensor()).empty(); };
-  return steps.has_source || has_forms(arguments[0]) || (arguments.size() > 1 && has_forms(arguments[1]));
+inline bool has_record(const Tensor& x) { return x.defined() && x.unsafeGetTensorImpl()->get_backend_meta(); }
+
+// A quick test, before the arguments are even boxed.
+inline bool may_begin(const Reading& reading) {
+  return reading.role != Reading::kContinues && reading.role != Reading::kEnds;
 }
 
-// The outputs, or none if the call has no part in any formula.
-Tensors follow(const Followed& call);
+// Gives the outputs their records, and may replace the first with a rescued one.
+void follow(const Followed& call, Tensors& outputs);
+
+// Tells audit() of a formula.
+void observe(const RecordPointer& call, bool was_rescued);
 
 }  // namespace gradops::ops::stabilize
