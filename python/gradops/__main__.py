@@ -56,7 +56,7 @@ def _make_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--stabilize",
         action=argparse.BooleanOptionalAction,
-        help="rescue formulas such as log(1 + exp(x)), as is the default",
+        help="rescue formulas such as log(1 + exp(x)) (default)",
     )
     run.add_argument("--list-rewrites", action="store_true", help="at the end, print the formulas that were rescued")
     audit = commands.add_parser("audit", help="run a script unchanged, then print where its gradients went wrong")

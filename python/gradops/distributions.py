@@ -108,7 +108,7 @@ class Beta(_stock.Beta):
         """A differentiable draw. As in torch, it lies strictly between 0 and 1."""
         pair, shape = self._dirichlet.concentration, self._dirichlet._extended_shape(_torch.Size(sample_shape))
         odds = _sampling.beta_log_odds(_shapes_of(self), shape, generator, is_floored=True)
-        return _sampling.inside_unit(_activations.sigmoid(odds), pair.dtype)
+        return _sampling.inside_unit(_sampling.exact_sigmoid(odds), pair.dtype)
 
     def log_rsample(self, sample_shape: _Sequence[int] = (), generator: _Source = None) -> _Tensor:
         """The logarithm of a differentiable draw."""

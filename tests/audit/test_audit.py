@@ -57,9 +57,9 @@ FAULTS = [
     (lambda x: 1 / (1 + x.exp()), [100], "exp", "NaN from a zero gradient", [100], "gradops.sigmoid"),
     (lambda x: ((x - GAPS) ** 2)[0], [0, 0], "pow", "NaN from a zero gradient", [nan, 2], "gradops.patch()"),
     (lambda x: (x * GAPS).nansum(), [2], "mul", "NaN from a zero gradient", [2, nan], "gradops.patch()"),
-    (lambda x: (2 * x.sqrt()).cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
-    (lambda x: gradops.cos(gradops.sqrt(x)), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
-    (lambda x: gradops.cbrt(x) ** 3, [1, 0], "cbrt", "zero times an infinite slope", [0], "true limit"),
+    (lambda x: (2 * x.sqrt()).cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "the limit"),
+    (lambda x: gradops.cos(gradops.sqrt(x)), [1, 0], "sqrt", "zero times an infinite slope", [0], "the limit"),
+    (lambda x: gradops.cbrt(x) ** 3, [1, 0], "cbrt", "zero times an infinite slope", [0], "the limit"),
     (lambda x: gradops.inplace.sqrt_(x + 0), [1, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
     (lambda x: x.logsumexp(0).exp(), [-inf, -inf], "logsumexp", "NaN gradient", [-inf], "gradops.patch()"),
     (lambda x: x.norm(), [2**100, 0], "norm", "infinite value", [2**100], "gradops.norm"),
@@ -80,9 +80,9 @@ FAULTS = [
     (lambda x: x.exp().sum().log(), [1, 100], "exp", "infinite value", [100], "logsumexp"),
     (lambda x: (x * x).sum().sqrt(), [1, 2**70], "mul", "infinite value", [2**70] * 2, "gradops.norm"),
     (lambda x: x * x.square().mean().rsqrt(), [1, 2**70], "square", "infinite value", [2**70], "gradops.norm"),
-    (lambda x: x.sqrt()[None].double().cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
-    (lambda x: gradops.sqrt(x).sum().cos(), [0], "sqrt", "zero times an infinite slope", [0], "true limit"),
-    (lambda x: gradops.sqrt(x) * x.sin(), [1, 0], "sqrt", "zero times an infinite slope", [0], "true limit"),
+    (lambda x: x.sqrt()[None].double().cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "the limit"),
+    (lambda x: gradops.sqrt(x).sum().cos(), [0], "sqrt", "zero times an infinite slope", [0], "the limit"),
+    (lambda x: x.sqrt() * x.sin(), [1, 0], "sqrt", "zero times an infinite slope", [0], "the limit"),
     (lambda x: x.tanh(), [1, 7], "tanh", "gradient lost its digits", [7], "gradops.tanh"),
 ]
 
@@ -96,8 +96,8 @@ def test_one_fault_gives_one_finding(case):
     assert (finding.file, finding.line, finding.count) == (__file__, function.__code__.co_firstlineno, 1)
     assert finding.sample == pytest.approx(sample, nan_ok=True, abs=0)
     assert advice in finding.remedy
-    if "stabilize=True" in finding.remedy:
-        with gradops.patch(stabilize=True):
+    if finding.remedy.startswith("this is "):
+        with gradops.patch():
             assert summary(audited(function, at)) == []
     elif advice == "gradops.patch()" or problem.startswith("gradient"):
         assert f"call {advice} at this line" in finding.remedy or not problem.startswith("gradient")

@@ -15,7 +15,9 @@ import gradops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
-each_scope = pytest.mark.parametrize("scope", [contextlib.nullcontext, gradops.patch], ids=["stock", "patched"])
+each_scope = pytest.mark.parametrize(
+    "scope", [contextlib.nullcontext, lambda: gradops.patch(stabilize=False)], ids=["stock", "patched"]
+)
 
 
 def findings_of(function, at, scope=contextlib.nullcontext):
@@ -53,14 +55,14 @@ def polar_factor(a):
 def test_a_formula_is_named_and_its_cure_leaves_no_finding(scope, function, at, cure):
     findings = findings_of(function, at, scope)
     assert findings
-    assert all(cure in finding.remedy and "stabilize=True" in finding.remedy for finding in findings)
-    assert findings_of(function, at, lambda: gradops.patch(stabilize=True)) == []
+    assert all(cure in finding.remedy and "gradops.patch()" in finding.remedy for finding in findings)
+    assert findings_of(function, at, gradops.patch) == []
 
 
 @pytest.mark.parametrize("function", [lambda x: torch.log(1 - x.exp()), lambda x: torch.log(1 + (-x))])
 def test_no_formula_is_advised_where_it_is_no_cure(function):
     (finding,) = findings_of(function, [2])
-    assert (finding.problem, "stabilize" in finding.remedy) == ("NaN value", False)
+    assert (finding.problem, "patch" in finding.remedy) == ("NaN value", False)
 
 
 @each_scope
@@ -123,19 +125,6 @@ def test_never_silent_on_a_bad_gradient(run, blamed):
 )
 def test_quiet_where_the_whole_gradient_is_right(scope, function, at):
     assert findings_of(function, at, scope) == []
-
-
-@pytest.mark.parametrize(
-    ("function", "at", "scope"),
-    [
-        (lambda x: F.binary_cross_entropy(gradops.sigmoid(x), tensor([0.0])), [17], contextlib.nullcontext),
-        (lambda x: torch.log(1 - gradops.softmax(x)[0] + 1e-12), [17, 0], contextlib.nullcontext),
-        (lambda x: x.tanh().atanh(), [8], lambda: gradops.patch(exact_tails=True)),
-    ],
-)
-def test_an_exact_slope_meets_a_rounded_value(function, at, scope):
-    assert [finding.problem for finding in findings_of(function, at, scope)] == ["exact slope meets a rounded value"]
-    assert findings_of(function, [x / 4 for x in at], scope) == []
 
 
 def test_the_patch_is_not_advised_for_an_overflow_that_it_would_hide():

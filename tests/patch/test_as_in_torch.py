@@ -115,7 +115,9 @@ def test_naming_an_op_keeps_its_slope(only):
         return F.binary_cross_entropy(x.sigmoid(), torch.zeros_like(x), reduction="sum")
 
     x = torch.tensor([5.0, 15.0, 17.0, 30.0])
-    torch.testing.assert_close(gradops.patch(only=only)(value_and_gradients)(loss, [x]), value_and_gradients(loss, [x]))
+    torch.testing.assert_close(
+        gradops.patch(only=only, stabilize=False)(value_and_gradients)(loss, [x]), value_and_gradients(loss, [x])
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

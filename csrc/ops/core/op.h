@@ -73,6 +73,9 @@ struct Op {
   void complete(Stack& arguments) const;
 };
 
+// Whether x is exactly a T, which must be a class of this library. Unlike == on types, it never compares their names.
+template <class T> bool is_a(const auto& x) { return &typeid(x) == &typeid(T); }
+
 Tensors tensors_of(Arguments values);
 // Calls the op of gradops with that full name.
 Tensors call_public(const char* name, Stack arguments);

@@ -1,5 +1,6 @@
 #include "ops/singular/node_kinds.h"
 
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
 #include <sstream>
@@ -25,7 +26,7 @@ const std::pair<NodeKind, const char*> kNodesOfTorch[] = {
     {kMask, "Clamp ClampMax ClampMin Hardtanh MaskedFill Maximum Minimum NanToNum NativeDropout Relu Threshold Where"},
     {kPick,
      "AdaptiveAvgPool2D Amax Amin AvgPool2D Embedding Gather Index IndexAdd IndexPut IndexSelect MaskedSelect Max "
-     "MaxPool2DWithIndices Min Nansum NllLoss NllLoss2D Scatter ScatterAdd Sort Take Topk"},
+     "MaxPool2DWithIndices Min Nansum NllLoss NllLoss2D Put Scatter ScatterAdd Sort Take Topk"},
     {kProduct, "Mul"},
     {kQuotient, "Div"},
     {kMatrixProduct, "Addmm Addmv Baddbmm Bmm Convolution Dot Mm Mv"},
@@ -35,6 +36,7 @@ const std::pair<NodeKind, const char*> kNodesOfTorch[] = {
      "Logaddexp Mish Sigmoid Silu Sin Sinc Sinh Softplus Tanh"},
     {kWithPole,
      "Acos Acosh Addcdiv Asin Atanh Digamma Erfinv Lgamma Log Log10 Log1P Log2 Logit Pow Reciprocal Rsqrt Sqrt Tan"},
+    {kLoss, "BinaryCrossEntropy"},
     {kNormalising,
      "BinaryCrossEntropyWithLogits HuberLoss LogSoftmax Logsumexp NativeBatchNorm NativeGroupNorm NativeLayerNorm "
      "SmoothL1Loss Softmax"},
@@ -142,13 +144,14 @@ int terms_of(const Edge& edge, int& budget) {
 
 NodeKind kind_of(const Node& node) {
   if (const OpNode* ours = as_ours(node)) return kind_of_ours(*ours);
-  if (typeid(node) == typeid(torch::autograd::generated::PowBackward0) &&
-      static_cast<const torch::autograd::generated::PowBackward0&>(node).exponent.equal(2))
-    return kSquare;
   thread_local std::unordered_map<std::type_index, NodeKind> known;
   const auto [found, is_new] = known.try_emplace(typeid(node), kOpaque);
+  if (is_new && typeid(node) == typeid(torch::autograd::CopyBackwards)) found->second = kMove;
   if (is_new && std::strstr(typeid(node).name(), "generated")) found->second = kind_in_torch(node.name());
-  return found->second;
+  using Power = torch::autograd::generated::PowBackward0;
+  const bool is_square =
+      found->second == kWithPole && typeid(node) == typeid(Power) && static_cast<const Power&>(node).exponent.equal(2);
+  return is_square ? kSquare : found->second;
 }
 
 const Singularity* singularity_of(const pointwise::Rule& rule) {

@@ -26,6 +26,7 @@ enum class NodeKind {
   kSquares,      // and a sum of them
   kElementwise,  // whose slopes have no pole
   kWithPole,     // elementwise too
+  kLoss,         // elementwise with a pole, and perhaps summed
   kNormalising,  // along rows, with no pole
   kOther,
 };
@@ -34,7 +35,7 @@ NodeKind kind_of(const Node& node);
 
 // Null unless the node is one of ours.
 inline OpNode* as_ours(const Node& node) {
-  return typeid(node) == typeid(OpNode) ? const_cast<OpNode*>(static_cast<const OpNode*>(&node)) : nullptr;
+  return is_a<OpNode>(node) ? const_cast<OpNode*>(static_cast<const OpNode*>(&node)) : nullptr;
 }
 
 // Where a rule has an infinite slope.

@@ -14,9 +14,18 @@ template <class Float, class Bits> backends::cpu::MagnitudeRange range_in(Magnit
   return {sizeof(Bits), first, Bits((std::isnan(range.to) ? ~Bits{1} : shifted(range.to)) - first)};
 }
 
+backends::cpu::MagnitudeRange range_for(const Tensor& x, Magnitudes range) {
+  const at::ScalarType type = x.scalar_type();
+  return type == at::kFloat    ? range_in<float, uint32_t>(range)
+         : type == at::kDouble ? range_in<double, uint64_t>(range)
+         : type == at::kHalf   ? range_in<at::Half, uint16_t>(range)
+                               : range_in<at::BFloat16, uint16_t>(range);
+}
+
 // Its elements, with no gaps between them.
 GRADOPS_RARE Tensor packed(const Tensor& x) {
-  const c10::impl::ForceDispatchKeyGuard no_modes({}, c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset);
+  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
+                                                  c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset);
   return x.contiguous();
 }
 
@@ -79,12 +88,27 @@ std::optional<bool> has_entry(const Tensor& x, Magnitudes range) {
     return inner.defined() ? has_entry(inner, range) : std::nullopt;
   }
   if (!x.is_non_overlapping_and_dense()) return has_entry(packed(x), range);
-  const at::ScalarType type = x.scalar_type();
-  return backends::cpu::has_magnitude(type == at::kFloat    ? range_in<float, uint32_t>(range)
-                                      : type == at::kDouble ? range_in<double, uint64_t>(range)
-                                      : type == at::kHalf   ? range_in<at::Half, uint16_t>(range)
-                                                            : range_in<at::BFloat16, uint16_t>(range),
-                                      x.const_data_ptr(), x.numel());
+  return backends::cpu::has_magnitude(range_for(x, range), x.const_data_ptr(), x.numel());
+}
+
+std::optional<std::vector<int64_t>> find_entries(const Tensor& x, Magnitudes range, size_t most) {
+  const backends::cpu::MagnitudeRange bits = range_for(x, range);
+  const auto has = [&, data = static_cast<const char*>(x.const_data_ptr())](int64_t first, int64_t count) {
+    return backends::cpu::has_magnitude(bits, data + first * bits.size, std::min(count, x.numel() - first));
+  };
+  std::vector<int64_t> places;
+  for (int64_t block = 0; block < x.numel(); block += 1024) {
+    if (!has(block, 1024)) continue;
+    for (int64_t part = block; part < std::min(block + 1024, x.numel()); part += 64) {
+      for (int64_t i = part, end = has(part, 64) ? std::min(part + 64, x.numel()) : 0; i < end; ++i) {
+        uint64_t own = 0;
+        std::memcpy(&own, static_cast<const char*>(x.const_data_ptr()) + i * bits.size, bits.size);
+        if (((own + own - bits.first) & ~uint64_t{0} >> (64 - 8 * bits.size)) <= bits.width) places.push_back(i);
+      }
+    }
+    if (places.size() > most) return std::nullopt;
+  }
+  return places;
 }
 
 }  // namespace gradops::ops::singular

@@ -19,4 +19,7 @@ constexpr Magnitudes kZero{0, 0}, kInfinite{math::kInfinity, math::kInfinity}, k
 // Whether an entry of a float tensor has such a magnitude. None if it cannot be peeked at.
 std::optional<bool> has_entry(const Tensor& x, Magnitudes range);
 
+// The places of those entries in a readable, contiguous tensor. None if there are over `most`.
+std::optional<std::vector<int64_t>> find_entries(const Tensor& x, Magnitudes range, size_t most);
+
 }  // namespace gradops::ops::singular

@@ -25,7 +25,7 @@ bool may_have_pole(const Node& node) {
   using enum NodeKind;
   const NodeKind kind = kind_of(node);
   return kind == kQuotient ? node.num_outputs() > 1 && node.next_edge(1).is_valid()
-                           : kind == kWithPole || kind == kOther || kind == kOpaque;
+                           : kind == kWithPole || kind == kLoss || kind == kOther || kind == kOpaque;
 }
 
 std::unordered_set<const Node*> nodes_behind_poles() {
@@ -53,15 +53,6 @@ std::unordered_set<const Node*> nodes_behind_poles() {
   return found;
 }
 
-// Whether the gradient of the running node has passed one.
-bool follows_pole() {
-  const int now = torch::autograd::get_current_graph_task_id();
-  if (now < 0) return false;
-  thread_local std::pair<int, std::unordered_set<const Node*>> known{-1, {}};
-  if (known.first != now) known = {now, nodes_behind_poles()};
-  return known.second.contains(torch::autograd::get_current_node().get());
-}
-
 Tensors gradient_from_output(const Tensors& grads, const Context& exact) {
   const KernelOp& op = *from_output_of(static_cast<const KernelOp&>(exact.op));
   Context context(op, exact.arguments,
@@ -73,6 +64,14 @@ Tensors gradient_from_output(const Tensors& grads, const Context& exact) {
 std::optional<c10::OperatorHandle> follows_pole_op;
 
 }  // namespace
+
+bool follows_pole() {
+  const int now = torch::autograd::get_current_graph_task_id();
+  if (now < 0) return false;
+  thread_local std::pair<int, std::unordered_set<const Node*>> known{-1, {}};
+  if (known.first != now) known = {now, nodes_behind_poles()};
+  return known.second.contains(torch::autograd::get_current_node().get());
+}
 
 // A compiled graph asks when its backward pass runs. The argument ties the call to that pass, and gives the device.
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

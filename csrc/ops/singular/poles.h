@@ -12,7 +12,11 @@ const KernelOp* from_output_of(const KernelOp& op);
 // Tells of a new node that may have a pole. A backward pass lists all its nodes but the roots, such as a loss.
 void note_pole(const Node& node);
 
-// The gradient of a saturating op, by the slope that is safe. `may_be_exact` is false if what follows cannot be known.
+// Whether the gradient of the running node has passed such a node. False outside a backward pass.
+bool follows_pole();
+
+// The gradient of a saturating op, by the slope that is safe. `may_be_exact` is false if a pole follows in an outer
+// backward pass.
 Tensors safe_gradient(const Derivative& exact, const Tensors& grads, const Context& context, bool may_be_exact);
 
 }  // namespace gradops::ops::singular

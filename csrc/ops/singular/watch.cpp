@@ -195,13 +195,12 @@ bool is_polynomial(const pointwise::RuleOp& op, Arguments arguments) {
 }
 
 GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& output) {
-  const auto* op =
-      typeid(node.op()) == typeid(pointwise::RuleOp) ? static_cast<const pointwise::RuleOp*>(&node.op()) : nullptr;
+  const auto* op = is_a<pointwise::RuleOp>(node.op()) ? static_cast<const pointwise::RuleOp*>(&node.op()) : nullptr;
   const pointwise::Rule* rule = op && !op->is_backward() ? &op->rule : nullptr;
   if (const pointwise::Rule* shortcut = rule ? op->shortcut_for(arguments) : nullptr) rule = shortcut;
   static constexpr Singularity kPoleOfGraph{kInfiniteValue};
   const bool is_graph_with_pole =
-      typeid(node.op()) == typeid(pointwise::GraphOp) && node.num_inputs() == 1 && kind_of(node) == kWithPole;
+      is_a<pointwise::GraphOp>(node.op()) && node.num_inputs() == 1 && kind_of(node) == kWithPole;
   const Singularity* singularity = is_graph_with_pole                       ? &kPoleOfGraph
                                    : rule && !is_polynomial(*op, arguments) ? singularity_of(*rule)
                                                                             : nullptr;
@@ -210,8 +209,8 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
   if (saturates && !is_in_derivative()) {
     Watch* found = can_watch(output) && is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
     Watch& watch = found ? *found : add_watch(node);
-    // A reentrant checkpoint has a backward pass of its own, which cannot see what follows the checkpoint.
-    watch.saturates = true, watch.may_be_exact = torch::autograd::get_current_graph_task_id() < 0;
+    // A reentrant checkpoint has a backward pass of its own, which cannot see what follows the checkpoint. Ask now.
+    watch.saturates = true, watch.may_be_exact = !follows_pole();
   }
   if ((!singularity && !is_watching()) || !can_watch(output) || is_in_derivative()) return;
   const std::optional<bool> is_singular = singularity ? has_singular_entry(*singularity, arguments, output) : false;
@@ -229,7 +228,7 @@ Watch* watch_of(const Node* node) {
   if (!node) return nullptr;
   if (const OpNode* ours = as_ours(*node)) return static_cast<Watch*>(ours->filter.get());
   for (const auto& hook : node->post_hooks()) {
-    if (const auto* own = dynamic_cast<const Hook*>(hook.get())) return own->watch.get();
+    if (is_a<Hook>(*hook)) return static_cast<const Hook&>(*hook).watch.get();
   }
   return nullptr;
 }
@@ -251,7 +250,8 @@ void lend_zero_rule(Node* node) {
   const bool has_divisor =
       kind == kQuotient && node->num_outputs() > 1 &&
       (node->next_edge(1).is_valid() || at::isComplexType(c10::typeMetaToScalarType(node->input_metadata(0).dtype())));
-  if (!has_factors && !has_divisor && kind != kSquare && kind != kElementwise && kind != kWithPole) return;
+  if (!has_factors && !has_divisor && kind != kSquare && kind != kElementwise && kind != kWithPole && kind != kLoss)
+    return;
   Watch* found = watch_of(node);
   Watch& watch = found ? *found : add_watch(*node);
   watch.lacks_zero_rule = watch.wants_witnesses = true;

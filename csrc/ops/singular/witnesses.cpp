@@ -143,7 +143,7 @@ void Watch::after(const variable_list& grads, variable_list& results) {
     Tensor is_masked = grads[0].eq(0);
     for (const Tensor& witness : witnesses_in(inflows)) is_masked = is_masked.logical_and(witness.logical_not());
     for (Tensor& result : results) {
-      if (is_usable(result) && result.sym_sizes() == is_masked.sym_sizes())
+      if (is_usable(result) && (is_masked.dim() == 0 || result.sym_sizes() == is_masked.sym_sizes()))
         result = at::where(is_masked.logical_and(result.isnan()), 0, result);
     }
   }

@@ -1,4 +1,4 @@
-"""Finds gradients that are finite but wrong: a slope has saturated, or is inconsistent with the rounded value."""
+"""Finds gradients that are finite but wrong: a slope has saturated, or has lost its digits."""
 
 from collections.abc import Sequence
 
@@ -71,17 +71,3 @@ def check_digits(record: CallRecord) -> None:
             record.verdict.advise(for_rounded_value(call.op))  # an exact slope would do harm
         if report_lost_digits(record, stock, lost, counts):
             return
-
-
-def check_rounded_value(record: CallRecord, grad: Tensor) -> None:
-    """An exact slope is wrong where later code divides by the rounded distance of the value from its limit."""
-    call = record.call
-    if call.op not in _SATURATING or not call.has_exact_slope or record.evidence.pole_level is None:
-        return
-    value = call.value(Slopes.EXACT)
-    if value is None or value.shape != grad.shape:
-        return
-    distance = 1 + value if call.op == "expm1" else 1 - value.abs()
-    if (where := near_pole(record, grad) & (distance < torch.finfo(value.dtype).eps ** 0.5 / 4)).any():
-        record.verdict.advise(for_rounded_value(call.op))
-        record.report(Problem.ROUNDED_VALUE, call.sample(where))

@@ -24,6 +24,9 @@ def check_finite(record: CallRecord, incoming: Sequence[Tensor], emitted: Sequen
         made = anywhere(~slope.isfinite() for slope in slopes) & grad.isfinite()
         if made.any():
             return _judge_entries(record, made, grad, slopes)
+        zeros = record.evidence.smooth_zeros
+        if call.ran_on_gradops and zeros is not None and is_finite(grad) and (zeros & (grad == 0)).any():
+            return record.report(Problem.SINGULARITY, call.sample(zeros & (grad == 0)))  # it found no limit
     if not all(map(is_finite, incoming)):
         return None
     cure = None if call.is_elementwise else _patched_gradients(record)

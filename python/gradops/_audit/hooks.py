@@ -148,10 +148,9 @@ class _Hooks:
         check_masking(record, grad)
         singularities.keep_own_zeros(record, grad)
         culprit = check_finite(record, given, results)
-        singularities.check_singularity(record, results)
+        singularities.follow_zeros(record, results)
         digits.follow_pole(record, grad, results)
         digits.check_digits(record)
-        digits.check_rounded_value(record, grad)
         return culprit
 
     def _follow(self, culprit: CallRecord | None, emitted: Gradients) -> None:

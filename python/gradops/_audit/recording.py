@@ -127,10 +127,6 @@ class Recording:
         call.op = op
         return call
 
-    @property
-    def has_exact_slope(self) -> bool:
-        return self.is_direct or (self.ran_on_gradops and "exact" in self.patch.split())
-
     def _keep(self, x: Any, overwritten: object) -> Any:
         if isinstance(x, (tuple, list)) and any(tensor is not None for tensor in tensors_in(x)):
             return [self._keep(item, overwritten) for item in x]

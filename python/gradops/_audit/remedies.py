@@ -44,10 +44,9 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
     if problem is Problem.KINK:
         return "square the entries and not their length; gradops.patch() does that for norm(x) ** 2"
     if problem is Problem.SINGULARITY:
-        return "the zero rule of gradops.patch() gives 0 here; if the true limit is not 0, rewrite the formula"
+        return "gradops.patch() takes the limit here if the calls that follow are elementwise; else rewrite the formula"
     ours = f"gradops.{'linalg.' * (op in vars(linalg))}{op}"
     if is_cured_by_patch and problem in (Problem.SATURATED, Problem.INACCURATE):
-        # Do not advise exact_tails=True: it would break every other line that divides by 1 - sigmoid(x).
         return f"call {ours} at this line: its slope is exact"
     if is_cured_by_patch:
         return f"use gradops.patch() or {ours}"

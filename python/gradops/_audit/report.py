@@ -18,12 +18,11 @@ class Problem(str, enum.Enum):
     SINGULARITY = "zero times an infinite slope"
     SATURATED = "gradient saturated to 0"
     INACCURATE = "gradient lost its digits"
-    ROUNDED_VALUE = "exact slope meets a rounded value"
     KINK = "a kink decides a second derivative"
     DROPPED = "gradient dropped"
 
 
-_FINITE_PROBLEMS = (Problem.SATURATED, Problem.INACCURATE, Problem.ROUNDED_VALUE, Problem.KINK, Problem.DROPPED)
+_FINITE_PROBLEMS = (Problem.SATURATED, Problem.INACCURATE, Problem.KINK, Problem.DROPPED)
 _HEADINGS = ("where", "op", "problem", "count", "sample", "remedy")
 
 

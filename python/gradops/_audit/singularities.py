@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from gradops._audit.call_record import CallRecord, Fault
@@ -25,8 +24,8 @@ def keep_own_zeros(record: CallRecord, grad: Tensor) -> None:
     record.evidence.smooth_zeros = zeros
 
 
-def check_singularity(record: CallRecord, emitted: Sequence[Tensor]) -> None:
-    """Passes zero gradients that no mask explains on to the producers, and reports any that meet an infinite slope."""
+def follow_zeros(record: CallRecord, emitted: Sequence[Tensor]) -> None:
+    """Passes zero gradients that no mask explains on to the producers."""
     call, evidence = record.call, record.evidence
     grad, smooth_zeros = evidence.grad, evidence.smooth_zeros
     has_one_producer = len(emitted) == len(evidence.producers) == 1
@@ -34,11 +33,6 @@ def check_singularity(record: CallRecord, emitted: Sequence[Tensor]) -> None:
         evidence.producers[0].evidence.smooth_zeros = emitted[0] == 0
     if grad is None or not call.is_elementwise:
         return
-    if smooth_zeros is not None and call.ran_on_gradops and record.verdict.problem is None:
-        slopes = call.gradients(torch.ones_like(grad), Slopes.EXACT) or []
-        where = smooth_zeros & (grad == 0) & anywhere(slope.isinf() for slope in slopes)
-        if where.any():
-            record.report(Problem.SINGULARITY, call.sample(where))
     is_product = call.op == "mul" and len(call.wants_gradient) == 2  # a mask would have no gradient
     is_smooth = call.op not in PIECEWISE_LINEAR or is_product
     if not evidence.producers or not (is_smooth or smooth_zeros is not None):

@@ -58,6 +58,11 @@ def positive(draw: Tensor, dtype: torch.dtype) -> Tensor:
     return draw
 
 
+def exact_sigmoid(log_odds: Tensor) -> Tensor:
+    """With the exact slope, whatever follows. A floored draw needs that, to stay unbiased near 1."""
+    return ops._graph([log_odds], [], "v1 t; sigmoid 0 $0; return $1")[0]  # type: ignore[no-any-return]
+
+
 def inside_unit(draw: Tensor, dtype: torch.dtype) -> Tensor:
     draw = positive(draw, dtype)
     draw.detach().clamp_max_(1 - torch.finfo(dtype).eps / 2)

@@ -1,111 +1,15 @@
 // The kernels that the patch adds to ATen's ops. Each offers a call to gradops, or passes it on to torch's kernel.
-#include <c10/core/InferenceMode.h>
-
 #include <sstream>
 
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
-#include "ops/patch/intercept/offer.h"
+#include "ops/patch/intercept/eager.h"
 #include "ops/patch/routes/coverage.h"
-#include "ops/singular/poles.h"
 
 namespace gradops::ops::patch {
 namespace {
 
 using c10::DispatchKey, c10::DispatchKeySet;
-
-// Where a kernel sits among the dispatch keys.
-struct Interceptor {
-  const Route& route;
-  bool is_for_inference;  // which skips the autograd keys
-
-  bool is_on_duty() const { return !is_all_quiet() && (!is_for_inference || c10::InferenceMode::is_enabled()); }
-  bool takes_call() const { return route.adapter && may_route(); }
-  Following follows(bool has_record) const {
-    const bool may_follow =
-        route.reading && (has_record || stabilize::may_begin(*route.reading) || route.reading->of_square ||
-                          (route.reading->may_complete && singular::is_watching()));
-    const Following which = may_follow ? following() : Following::kNone;
-    return which == Following::kDirect && !has_record ? Following::kNone : which;
-  }
-  // torch registers one autograd kernel for all back ends, so it is still found under the key of the other ones.
-  DispatchKeySet onward(DispatchKeySet keys) const {
-    constexpr DispatchKeySet kAfterSelect(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-    return is_for_inference ? keys & kAfterSelect : (keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther);
-  }
-};
-
-void note_pole(const Tensor& result) {
-  if (result.requires_grad() && result.grad_fn()) singular::note_pole(*result.grad_fn());
-}
-
-// Runs a call on gradops or in torch, and then lets the formulas and the watches see it. `in_torch` gives torch's
-// outputs.
-Tensors run_call(const Route& route, Arguments arguments, bool is_offered, Following which,
-                 c10::function_ref<Tensors()> in_torch) {
-  Tensors outputs;
-  {
-    // The calls within this one, and those for the outer levels of torch.func, are no part of a formula.
-    const stabilize::Busy busy(which != Following::kNone);
-    Outcome outcome = is_offered ? offer(route, arguments, /*is_traced=*/false, in_torch) : Outcome{};
-    const Unrouted unrouted(outcome.suppress_inner_routing);
-    outputs = outcome.outputs.empty() ? in_torch() : std::move(outcome.outputs);
-  }
-  if (outputs.empty() || !outputs[0].defined()) return outputs;
-  if (is_watched()) watch(route, arguments, outputs[0]);
-  if (which != Following::kNone) follow(route, arguments, which, outputs);
-  return outputs;
-}
-
-// For the signatures of the cheapest ops. Boxing their arguments would slow them, even with no patch on.
-template <class Result, class... Parameters> torch::CppFunction unboxed_as(Interceptor interceptor) {
-  const auto aten = interceptor.route.aten.typed<Result(Parameters...)>();
-  const bool changes_values = interceptor.route.changes != Changes::kGradients;
-  return torch::CppFunction(
-      [interceptor, aten, changes_values](DispatchKeySet keys, Parameters... arguments) -> Result {
-        const auto pass_on = [&]() -> Result {
-          if (!interceptor.route.has_pole) return aten.redispatch(interceptor.onward(keys), arguments...);
-          Result result = aten.redispatch(interceptor.onward(keys), arguments...);
-          note_pole(result);
-          return result;
-        };
-        if (!interceptor.is_on_duty()) return pass_on();
-        const auto any_tensor = [&](auto holds) {
-          const auto test = [&](const auto& x) {
-            if constexpr (std::is_same_v<decltype(x), const Tensor&>) return x.defined() && holds(x);
-            return false;
-          };
-          return (test(arguments) || ...);
-        };
-        // offer() would say the same, but most calls come from a backward pass, and need not be boxed for that.
-        const bool is_offered =
-            interceptor.takes_call() &&
-            (changes_values || any_tensor([](const Tensor& x) { return is_recorded(x) || has_tangent(x); }));
-        const Following which = interceptor.follows(any_tensor(stabilize::has_record));
-        if (!is_offered && which == Following::kNone && !is_watched()) return pass_on();
-        const auto in_torch = [&] { return Tensors{pass_on()}; };
-        Tensors outputs = run_call(interceptor.route, {IValue(arguments)...}, is_offered, which, in_torch);
-        if constexpr (std::is_reference_v<Result>) {
-          return std::get<0>(std::tie(arguments...));
-        } else {
-          return std::move(outputs[0]);
-        }
-      });
-}
-
-template <class... Rest> torch::CppFunction unboxed(Interceptor interceptor) {
-  return interceptor.route.overwrites ? unboxed_as<Tensor&, Tensor&, const Rest&...>(interceptor)
-                                      : unboxed_as<Tensor, const Tensor&, const Rest&...>(interceptor);
-}
-
-void push_outputs(const Route& route, Tensors outputs, Stack& stack) {
-  auto next = outputs.begin();
-  for (const c10::Argument& declared : route.aten.schema().returns()) {
-    declared.type()->kind() == c10::TypeKind::IntType ? stack.emplace_back(next->item<int64_t>())
-                                                      : stack.emplace_back(std::move(*next));
-    ++next;
-  }
-}
 
 // Replaces the arguments on the stack with gradops' outputs, or else calls `pass_on`.
 void offer_to_tracer(const Route& route, Stack& stack, c10::function_ref<void()> pass_on) {
@@ -123,34 +27,6 @@ void offer_to_tracer(const Route& route, Stack& stack, c10::function_ref<void()>
   }
   torch::jit::drop(stack, count);
   push_outputs(route, std::move(outcome.outputs), stack);
-}
-
-void run_boxed(const Interceptor& interceptor, DispatchKeySet keys, Stack& stack) {
-  const Route& route = interceptor.route;
-  const auto pass_on = [&](Stack& given) {
-    route.aten.redispatchBoxed(interceptor.onward(keys), &given);
-    if (route.has_pole) note_pole(given.back().toTensor());
-  };
-  if (!interceptor.is_on_duty()) return pass_on(stack);
-  const size_t count = route.aten.schema().arguments().size();
-  const Arguments arguments = torch::jit::last(stack, count);
-  const auto has_record = [](const IValue& x) { return x.isTensor() && stabilize::has_record(x.toTensor()); };
-  const Following which = interceptor.follows(
-      std::ranges::any_of(arguments[0].isTensorList() ? arguments[0].toListRef() : arguments, has_record));
-  if (!interceptor.takes_call() && which == Following::kNone && !is_watched()) return pass_on(stack);
-
-  Stack of_torch;
-  Tensors outputs = run_call(route, arguments, interceptor.takes_call(), which, [&] {
-    pass_on(of_torch = arguments.vec());
-    Tensors tensors;
-    for (const IValue& x : of_torch[0].isList() ? of_torch[0].toListRef() : Arguments(of_torch))
-      tensors.push_back(x.isTensor() ? x.toTensor() : Tensor());
-    return tensors;
-  });
-  torch::jit::drop(stack, count);
-  if (of_torch.empty()) return push_outputs(route, std::move(outputs), stack);
-  if (of_torch[0].isTensor()) of_torch[0] = std::move(outputs[0]);
-  stack.insert(stack.end(), std::make_move_iterator(of_torch.begin()), std::make_move_iterator(of_torch.end()));
 }
 
 // A collective writes to its tensors, and counts no version.
@@ -171,17 +47,6 @@ void add_for_collectives() {
           op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), &stack);
         }));
   }
-}
-
-torch::CppFunction eager_kernel(DispatchKey key, const Route& route) {
-  const Interceptor interceptor{route, key == DispatchKey::BackendSelect};
-  std::string types = route.aten.schema().returns().size() == 1 ? "" : "several:";
-  for (const c10::Argument& argument : route.aten.schema().arguments()) types += argument.type()->str() + " ";
-  if (types == "Tensor ") return torch::dispatch(key, unboxed<>(interceptor));
-  if (types == "Tensor Tensor ") return torch::dispatch(key, unboxed<Tensor>(interceptor));
-  if (types == "Tensor Scalar ") return torch::dispatch(key, unboxed<c10::Scalar>(interceptor));
-  if (types == "Tensor Tensor Scalar ") return torch::dispatch(key, unboxed<Tensor, c10::Scalar>(interceptor));
-  return boxed(key, std::bind_front(run_boxed, interceptor));
 }
 
 // torch.jit.trace and torch.export record a call before autograd sees it.

@@ -49,9 +49,13 @@ GRADOPS_RARE Tensors call_on_complex(const Route& route, Arguments arguments) {
   if (stack.size() > 1 && stack[0].isTensor() && stack[1].isTensor()) {
     const c10::SymDimVector shape =
         at::infer_size_symdimvector(stack[0].toTensor().sym_sizes(), stack[1].toTensor().sym_sizes());
+    // A 0-d tensor has less say in the type of the result.
+    const bool have_one_precision = c10::toRealValueType(stack[0].toTensor().scalar_type()) ==
+                                    c10::toRealValueType(stack[1].toTensor().scalar_type());
     for (IValue& x : std::span(stack).first(2)) {
       const Tensor& operand = x.toTensor();
-      if (is_recorded(operand) && operand.dim() > 0 && operand.sym_sizes() != c10::SymIntArrayRef(shape))
+      if (is_recorded(operand) && (operand.dim() > 0 || have_one_precision) &&
+          operand.sym_sizes() != c10::SymIntArrayRef(shape))
         x = operand.expand_symint(shape);
     }
   }
@@ -70,6 +74,26 @@ bool is_complex_source(const Route& route, Arguments arguments) {
          singular::singularity_of(*route.namesake) && std::ranges::any_of(arguments, is_recorded_plainly);
 }
 
+// gradops' own op has run, and made a node.
+void follow_direct(OpNode& node, Arguments arguments, const Tensor& output) {
+  thread_local std::unordered_map<const KernelOp*, const stabilize::Reading*> known;
+  const KernelOp& op = node.op();
+  if (Unrouted::is_in_force || stabilize::is_busy || op.operands.size() != 1 || is_a<pointwise::GraphOp>(op)) return;
+  const auto [found, is_new] = known.try_emplace(&op);
+  if (const auto named = is_new ? stabilize::readings().find("gradops::" + op.name) : stabilize::readings().end();
+      named != stabilize::readings().end())
+    found->second = &named->second;
+  if (!found->second || output.is_same(arguments[0].toTensor()) || !can_follow(arguments)) return;
+  const bool is_direct = !found->second->needs_patch;
+  if (!is_direct && following() < Following::kToObserve) return;
+  Tensors outputs{output};
+  stabilize::follow({*op.handle, *found->second, arguments, /*begins=*/true, /*rescues=*/false, is_direct}, outputs);
+}
+
+[[maybe_unused]] const bool follows_direct_ops = (OpNode::observers[1] = follow_direct, true);
+
+}  // namespace
+
 bool can_follow(Arguments arguments) {
   // torch.jit.trace would keep the sizes of its example as constants.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return false;
@@ -79,52 +103,28 @@ bool can_follow(Arguments arguments) {
   };
   if (std::ranges::all_of(tensors, is_usual) && !c10::impl::dispatch_mode_enabled()) return true;
   // A trace for export must hold the formula as written: its runtime may know none of gradops' ops.
-  const bool is_exported =
-      !is_compiling() && c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
-  return !is_exported && !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) &&
+  return !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) &&
          coverage_of(tensors, /*may_be_sharded=*/false) != Coverage::kNone;
 }
 
-// gradops' own op has run, and made a node.
-void follow_direct(OpNode& node, Arguments arguments, const Tensor& output) {
-  thread_local std::unordered_map<const KernelOp*, const stabilize::Reading*> known;
-  const KernelOp& op = node.op();
-  if (Unrouted::is_in_force || stabilize::is_busy || op.operands.size() != 1 ||
-      typeid(op) == typeid(pointwise::GraphOp))
-    return;
-  const auto [found, is_new] = known.try_emplace(&op);
-  if (const auto named = is_new ? stabilize::readings().find("gradops::" + op.name) : stabilize::readings().end();
-      named != stabilize::readings().end())
-    found->second = &named->second;
-  if (!found->second || output.is_same(arguments[0].toTensor()) || !can_follow(arguments)) return;
-  const bool is_direct = !found->second->needs_patch;
-  if (!is_direct && following() != Following::kAll) return;
-  Tensors outputs{output};
-  stabilize::follow({*op.handle, *found->second, arguments, /*begins=*/true, /*rescues=*/false, is_direct}, outputs);
-}
-
-[[maybe_unused]] const bool follows_direct_ops = (OpNode::observers[1] = follow_direct, true);
-
-}  // namespace
-
 Following following() {
-  if (Unrouted::is_in_force || stabilize::is_busy || is_in_plain_backward()) return Following::kNone;
-  if (stabilize::is_observed || (!is_idle.load(std::memory_order_relaxed) && settings_in_force().is_stable))
-    return Following::kAll;
+  if (Unrouted::is_in_force || stabilize::is_busy) return Following::kNone;
+  if (is_in_plain_backward()) return stabilize::release_records(), Following::kNone;
+  if (!is_idle.load(std::memory_order_relaxed) && settings_in_force().is_stable) return Following::kAll;
+  if (stabilize::is_observed) return Following::kToObserve;
   return stabilize::direct_records.load(std::memory_order_relaxed) > 0 ? Following::kDirect : Following::kNone;
 }
 
 GRADOPS_HOT void follow(const Route& route, Arguments arguments, Following which, Tensors& outputs) {
-  if (!can_follow(arguments)) return;
   const auto is_direct = [](const IValue& x) {
     const stabilize::Record* record =
         x.isTensor() && x.toTensor().defined() ? stabilize::record_of(x.toTensor()) : nullptr;
     return record && record->is_direct;
   };
-  const bool is_stable = !is_idle.load(std::memory_order_relaxed) && settings_in_force().is_stable;
+  const bool is_stable = which == Following::kAll;
   if (is_stable && route.reading->may_complete && singular::is_watching() && singular::flatten_length(outputs[0]))
     stabilize::note_rewrite("a root of a sum of squares", "norm or hypot, or torch.std");
-  stabilize::follow({route.aten, *route.reading, arguments, which == Following::kAll,
+  stabilize::follow({route.aten, *route.reading, arguments, which != Following::kDirect,
                      is_stable || std::ranges::any_of(arguments, is_direct)},
                     outputs);
 }

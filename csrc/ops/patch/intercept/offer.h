@@ -20,10 +20,12 @@ inline bool is_watched() { return singular::is_watching() && at::GradMode::is_en
 // After such a call. The arguments may be left out.
 void watch(const Route& route, Arguments arguments, const Tensor& output);
 
-// Which formulas are followed here: none, those that begin with gradops' own ops, or all. Never those of torch's own
-// backward formulas.
-enum class Following { kNone, kDirect, kAll };
+// Which formulas are followed here: none, those that begin with gradops' own ops, all for audit(), or all to rescue
+// them. Never those of torch's own backward formulas.
+enum class Following { kNone, kDirect, kToObserve, kAll };
 Following following();
+// Ask before the call: once a tracer has seen a number, it cannot be told from a symbolic one.
+bool can_follow(Arguments arguments);
 // After a call of an op that has a reading. It may replace the first output.
 void follow(const Route& route, Arguments arguments, Following which, Tensors& outputs);
 

@@ -37,6 +37,7 @@ struct Situation {
 struct Cache {
   Situation situation;
   const Settings* settings;
+  bool is_of_block = false;  // of this thread, so that they hold in its backward passes too
 };
 thread_local Cache cache;
 
@@ -45,14 +46,14 @@ Situation situation() { return {changes.load(), interpreter.context(), torch::au
 // A backward pass may run in the engine's own threads. They inherit the settings of the thread that started it.
 GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::string> known = {}) {
   const bool in_backward = now.backward_pass >= 0, may_inherit = in_backward && ThreadLocals::contains(kKey);
-  const Answer answer =
-      known || !now.context.first ? Answer{std::move(known), true} : interpreter.find_settings(may_inherit);
+  const Answer answer = known || !now.context.first ? Answer{known, true} : interpreter.find_settings(may_inherit);
   const bool inherits = may_inherit && !answer.settings;
   const auto settings =
       inherits ? std::static_pointer_cast<Settings>(ThreadLocals::get(kKey)) : interned(answer.settings.value_or(""));
   // The engine copies each entry for each node. It has threads only for GPUs, so a build without them leaves none.
   if (!in_backward && backends::cuda::kBuilt) ThreadLocals::set(kKey, settings);
-  cache = {answer.may_be_cached ? now : Situation{}, settings.get()};
+  cache = {answer.may_be_cached ? now : Situation{}, settings.get(),
+           answer.may_be_cached && answer.settings && (known || may_inherit) && now.context.first};
   return *settings;
 }
 
@@ -70,6 +71,7 @@ Settings::Settings(const std::string& words) : SafePyObject(nullptr, nullptr), w
 
 const Settings& settings_in_force() {
   const Situation now = situation();
+  if (cache.is_of_block) cache.situation.backward_pass = now.backward_pass;
   return cache.situation == now ? *cache.settings : refresh(now);
 }
 
@@ -79,9 +81,10 @@ GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::strin
   // With CUDA, a backward pass that follows at once must find the settings to inherit.
   if (!known && !backends::cuda::kBuilt) return;
   if (!backends::cuda::kBuilt && cache.settings && cache.settings->words == known) {
-    cache.situation = situation();  // as in a loop that opens a block for each step
+    cache.situation = situation(), cache.is_of_block = true;  // as in a loop that opens a block for each step
   } else {
     refresh(situation(), nothing_is_left ? "" : std::optional<std::string>(known));
+    cache.is_of_block &= !nothing_is_left;
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "ops/autograd/modes.h"
 #include "ops/graph/symbol.h"
 #include "ops/patch/stabilize/readings.h"
 #include "ops/pointwise/expression.h"
@@ -30,10 +31,11 @@ Tensor count_of(const Tensor& x, const TermNode& node) {
   return at::scalar_tensor(count, x.options());
 }
 
-// Through torch's op, which a compiler fuses, and the patch routes.
+// A compiler gets torch's op, which it fuses.
 Tensor logsumexp(const Tensors& x, const TermNode& node) {
   if (node.along.dims.empty()) return x[0];
-  const Tensor total = x[0].logsumexp(node.along.dims, node.along.keepdim);
+  const Tensor total = is_compiling() ? x[0].logsumexp(node.along.dims, node.along.keepdim)
+                                      : along_rows("logsumexp", x[0], node, node.along.keepdim);
   return node.along.is_mean ? total.sub(count_of(x[0], node).log()) : total;
 }
 
@@ -43,8 +45,9 @@ Tensor norm(const Tensors& x, const TermNode& node) {
 }
 
 Tensor softmax(const Tensors& x, const TermNode& node) {
-  const Tensor shares = node.along.dims.size() == 1 ? x[0].softmax(node.along.dims[0])
-                                                    : along_rows("softmax_from_output", x[0], node, true);
+  const Tensor shares = node.along.dims.size() == 1 && is_compiling()
+                            ? x[0].softmax(node.along.dims[0])
+                            : along_rows("softmax_from_output", x[0], node, true);
   return node.along.is_mean ? shares.mul(count_of(x[0], node)) : shares;
 }
 
@@ -209,7 +212,7 @@ const Head logcumsumexp{"logcumsumexp", [](const Tensors& x, const TermNode& nod
                         }};
 const Head softmax{"softmax", evaluation::softmax};
 const Head log_softmax{"log_softmax", [](const Tensors& x, const TermNode& node) {
-                         const Tensor logs = node.along.dims.size() == 1
+                         const Tensor logs = node.along.dims.size() == 1 && is_compiling()
                                                  ? x[0].log_softmax(node.along.dims[0])
                                                  : along_rows("log_softmax_from_output", x[0], node, true);
                          return node.along.is_mean ? logs.add(evaluation::count_of(x[0], node).log()) : logs;

@@ -20,11 +20,7 @@ std::optional<double> number_in(const Tensor& x, bool has_larger) {
   if (x.dim() > 0 || x.requires_grad() || !x.is_cpu() || x.is_complex() || has_record(x)) return std::nullopt;
   const Tensor inner = is_wrapped(x) ? singular::peek(x, /*only_constant=*/true) : x;
   if (!inner.defined() || inner.dim() > 0) return std::nullopt;
-  if (inner.unsafeGetTensorImpl()->is_wrapped_number()) {
-    // One that Python has seen stands in for a symbolic number.
-    return inner.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() ? std::nullopt
-                                                                   : std::optional(unwrap_number(inner).toDouble());
-  }
+  if (inner.unsafeGetTensorImpl()->is_wrapped_number()) return unwrap_number(inner).toDouble();
   if (!has_larger || has_tangent(x) || !singular::peek(inner).defined() || inner.element_size() < 4 ||
       !inner.is_floating_point())
     return std::nullopt;

@@ -10,6 +10,7 @@ enum class Symptom {
   kCancelled,          // the result is small beside the numbers that it was computed from
   kLogOutOfRange,      // the operand of a logarithm has overflowed or underflowed, or nearly
   kLogOutOrCancelled,  // or else is close to 1
+  kLogOfTail,          // or is small or large enough for a second derivative to cancel
   kRootOutOfRange,     // likewise for a root, or for a square of one
   kDivisorOutOfRange,
   kDivisorLarge,

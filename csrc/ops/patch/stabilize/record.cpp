@@ -21,6 +21,12 @@ struct Recent {
     uint64_t time = 0;
   };
   Entry& at(uint64_t k) { return entries[k % std::size(entries)]; }
+  void release_expired() {
+    for (; first < end && at(first).time + kLifetime <= now; ++first) {
+      const RecordPointer old = std::exchange(at(first), {}).record.lock();
+      for (size_t k = 0; old && k < old->operands.size(); ++k) old->operands[k].held.release();
+    }
+  }
 
   Entry entries[128];
   uint64_t first = 0, end = 0, now = 0;
@@ -147,7 +153,7 @@ void Record::describe(const Tensor& x) {
   required_grad_ = x.requires_grad(), had_grad_mode_ = at::GradMode::is_enabled();
   if (required_grad_) edge = Edge(x.grad_fn(), x.output_nr());
   if (has_own_memory(x)) storage_ = x.storage().unsafeGetStorageImpl();
-  thread_ = &own, saving_hooks_ = count_saving_hooks();
+  type = x.scalar_type(), thread_ = &own, saving_hooks_ = count_saving_hooks();
   RecordPointer self = RecordPointer::reclaim_copy(this);
 
   uint64_t weight = 1;
@@ -156,12 +162,8 @@ void Record::describe(const Tensor& x) {
     born = std::min(born, operand.held.bytes() ? own.now : operand.origin ? operand.origin->born : born);
   }
   own.at(own.end++) = {c10::weak_intrusive_ptr<Record>(self), own.now};
-  own.now += weight;
-  // The newest stays, however much it holds.
-  for (; own.end - own.first > 1 && own.at(own.first).time + kLifetime <= own.now; ++own.first) {
-    const RecordPointer old = std::exchange(own.at(own.first), {}).record.lock();
-    for (size_t k = 0; old && k < old->operands.size(); ++k) old->operands[k].held.release();
-  }
+  own.now += std::min(weight, kLifetime - 1);
+  own.release_expired();
   x.unsafeGetTensorImpl()->set_backend_meta(std::move(self));
 }
 
@@ -169,7 +171,7 @@ void Record::describe(const Tensor& x) {
 // NumPy takes away the right to resize a storage that it shares.
 Record* record_of(const Tensor& x) {
   c10::BackendMeta* found = x.unsafeGetTensorImpl()->get_backend_meta();
-  if (!found || typeid(*found) != typeid(Record)) return nullptr;
+  if (!found || !is_a<Record>(*found)) return nullptr;
   Record& record = static_cast<Record&>(*found);
   const bool holds =
       record.thread_ == &recent && !record.was_overwritten() && record.is_alive() &&
@@ -177,6 +179,10 @@ Record* record_of(const Tensor& x) {
       at::GradMode::is_enabled() == record.had_grad_mode_ && count_saving_hooks() <= record.saving_hooks_ &&
       (!record.storage_ || (x.storage().unsafeGetStorageImpl() == record.storage_ && x.storage().resizable()));
   return holds ? &record : nullptr;
+}
+
+void release_records() {
+  if (recent.first < recent.end) recent.now += kLifetime, recent.release_expired();
 }
 
 void note_write(const Tensor& x) {

@@ -100,9 +100,10 @@ class Record final : public c10::BackendMeta {
   int size = 1;         // in calls
   // Whether a function such as exp is among the calls. If not, they are only products and sums with numbers.
   bool has_function = false;
-  uint64_t hash = 0;             // of the formula, whatever its tensors
-  uint64_t born = ~uint64_t{0};  // when the oldest operand that it needs was held
-  Edge edge;                     // of the result
+  uint64_t hash = 0;                  // of the formula, whatever its tensors
+  uint64_t born = ~uint64_t{0};       // when the oldest operand that it needs was held
+  Edge edge;                          // of the result
+  at::ScalarType type = at::kDouble;  // likewise
 
  private:
   friend Record* record_of(const Tensor& x);
@@ -123,6 +124,9 @@ Record* record_of(const Tensor& x);
 
 // Tells this thread's records of a write to the memory of x that no version counts.
 void note_write(const Tensor& x);
+
+// Makes this thread's records let go of their operands.
+void release_records();
 
 // While there are none, calls are followed only under a patch.
 inline std::atomic<int64_t> direct_records = 0;

@@ -6,25 +6,26 @@ namespace matching {
 
 using heads::add, heads::mul, heads::move;
 
-bool matches(const Term& pattern, const Term& term, Match& match) {
+// `rest` matches what remains of the whole pattern, so that a wrong order of two operands can be taken back.
+bool matches(const Term& pattern, const Term& term, Match& match, c10::function_ref<bool()> rest) {
   if (pattern.is(heads::variable)) {
-    if (match.values[int(pattern->number)]) return match.same(match[pattern], term);
+    std::optional<Term>& value = match.values[int(pattern->number)];
+    if (value) return match.same(*value, term) && rest();
     if (pattern->accepts && !pattern->accepts(term)) return false;
-    return match.bind(pattern, term), true;
+    value = term;
+    return rest() || (value.reset(), false);
   }
-  if (pattern->head != term->head || pattern->number != term->number ||
-      pattern->arguments.size() > term->arguments.size())
-    return false;
+  const size_t count = pattern->arguments.size();
+  if (pattern->head != term->head || pattern->number != term->number || count > term->arguments.size()) return false;
   if (term->head->compute) match.calls.push_back(term);
-  const size_t count = pattern->arguments.size(), calls = match.calls.size();
-  const auto before = match.values;
   for (const bool swaps : {false, true}) {
-    size_t k = 0;
-    while (k < count && matches(pattern[k], term[swaps ? 1 - k : k], match)) ++k;
-    if (k == count) return true;
+    const std::function<bool(size_t)> from = [&](size_t k) {
+      return k == count ? rest() : matches(pattern[k], term[swaps ? 1 - k : k], match, [&] { return from(k + 1); });
+    };
+    if (from(0)) return true;
     if (!term.is(add) && !term.is(mul)) break;
-    match.values = before, match.calls.erase(match.calls.begin() + calls, match.calls.end());
   }
+  if (term->head->compute) match.calls.pop_back();
   return false;
 }
 
@@ -79,8 +80,8 @@ Term with_stable_arguments(const Term& term, Comparison& same) {
 
 std::optional<Rewrite> rewrite_root(const Term& term, Comparison& same) {
   const auto [scale, core] = term.factored();
-  if (core.is(heads::log) || core.is(heads::sqrt)) {
-    // log(c x) = log(c) + log(x), and both functions pass through a move.
+  if (core.is(heads::log) || core.is(heads::sqrt) || core.is(heads::acos)) {
+    // log(c x) = log(c) + log(x), and all three functions pass through a move.
     const auto [factor, inner] = core[0].factored();
     if (core.is(heads::log) && std::abs(factor) != 1) {
       std::optional<Rewrite> found = rewrite_root(heads::log(std::copysign(1, factor) * inner), same);
@@ -103,7 +104,7 @@ std::optional<Rewrite> rewrite_root(const Term& term, Comparison& same) {
     if (identity.pattern->head != core->head) continue;
     Match match{same};
     const size_t twins = same.twins.size();
-    if (matches(identity.pattern, core, match) && (!identity.holds || identity.holds(match)))
+    if (matches(identity.pattern, core, match, [&] { return !identity.holds || identity.holds(match); }))
       return Rewrite{&identity, scale * stable_form(substituted(identity.result, match), same), scale, false};
     same.twins.resize(twins);
   }
@@ -125,7 +126,8 @@ std::optional<Rewrite> rewrite(const Term& term, Comparison& same) {
   const auto [scale, core] = term.factored();
   // log1p is the stable form of log(1 + x), unless an identity knows more about x.
   const Term written = core.is(heads::log1p) ? heads::log(1 + core[0]) : core;
-  const bool is_inverse_root = core.is(heads::div) && core[1].is(heads::sqrt) && !core[1]->operand;
+  const bool is_inverse_root =
+      core.is(heads::div) && core[0].is_number() && core[1].is(heads::sqrt) && !core[1]->operand;
   const Term inner = is_inverse_root ? core[1] : written;
   const Term prepared = matching::with_stable_arguments(inner, same);
   std::optional<Rewrite> found = matching::rewrite_root(prepared, same);

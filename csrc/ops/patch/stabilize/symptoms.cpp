@@ -5,8 +5,8 @@ namespace gradops::ops::stabilize {
 Sign sign_of(Symptom symptom, double scale, bool is_shifted, Arguments arguments, const Tensor& written) {
   const at::ScalarType type = written.scalar_type();
   // A result of 2^-7 beside 1 has lost seven bits, and so has an error of 2^-17 in float32. The half types can spare
-  // two.
-  const double small = written.element_size() == 2 ? 0x1p-2 : 0x1p-7;
+  // four.
+  const double small = written.element_size() == 2 ? 0x1p-4 : 0x1p-7;
   // Slopes square a number, and subnormal ones lose digits. So the safe exponents are fewer than the type has.
   const int most = type == at::kDouble ? 1022 : type == at::kHalf ? 14 : 126;
   const auto power = [=](double share) { return std::exp2(std::floor(most * share)); };
@@ -19,6 +19,8 @@ Sign sign_of(Symptom symptom, double scale, bool is_shifted, Arguments arguments
     using enum Symptom;
     case kCancelled:
       return {written, is_shifted ? singular::kNan : singular::Magnitudes{0, size * small}};
+    case kLogOfTail:
+      return {written, {-size * std::log(small), is_shifted ? math::kNan : size * small}};
     case kLogOutOrCancelled:
       if (!is_shifted) return {written, {far_log, size * small}};
       [[fallthrough]];

@@ -1,0 +1,221 @@
+"""A rescue never overrides a write, never confuses two histories, and keeps the gradients of intermediates."""
+
+import contextlib
+import io
+import random
+
+import pytest
+import torch
+from helpers import assert_same, value_and_gradients
+from torch import tensor
+
+import gradops
+
+FAR = [200.0, 199.0]
+
+
+def assert_as_in_stock(program, *arguments):
+    torch.testing.assert_close(gradops.patch()(program)(*arguments), program(*arguments), equal_nan=True)
+
+
+def write_unseen(x, change):
+    """As a kernel would, through a pointer: no version is counted, and no alias is made."""
+    with torch.autograd._unsafe_preserve_version_counter(x), torch.no_grad():
+        change(x)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.exp())
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+SPOILS = {
+    "in place": lambda x, y: y.mul_(1),
+    "through a view": lambda x, y: y[:1].zero_(),
+    "the input": lambda x, y: x.zero_(),
+    "detached": lambda x, y: y.detach_(),
+    "data": lambda x, y: y.data.add_(1),
+    "new data": lambda x, y: setattr(y, "data", torch.ones(2)),
+    "the input's data": lambda x, y: x.data.add_(1),
+    "numpy": lambda x, y: y.detach().numpy().__iadd__(1),
+    "a pointer": lambda x, y: write_unseen(y, lambda y: y.fill_(3)),
+    "the input's pointer": lambda x, y: write_unseen(x, lambda x: x.sub_(1)),
+    "freed": lambda x, y: x.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILS.values(), ids=SPOILS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_write_stops_a_rescue(spoil, sign):
+    def program():
+        x = (sign * tensor(FAR)).requires_grad_().clone()
+        y = x.exp().clone()
+        spoil(x, y)
+        return y.sum().log().detach()
+
+    assert_as_in_stock(program)
+
+
+ASKS = {
+    "grad": lambda loss, x, y: torch.autograd.grad(loss, y),
+    "grad of both": lambda loss, x, y: torch.autograd.grad(loss, [x, y]),
+    "inputs": lambda loss, x, y: (loss.backward(inputs=[y]), y.grad)[1],
+    "retain_grad": lambda loss, x, y: (y.retain_grad(), loss.backward(), y.grad, x.grad)[2:],
+    "hook": lambda loss, x, y: (y.register_hook(lambda grad: 3 * grad), loss.backward(), x.grad)[2],
+    "node's hook": lambda loss, x, y: (y.grad_fn.register_hook(lambda g, _: (2 * g[0],)), loss.backward(), x.grad)[2],
+}
+
+
+@pytest.mark.parametrize("ask", ASKS.values(), ids=ASKS)
+@pytest.mark.parametrize("size", [2, 20000])
+def test_an_intermediate_keeps_its_gradient(ask, size):
+    def program(scope):
+        x = torch.ones(size).index_fill(0, tensor(0), 70).requires_grad_()
+        with scope:
+            y = x.exp()
+            loss = torch.log(1 + y).sum()
+        return ask(loss, x, y)
+
+    torch.testing.assert_close(program(patch := gradops.patch()), program(contextlib.nullcontext()))
+    assert patch.rewrites
+
+
+def test_the_gradient_of_an_input_does_not_stop_a_rescue():
+    with gradops.patch():
+        x = 2 * tensor([100.0], requires_grad=True)
+        x.retain_grad()
+        assert torch.autograd.grad(x.exp() / (1 + x.exp()) + torch.log(1 + x.exp()), x)[0] == 1
+
+
+@pytest.mark.parametrize("twin", [lambda x: x / 2, lambda x: x[:]])
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_equal_values_with_other_histories(twin, hooked):
+    def program():
+        x = tensor([100.0, 101.0], requires_grad=True) / (1 if twin(tensor([2.0])) == 1 else 2)
+        a, b = both = twin(x), twin(x)
+        both[hooked].register_hook(torch.zeros_like)
+        return torch.autograd.grad((a.exp() / b.exp().sum())[0] + ((a * b) * 1e-38).sum().sqrt(), x)
+
+    assert_as_in_stock(program)
+
+
+@pytest.mark.parametrize("first", [torch.no_grad()(torch.exp), Doubled.apply])
+def test_a_result_with_another_history_is_an_input(first):
+    assert_as_in_stock(value_and_gradients, lambda x: first(x).sum().log() + x.sum(), [tensor([70.0, 71.0])])
+
+
+def test_a_fused_optimiser_moves_the_input():
+    def program():
+        w = tensor([3e-20, 4e-20], requires_grad=True)
+        optimiser, loss = torch.optim.Adam([w], 1e-20, eps=0, fused=True), (w * w).sum()
+        w.grad = torch.ones(2)
+        optimiser.step()
+        return loss.sqrt().detach() * 1e20
+
+    assert_as_in_stock(program)
+
+
+def test_a_bad_target_is_refused():
+    with gradops.patch(), pytest.raises(RuntimeError, match="between 0 and 1"):
+        torch.nn.functional.binary_cross_entropy(tensor([1.0, 30.0]).sigmoid(), tensor([0.0, 2.0]))
+
+
+def test_printing_inside_a_transform():
+    def function(x):
+        print(y := x.exp(), file=io.StringIO())
+        return y.sum()
+
+    with gradops.patch():
+        assert_same(torch.func.grad(function)(torch.zeros(2)), torch.ones(2))
+
+
+STEPS = [
+    "a.exp()",
+    "a.sigmoid()",
+    "a.tanh()",
+    "a.softmax(-1)",
+    "a.cosh()",
+    "a.erf()",
+    "a.sin()",
+    "a.cos()",
+    "a * a",
+    "a ** 2",
+    "a.expm1()",
+    "a.sqrt()",
+    "a.rsqrt()",
+    "a.log()",
+    "a.log1p()",
+    "1 / a",
+    "1 - a",
+    "1 + a",
+    "a - 1",
+    "-a",
+    "30 * a",
+    "a / 1024",
+    "a + b",
+    "a - b",
+    "a * b",
+    "a / b",
+    "a.mT",
+    "a[:, [2, 0, 0]]",
+    "a.sum(0).expand(3, 3)",
+    "a / a.sum(1, True)",
+    "a / a.sum(1)",
+    "b / a.mean(0)",
+    "b * a.square().mean(1, True).rsqrt()",
+    "a.norm(dim=0) ** 2 * b",
+    "a.square().sum(1).sqrt() + b",
+    "a.log() * a",
+    "a.sin() / a",
+    "(a.exp() - 1) / a",
+    "a.cumsum(1)",
+    "torch.cat([a[:1], b[1:]])",
+    "torch.stack([a, b]).mean(0)",
+    "a.where(b > 0.6, b)",
+    "a.masked_fill(b > 0.6, 0.5)",
+    "a * (b > 0.5)",
+    "Doubled.apply(a)",
+    "a.logsumexp(1) + b",
+    "(a + 0).mul_(b)",
+]
+EVENTS = [
+    lambda y: y.register_hook(lambda grad: grad if grad is None else 2 * grad),
+    lambda y: write_unseen(y, lambda y: y[0, 0].mul_(1.5)),
+    lambda y: y.data[0, 0].add_(0.25),
+    lambda y: y.retain_grad(),
+    *[lambda y: None] * 12,
+]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 4000, 1000))
+def test_random_formulas_agree_with_stock(first_seed):
+    """In float64, where torch keeps enough digits even at the entries that are rescued."""
+    rescued = 0
+    for seed in range(first_seed, first_seed + 1000):
+        choose, x = random.Random(seed).choice, torch.rand(3, 3, dtype=torch.float64, generator=torch.manual_seed(seed))
+        program = [(choose(STEPS), choose(range(k + 1)), choose(EVENTS)) for k in range(6)]
+
+        def run(x, nudge=0, program=program):
+            values = [x * 1]
+            for text, other, event in program:
+                y = eval(text, globals(), {"a": values[-1], "b": values[other]})
+                values.append(y * (1 + nudge) if nudge else y)
+                # A write to a tensor that torch has saved spoils its gradient, and gradops saves other tensors.
+                if event not in EVENTS[1:3] or text in ("1 - a", "1 + a", "-a", "a + b", "a.cumsum(1)"):
+                    event(values[-1])
+            return values[-1] * x
+
+        expected, nudged = (value_and_gradients(lambda x, by=by, run=run: run(x, by), [x]) for by in (0, 1e-13))
+        is_tame = all(
+            y.isfinite().all() and torch.allclose(y, z, 1e-7, 1e-9) for y, z in zip(expected, nudged, strict=True)
+        )
+        if not is_tame:
+            continue
+        with gradops.patch() as patch:
+            got = value_and_gradients(run, [x])
+        scale = max(y.abs().max().item() for y in expected)
+        torch.testing.assert_close(
+            got, expected, rtol=1e-6, atol=1e-8 * (1 + scale), msg=f"{seed} {[p[:2] for p in program]}"
+        )
+        rescued += bool(patch.rewrites)
+    assert rescued > 40
