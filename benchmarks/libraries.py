@@ -95,10 +95,10 @@ def speed_up(stock: Run, patched: Run, seconds: float) -> float:
     return statistics.median(ratios)
 
 
-def compare(job: Job, seconds: float, stabilize: bool) -> tuple[list[str], list[str]]:
+def compare(job: Job, seconds: float) -> tuple[list[str], list[str]]:
     """The cells of a job's row, and its faults."""
     stock = Run(job, torch.float32, contextlib.nullcontext)
-    patched = Run(job, torch.float32, partial(gradops.patch, stabilize=stabilize), stock)
+    patched = Run(job, torch.float32, gradops.patch, stock)
     apart = distances(patched, stock)
     if job.has_truth:
         truth = Run(job, torch.float64, contextlib.nullcontext, stock)
@@ -111,7 +111,7 @@ def compare(job: Job, seconds: float, stabilize: bool) -> tuple[list[str], list[
         "differs by more than rounding": not (errors <= ROUNDING + TIMES_STOCK * stock_errors).all(),  # or is NaN
         "is too far from float64 in stock torch to be judged": not (stock_errors <= MOST_STOCK_ERROR).all(),
         "is the same to the last bit, so the patch did not reach it": not apart.any(),
-        f"runs at {ratio:.3f} of the stock speed": ratio < LEAST_SPEED_UP and not stabilize,
+        f"runs at {ratio:.3f} of the stock speed": ratio < LEAST_SPEED_UP,
     }
     milliseconds = 1000 * min(stock.seconds_from_weights() for _ in range(3))
     return [cell(apart), *cells, f"{milliseconds:.0f}", f"{ratio:.2f}"], [
@@ -123,7 +123,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run only the jobs that match this")
     parser.add_argument("--seconds", type=float, default=4, help="time spent on each speed-up")
-    parser.add_argument("--stabilize", action="store_true", help="patch with stabilize=True, which may be slower")
     options = parser.parse_args()
     jobs = [job for job in JOBS if re.search(options.pattern, job.name, re.IGNORECASE)]
     if not jobs:
@@ -136,7 +135,7 @@ def main() -> None:
     faults = []
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         for job in jobs:
-            cells, found = compare(job, options.seconds, options.stabilize)
+            cells, found = compare(job, options.seconds)
             print(f"| {job.name} | {' | '.join(cells)} |", flush=True)
             faults += [f"{job.name}: {fault}" for fault in found]
     if faults:

@@ -28,7 +28,7 @@ def best_seconds(step: Callable[[], object], scopes: Sequence[Scope], calls: int
 
 
 def stabilized_steps(rounds: int) -> None:
-    """Steps with no formula to rewrite, so that only the bookkeeping counts."""
+    """Steps with no formula to rescue, so that only the bookkeeping counts."""
     weight, start = torch.randn(8, 8, requires_grad=True), torch.randn(4, 8)
     layer, tokens = nn.TransformerEncoderLayer(64, 4, 256, activation="gelu"), torch.randn(16, 4, 64)
 
@@ -44,8 +44,8 @@ def stabilized_steps(rounds: int) -> None:
         "a small transformer layer": lambda: layer(tokens).sum().backward(),
     }
     for name, step in steps.items():
-        plain, stable = best_seconds(step, [gradops.patch(), gradops.patch(stabilize=True)], 3, rounds)
-        print(f"With `stabilize=True`, {name} takes {stable / plain:.2f}x its time under patch().")
+        plain, stable = best_seconds(step, [gradops.patch(stabilize=False), gradops.patch()], 3, rounds)
+        print(f"Under patch(), {name} takes {stable / plain:.2f}x its time with `stabilize=False`.")
 
 
 def main() -> None:

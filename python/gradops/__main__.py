@@ -151,7 +151,7 @@ def _main(arguments: list[str]) -> None:
             atexit.register(_write_json, scope.report, options.json)
     elif options.list_rewrites:
         atexit.register(
-            lambda: _print_table("\n".join(map(str, scope.rewrites)) or "gradops: no formula was rewritten")
+            lambda: _print_table("\n".join(map(str, scope.rewrites)) or "gradops: no formula was rescued")
         )
     scope.install()
     try:

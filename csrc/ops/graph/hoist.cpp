@@ -10,15 +10,15 @@ namespace gradops::ops::graph {
 std::vector<Invariants> find_invariants(const Graph& graph, c10::ArrayRef<uint64_t> dims_of_inputs) {
   std::vector<uint64_t> dims = dims_of_inputs.vec();
   dims.resize(graph.nodes.size());
-  std::vector<bool> is_dear(graph.nodes.size());  // one instruction costs no more than reading its stored result
+  std::vector<bool> is_costly(graph.nodes.size());  // one instruction costs no more than reading its stored result
   std::map<uint64_t, std::set<int>> groups;       // a subset of the dimensions is a smaller number
   const auto note_read = [&](int node, uint64_t dims_of_reader) {
-    if (is_dear[node] && dims[node] != dims_of_reader) groups[dims[node]].insert(node);
+    if (is_costly[node] && dims[node] != dims_of_reader) groups[dims[node]].insert(node);
   };
   for (size_t n = graph.input_count(); n < graph.nodes.size(); ++n) {
     const Node& node = graph.nodes[n];
-    is_dear[n] = cost_of(graph, node) > 1;
-    for (const int x : node.arguments) dims[n] |= dims[x], is_dear[n] = is_dear[n] || !graph.nodes[x].is_leaf();
+    is_costly[n] = cost_of(graph, node) > 1;
+    for (const int x : node.arguments) dims[n] |= dims[x], is_costly[n] = is_costly[n] || !graph.nodes[x].is_leaf();
     for (const int x : node.arguments) note_read(x, dims[n]);
   }
   for (const Output& output : graph.outputs) note_read(output.node, kAllDims);

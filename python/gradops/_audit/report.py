@@ -20,9 +20,10 @@ class Problem(str, enum.Enum):
     INACCURATE = "gradient lost its digits"
     KINK = "a kink decides a second derivative"
     DROPPED = "gradient dropped"
+    ROUNDED_VALUE = "exact slope meets a rounded value"  # only in reports that were pickled in format 2
 
 
-_FINITE_PROBLEMS = (Problem.SATURATED, Problem.INACCURATE, Problem.KINK, Problem.DROPPED)
+_FINITE_PROBLEMS = (Problem.SATURATED, Problem.INACCURATE, Problem.KINK, Problem.DROPPED, Problem.ROUNDED_VALUE)
 _HEADINGS = ("where", "op", "problem", "count", "sample", "remedy")
 
 

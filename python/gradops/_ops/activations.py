@@ -48,9 +48,7 @@ def smooth_l1(x: Tensor, sigma: float = 1.0) -> Tensor:
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + e^-x)`. Slope: `sigmoid(x) sigmoid(-x)`, accurate where the value has rounded to 1.
 
-    Do not divide by `1 - sigmoid(x)` or take its logarithm, as `binary_cross_entropy` does. That code sees the rounded
-    value, which the exact slope does not cancel: at `x = 17` its gradient is 41,399 instead of 1. Use
-    `log_sigmoid(-x)`, or `binary_cross_entropy_with_logits`.
+    If later code may divide by the rounded `1 - sigmoid(x)`, the slope is torch's, which cancels that rounding.
     """
     return call(ops.sigmoid, x)
 

@@ -73,8 +73,7 @@ def exp(x: Tensor) -> Tensor:
 def expm1(x: Tensor) -> Tensor:
     """`e^x - 1`, accurate near 0. Slope: `e^x`, accurate where the value has rounded to -1.
 
-    Do not divide by `1 + expm1(x)` or take its logarithm. That code sees the rounded value, which the exact slope does
-    not cancel, so its gradient can be far too large. Use `exp(x)`, or `x` itself for the logarithm.
+    If later code may divide by the rounded `1 + expm1(x)`, the slope is torch's, which cancels that rounding.
     """
     return call(ops.expm1, x)
 

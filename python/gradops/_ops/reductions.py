@@ -49,8 +49,8 @@ def angle_between(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """`p = e^x / sum(e^x)` along `dim`. Gradient: `p (G - p . G)`, accurate at the largest entry too.
 
-    A row of `-inf` gives zeros and a zero gradient. Equal entries of `inf` share. Do not divide by `1 - p` later: the
-    exact slope does not cancel the rounding of `p`. Use `log_softmax` or `cross_entropy` there.
+    A row of `-inf` gives zeros and a zero gradient. Equal entries of `inf` share. If later code may divide by the
+    rounded `1 - p`, the gradient is torch's, which cancels that rounding.
     """
     return call(ops.softmax, x, dim)
 

@@ -62,8 +62,7 @@ def cosh(x: Tensor) -> Tensor:
 def tanh(x: Tensor) -> Tensor:
     """`sinh x / cosh x`. Slope: `1 / cosh(x)^2`, accurate where the value has rounded to 1.
 
-    Do not divide by `1 - tanh(x)**2` or take its logarithm. That code sees the rounded value, which the exact slope
-    does not cancel, so its gradient can be far too large. The logarithm is `-2 * log_cosh(x)`.
+    If later code may divide by the rounded `1 - tanh(x)**2`, the slope is torch's, which cancels that rounding.
     """
     return call(ops.tanh, x)
 

@@ -1,4 +1,4 @@
-"""The list of the formulas that a patch has rewritten."""
+"""The list of the formulas that a patch has rescued."""
 
 from typing import NamedTuple
 

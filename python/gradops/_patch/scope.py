@@ -22,8 +22,7 @@ class patch(Scope):
     cover goes to torch, and no result changes its shape, strides, type or device.
 
     `sigmoid`, `tanh` and the other saturating ops take their slopes from their rounded outputs, as in torch. With
-    `exact_tails=True` they take their exact slopes. Those are wrong for a model that goes on to divide by
-    `1 - sigmoid(x)`.
+    `exact_tails=True` they take their exact slopes, unless later code may divide by `1 - sigmoid(x)`.
 
     Where a whole formula such as `log(1 + exp(x))` overflows or loses its digits, it is computed in its stable form.
     `stabilize=False` turns that off, and so does `only=()`.
