@@ -150,9 +150,7 @@ def _main(arguments: list[str]) -> None:
         if options.json:
             atexit.register(_write_json, scope.report, options.json)
     elif options.list_rewrites:
-        atexit.register(
-            lambda: _print_table("\n".join(map(str, scope.rewrites)) or "gradops: no formula was rescued")
-        )
+        atexit.register(lambda: _print_table("\n".join(map(str, scope.rewrites)) or "gradops: no formula was rescued"))
     scope.install()
     try:
         _run_as_main(options.script, options.is_module)

@@ -1,5 +1,6 @@
-"""DTensor and DDP, on two gloo processes over loopback."""
+"""DTensor, DDP, FSDP and collectives, on two gloo processes over loopback."""
 
+import contextlib
 import datetime
 import os
 
@@ -112,6 +113,50 @@ def check_ddp(rank):
     torch.testing.assert_close([p.grad for p in shared.parameters()], [p.grad for p in alone.parameters()])
 
 
+def check_collectives(rank):
+    """Each rank's own sum has overflowed or underflowed, and is what a rescue would compute again."""
+    for scale, complete in [(1e-25, torch.sqrt), (1e25, torch.sqrt), (None, torch.log)]:
+        results = []
+        for scope in contextlib.nullcontext(), gradops.patch():
+            x = torch.tensor([3.0, 4.0], requires_grad=True)
+            with scope:
+                total = (x * scale).square().sum() if scale else (x - 120 * rank).exp().sum()
+                dist.all_reduce(total.detach())
+                results.append(complete(total).detach())
+        assert_same(*results)
+
+
+def check_fsdp(rank):
+    """FSDP frees a layer's weights while the formula that began in it goes on."""
+    from torch.distributed.fsdp import fully_shard
+
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.tensor([-9.0, 1.0, 9.0, 70.0]))
+
+        def forward(self):
+            return self.weight.exp()
+
+    mesh, gradients = dist.device_mesh.init_device_mesh("cpu", (2,)), []
+    for scope in contextlib.nullcontext(), gradops.patch():
+        layer = fully_shard(Scale(), mesh=mesh, reshard_after_forward=True)
+        with scope:
+            torch.log(1 + layer()).sum().backward()
+        gradients.append(layer.weight.grad.full_tensor())
+    torch.testing.assert_close(*gradients)
+
+
+def check_singular_points(rank):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    k = distribute_tensor(torch.zeros(4), init_device_mesh("cpu", (2,)), [Shard(0)]).requires_grad_()
+    weight = distribute_tensor(torch.tensor([1.0, 0, 1, 0]), k.device_mesh, [Shard(0)])
+    with gradops.patch():
+        (gradient,) = torch.autograd.grad(k.sqrt().cos() * weight, k, torch.ones_like(k))
+    assert gradient.to_local().nan_to_num(-0.5).tolist() == [-0.5, 0]
+
+
 def worker(rank, check, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
@@ -120,7 +165,9 @@ def worker(rank, check, store):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("check", [check_dtensor, check_graphs, check_ddp])
+@pytest.mark.parametrize(
+    "check", [check_dtensor, check_graphs, check_ddp, check_collectives, check_fsdp, check_singular_points]
+)
 def test_two_processes(check, tmp_path):
     torch.multiprocessing.spawn(worker, (check, tmp_path / "store"), nprocs=2)
 

@@ -171,7 +171,8 @@ FORMULAS = [
         angle_of,
         [-1, 1e-4],
         "angle_between",
-        "acos((x * (v := eye(2).to(x)[0])).sum() / (x.norm() * v.norm())) | acos(x @ (v := eye(2).to(x)[0]) / x.norm() / v.norm())"
+        "acos((x * (v := eye(2).to(x)[0])).sum() / (x.norm() * v.norm()))"
+        " | acos(x @ (v := eye(2).to(x)[0]) / x.norm() / v.norm())"
         " | acos((x / x.norm() * ((v := eye(2).to(x)[0]) / v.norm())).sum(-1))",
     ),
     (lambda a: mp.ncdf(a), [-6], "erfc", "(1 + erf(x / 2**0.5)) / 2"),

@@ -80,6 +80,19 @@ def test_an_intermediate_keeps_its_gradient(ask, size):
     assert patch.rewrites
 
 
+def test_a_hook_behind_a_tensor_that_is_both_taken_and_passed_by():
+    def function(x):
+        (hooked := x.log() * x).register_hook(lambda grad: 2 * grad)
+        y = (hooked.square().sum().sqrt() + x).cosh()
+        return (y.log() * y * 1e-140).square().sum().sqrt() * 1e140
+
+    assert_as_in_stock(value_and_gradients, function, [tensor([0.3, 0.6], dtype=torch.float64)])
+
+
+def test_a_normalised_vector_within_a_formula():
+    assert_as_in_stock(lambda x: 1 - (1 - x / x.norm()).cos(), tensor([0.01, 1]))
+
+
 def test_the_gradient_of_an_input_does_not_stop_a_rescue():
     with gradops.patch():
         x = 2 * tensor([100.0], requires_grad=True)
@@ -177,6 +190,17 @@ STEPS = [
     "Doubled.apply(a)",
     "a.logsumexp(1) + b",
     "(a + 0).mul_(b)",
+    # These need a rescue for most arguments, whose own formulas are then rewritten too.
+    "(1 - (a / 16).cos()) * 512",
+    "((a / -256).exp() - 1) * 256",
+    "(1 + a / 512).log() * 512",
+    "(1 - (a.sin() + 7).sigmoid()) * 1024",
+    "(1 + (6 - a).exp()).log()",
+    "(a / 8).sin() / (a / 8)",
+    "((a - 560).exp() * 3).sum(1, True).log() + 560 * b.new_ones(3)",
+    "(a * 1e-140).square().sum(0).sqrt() * 1e140 + b",
+    "(a + 6).exp() / (1 + (a + 6).exp())",
+    "(a / a.norm(dim=1, keepdim=True) * (b / b.norm(dim=1, keepdim=True))).sum(1).acos() + b",
 ]
 EVENTS = [
     lambda y: y.register_hook(lambda grad: grad if grad is None else 2 * grad),
@@ -187,6 +211,15 @@ EVENTS = [
 ]
 
 
+class Nudging(torch.overrides.TorchFunctionMode):
+    """Gives each new tensor a few dozen times its rounding error, to show where stock torch has lost its digits."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        y = function(*args, **kwargs or {})
+        is_new = isinstance(y, torch.Tensor) and y.requires_grad and torch.is_grad_enabled()
+        return y * (1 + 4e-15 * torch.randn_like(y)) if is_new and not function.__name__.endswith("_") else y
+
+
 @pytest.mark.parametrize("first_seed", range(0, 4000, 1000))
 def test_random_formulas_agree_with_stock(first_seed):
     """In float64, where torch keeps enough digits even at the entries that are rescued."""
@@ -195,17 +228,21 @@ def test_random_formulas_agree_with_stock(first_seed):
         choose, x = random.Random(seed).choice, torch.rand(3, 3, dtype=torch.float64, generator=torch.manual_seed(seed))
         program = [(choose(STEPS), choose(range(k + 1)), choose(EVENTS)) for k in range(6)]
 
-        def run(x, nudge=0, program=program):
+        def run(x, program=program):
             values = [x * 1]
             for text, other, event in program:
                 y = eval(text, globals(), {"a": values[-1], "b": values[other]})
-                values.append(y * (1 + nudge) if nudge else y)
+                values.append(y)
                 # A write to a tensor that torch has saved spoils its gradient, and gradops saves other tensors.
                 if event not in EVENTS[1:3] or text in ("1 - a", "1 + a", "-a", "a + b", "a.cumsum(1)"):
                     event(values[-1])
             return values[-1] * x
 
-        expected, nudged = (value_and_gradients(lambda x, by=by, run=run: run(x, by), [x]) for by in (0, 1e-13))
+        def run_nudged(x, run=run):
+            with Nudging():
+                return run(x)
+
+        expected, nudged = value_and_gradients(run, [x]), value_and_gradients(run_nudged, [x])
         is_tame = all(
             y.isfinite().all() and torch.allclose(y, z, 1e-7, 1e-9) for y, z in zip(expected, nudged, strict=True)
         )
@@ -218,4 +255,4 @@ def test_random_formulas_agree_with_stock(first_seed):
             got, expected, rtol=1e-6, atol=1e-8 * (1 + scale), msg=f"{seed} {[p[:2] for p in program]}"
         )
         rescued += bool(patch.rewrites)
-    assert rescued > 40
+    assert rescued > 200

@@ -21,7 +21,7 @@ GRADOPS_RARE void set_tangents(const KernelOp& op, Arguments arguments, Argument
     context.wanted.set(k);
   }
   const FullPrecision guard;
-  const Tensors results = op.derivative.tangents(tangents, context);
+  const Tensors results = hooks.tangents(op, tangents, context);
   for (size_t k = 0; k < results.size(); ++k) {
     const Tensor& output = context.outputs[k];
     if (results[k].defined()) output._set_fw_grad(results[k].to(output.scalar_type()), kLevel, /*is_inplace_op=*/false);
@@ -73,6 +73,7 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
   }
   if (needs_tangents) set_tangents(op, arguments, outputs);
   if (node) node->save(op.derivative_for(outputs[0].toTensor()), arguments, outputs);
+  hooks.follow(op, arguments, outputs[0].toTensor());
 }
 
 void implement_generic_kernels(torch::Library& library, const std::string& name,

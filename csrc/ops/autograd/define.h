@@ -8,6 +8,19 @@ namespace gradops::ops::inline autograd {
 // Registers an op's schema, and the generic kernels for the devices, autograd, batching and autocast.
 void define_kernels(torch::Library& library, KernelOp& op, std::vector<at::Tag> tags = {});
 
+class OpNode;
+
+// What the layers above add to the autograd kernel. They set these as the library loads.
+struct Hooks {
+  // Sees each node once it has saved, with the call's arguments and its first output. It may give the node a filter.
+  void (*watch)(OpNode&, Arguments, const Tensor&);
+  // Sees each call that is differentiated, in either mode.
+  void (*follow)(const KernelOp&, Arguments, const Tensor&);
+  // Stands in for the derivative's own.
+  Tensors (*tangents)(const KernelOp&, const Tensors&, Context&);
+};
+inline Hooks hooks;
+
 // The autograd kernel.
 void differentiate(const KernelOp& op, c10::DispatchKeySet keys, Stack& stack);
 

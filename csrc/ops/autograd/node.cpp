@@ -2,6 +2,7 @@
 
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
+#include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
 
 namespace gradops::ops::inline autograd {
@@ -58,7 +59,7 @@ void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments o
                         /*is_output=*/slot >= first_output && slot < first_output + derivative.outputs);
     backward_.slots.set(slot);
   }
-  for (const auto observer : observers) observer(*this, arguments, outputs[0].toTensor());
+  hooks.watch(*this, arguments, outputs[0].toTensor());
 }
 
 std::string OpNode::name() const {
@@ -123,6 +124,7 @@ variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors s
 
 void OpNode::compiled_args(compiler::CompiledNodeArgs& key) const {
   key.collect(backward_.op.identity());
+  key.collect(reinterpret_cast<size_t>(filter ? filter->stand_in() : nullptr));
   for (const BitMask& mask : {wanted(), backward_.slots}) {
     key.collect(mask.end());
     for (size_t k = 0; k < mask.end(); ++k) key.collect(mask[k]);
@@ -144,8 +146,9 @@ variable_list OpNode::apply_with_saved(const variable_list& grads, compiler::Swa
   const Tensors tensors = unpack();
   for (auto& saved : saved_) proxies.after(saved);
 
-  const auto call = [backward = backward_, wanted = wanted()](const variable_list& given, const Stack& saved) {
-    return backward(given, tensors_of(saved), wanted);
+  const auto call = [backward = backward_, wanted = wanted(), own = filter ? filter->stand_in() : nullptr](
+                        const variable_list& given, const Stack& saved) {
+    return backward(given, tensors_of(saved), wanted, {}, /*owns_grad=*/false, own);
   };
   const auto& python = compiler::getPyCompilerInterface();
   const std::vector<at::TypePtr> schema(tensors.size(), at::TensorType::get());

@@ -14,6 +14,8 @@ using torch::autograd::variable_list;
 struct BackwardFilter {
   virtual ~BackwardFilter() = default;
   virtual Tensors backward(const Derivative& derivative, const Tensors& grads, Context& context) = 0;
+  // The one for compiled autograd, which runs each node on its own and outlives it. It has static storage, or is null.
+  virtual BackwardFilter* stand_in() { return this; }
 };
 
 class OpNode final : public torch::autograd::Node {
@@ -30,9 +32,6 @@ class OpNode final : public torch::autograd::Node {
   // The arguments, with undefined tensors.
   Arguments constants() const { return backward_.arguments; }
 
-  // They see each node once it has saved, with the call's arguments and its first output. One may give the node a
-  // filter.
-  static inline void (*observers[2])(OpNode&, Arguments, const Tensor&);
   std::shared_ptr<BackwardFilter> filter;
 
   // "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".

@@ -11,7 +11,7 @@ std::vector<Invariants> find_invariants(const Graph& graph, c10::ArrayRef<uint64
   std::vector<uint64_t> dims = dims_of_inputs.vec();
   dims.resize(graph.nodes.size());
   std::vector<bool> is_costly(graph.nodes.size());  // one instruction costs no more than reading its stored result
-  std::map<uint64_t, std::set<int>> groups;       // a subset of the dimensions is a smaller number
+  std::map<uint64_t, std::set<int>> groups;         // a subset of the dimensions is a smaller number
   const auto note_read = [&](int node, uint64_t dims_of_reader) {
     if (is_costly[node] && dims[node] != dims_of_reader) groups[dims[node]].insert(node);
   };

@@ -79,7 +79,8 @@ GRADOPS_RARE Tensors gradients_with_liveness(const Tensor& grad, const Context& 
 
 GRADOPS_RARE Tensors call_with_liveness(const RuleOp& op, const Stack& arguments, const Context& context) {
   const GraphCall call(op, arguments);
-  return run_with_liveness(*call.op, arguments, *context.liveness, context.reusable_grad);
+  return run_with_liveness(*call.op, Stack(call.inputs.begin(), call.inputs.end()), *context.liveness,
+                           context.reusable_grad);
 }
 
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
@@ -122,7 +123,9 @@ Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
   const uint64_t mask = context.wanted.low();
   if (!std::has_single_bit(mask)) return tangents_by_graph(tangents, context);
   const RuleOp& op = op_of(context);
-  return rule_op(op.rule, mask, op.scalars).call(backward_arguments(tangents[std::countr_zero(mask)], context));
+  const RuleOp& backward = rule_op(op.rule, mask, op.scalars);
+  Stack arguments = backward_arguments(tangents[std::countr_zero(mask)], context);
+  return context.liveness ? call_with_liveness(backward, arguments, context) : backward.call(std::move(arguments));
 }
 
 // With one operand, both modes take the same formula.

@@ -52,8 +52,7 @@ const std::pair<NodeKind, const char*> kOwnOps[] = {
 const std::pair<Singularity, const char*> kSingularRules[] = {
     {{kInfiniteValue},
      "_inverse_square _polygamma atanh digamma erfinv gamma lbeta lgamma log log10 log1mexp log1p log2 logit ndtri "
-     "rcbrt "
-     "reciprocal rsqrt trigamma"},
+     "rcbrt reciprocal rsqrt trigamma"},
     {{kInfiniteValue, 1}, "xlogy"},
     {{kOverflow}, "cosh exp expm1 i0 i1 sinh"},
     {{kValueOfZero}, "acosh cbrt sqrt"},
@@ -81,26 +80,15 @@ NodeKind kind_in_torch(const std::string& name) {
   return kind ? *kind : kOther;
 }
 
-NodeKind kind_of_rule(const pointwise::Rule& rule) {
-  static const auto* named = new std::unordered_map<const pointwise::Rule*, NodeKind>{
-      {&graph::rule_named("add"), kAdd},      {&graph::rule_named("sub"), kSubtract},
-      {&graph::rule_named("neg"), kSubtract}, {&graph::rule_named("mul"), kProduct},
-      {&graph::rule_named("div"), kQuotient}, {&graph::rule_named("square"), kSquare},
-      {&graph::rule_named("tan"), kWithPole}};
-  if (const auto found = named->find(&rule); found != named->end()) return found->second;
-  const Singularity* singularity = singularity_of(rule);
-  return rule.info.selects ? kMask : singularity && singularity->sign != kOverflow ? kWithPole : kElementwise;
-}
-
 NodeKind kind_of_ours(const OpNode& node) {
   const KernelOp& op = node.op();
   if (const auto* of_rule = dynamic_cast<const pointwise::RuleOp*>(&op)) {
     const pointwise::Rule* shortcut = of_rule->shortcut_for(node.constants());
-    return kind_of_rule(shortcut ? *shortcut : of_rule->rule);
+    return kind_of(shortcut ? *shortcut : of_rule->rule);
   }
   if (const auto* of_graph = dynamic_cast<const pointwise::GraphOp*>(&op)) {
     const auto has_pole = [](const graph::Node& x) {
-      return x.rule && (kind_of_rule(*x.rule) == kWithPole || kind_of_rule(*x.rule) == kQuotient);
+      return x.rule && (kind_of(*x.rule) == kWithPole || kind_of(*x.rule) == kQuotient);
     };
     return std::ranges::any_of(of_graph->graph.nodes, has_pole) ? kWithPole : kElementwise;
   }
@@ -141,6 +129,17 @@ int terms_of(const Edge& edge, int& budget) {
 }
 
 }  // namespace
+
+NodeKind kind_of(const pointwise::Rule& rule) {
+  static const auto* named = new std::unordered_map<const pointwise::Rule*, NodeKind>{
+      {&graph::rule_named("add"), kAdd},      {&graph::rule_named("sub"), kSubtract},
+      {&graph::rule_named("neg"), kSubtract}, {&graph::rule_named("mul"), kProduct},
+      {&graph::rule_named("div"), kQuotient}, {&graph::rule_named("square"), kSquare},
+      {&graph::rule_named("tan"), kWithPole}};
+  if (const auto found = named->find(&rule); found != named->end()) return found->second;
+  const Singularity* singularity = singularity_of(rule);
+  return rule.info.selects ? kMask : singularity && singularity->sign != kOverflow ? kWithPole : kElementwise;
+}
 
 NodeKind kind_of(const Node& node) {
   if (const OpNode* ours = as_ours(node)) return kind_of_ours(*ours);

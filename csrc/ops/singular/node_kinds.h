@@ -32,6 +32,7 @@ enum class NodeKind {
 };
 
 NodeKind kind_of(const Node& node);
+NodeKind kind_of(const pointwise::Rule& rule);
 
 // Null unless the node is one of ours.
 inline OpNode* as_ours(const Node& node) {

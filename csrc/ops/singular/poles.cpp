@@ -109,7 +109,7 @@ void note_pole(const Node& node) {
 
 Tensors safe_gradient(const Derivative& exact, const Tensors& grads, const Context& context, bool may_be_exact) {
   if (!may_be_exact || follows_pole()) return gradient_from_output(grads, context);
-  if (!is_compiling() || !can_watch(grads[0])) return exact.backward(grads, context);
+  if (!is_compiling() || grads[0].is_meta()) return exact.backward(grads, context);
   Stack stack{grads[0].new_empty({0}, at::kBool)};
   follows_pole_op->callBoxed(stack);
   return {at::where(stack[0].toTensor(), gradient_from_output(grads, context)[0], exact.backward(grads, context)[0])};

@@ -7,6 +7,7 @@
 
 #include <span>
 
+#include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
@@ -71,6 +72,12 @@ void restore_lengths(Watch& watch) {
   }
 }
 
+void note_vanishing(const Watch& follower) {
+  for (Watch* producer : follower.producers) {
+    if (producer && !std::exchange(producer->precedes_vanishing, true)) note_vanishing(*producer);
+  }
+}
+
 bool is_number(const IValue& x) {
   return x.isScalar() || (x.isTensor() && x.toTensor().unsafeGetTensorImpl()->is_wrapped_number());
 }
@@ -119,7 +126,9 @@ Watch* follow(Node& node, Arguments arguments, int unseen) {
   const int cost = is_elementwise ? 1 : kind == kMove ? kCostOfMove : is_linear ? kCostOfLinearMap : kCostOfRows;
   // A checkpoint hands out each saved tensor only once, so a node of torch's cannot run again.
   const bool can_probe = keeps_places || kind == kMove || as_ours(node) || !at::SavedTensorDefaultHooks::get_hooks();
-  if (cost > reach || !can_probe) return nullptr;
+  // A subclass may hold shards, and the witnesses of any other op would have to travel between them.
+  const bool is_local = is_elementwise || !node.input_metadata(0).is_tensor_subclass() || is_compiling();
+  if (cost > reach || !can_probe || !is_local) return nullptr;
 
   Watch& watch = add_watch(node);
   watch.producers = producers, watch.reach = reach - cost;
@@ -131,6 +140,7 @@ Watch* follow(Node& node, Arguments arguments, int unseen) {
   }
   watch.lacks_zero_rule =
       watch.is_known && is_elementwise && kind > kMask && !as_ours(node);  // its operand may be infinite
+  if (watch.may_vanish) note_vanishing(watch);
   if (watch.follows_direction && watched > 1) restore_lengths(watch);
   return &watch;
 }
@@ -207,12 +217,12 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
   if (singularity || (!op && is_watching())) note_pole(node);
   const bool saturates = from_output_of(node.op());
   if (saturates && !is_in_derivative()) {
-    Watch* found = can_watch(output) && is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
+    Watch* found = !output.is_meta() && is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
     Watch& watch = found ? *found : add_watch(node);
     // A reentrant checkpoint has a backward pass of its own, which cannot see what follows the checkpoint. Ask now.
     watch.saturates = true, watch.may_be_exact = !follows_pole();
   }
-  if ((!singularity && !is_watching()) || !can_watch(output) || is_in_derivative()) return;
+  if ((!singularity && !is_watching()) || output.is_meta() || is_in_derivative()) return;
   const std::optional<bool> is_singular = singularity ? has_singular_entry(*singularity, arguments, output) : false;
   Watch* watch = saturates ? watch_of(&node) : is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
   if (is_singular != false)
@@ -220,7 +230,7 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
   if (watch && rule) keep_replay(*watch, op->rule, arguments, output);
 }
 
-[[maybe_unused]] const bool is_observing = (OpNode::observers[0] = watch_node, true);
+[[maybe_unused]] const bool is_observing = (hooks.watch = watch_node, true);
 
 }  // namespace
 
@@ -235,13 +245,14 @@ Watch* watch_of(const Node* node) {
 
 void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments) {
   Node* node = output.defined() && is_recorded(output) ? output.grad_fn().get() : nullptr;
-  if (!node || as_ours(*node) || watch_of(node) || !can_watch(output) || is_in_derivative()) return;
+  if (!node || as_ours(*node) || watch_of(node) || output.is_meta() || is_in_derivative()) return;
   Watch* watch = follow(*node, arguments, kMostUnseen);
   if (watch && rule) keep_replay(*watch, *rule, arguments, output);
 }
 
-bool can_watch(const Tensor& x) {
-  return !x.is_meta() && (!x.key_set().has(c10::DispatchKey::Python) || is_compiling());
+bool may_be_singular(const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
+  const Singularity* singularity = singularity_of(rule);
+  return singularity && singularity->sign != kOrigin && has_singular_entry(*singularity, arguments, output) != false;
 }
 
 void lend_zero_rule(Node* node) {

@@ -52,6 +52,7 @@ class Watch final : public BackwardFilter {
   explicit Watch(Node& node) : node(node), kind(kind_of(node)) {}
 
   Tensors backward(const Derivative& derivative, const Tensors& grads, Context& context) override;
+  BackwardFilter* stand_in() override;
   // The same for a node of torch's, once that has run.
   void after(const variable_list& grads, variable_list& results);
 
@@ -62,6 +63,7 @@ class Watch final : public BackwardFilter {
   bool is_known = false;                  // a source up to here was seen to have singular entries
   bool wants_witnesses = false;           // for itself, or to hand them on
   bool may_vanish = false;                // so its own incoming gradient is a witness
+  bool precedes_vanishing = false;        // a node that follows it may vanish
   bool keeps_places = false;              // so witnesses pass through it unchanged
   // What a source up to here is at the origin. In a product, these may cancel each other's kinks.
   bool follows_length = false, follows_direction = false;
@@ -94,8 +96,8 @@ inline bool is_watching() { return live_watches.load(std::memory_order_relaxed) 
 void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments);
 // Gives the zero rule to an elementwise node of torch's, for each operand that has the shape of its output.
 void lend_zero_rule(Node* node);
-// A subclass may hold shards, whose witnesses would have to travel.
-bool can_watch(const Tensor& x);
+// False if the rule is no source, or if this call is seen to have no singular entry.
+bool may_be_singular(const pointwise::Rule& rule, Arguments arguments, const Tensor& output);
 // If `root` is the root of a squared length and may be 0, gives it the slope 0 there. Returns whether it did.
 bool flatten_length(const Tensor& root);
 // x is the direction of a vector, and has been given the slope 0 at these entries, where the vector is 0.

@@ -1,5 +1,6 @@
 // The backward pass: each Watch hands witnesses back, and a source uses them.
 #include <ATen/ops/any.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -40,7 +41,28 @@ Tensor for_edge(Tensor witness, const Edge& edge) {
   return witness.device() == operand.device() ? witness : witness.to(operand.device());
 }
 
+// With no witnesses, any 0 may be live, and a pole may follow any op.
+struct Blind final : BackwardFilter {
+  enum Role { kSource, kLength, kSaturating };
+  explicit Blind(Role role) : role(role) {}
+
+  Tensors backward(const Derivative& derivative, const Tensors& grads, Context& context) override {
+    if (role == kSaturating) return safe_gradient(derivative, grads, context, /*may_be_exact=*/false);
+    const Liveness liveness{role == kSource ? Tensors{at::ones_like(grads[0], at::kBool)} : Tensors(), role == kLength};
+    context.liveness = &liveness;
+    return derivative.backward(grads, context);
+  }
+
+  const Role role;
+};
+
 }  // namespace
+
+BackwardFilter* Watch::stand_in() {
+  static Blind source(Blind::kSource), length(Blind::kLength), saturating(Blind::kSaturating);
+  const bool may_be_live = singularity && singularity->sign != Singularity::kOrigin && precedes_vanishing && !is_length;
+  return saturates ? &saturating : is_flat_at_zero ? &length : may_be_live ? &source : nullptr;
+}
 
 Tensors witnesses_in(const Flows& flows, uint32_t input) {
   Tensors all;

@@ -60,7 +60,7 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
 
 
 def for_formula(formula: str, cure: str) -> str:
-    return f"this is {formula}: use gradops.{cure}, or gradops.patch()"
+    return f"this is {formula}: use {'gradops.' * (cure != 'x itself')}{cure}, or gradops.patch()"
 
 
 def for_rounded_value(op: str) -> str:

@@ -170,12 +170,34 @@ def test_the_diagonal_of_a_distance_matrix(root, mode, kernel, slope, device):
     )
 
 
+@pytest.mark.parametrize("text", ["gradops.cbrt(x**3)", "(x * x * x) ** (1 / 3)", "(x.sin() ** 1.5).tanh() ** (2 / 3)"])
+def test_a_vanishing_tangent_is_no_mask(text, device):
+    function, x = eval(f"lambda x: {text}"), torch.zeros(2, device=device)
+    with gradops.patch():
+        live, masked = func.jvp(function, (x,), (x.new_tensor([1, 0]),))[1]
+        assert func.jvp(lambda x: (x.relu() ** 3).sqrt() + (x**2) ** 0.5, (x,), (x + 1,))[1].tolist() == [0, 0]
+    assert_right_or_loud(live, 1.0)
+    assert masked == 0
+
+
+def test_compiled_autograd_is_right_or_loud():
+    torch.compiler.reset()
+    k, masked, logit = (tensor([at], requires_grad=True) for at in (0.0, 0.0, 17.0))
+    loss = gradops.sqrt(k).cos() + gradops.sqrt(masked).where(masked > 0, 0)
+    loss = loss + F.binary_cross_entropy(gradops.sigmoid(logit).roll(1), torch.zeros(1))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_right_or_loud(k.grad, [-0.5])
+    assert (masked.grad, 0 <= logit.grad <= 1) == (0, True)
+
+
 def test_second_derivatives():
     with gradops.patch():
         matern = lambda x: (1 + (r := x.square().sum().sqrt())) * (-r).exp()  # noqa: E731
         torch.testing.assert_close(hessian(matern, torch.zeros(2)), -torch.eye(2))
         assert_right_or_loud(hessian(lambda x: x[1] * x[0].sqrt().cos(), tensor([0.0, 1])), [[1 / 12, -0.5], [-0.5, 0]])
-        assert_same(hessian(lambda x: x.sqrt().cos()[1], tensor([0.0, 0]) + tensor([0, 1]))[0], torch.zeros(2))
+        masked = lambda x: torch.where(x > 0, x.sqrt(), 0).cos().sum()  # noqa: E731
+        assert_same(hessian(masked, tensor([0.0, 1]))[0], torch.zeros(2))
         assert_right_or_loud(jacobian(lambda x: x.sqrt().cos(), torch.zeros(1), vectorize=True), [[-0.5]])
 
 

@@ -67,6 +67,9 @@ def test_the_slope_is_exact_where_no_pole_follows(way, device):
 def test_a_formula_on_a_direct_op_is_rescued_without_a_patch(dtype, device):
     loss = lambda x: F.binary_cross_entropy(gradops.sigmoid(x), torch.zeros_like(x))  # noqa: E731
     assert gradient(loss, 17.0, dtype, device) == pytest.approx(1)
+    x = tensor([17.0], dtype=dtype, device=device)
+    for function in loss, lambda x: gradops.sigmoid(x).logit(), lambda x: gradops.tanh(x).atanh():
+        assert torch.func.jvp(function, (x,), (torch.ones_like(x),))[1].item() == pytest.approx(1)
     assert gradient(lambda x: torch.log(1 - gradops.tanh(x) ** 2), 12.0, dtype, device) == pytest.approx(-2)
 
 

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
 #include "ops/patch/routes/coverage.h"
 #include "ops/pointwise/graph_op.h"
@@ -61,7 +62,7 @@ GRADOPS_RARE Tensors call_on_complex(const Route& route, Arguments arguments) {
   }
   const Unrouted unrouted;
   route.aten.callBoxed(stack);
-  if (singular::can_watch(stack[0].toTensor())) singular::lend_zero_rule(stack[0].toTensor().grad_fn().get());
+  if (!is_subclass(stack[0]) || is_compiling()) singular::lend_zero_rule(stack[0].toTensor().grad_fn().get());
   return tensors_of(stack);
 }
 
@@ -74,23 +75,22 @@ bool is_complex_source(const Route& route, Arguments arguments) {
          singular::singularity_of(*route.namesake) && std::ranges::any_of(arguments, is_recorded_plainly);
 }
 
-// gradops' own op has run, and made a node.
-void follow_direct(OpNode& node, Arguments arguments, const Tensor& output) {
+// gradops' own op has run.
+void follow_direct(const KernelOp& op, Arguments arguments, const Tensor& output) {
   thread_local std::unordered_map<const KernelOp*, const stabilize::Reading*> known;
-  const KernelOp& op = node.op();
   if (Unrouted::is_in_force || stabilize::is_busy || op.operands.size() != 1 || is_a<pointwise::GraphOp>(op)) return;
   const auto [found, is_new] = known.try_emplace(&op);
   if (const auto named = is_new ? stabilize::readings().find("gradops::" + op.name) : stabilize::readings().end();
       named != stabilize::readings().end())
     found->second = &named->second;
-  if (!found->second || output.is_same(arguments[0].toTensor()) || !can_follow(arguments)) return;
+  if (!found->second || !can_follow(arguments)) return;
   const bool is_direct = !found->second->needs_patch;
   if (!is_direct && following() < Following::kToObserve) return;
   Tensors outputs{output};
   stabilize::follow({*op.handle, *found->second, arguments, /*begins=*/true, /*rescues=*/false, is_direct}, outputs);
 }
 
-[[maybe_unused]] const bool follows_direct_ops = (OpNode::observers[1] = follow_direct, true);
+[[maybe_unused]] const bool follows_direct_ops = (hooks.follow = follow_direct, true);
 
 }  // namespace
 

@@ -34,8 +34,7 @@ void find_bypassed(const Record& call, Formula& formula) {
 
 bool Formula::is_input(const Operand& operand) const {
   const auto is_same = [&](const Operand* x) { return x->origin == operand.origin; };
-  return !operand.origin || inputs.contains(&operand) ||
-         (std::ranges::any_of(inputs, is_same) && !takes_from_within(*operand.origin, *this));
+  return !operand.origin || (std::ranges::any_of(inputs, is_same) && !takes_from_within(*operand.origin, *this));
 }
 
 std::shared_ptr<Formula> Formula::of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps) {

@@ -16,7 +16,7 @@ struct Formula {
   // Null if the call completes none, or if a tensor that the stable form needs is gone.
   static std::shared_ptr<Formula> of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps);
 
-  // Also one that is the same tensor as an input, if nothing reaches around it.
+  // Whether the stable form takes this tensor, and nothing in it reaches around the tensor.
   bool is_input(const Operand& operand) const;
 
   RecordPointer call;

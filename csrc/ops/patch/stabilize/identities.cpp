@@ -200,6 +200,8 @@ std::vector<Identity> make_identities() {
       {of_sums, in_log_space, log(where(y, p, q)), where(y, log(p), log(q)), kLogOutOfRange},
       {of_sums, in_log_space, log(where(y, q, p)), where(y, log(q), log(p)), kLogOutOfRange},
       {"log(1 + x)", "log1p", log(1 + x), log1p(x), kCancelled},
+      {"logit(sigmoid(x))", "x itself", logit(sigmoid(x)), x, kOperandSaturated},
+      {"atanh(tanh(x))", "x itself", atanh(tanh(x)), x, kOperandNearOne},
 
       {"x * log(x)", "xlogy", p * log(p), p * where(equals(p, 0), 0, log(p)), kNan},
       {"x * log(x)", "xlogy", x * log(y), xlogy(x, y), kNan, 0,

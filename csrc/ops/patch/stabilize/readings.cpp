@@ -121,6 +121,9 @@ std::map<std::string, Reading> make_all() {
   add("log10", logarithm([](const Site& x) { return heads::log(x[0]) * math::kLog10E; }));
   add("log1p", completing([](const Site& x) { return heads::log1p(x[0]); }, kEnds));
   add("acos", completing(elementwise<heads::acos>, kEnds));
+  add("atanh", completing(elementwise<heads::atanh>, kEnds));
+  add("logit", completing(elementwise<heads::logit>, kEnds));
+  all.at("logit").accepts = [](auto&, Arguments x) { return x[1].isNone(); };
   add("binary_cross_entropy", completing(call<heads::bce>, kEnds));
   add("logsumexp", completing(along<heads::logsumexp>, kEnds));
   add("mm bmm", completing(call<heads::matrix_product>, kEnds));

@@ -78,7 +78,8 @@ Term with_stable_arguments(const Term& term, Comparison& same) {
   return has_changed ? term.with(std::move(arguments)) : term;
 }
 
-std::optional<Rewrite> rewrite_root(const Term& term, Comparison& same) {
+// The result for a direction holds only at the origin, so that identity is only for a whole formula.
+std::optional<Rewrite> rewrite_root(const Term& term, Comparison& same, bool is_whole = false) {
   const auto [scale, core] = term.factored();
   if (core.is(heads::log) || core.is(heads::sqrt) || core.is(heads::acos)) {
     // log(c x) = log(c) + log(x), and all three functions pass through a move.
@@ -101,7 +102,7 @@ std::optional<Rewrite> rewrite_root(const Term& term, Comparison& same) {
     }
   }
   for (const Identity& identity : identities()) {
-    if (identity.pattern->head != core->head) continue;
+    if (identity.pattern->head != core->head || (identity.flags & Identity::kIsDirection && !is_whole)) continue;
     Match match{same};
     const size_t twins = same.twins.size();
     if (matches(identity.pattern, core, match, [&] { return !identity.holds || identity.holds(match); }))
@@ -130,8 +131,8 @@ std::optional<Rewrite> rewrite(const Term& term, Comparison& same) {
       core.is(heads::div) && core[0].is_number() && core[1].is(heads::sqrt) && !core[1]->operand;
   const Term inner = is_inverse_root ? core[1] : written;
   const Term prepared = matching::with_stable_arguments(inner, same);
-  std::optional<Rewrite> found = matching::rewrite_root(prepared, same);
-  if (!found && &*prepared != &*inner) found = matching::rewrite_root(inner, same);
+  std::optional<Rewrite> found = matching::rewrite_root(prepared, same, /*is_whole=*/true);
+  if (!found && &*prepared != &*inner) found = matching::rewrite_root(inner, same, /*is_whole=*/true);
   if (!found || (core.is(heads::log1p) && found->identity->result.is(heads::log1p))) return std::nullopt;
   found->result = scale * (is_inverse_root ? 1 / heads::as_is(found->result) : found->result), found->scale *= scale;
   return found;

@@ -85,11 +85,12 @@ namespace heads {
 // Leaves.
 inline const Head number{"number"}, tensor{"tensor"}, variable{"variable"};
 // Rules.
-inline const Head abs{"abs"}, acos{"acos"}, add{"add"}, cos{"cos"}, cosh{"cosh"}, div{"div"}, equals{"_equal"},
-    erf{"erf"}, erfc{"erfc"}, exp{"exp"}, expm1{"expm1"}, flat{"_flat"}, hypot{"hypot"}, is_less{"_less"}, log{"log"},
-    log1mexp{"log1mexp"}, log1p{"log1p"}, log_cosh{"log_cosh"}, log_ndtr{"log_ndtr"}, log_sigmoid{"log_sigmoid"},
-    logaddexp{"logaddexp"}, mul{"mul"}, ndtr{"ndtr"}, pow{"pow"}, sigmoid{"sigmoid"}, sin{"sin"}, sinc{"sinc"},
-    softplus{"softplus"}, sqrt{"sqrt"}, square{"square"}, tanh{"tanh"}, where{"_select"}, xlogy{"xlogy"};
+inline const Head abs{"abs"}, acos{"acos"}, add{"add"}, atanh{"atanh"}, cos{"cos"}, cosh{"cosh"}, div{"div"},
+    equals{"_equal"}, erf{"erf"}, erfc{"erfc"}, exp{"exp"}, expm1{"expm1"}, flat{"_flat"}, hypot{"hypot"},
+    is_less{"_less"}, log{"log"}, log1mexp{"log1mexp"}, log1p{"log1p"}, log_cosh{"log_cosh"}, log_ndtr{"log_ndtr"},
+    log_sigmoid{"log_sigmoid"}, logaddexp{"logaddexp"}, logit{"logit"}, mul{"mul"}, ndtr{"ndtr"}, pow{"pow"},
+    sigmoid{"sigmoid"}, sin{"sin"}, sinc{"sinc"}, softplus{"softplus"}, sqrt{"sqrt"}, square{"square"}, tanh{"tanh"},
+    where{"_select"}, xlogy{"xlogy"};
 // The value of its argument, with no derivative.
 inline const Head detach{"detach"};
 // Its argument, which no identity may rewrite again.
