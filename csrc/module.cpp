@@ -68,6 +68,7 @@ void add_formulas(py::module_& module) {
       .def("select", &Observed::select);
   module.def("begin_observing", &begin_observing);
   module.def("end_observing", &end_observing);
+  module.def("release_records", &release_records);
 }
 
 void add_rules(py::module_& module) {

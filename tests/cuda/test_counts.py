@@ -76,7 +76,9 @@ ROUTED = [
 @pytest.mark.parametrize(("case", "make_operands"), ROUTED, ids=[str(case) for case, _ in ROUTED])
 def test_the_patch_moves_no_more_bytes_in_no_more_launches(case, make_operands):
     operands = [x.float().requires_grad_() for x in make_operands(case)]
-    with gradops.patch():
+    # These two are formulas of several calls, and their rescue is a further op.
+    patch = gradops.patch(stabilize=case.name not in ("polar", "nearest_rotation"))
+    with patch:
         value = case.in_torch(*operands)
     assert ran_on_gradops(value) != (case.name in LEFT_TO_TORCH)
     grad = torch.rand_like(value)
@@ -84,6 +86,6 @@ def test_the_patch_moves_no_more_bytes_in_no_more_launches(case, make_operands):
         lambda: value_and_gradients(case.in_torch, operands, grad),
         torch.no_grad()(lambda: case.in_torch(*operands)),
     ]:
-        (stock_launches, stock_bytes), (launches, moved) = cost_of(step), cost_of(gradops.patch()(step))
+        (stock_launches, stock_bytes), (launches, moved) = cost_of(step), cost_of(patch(step))
         assert launches <= stock_launches
         assert moved <= 1.02 * stock_bytes  # only ours are counted in whole sectors, even for one number a row

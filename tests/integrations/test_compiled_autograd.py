@@ -86,8 +86,8 @@ def test_in_place_on_a_view():
 
 def test_checkpointing():
     x = torch.rand(5, dtype=torch.float64, requires_grad=True)
-    expected = value_and_gradients(gradops.tanh, [x])[1]
+    expected = value_and_gradients(gradops.erf, [x])[1]
     with compiled_autograd._enable(torch.compile(backend="aot_eager")):  # torch breaks the graph to recompute
-        checkpoint(gradops.tanh, x, use_reentrant=False).sum().backward()
+        checkpoint(gradops.erf, x, use_reentrant=False).sum().backward()
     assert counters["compiled_autograd"]["captures"] == 1
     assert_same(x.grad, expected)

@@ -97,7 +97,7 @@ def test_a_chain_of_ten_is_one_kernel_each_way(device):
     operands = list(torch.randn(2, 1003, device=device))
     results, sources = compile_and_run(chain_of_ten, operands)
     assert [kernel_count(source) for source in sources] == [1, 1]
-    assert not opaque_calls(sources)
+    assert opaque_calls(sources) == ["_follows_pole"]  # the last tanh asks what follows the compiled code
     if device == "cpu":
         assert [source.count("for(int64_t x0=") for source in sources] == [1, 1]
     torch.testing.assert_close(results, value_and_gradients(chain_of_ten, operands))

@@ -30,4 +30,4 @@ def in_thread(function):
 
 
 def block(x):
-    return (2 * x.tanh()).exp().log() / 2
+    return (2 * x.tanh() - 2).exp() / 2

@@ -19,6 +19,7 @@ from gradops._audit.recording import Recording, is_finite, is_readable, numbers_
 from gradops._audit.remedies import for_hidden_call
 from gradops._audit.values import check_masking
 from gradops._compat import never_compiled_alone
+from gradops._extension import _C
 from gradops._scopes.sites import is_in_torch
 
 _RECORD, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
@@ -132,6 +133,7 @@ class _Hooks:
             record.nodes_to_run -= 1
             if record.nodes_to_run == 0:
                 record.release()
+                _C.release_records()
 
     def _judge(self, emitted: Gradients, incoming: Gradients, is_plain: bool) -> CallRecord | None:
         """A batch of gradients, as in jacrev, is only checked for being finite."""

@@ -125,7 +125,7 @@ GRADOPS_HOT void follow(const Route& route, Arguments arguments, Following which
   if (is_stable && route.reading->may_complete && singular::is_watching() && singular::flatten_length(outputs[0]))
     stabilize::note_rewrite("a root of a sum of squares", "norm or hypot, or torch.std");
   stabilize::follow({route.aten, *route.reading, arguments, which != Following::kDirect,
-                     is_stable || std::ranges::any_of(arguments, is_direct)},
+                     is_stable || std::ranges::any_of(arguments, is_direct), /*is_direct=*/false, is_stable},
                     outputs);
 }
 

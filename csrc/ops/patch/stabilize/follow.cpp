@@ -130,7 +130,11 @@ bool can_follow(const Operands& given, const Tensor& output) {
 
 GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const Operands& given,
                            const Suspicion& suspicion, Tensor& output) {
-  const std::optional<bool> is_wrong = call.rescues ? shows_symptom(suspicion, call.arguments, output) : false;
+  // With no patch, 1 - sigmoid(x) keeps its value. Only a tangent cannot wait to see whether a pole follows.
+  const bool is_harmless =
+      !call.is_patched && suspicion.identity->symptom == Symptom::kCancelled && !has_tangent(output);
+  const std::optional<bool> is_wrong =
+      call.rescues && !is_harmless ? shows_symptom(suspicion, call.arguments, output) : false;
   const bool tries = is_wrong.value_or(!(suspicion.identity->flags & Identity::kOnlyIfSeen));
   if (!tries && !is_observed) return;
   const Busy busy;

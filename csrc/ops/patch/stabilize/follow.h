@@ -15,6 +15,7 @@ struct Followed {
   bool begins;   // it may begin a formula, and not only go on with one that a call of gradops' own op began
   bool rescues;  // or else only audit() wants to know
   bool is_direct = false;
+  bool is_patched = false;
 };
 
 inline bool has_record(const Tensor& x) { return x.defined() && x.unsafeGetTensorImpl()->get_backend_meta(); }

@@ -29,4 +29,7 @@ void begin_observing();
 // The last formula since then, or null.
 std::shared_ptr<Observed> end_observing();
 
+// Makes this thread's records let go of their operands.
+void release_records();
+
 }  // namespace gradops::ops::stabilize

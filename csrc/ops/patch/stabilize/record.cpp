@@ -4,6 +4,7 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/call.h"
+#include "ops/patch/stabilize/python.h"
 #include "ops/singular/node_kinds.h"
 
 namespace gradops::ops::stabilize {

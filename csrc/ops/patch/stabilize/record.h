@@ -125,9 +125,6 @@ Record* record_of(const Tensor& x);
 // Tells this thread's records of a write to the memory of x that no version counts.
 void note_write(const Tensor& x);
 
-// Makes this thread's records let go of their operands.
-void release_records();
-
 // While there are none, calls are followed only under a patch.
 inline std::atomic<int64_t> direct_records = 0;
 

@@ -159,11 +159,18 @@ class Rescue {
     for (const Operand& operand : formula_.call->operands) {
       if (identity_.flags & Identity::kUnchecked || is_compiling() || formula_.is_input(operand)) continue;
       Comparison same;
-      const Term again = stable_form(recorded(operand), same);
-      if (again.has([](const Term& x) { return x.is(heads::tensor) && !x->is_held; })) return {};
+      const Term as_written = recorded(operand), again = stable_form(as_written, same);
+      const auto is_lost = [](const Term& x) { return x.is(heads::tensor) && !x->is_held; };
+      if (again.has(is_lost)) return {};
       const Term actual = given(gathered(arguments_[operand.position].toTensor()));
-      const Term agrees = is_as_recorded(actual, given(value_of(again, narrowest)), narrowest,
-                                         identity_.symptom == Symptom::kOperandSmall);
+      const auto agrees_with = [&](const Term& term) {
+        return is_as_recorded(actual, given(value_of(term, narrowest)), narrowest,
+                              identity_.symptom == Symptom::kOperandSmall);
+      };
+      // With no patch, the operand itself may not have been rescued.
+      Term agrees = agrees_with(again);
+      if (formula_.call->is_direct && &*again != &*as_written && !as_written.has(is_lost))
+        agrees = where(agrees, 1, agrees_with(as_written));
       mask = where(mask, is_entrywise ? agrees : given(value_of(agrees, at::kBool).all()), 0);
     }
     return value_of(mask, at::kBool);
