@@ -26,8 +26,8 @@ constexpr patch::Interpreter kInterpreter{
     },
     [](bool may_inherit) -> patch::Answer {
       const py::gil_scoped_acquire gil;
-      auto [settings, may_be_cached] = find_settings(may_inherit).cast<std::pair<std::optional<std::string>, bool>>();
-      return {std::move(settings), may_be_cached};
+      auto [settings, may_be_cached, tally] = find_settings(may_inherit).cast<std::tuple<std::optional<std::string>, bool, std::shared_ptr<patch::Tally>>>();
+      return {std::move(settings), may_be_cached, std::move(tally)};
     },
     [](const std::vector<PyObject*>& tensors, bool may_be_sharded) {
       const py::gil_scoped_acquire gil;
@@ -44,6 +44,14 @@ void add_patch(py::module_& module) {
       .def_readonly("spellings", &patch::RoutedOp::spellings)
       .def_readonly("is_pointwise", &patch::RoutedOp::is_pointwise)
       .def_readonly("is_only_on_request", &patch::RoutedOp::is_only_on_request);
+  py::class_<patch::Tally, std::shared_ptr<patch::Tally>>(module, "Tally")
+      .def(py::init())
+      .def("counts", [](const patch::Tally& tally) {
+        std::vector<std::vector<uint64_t>> rows;
+        for (const auto& row : tally.counts) rows.emplace_back(row.begin(), row.end());
+        return rows;
+      });
+  module.def("count_python_call", &patch::count_python_call);
   module.def("routed_ops", &patch::routed_ops);
   module.def("start_routing", [](py::function find, py::function accept, py::function note) {
     on_rewrite = note.release();

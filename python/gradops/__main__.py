@@ -59,6 +59,7 @@ def _make_parser() -> argparse.ArgumentParser:
         help="rescue formulas such as log(1 + exp(x)) (default)",
     )
     run.add_argument("--list-rewrites", action="store_true", help="at the end, print the formulas that were rescued")
+    run.add_argument("--list-calls", action="store_true", help="at the end, print which calls were routed, or why not")
     audit = commands.add_parser("audit", help="run a script unchanged, then print where its gradients went wrong")
     audit.add_argument(
         "--min-share", type=float, default=0.1, help="the least share of a call's gradients whose lost digits count"
@@ -149,8 +150,12 @@ def _main(arguments: list[str]) -> None:
         atexit.register(_print_table, scope.report)  # after the script's threads, and after its traceback if it fails
         if options.json:
             atexit.register(_write_json, scope.report, options.json)
-    elif options.list_rewrites:
-        atexit.register(lambda: _print_table("\n".join(map(str, scope.rewrites)) or "gradops: no formula was rescued"))
+    else:
+        if options.list_calls:
+            atexit.register(lambda: _print_table(scope.calls))
+        if options.list_rewrites:
+            nothing = "gradops: no formula was rescued"
+            atexit.register(lambda: _print_table("\n".join(map(str, scope.rewrites)) or nothing))
     scope.install()
     try:
         _run_as_main(options.script, options.is_module)

@@ -60,7 +60,7 @@ def cost_of(step):
     return traffic.launches + len(launches), traffic.bytes + SECTOR * sum(launch.sectors for launch in launches)
 
 
-ROW_CASES = [reduction_table.Case(name, {"dim": -1}) for name in reduction_table.NAMES if name != "logcumsumexp"]
+ROW_CASES = [reduction_table.Case(name, {"dim": -1}) for name in reduction_table.NAMES if "cum" not in name]
 LEFT_TO_TORCH = {"neg", "add", "sub", "rad2deg", "deg2rad", "ldexp", "angle", "relu", "tril", "triu", "trace"}
 ROUTED = [
     *((op, lambda op: op.operands((64, 64))) for op in STOCK_OPS),

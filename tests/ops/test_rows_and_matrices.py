@@ -102,9 +102,9 @@ def test_autocast_loses_nothing(device, case, n):
 
 @pytest.mark.parametrize("n", [3, 17])
 def test_opcheck(device, case, n):
-    torch.library.opcheck(
-        getattr(torch.ops.gradops, case.name).default, case.operands(n, (2,), device=device, grad=True), case.options
-    )
+    operands = case.operands(n, (2,), device=device, grad=True)
+    arguments = case.arguments(*operands) if isinstance(case, reduction_table.Case) else operands
+    torch.library.opcheck(getattr(torch.ops.gradops, case.name).default, arguments, case.options)
 
 
 def test_compiles_once_for_all_batches(device, case):

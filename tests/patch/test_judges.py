@@ -31,6 +31,7 @@ ROUTED = """
     logsumexp norm linalg.norm linalg.vector_norm linalg.matrix_norm
     softmax log_softmax softmin logcumsumexp cosine_similarity cdist cross_entropy binary_cross_entropy_with_logits
     tanhshrink local_response_norm gaussian_nll_loss multilabel_soft_margin_loss normalize
+    maximum minimum where masked_fill cumprod layer_norm rms_norm group_norm instance_norm batch_norm ctc_loss
 """
 # gradops has no rounding modes or other norms, builds diag of torch's ops, and leaves low thresholds to torch.
 NO_NODE_OF_OURS = ["div.floor_rounding", "div.trunc_rounding", "norm.nuc", "norm.inf", "diag", "nn.functional.softplus"]

@@ -31,6 +31,7 @@ OPS = {
     "softmax": RowOp(lambda x, dim=-1: x.softmax(dim), [{}, {"dim": -2}]),
     "log_softmax": RowOp(lambda x, dim=-1: x.log_softmax(dim), [{}, {"dim": -2}]),
     "logcumsumexp": RowOp(lambda x, dim: x.exp().cumsum(dim).log(), [{"dim": -1}, {"dim": -2}]),
+    "cumprod": RowOp(torch.cumprod, [{"dim": -1}, {"dim": -2}]),
     "cosine_similarity": RowOp(
         lambda u, v, dim=-1: F.cosine_similarity(u, v, dim, eps=0), [{}, {"dim": -2}], operands=2
     ),
@@ -45,13 +46,17 @@ class Case:
     def __str__(self):
         return "-".join([self.name, *(f"{key}={value}".replace(" ", "") for key, value in self.options.items())])
 
+    def arguments(self, *operands):
+        """The positional ones."""
+        return operands
+
     def __call__(self, *operands):
-        return getattr(gradops, self.name)(*operands, **self.options)
+        return getattr(gradops, self.name)(*self.arguments(*operands), **self.options)
 
     on_any_input = __call__
 
     def backward(self, grad, *operands):
-        return getattr(gradops, f"{self.name}_backward")(grad, *operands, **self.options)
+        return getattr(gradops, f"{self.name}_backward")(grad, *self.arguments(*operands), **self.options)
 
     def true_input(self, *operands):
         return operands
@@ -99,8 +104,63 @@ class PairCase(Case):
         return [z.to(device, dtype).clone().requires_grad_(grad) for z in (x, y)]
 
 
+def stock_norm(x, weight, bias, dims, centres=True, eps=1e-5):
+    """In plain ops, since torch's layers have wrong higher derivatives."""
+    x = x - x.mean(dims, keepdim=True) if centres else x
+    return x * (x.square().mean(dims, keepdim=True) + eps).rsqrt() * weight + bias
+
+
+# The arguments of a call, and the same in plain ops. The input has the shape (batch, 2, n + 1, 3).
+LAYERS = {
+    "layer_norm": (lambda x, w, b: (x, (3,), w, b), lambda x, w, b: stock_norm(x, w, b, -1)),
+    "rms_norm": (lambda x, w: (x, (3,), w, 1e-5), lambda x, w: stock_norm(x, w, 0, -1, centres=False)),
+    "group_norm": (
+        lambda x, w, b: (x, 1, w, b),
+        lambda x, w, b: stock_norm(x, w[:, None, None], b[:, None, None], (1, 2, 3)),
+    ),
+    "instance_norm": (
+        lambda x, w, b: (x, None, None, w, b),
+        lambda x, w, b: stock_norm(x, w[:, None, None], b[:, None, None], (2, 3)),
+    ),
+    "batch_norm": (
+        lambda x, w, b: (x, None, None, w, b, True),
+        lambda x, w, b: stock_norm(x, w[:, None, None], b[:, None, None], (0, 2, 3)),
+    ),
+}
+
+
+class LayerCase(Case):
+    def arguments(self, *operands):
+        return LAYERS[self.name][0](*operands)
+
+    def in_torch(self, *operands):
+        return LAYERS[self.name][1](*operands)
+
+    def operands(self, n, batch=(2,), dtype=torch.float64, device="cpu", grad=False):
+        width = 3 if self.name in ("layer_norm", "rms_norm") else 2
+        shapes = [(*batch, 2, n + 1, 3), width, width][: 2 if self.name == "rms_norm" else 3]
+        return [torch.randn(shape, dtype=torch.float64).to(device, dtype).requires_grad_(grad) for shape in shapes]
+
+
+class ChoiceCase(Case):
+    def arguments(self, x, *rest):
+        mask = (torch.arange(x.size(-1), device=x.device) % 3).bool()
+        return {"where": (mask, x, *rest), "masked_fill": (x, mask, 0.5)}.get(self.name, (x, *rest))
+
+    def in_torch(self, *operands):
+        return getattr(torch, self.name)(*self.arguments(*operands))
+
+    def random(self, shape, dtype=torch.float64, device="cpu", grad=False):
+        count = 1 if self.name == "masked_fill" else 2
+        return [torch.randn(shape, dtype=torch.float64).to(device, dtype).requires_grad_(grad) for _ in range(count)]
+
+
+LAYER_CASES = list(map(LayerCase, LAYERS))
+CHOICE_CASES = list(map(ChoiceCase, ["maximum", "minimum", "where", "masked_fill"]))
 ALL_CASES = [
     *CASES,
+    *LAYER_CASES,
+    *CHOICE_CASES,
     PairCase("cdist"),
     PairCase("cross_entropy", {"reduction": "none"}),
     PairCase("binary_cross_entropy_with_logits", {"reduction": "none"}),

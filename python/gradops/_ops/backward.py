@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gradops._extension import ops
-from gradops._ops.calls import Operand, as_tensors, binary_overload, clip_overload
+from gradops._ops.calls import Operand, as_choices, as_tensors, binary_overload, clip_overload
 
 
 def wrappers_in(namespace: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +28,8 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
     defaults = {parameter.name: parameter.default for parameter in parameters}
     is_binary = hasattr(op, "Tensor_Scalar")
     has_bounds = hasattr(op, "Tensor")  # which may be numbers or tensors
-    is_ternary = [parameter.annotation for parameter in parameters] == [Operand] * 3
+    annotations = [parameter.annotation for parameter in parameters]
+    is_ternary, is_choice = annotations == [Operand] * 3, annotations == [Tensor, Operand, Operand]
 
     def backward(grad: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.pop(key, default) for key, default in list(defaults.items())[len(args) :])]
@@ -38,6 +39,8 @@ def _backward_of(forward: Callable[..., Any], module: str) -> Callable[..., Any]
             return _with_bounds(op, grad, *arguments)
         if is_ternary:
             return _of_tensors(op.default(grad, *as_tensors(*arguments)), arguments)
+        if is_choice:
+            return _of_tensors(op.default(grad, arguments[0], *as_choices(*arguments[1:])), arguments[1:])
         if isinstance(grad, (tuple, list)) and hasattr(op, "each"):
             return op.each(*grad, *arguments)
         overload = op.default

@@ -61,6 +61,12 @@ def as_tensors(*operands: Any) -> list[Any]:
     ]
 
 
+def as_choices(x: Any, y: Any) -> list[Any]:
+    """A number takes the type that the result of torch.where has."""
+    x, y = _plain(x), _plain(y)
+    return [torch.scalar_tensor(z, dtype=torch.result_type(x, y)) if isinstance(z, _NUMBERS) else z for z in (x, y)]
+
+
 def _plain(value: Any) -> Any:
     """A NumPy scalar as a Python number, and anything else as it is."""
     if isinstance(value, (Tensor, *_NUMBERS)) or not isinstance(value, numbers.Real):

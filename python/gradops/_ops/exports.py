@@ -8,6 +8,8 @@ from gradops._ops import backward as _backward
 from gradops._ops.activations import *
 from gradops._ops.arithmetic import *
 from gradops._ops.bessel import *
+from gradops._ops.choices import *
+from gradops._ops.layers import *
 from gradops._ops.log_space import *
 from gradops._ops.losses import *
 from gradops._ops.powers import *

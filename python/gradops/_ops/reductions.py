@@ -68,6 +68,14 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return call(ops.logcumsumexp, x, dim)
 
 
+def cumprod(x: Tensor, dim: int) -> Tensor:
+    """The product of each element and those before it along `dim`.
+
+    A partial product may underflow or overflow and come back. No derivative divides, so each is right at a zero too.
+    """
+    return call(ops.cumprod, x, dim)
+
+
 def cosine_similarity(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
     """`u . v / (norm(u) norm(v))` along `dim` of the broadcast shape, within [-1, 1] and with no `eps`.
 

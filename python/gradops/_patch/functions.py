@@ -20,6 +20,7 @@ from torch.overrides import has_torch_function
 from gradops import distributions
 from gradops._extension import _C, ops
 from gradops._ops.activations import softsign
+from gradops._patch import calls
 from gradops._patch.coverage import is_plain_float
 from gradops._patch.settings import has_word
 from gradops._scopes.switch import Switch
@@ -31,7 +32,7 @@ def _has_plain_parameters(distribution: Any, ours: Any) -> bool:
 
 def _rsample(ours: Any, stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     takes_call = has_word("rsample") and _has_plain_parameters(self, ours)
-    return (ours.rsample if takes_call else stock)(self, *args, **kwargs)
+    return (ours.rsample if calls.count("rsample", takes_call) else stock)(self, *args, **kwargs)
 
 
 def _missing_method(method: str, rules: dict[str, str], stock: Any, self: Any, value: Any) -> Any:
@@ -67,7 +68,7 @@ def _normalize(
 ) -> Tensor:
     are_numbers = isinstance(p, (int, float)) and isinstance(dim, int) and isinstance(eps, float)  # and no fx proxies
     is_usual = are_numbers and p == 2 and eps > 0 and out is None
-    if not (is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
+    if not calls.count("normalize", is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
         return stock(input, p, dim, eps, out)
     if _is_for_compiler(input, dim):
         in_torch: Tensor = ops._normalize_in_torch.default(input, dim, eps)

@@ -33,8 +33,8 @@ def ops_named(argument: str, names: str | Iterable[str]) -> frozenset[str]:
         if not isinstance(name, str):
             raise TypeError(f"gradops.patch: {argument} takes names such as 'sqrt', but got {name!r}")
         if name not in OP_NAMED:
-            close = difflib.get_close_matches(name, OPS, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it routes {', '.join(sorted(OPS))}"
-            raise ValueError(f"gradops.patch: {argument} names {name!r}, which is no op that it routes; {hint}")
+            close = difflib.get_close_matches(name, OP_NAMED, n=1, cutoff=0.8)
+            hint = f"did you mean {close[0]!r}?" if close else f"the routed ops are {', '.join(sorted(OPS))}"
+            raise ValueError(f"gradops.patch: {argument} names {name!r}, which is not routed; {hint}")
         ops.append(OP_NAMED[name])
     return frozenset(ops)

@@ -5,7 +5,9 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from gradops import _compat
+from gradops._extension import _C
 from gradops._patch import switch
+from gradops._patch.calls import Calls, read
 from gradops._patch.names import DEFAULT_OPS, ops_named
 from gradops._patch.rewrites import Counts, Rewrite, listed
 from gradops._patch.settings import spell
@@ -30,6 +32,7 @@ class patch(Scope):
 
     _switch = switch.PATCHES
     _rewrites: Counts | None = None
+    _tally: _C.Tally | None = None
 
     @_compat.never_compiled_alone
     def __init__(
@@ -54,8 +57,16 @@ class patch(Scope):
         return listed(self._rewrites or {})
 
     @property
+    def calls(self) -> Calls:
+        """For each op, the calls so far that were `routed`, and those `left` to torch by reason. Prints as a table."""
+        return read(self._tally) if self._tally else Calls()
+
+    @property
     def _settings(self) -> str:
         return self._words
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tally"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also loads pickles of format 1, which has only `_ops`. It always routed those, and had no `exact_tails`."""

@@ -1,20 +1,22 @@
 """Connects the blocks and installations of all patches to the kernels in the dispatcher."""
 
 import threading
+from typing import Any
 
 from gradops import _compat
 from gradops._extension import _C
 from gradops._patch import compilers, functions, rewrites
 from gradops._patch.coverage import accepts
 from gradops._scopes import checkpoint
-from gradops._scopes.switch import Switch
+from gradops._scopes.switch import Block, Switch
 
 
 class _Patches(Switch):
     off = ""
 
     def changed(self, known: str | None = None) -> None:
-        _C.settings_changed(not self.open and not self.installed, known)
+        tally = None if known is None else tally_of(self.open[0].owner)
+        _C.settings_changed(not self.open and not self.installed, known, tally)
 
     def count_recomputation(self, change: int) -> None:
         _C.count_recomputation(change)
@@ -27,11 +29,24 @@ PATCHES = _Patches()
 _start_lock, _has_started = threading.RLock(), False
 
 
+def _owner_of(block: Block | None) -> object:
+    return block.owner if block else next(reversed(PATCHES.installed), None)
+
+
 @_compat.never_compiled_alone
-def _find_settings(may_inherit: bool) -> tuple[str | None, bool]:
-    """Called from C++ when its cached settings may be stale. Returns the settings, and whether it may cache them."""
+def tally_of(owner: Any) -> _C.Tally | None:
+    """It is made here, since Dynamo traces the patch's constructor. Other owners of blocks have none."""
+    if getattr(owner, "_tally", False) is None:
+        vars(owner).setdefault("_tally", _C.Tally())
+    return getattr(owner, "_tally", None)
+
+
+@_compat.never_compiled_alone
+def _find_settings(may_inherit: bool) -> tuple[str | None, bool, _C.Tally | None]:
+    """Called from C++ when its cached settings may be stale. The flag says whether it may cache the answer."""
     block, may_be_cached = PATCHES.innermost()
-    return block.settings if block else None if may_inherit else PATCHES.installed_here(), may_be_cached
+    settings = block.settings if block else None if may_inherit else PATCHES.installed_here()
+    return settings, may_be_cached, None if settings == PATCHES.off and not block else tally_of(_owner_of(block))
 
 
 def begin_in_graph(settings: str) -> None:
@@ -63,9 +78,7 @@ def start() -> None:
 
 @_compat.never_compiled_alone
 def _note_rewrite(formula: str, cure: str) -> None:
-    block, _ = PATCHES.innermost()
-    owner = block.owner if block else next(reversed(PATCHES.installed), None)
-    rewrites.count(getattr(owner, "_rewrites", None), formula, cure)
+    rewrites.count(getattr(_owner_of(PATCHES.innermost()[0]), "_rewrites", None), formula, cure)
 
 
 # Register the kernels at import: by the first patch, other threads may be calling these ops.

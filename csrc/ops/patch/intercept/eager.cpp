@@ -64,7 +64,7 @@ Tensors run_call(const Route& route, Arguments arguments, bool is_offered, Follo
   {
     // The calls within this one, and those for the outer levels of torch.func, are no part of a formula.
     const stabilize::Busy busy(which != Following::kNone);
-    Outcome outcome = is_offered ? offer(route, arguments, /*is_traced=*/false, in_torch) : Outcome{};
+    Outcome outcome = is_offered ? offer(route, arguments, Occasion::kCall, in_torch) : Outcome{};
     const Unrouted unrouted(outcome.suppress_inner_routing);
     outputs = outcome.outputs.empty() ? in_torch() : std::move(outcome.outputs);
   }
@@ -128,7 +128,7 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Inter
     // offer() would say the same, but most calls come from a backward pass.
     const auto is_differentiated = [](const Tensor& x) { return is_recorded(x) || has_tangent(x); };
     const bool is_offered = interceptor.takes_call() &&
-                            (route.changes != Changes::kGradients || any_tensor(is_differentiated, arguments...));
+                            (route.changes != Changes::kGradients || route.is_layer || any_tensor(is_differentiated, arguments...));
     const Following which = interceptor.follows(any_tensor(stabilize::has_record, arguments...));
     if (!is_offered && which == Following::kNone && !is_watched()) return pass_on();
     if constexpr (std::is_convertible_v<Result, Tensor>) {

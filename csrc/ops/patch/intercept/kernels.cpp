@@ -4,6 +4,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
 #include "ops/patch/intercept/eager.h"
+#include "ops/patch/intercept/products.h"
 #include "ops/patch/routes/coverage.h"
 
 namespace gradops::ops::patch {
@@ -12,7 +13,7 @@ namespace {
 using c10::DispatchKey, c10::DispatchKeySet;
 
 // Replaces the arguments on the stack with gradops' outputs, or else calls `pass_on`.
-void offer_to_tracer(const Route& route, Stack& stack, c10::function_ref<void()> pass_on) {
+void offer_boxed(const Route& route, Occasion occasion, Stack& stack, c10::function_ref<void()> pass_on) {
   const size_t count = route.aten.schema().arguments().size();
   const auto in_torch = [&] {
     Stack copy = torch::jit::last(stack, count).vec();
@@ -20,7 +21,7 @@ void offer_to_tracer(const Route& route, Stack& stack, c10::function_ref<void()>
     return tensors_of(copy);
   };
   Outcome outcome =
-      may_route() ? offer(route, torch::jit::last(stack, count), /*is_traced=*/true, in_torch) : Outcome{};
+      may_route() ? offer(route, torch::jit::last(stack, count), occasion, in_torch) : Outcome{};
   if (outcome.outputs.empty()) {
     const Unrouted unrouted(outcome.suppress_inner_routing);
     return pass_on();
@@ -66,6 +67,14 @@ void add_for_tracers(torch::Library& library, const c10::OperatorHandle& aten, c
                }));
 }
 
+void add_for_vmap(torch::Library& library, const Route& route) {
+  constexpr DispatchKey kKey = DispatchKey::FuncTorchBatched;
+  library.impl(toString(route.aten.operator_name()).c_str(),
+               boxed(kKey, [&route, stock = route.aten.getComputedKernelForDispatchKey(kKey)](DispatchKeySet keys, Stack& stack) {
+                 offer_boxed(route, Occasion::kBatch, stack, [&] { stock.callBoxed(route.aten, keys, &stack); });
+               }));
+}
+
 // The ops such as arcsin and linalg_inv, which only call a routed op, each with that op's number.
 std::vector<std::pair<c10::OperatorHandle, size_t>> find_other_spellings() {
   std::unordered_map<std::string, size_t> op_spelled;
@@ -106,7 +115,8 @@ std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Inte
         library.impl(names.back().c_str(), eager_kernel(key, route));
     }
     add_for_tracers(library, route.aten,
-                    [&route](Stack& stack, auto pass_on) { offer_to_tracer(route, stack, pass_on); });
+                    [&route](Stack& stack, auto pass_on) { offer_boxed(route, Occasion::kTrace, stack, pass_on); });
+    if (route.lacks_batching_rule) add_for_vmap(library, route);
   }
   for (const auto& [aten, op] : find_other_spellings()) {
     names.push_back(toString(aten.operator_name()));
@@ -123,6 +133,7 @@ std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Inte
       library.impl(followed.back().c_str(), eager_kernel(key, route));
   }
   add_for_collectives();
+  add_for_products(library);
   return {names, followed};
 }
 

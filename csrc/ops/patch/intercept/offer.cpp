@@ -32,6 +32,16 @@ bool is_in_plain_backward() {
   return torch::autograd::get_current_graph_task_id() >= 0 && !at::GradMode::is_enabled() && recomputations == 0;
 }
 
+GRADOPS_RARE Stack tensors_within(Arguments arguments) {
+  Stack tensors;
+  for (const IValue& argument : arguments) {
+    for (const IValue& x : argument.isList() ? argument.toListRef() : Arguments(argument)) {
+      if (x.isTensor() && x.toTensor().defined()) tensors.push_back(x);
+    }
+  }
+  return tensors;
+}
+
 bool takes_complex(const Route& route) { return route.changes == Changes::kComplexValues && !route.overwrites; }
 
 // Values are routed too, so that a model gives the same under no_grad. But torch's own backward formulas stay torch's,
@@ -129,26 +139,29 @@ GRADOPS_HOT void follow(const Route& route, Arguments arguments, Following which
                     outputs);
 }
 
-GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, bool is_traced,
-                          c10::function_ref<Tensors()> in_torch) {
+GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occasion, c10::function_ref<Tensors()> in_torch) {
   if (!route.adapter) return {{}, false};
-  const bool differentiated = is_traced || std::ranges::any_of(arguments, is_differentiated);
+  const bool is_traced = occasion == Occasion::kTrace;
+  const Stack listed = route.is_layer ? tensors_within(arguments) : Stack();
+  const Arguments tensors = route.is_layer ? listed : arguments;
+  const bool differentiated = occasion != Occasion::kCall || std::ranges::any_of(tensors, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
   const Settings& settings = settings_in_force();
-  if (!settings.routes[route.op]) return {{}, true};
-  const Coverage coverage = coverage_of(arguments, route.is_pointwise && !route.overwrites, takes_complex(route));
+  const auto left = [&](Fate fate) { return count_call(route.op, fate), Outcome{{}, !route.is_layer}; };
+  if (!settings.routes[route.op]) return left(Fate::kNotChosen);
+  const Coverage coverage = coverage_of(tensors, route.is_pointwise && !route.overwrites, takes_complex(route));
   if (coverage == Coverage::kNone && !is_traced && is_complex_source(route, arguments))
-    return {call_on_complex(route, arguments), true};
-  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return {{}, true};
+    return count_call(route.op, Fate::kOtherTensors), Outcome{call_on_complex(route, arguments), true};
+  if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return left(Fate::kOtherTensors);
 
   const bool is_autocast = is_under_autocast(arguments);
-  if (is_autocast && route.is_made_of_pow && std::ranges::any_of(arguments, is_half)) return {{}, false};
+  if (is_autocast && route.is_made_of_pow && std::ranges::any_of(arguments, is_half)) return left(Fate::kOtherArguments), Outcome{{}, false};
   const Unrouted unrouted;
   const c10::impl::ExcludeDispatchKeyGuard autocast_has_run(c10::autocast_dispatch_keyset);
   try {
-    return {route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced,
-                           is_traced, is_autocast}),
-            true};
+    Tensors outputs = route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced, is_traced,
+                                     occasion == Occasion::kBatch, is_autocast});
+    return outputs.empty() ? left(Fate::kOtherArguments) : (count_call(route.op, Fate::kRouted), Outcome{std::move(outputs), true});
   } catch (const c10::Error&) {
     in_torch();  // callers know torch's error for bad arguments. If it has none, the fault is ours, and must show
     throw;

@@ -36,9 +36,11 @@ struct Outcome {
   bool suppress_inner_routing;
 };
 
-// A trace records the call for later, when it may be differentiated.
+// A trace records the call for later, when it may be differentiated. A batch is one of vmap.
+enum class Occasion { kCall, kTrace, kBatch };
+
 // `in_torch` runs only to give bad arguments their usual error.
-Outcome offer(const Route& route, Arguments arguments, bool is_traced, c10::function_ref<Tensors()> in_torch);
+Outcome offer(const Route& route, Arguments arguments, Occasion occasion, c10::function_ref<Tensors()> in_torch);
 
 // In a trace, autocast has yet to run. It knows torch's op, and not the private op that would take its place.
 bool awaits_autocast(const c10::OperatorHandle& aten);

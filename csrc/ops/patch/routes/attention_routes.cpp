@@ -1,22 +1,16 @@
-// Gives torch's fused attention the derivatives that it lacks. A first-order backward pass still runs torch's kernel.
-// Any other derivative comes from the unfused formula, whose ops are differentiable to any order.
+// The routes of fused attention, which has no second derivative and no forward mode in torch.
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_fused_sdp_choice.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/where.h>
-#include <torch/csrc/autograd/custom_function.h>
 
-#include "ops/core/registration.h"
-#include "ops/patch/routes/route.h"
+#include "ops/patch/routes/fused.h"
 #include "ops/rows/along.h"
 
 namespace gradops::ops::patch {
 namespace {
-
-using torch::autograd::AutogradContext, torch::autograd::variable_list;
 
 // Unfused attention, in opmath. Several query heads may share one key and value head (grouped-query attention).
 class AttentionFormula {
@@ -36,7 +30,7 @@ class AttentionFormula {
 
   Tensor result() const { return softmax().matmul(value_); }
 
-  variable_list gradients(const Tensor& given_grad) const {
+  Tensors gradients(const Tensor& given_grad) const {
     const Tensor grad = rows::to_opmath(given_grad).tensor(), p = softmax();
     const rows::Expression shares(p), by_shares(grad.matmul(value_.mT()));
     const Tensor by_scores = chain(rows::Along(-1).centred(by_shares, shares), shares).tensor();
@@ -62,32 +56,6 @@ class AttentionFormula {
   Tensor scores_;
 };
 
-// Wraps torch's output. Passes the gradient on to torch's node, unless the backward pass is itself recorded.
-struct GradopsAttention : torch::autograd::Function<GradopsAttention> {
-  static constexpr bool is_traceable = true;
-
-  static Tensor forward(AutogradContext* context, const Tensor& result, const Tensor& query, const Tensor& key,
-                        const Tensor& value, const std::optional<Tensor>& mask, bool is_causal, double scale) {
-    context->save_for_backward({query, key, value, mask.value_or(Tensor())});
-    context->saved_data["is_causal"] = is_causal;
-    context->saved_data["scale"] = scale;
-    return result.detach();  // shares the version, which torch's node checks
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list grads) {
-    variable_list results(7);
-    if (!at::GradMode::is_enabled()) {
-      results[0] = grads[0];
-      return results;
-    }
-    const FullPrecision guard;
-    const AttentionFormula formula(context->get_saved_variables(), context->saved_data["is_causal"].toBool(),
-                                   context->saved_data["scale"].toDouble());
-    std::ranges::copy(formula.gradients(grads[0]), results.begin() + 1);
-    return results;
-  }
-};
-
 // Where the formula is used, torch's node still runs, with no gradient. cuDNN's then returns uninitialised memory.
 struct NothingFromNothing : torch::autograd::FunctionPostHook {
   variable_list operator()(const variable_list& results, const variable_list& grads) override {
@@ -103,38 +71,6 @@ void guard_node_of(const Tensor& result) {
   if (node) node->add_post_hook(std::make_unique<NothingFromNothing>());
 }
 
-std::optional<c10::OperatorHandle> levels_op;
-
-// A mask with two bits for autograd and two for each torch.func transform: one set if x needs a gradient, both if it
-// has a tangent. It takes an op to see through torch.func's wrappers: its autograd kernel runs once per level.
-int64_t levels_of(const Tensor& x) {
-  if (!x.defined()) return 0;
-  Stack stack{x};
-  levels_op->callBoxed(stack);
-  return stack[0].toInt();
-}
-
-void define_levels(torch::Library& library) {
-  using enum c10::DispatchKey;
-  levels_op = declare(library, "_levels_of(Tensor x) -> int");
-  const auto implement = [&](c10::DispatchKey key, int64_t (*levels)(const Tensor&)) {
-    library.impl("_levels_of", boxed(key, [levels](c10::DispatchKeySet, Stack& stack) {
-                   stack.back() = levels(stack.back().toTensor());
-                 }));
-  };
-  implement(CompositeExplicitAutograd, [](const Tensor&) -> int64_t { return 0; });
-  implement(Autograd, [](const Tensor& x) {
-    const int own = x.defined() ? is_recorded(x) | 3 * has_tangent(x) : 0;
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return own | (is_within_transform() ? levels_of(x) << 2 : 0);
-  });
-  implement(FuncTorchBatched, [](const Tensor& x) {
-    const c10::impl::ExcludeDispatchKeyGuard below_vmap(FuncTorchBatched);
-    const auto* batched = at::functorch::maybeGetBatchedImpl(x);
-    return levels_of(batched ? batched->value() : x);
-  });
-}
-
 std::optional<Tensor> if_defined(const Tensor& x) { return x.defined() ? std::optional(x) : std::nullopt; }
 
 // `stock` runs torch's op on a query, key, value and mask.
@@ -144,20 +80,15 @@ Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref
     return declined();
   const bool is_causal = r.find("is_causal").toBool();
   const double scale = r.find("scale").toOptional<double>().value_or(1 / std::sqrt(given[0].size(-1)));
-  uint64_t levels = 0;
-  for (const Tensor& x : given) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : levels_of(x);
-  if (std::popcount(levels) > 1) {
-    const Tensor result = AttentionFormula(given, is_causal, scale).result();
-    for (Tensor& x : given) x = x.defined() ? x.detach() : x;
-    Tensors outputs = stock(given);  // for its checks, its layout and its other outputs
-    outputs[0] = at::empty_like(outputs[0]).copy_(result);
+  const auto guarded = [&](const variable_list& x) {
+    const Tensors outputs = stock(x);
+    guard_node_of(outputs[0]);
     return outputs;
-  }
-  if (!r.is_ordinary) return declined();
-  Tensors outputs = stock(given);
-  guard_node_of(outputs[0]);
-  outputs[0] = GradopsAttention::apply(outputs[0], given[0], given[1], given[2], if_defined(mask), is_causal, scale);
-  return outputs;
+  };
+  return with_all_derivatives(
+      r, std::move(given), guarded,
+      {"GradopsAttentionBackward", [=](const variable_list& x) { return Tensors{AttentionFormula(x, is_causal, scale).result()}; },
+       [=](const variable_list& x, const variable_list& grads, const BitMask&) { return AttentionFormula(x, is_causal, scale).gradients(grads[0]); }});
 }
 
 std::optional<size_t> place_of_mask(const Request& r) {
@@ -167,7 +98,6 @@ std::optional<size_t> place_of_mask(const Request& r) {
 Tensor attention_mask(const Request& r) {
   return place_of_mask(r) ? r.arguments[*place_of_mask(r)].toOptional<Tensor>().value_or(Tensor()) : Tensor();
 }
-bool is_compiled(const Request& r) { return r.tensor(0).key_set().has(c10::DispatchKey::Python) || r.is_traced; }
 
 Tensors attention(const Request& r) {
   if (is_compiled(r) || r.tensor(0).numel() == 0 || r.tensor(1).numel() == 0 || r.tensor(2).numel() == 0)
@@ -195,20 +125,11 @@ Tensors attention_within_vmap(const Request& r) {
   if (!place_of_mask(r) && r.find("is_causal").toBool() && r.tensor(0).size(2) != r.tensor(1).size(2))
     return declined();
   return with_derivatives(r, attention_mask(r), [&](const variable_list& x) {
-    Stack stack = r.arguments.vec();
-    std::copy_n(x.begin(), 3, stack.begin());
-    if (place_of_mask(r)) stack[*place_of_mask(r)] = if_defined(x[3]);
-    r.route.aten.callBoxed(stack);
-    Tensors outputs;
-    for (const IValue& y : stack)
-      outputs.push_back(y.isTensor() ? y.toTensor() : at::scalar_tensor(y.toInt(), at::kLong));
-    return outputs;
+    return call_with(r, {{"query", x[0]}, {"key", x[1]}, {"value", x[2]}, {"attn_mask", x[3]}, {"attn_bias", x[3]}});
   });
 }
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(gradops, library) { define_levels(library); }
 
 void add_attention_routes(Table& table) {
   table.add({"scaled_dot_product_attention"}, {"scaled_dot_product_attention"}, attention, Changes::kGradients);

@@ -85,6 +85,7 @@ Tensors trace(const Request& r) {
 }  // namespace
 
 void add_matrix_routes(Table& table) {
+  table.add({"mm", "addmm"}, {}, nullptr);  // intercept/products.cpp takes these
   table.add({"inv", "inverse linalg_inv linalg_inv_ex"}, {"linalg_inv_ex"}, inverse);
   table.add({"solve", "linalg_solve linalg_solve_ex"}, {"_linalg_solve_ex"}, solve);
   table.add({"cholesky", "linalg_cholesky linalg_cholesky_ex"}, {"linalg_cholesky_ex"}, cholesky);

@@ -1,6 +1,7 @@
 // The routes of the elementwise ops. docs/patch.md says why some calls stay with torch.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_standard_gamma.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "ops/autograd/modes.h"
@@ -206,6 +207,28 @@ Tensors standard_gamma(const Request& r) {
   return apply(r, "_gamma_path", {r.arguments[0], draw});
 }
 
+// These gain only speed. A compiler fuses torch's ops as well, and on a GPU ours have not been timed.
+bool gains_by_choice(const Request& r, const Tensor& x, const Tensor& y) {
+  return x.dtype() == y.dtype() && x.is_floating_point() && (r.settings.is_named || (r.is_ordinary && x.is_cpu()));
+}
+
+template <bool kIsMaximum> Tensors extremum(const Request& r) {
+  return gains_by_choice(r, r.tensor(0), r.tensor(1)) ? apply(r, kIsMaximum ? "_maximum" : "_minimum", r.arguments.vec()) : declined();
+}
+
+Tensors where(const Request& r) {
+  const bool takes = r.tensor(0).scalar_type() == at::kBool && gains_by_choice(r, r.tensor(1), r.tensor(2));
+  return takes ? apply(r, "_select", r.arguments.vec()) : declined();
+}
+
+// torch's is contiguous.
+Tensors masked_fill(const Request& r) {
+  const Tensor &x = r.tensor(0), &mask = r.tensor(1);
+  if (mask.scalar_type() != at::kBool || mask.device() != x.device() || !number_in(r.arguments[2]) || !gains_by_choice(r, x, x)) return declined();
+  const Tensor value = at::scalar_tensor(r.arguments[2].toScalar(), at::TensorOptions(x.dtype()));
+  return {apply(r, "_select", {mask, value, x})[0].contiguous()};
+}
+
 bool has_aten_op(const std::string& name) {
   return c10::Dispatcher::singleton().findSchema({"aten::" + name, ""}).has_value();
 }
@@ -239,11 +262,11 @@ void add_pointwise_routes(Table& table) {
   table.add(op("reciprocal"), {"reciprocal"}, from_output, kGradients);
 
   table.add(op("square"), {"square"}, as_given, kGradients);
-  table.mark_as_made_of_pow();
+  table.mark(&Route::is_made_of_pow);
   table.add(op("pow", "rpow"), {"pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "pow.Tensor"}, power);
   table.add(op("hypot"), {"hypot"}, hypot);
   table.add(op("ldexp"), {"ldexp.Tensor", "ldexp"}, ldexp);
-  table.mark_as_made_of_pow();
+  table.mark(&Route::is_made_of_pow);
   table.add(op("mul", "multiply rmul"), {"mul.Tensor", "mul.Scalar"}, multiply, kGradients);
   table.add(op("div", "divide true_divide truediv rdiv rtruediv"),
             {"div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"}, divide, kGradients);
@@ -262,6 +285,12 @@ void add_pointwise_routes(Table& table) {
   table.add(on_request("add", "radd"), {"add.Tensor", "add.Scalar"}, as_given);
   table.add(on_request("sub", "subtract rsub"), {"sub.Tensor", "sub.Scalar"}, as_given);
   table.add_more({"rsub.Tensor", "rsub.Scalar"}, subtract_from);
+
+  // Their operands are not those of their rules, or they have no form in place.
+  table.add({"maximum"}, {"maximum"}, extremum<true>, kGradients);
+  table.add({"minimum"}, {"minimum"}, extremum<false>, kGradients);
+  table.add({"where"}, {"where.self"}, where, kGradients);
+  table.add({"masked_fill"}, {"masked_fill.Scalar"}, masked_fill, kGradients);
 
   // As torch spells them, these do not work element by element.
   table.add({"prelu"}, {"_prelu_kernel"}, prelu, kGradients);

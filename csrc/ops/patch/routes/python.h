@@ -1,7 +1,10 @@
 // What the patch asks of Python, and offers to it. This header needs none of torch's.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,11 +15,22 @@ struct _object;  // PyObject
 
 namespace gradops::ops::patch {
 
+// What became of a call that the patch looked at.
+enum class Fate { kRouted, kNotChosen, kOtherTensors, kOtherArguments };
+constexpr size_t kFates = 4;
+
+// The calls under one patch, by op and then by fate.
+struct Tally {
+  Tally();
+  std::vector<std::array<std::atomic<uint64_t>, kFates>> counts;
+};
+
 // Settings travel as words: the names of the ops to route, "exact" for exact tails, "named" if `only` named them,
 // and "stable" for stable formulas.
 struct Answer {
   std::optional<std::string> settings;  // none if this thread is to inherit them
   bool may_be_cached;
+  std::shared_ptr<Tally> tally;
 };
 
 struct Interpreter {
@@ -33,9 +47,11 @@ struct Interpreter {
 std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Interpreter interpreter);
 
 // After a block or an installation has begun or ended. `is_idle` if none is left in the whole process. `known`
-// may give this thread's settings, to spare the question.
-void settings_changed(bool is_idle, std::optional<std::string_view> known);
+// may give this thread's settings, to spare the question, and then comes with their tally.
+void settings_changed(bool is_idle, std::optional<std::string_view> known, std::shared_ptr<Tally> tally);
 const std::string& words_in_force();
+// Of one of the routes that are written in Python. `op` is a place among routed_ops().
+void count_python_call(size_t op, bool is_routed);
 
 // +1 as a checkpoint begins to run its forward code again in this thread, and -1 as it ends.
 void count_recomputation(int change);

@@ -63,8 +63,8 @@ void Table::add_more(const std::vector<std::string>& overloads, Adapter adapter,
   }
 }
 
-void Table::mark_as_made_of_pow() {
-  for (Route& route : routes) route.is_made_of_pow |= route.op + 1 == ops.size();
+void Table::mark(bool Route::* flag) {
+  for (Route& route : routes) route.*flag |= route.op + 1 == ops.size();
 }
 
 const Table& table() {
@@ -76,6 +76,9 @@ const Table& table() {
     add_spectral_routes(*table);
     add_loss_routes(*table);
     add_attention_routes(*table);
+    add_normalisation_routes(*table);
+    add_recurrent_routes(*table);
+    add_ctc_routes(*table);
     add_readings(*table);
     for (auto* routes : {&table->routes, &table->only_of_formulas}) {
       for (Route& route : *routes) {

@@ -26,6 +26,7 @@ struct Request {
   bool is_differentiated;  // now, or perhaps when a trace is run
   bool is_ordinary;        // no subclass, transform, mode or tracer has to see the ops
   bool is_traced = false;
+  bool is_batched = false;  // by the innermost transform, for which torch has no rule
   bool is_autocast = false;  // on the operands' device, so that it would reach the ops within this one
 };
 
@@ -50,6 +51,9 @@ struct Route {
   bool overwrites;              // its first argument
   bool is_made_of_pow = false;  // in torch, and so has the autocast policy of that
   bool has_pole = false;
+  // Its tensors may come in lists, or be undefined. If it is declined, the calls within it are still routed.
+  bool is_layer = false;
+  bool lacks_batching_rule = false;  // so that it is offered under vmap too
   const stabilize::Reading* reading = nullptr;  // if it may be a part of a formula
 };
 
@@ -61,7 +65,7 @@ class Table {
   void add_more(const std::vector<std::string>& overloads, Adapter adapter, Changes changes = Changes::kValues);
 
   // Of the last op.
-  void mark_as_made_of_pow();
+  void mark(bool Route::* flag);
 
   std::vector<RoutedOp> ops;
   std::vector<Route> routes;
@@ -80,5 +84,8 @@ void add_matrix_routes(Table& table);
 void add_spectral_routes(Table& table);
 void add_loss_routes(Table& table);
 void add_attention_routes(Table& table);
+void add_normalisation_routes(Table& table);
+void add_recurrent_routes(Table& table);
+void add_ctc_routes(Table& table);
 
 }  // namespace gradops::ops::patch

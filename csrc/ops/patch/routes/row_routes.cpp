@@ -85,6 +85,19 @@ Tensors log_softmax(const Request& r) {
 
 Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.tensor(0))[0].contiguous()}; }
 
+// A scan gives each row one lane, so torch is much faster for a few long ones.
+Tensors cumprod(const Request& r) {
+  const Tensor& x = r.tensor(0);
+  const IValue& type = r.arguments[2];
+  if (!x.is_floating_point() || (!type.isNone() && type.toScalarType() != x.scalar_type())) return declined();
+  if (!r.settings.is_named) {
+    if (r.is_traced || x.key_set().has(c10::DispatchKey::Python)) return declined();
+    const int64_t length = x.dim() > 0 ? x.size(r.arguments[1].toInt()) : 1;
+    if (length > 256 && x.numel() < 16 * length) return declined();
+  }
+  return {reduce(r, "cumprod", x)[0].contiguous()};
+}
+
 Tensors cosine_similarity(const Request& r) {
   const Tensor &u = r.tensor(0), &v = r.tensor(1);
   if (u.dtype() != v.dtype() || !(r.find("eps").toDouble() >= 0)) return declined();
@@ -109,6 +122,7 @@ void add_row_routes(Table& table) {
   table.add({"log_softmax", "special_log_softmax"}, {"_log_softmax"},
             unless_compiled<log_softmax, kLongestCompiledSoftmax>);
   table.add({"logcumsumexp"}, {"logcumsumexp"}, logcumsumexp);
+  table.add({"cumprod"}, {"cumprod"}, cumprod);
   table.add({"cosine_similarity"}, {"cosine_similarity"}, unless_compiled<cosine_similarity, kLongestCompiledNorm>);
   table.add({"normalize"}, {}, nullptr);  // a Python function
 }

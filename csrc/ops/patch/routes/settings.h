@@ -36,5 +36,7 @@ inline Interpreter interpreter;
 inline std::atomic<bool> is_idle = true;
 
 const Settings& settings_in_force();
+// For the patch whose settings this thread has just asked for.
+void count_call(size_t op, Fate fate);
 
 }  // namespace gradops::ops::patch
