@@ -102,7 +102,8 @@ def test_a_row_has_the_same_bits_however_it_is_shared(run, name, count, length, 
     case = reduction_table.Case(name, {"dim": -1})
     operands = case.random((count, length), dtype)
     grad = torch.randn_like(case(*operands))
-    grad = grad.abs() if name == "logcumsumexp" else grad  # its sums would cancel
+    if "cum" in name:  # their sums would cancel
+        grad, operands = grad.abs(), [x.abs() if name == "cumprod" else x for x in operands]
     ulps = 16 + (dtype == torch.float64) * length**0.5  # there the reference has the error of its plain sums
     got = run(step_of(case), grad, *operands)
     assert_near(got, step_of(case.in_torch)(*(x.double() for x in [grad, *operands])), ulps)

@@ -79,6 +79,8 @@ def test_rows_and_matrices_of_any_batch_size():
         rows += [gradops.softmax(x), gradops.log_softmax(x, 1), gradops.logcumsumexp(x, 1), gradops.cdist(x, y)]
         rows += [gradops.cosine_similarity(x, y), gradops.binary_cross_entropy_with_logits(x, y.sigmoid())]
         rows += [gradops.cross_entropy(x.flatten(1), y.flatten(1).argmax(1))]
+        rows += [gradops.maximum(x, y), gradops.where(y > 0, x, 2.0), gradops.masked_fill(x, y > 0, 2)]
+        rows += [gradops.layer_norm(x, (3,), y[0, 0]), gradops.rms_norm(x, (3,), eps=0.1), gradops.instance_norm(x)]
         matrices = [linalg.det(x), *linalg.slogdet(x), linalg.trace(x), linalg.tril(x), linalg.triu(x, 1)]
         return [*rows, gradops.angle_between(x, y), *matrices, linalg.cross(x, y[0]), linalg.diag(x[0])]
 

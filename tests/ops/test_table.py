@@ -78,9 +78,15 @@ OPTIONS = {"int": 1, "float": 0.5, "number": 0.5, "bool": False, "str": "none", 
 def argument_for(schema, argument, grad):
     kind = str(argument.type)
     kind = kind[len("Optional[") : -1] if kind.startswith("Optional[") else kind
+    if argument.name == "normalized_shape":
+        return [3]
     if kind != "Tensor":
         return "norm" if (schema.name, argument.name) == ("gradops::_along", "op") else OPTIONS[kind]
     dtype = torch.complex64 if "_complex_" in schema.name and argument.name == "z" else torch.float32
+    if argument.name in ("condition", "mask"):
+        return torch.ones(200, 3, 3, dtype=torch.bool)
+    if schema.name.removesuffix("_backward").endswith("_norm") and "_rows_" not in schema.name and argument.name not in ("grad", "input"):
+        return torch.ones(3)
     return torch.eye(3, dtype=dtype, requires_grad=grad).repeat(200, 1, 1).clone()  # no leaf, so it may be overwritten
 
 for schema in torch._C._jit_get_all_schemas():

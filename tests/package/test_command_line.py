@@ -68,6 +68,12 @@ def test_run_stabilizes_and_lists_the_rewrites(gradops_command, tmp_path):
     assert re.fullmatch(r"120.0\n.*soft.py:2: log\(1 \+ exp\(x\)\) -> softplus \(calls: 1\)\n", result.stdout), result
 
 
+def test_run_lists_the_calls(gradops_command, tmp_path):
+    (tmp_path / "two.py").write_text("import torch\ntorch.ones(2, requires_grad=True).tanh().sqrt()")
+    lines = gradops_command("run", "--skip", "sqrt", "--list-calls", "two.py").stdout.splitlines()
+    assert sorted(line.split()[:3] for line in lines[1:]) == [["sqrt", "0", "1"], ["tanh", "1", "0"]]
+
+
 LATE_PICKLES = """\
 import atexit, pickle, sys, threading
 class Net: pass

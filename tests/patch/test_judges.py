@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_same, ran_on_gradops, samples_of
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -36,6 +37,7 @@ ROUTED = """
 # gradops has no rounding modes or other norms, builds diag of torch's ops, and leaves low thresholds to torch.
 NO_NODE_OF_OURS = ["div.floor_rounding", "div.trunc_rounding", "norm.nuc", "norm.inf", "diag", "nn.functional.softplus"]
 NO_NODE_OF_OURS += ["angle"]  # only that of a complex tensor is routed
+IN_PLACE_IS_TORCHS = ("relu", "tril", "triu", "cumprod", "masked_fill")
 # torch's trigamma has only nine digits.
 TOLERANCE = {"rtol": 1e-8, "atol": 1e-9, "equal_nan": True}
 INFOS = [info for info in op_db if info.name.removeprefix("nn.functional.") in ROUTED.split()]
@@ -58,10 +60,17 @@ def spellings_of(info):
     return [(f, False) for f in plain if f] + [(f, True) for f in in_place if f]
 
 
+def statistics(function, given):
+    """The ids of running statistics, which must not require a gradient."""
+    has_them = function in (F.batch_norm, F.instance_norm)
+    running = [*given[1][:2], given[2].get("running_mean"), given[2].get("running_var")]
+    return set(map(id, running)) if has_them else set()
+
+
 def call(function, sample, scope, in_place=False):
     """The result, and the leaves that it came from. The function gets copies that it may overwrite."""
     given = tree_map_only(torch.Tensor, torch.Tensor.detach, [sample.input, sample.args, sample.kwargs])
-    leaves = [x.requires_grad_() for x in tree_leaves(given) if is_float(x)]
+    leaves = [x.requires_grad_() for x in tree_leaves(given) if is_float(x) and id(x) not in statistics(function, given)]
     first, args, kwargs = tree_map_only(torch.Tensor, torch.clone, given)
     with scope:
         result = function(first, *args, **kwargs)
@@ -101,7 +110,7 @@ def test_every_spelling_agrees_with_torch(device, info):
                 if stock[1] is not None:
                     torch.testing.assert_close(gradients(result, leaves), stock[1], **TOLERANCE)
         if was_routed and info.full_name not in NO_NODE_OF_OURS:
-            assert any(was_routed) != (in_place and info.name.endswith(("relu", "tril", "triu"))), function
+            assert any(was_routed) != (in_place and info.name.endswith(IN_PLACE_IS_TORCHS)), function
 
 
 @each_op
@@ -185,6 +194,10 @@ def test_strides_aliasing_and_saved_memory_are_those_of_torch(info, dtype):
                 expected[1] = [False]
             if info.name.endswith(".cross_entropy") and "weight" in sample.kwargs:  # one weight for each label
                 allowed += sample.args[0].numel() * dtype.itemsize
+            if info.name.endswith(("group_norm", "instance_norm")):  # the bias, which the second repeats for each sample
+                allowed += sample.input.shape[:2].numel() * dtype.itemsize
+            if info.name.endswith("ctc_loss"):  # the two lengths of each sample
+                allowed += 16 * sample.input.size(1)
             assert got == expected, sample
             assert saved <= allowed, sample
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, value_and_gradients
+from patching import STOCK
 from reduction_table import LAYER_CASES
 from torch import func, nn
 from torch.autograd import gradcheck, gradgradcheck
@@ -34,7 +35,7 @@ def three_orders(function, operands):
     total, results = function(*leaves).sin().sum(), []
     for order in range(3):
         results += torch.autograd.grad(total, leaves, create_graph=order < 2, materialize_grads=True)
-        total = sum(y.sin().sum() for y in results[-len(leaves) :])
+        total = sum(y.square().mean() for y in results[-len(leaves) :])
     return results
 
 
@@ -95,6 +96,28 @@ def test_a_penalty_on_a_layer_with_a_large_mean():
 
     got = gradops.patch()(value_and_gradients)(penalty, [x])
     torch.testing.assert_close([y.double() for y in got], value_and_gradients(penalty, [x.double()]), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("scope", [STOCK, gradops.patch()], ids=["imported", "patched"])
+def test_the_layers_compile_and_export(device, scope):
+    class Layers(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    norms = [nn.BatchNorm1d(4), nn.InstanceNorm1d(4), nn.GroupNorm(2, 4), nn.LayerNorm(5), nn.RMSNorm(5)]
+    model, x = Layers(*norms, nn.LSTM(5, 3)).to(device), torch.randn(3, 4, 5, device=device)
+    twins = [copy.deepcopy(model) for _ in range(2)]
+    expected = [*value_and_gradients(model, [x]), model[0].running_mean]
+    torch.compiler.reset()
+    with scope:
+        exported = torch.export.export(twins[0], (x,)).module()
+        results = [[*value_and_gradients(exported, [x]), exported.get_buffer("0.running_mean")]]
+        results += [[*value_and_gradients(torch.compile(twins[1], backend="aot_eager"), [x]), twins[1][0].running_mean]]
+    torch.testing.assert_close(results, [expected] * 2, rtol=1e-3, atol=1e-3)
+
+
+def test_rms_norm_keeps_its_fused_kernel(gpu):
+    assert "RmsNorm" in F.rms_norm(torch.ones(2, 8, device=gpu, requires_grad=True), (8,)).grad_fn.name()
 
 
 RECURRENT = {

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_runs, assert_same, threads, value_and_gradients
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradops
 
@@ -76,7 +77,7 @@ def test_errors_modes_and_bad_entries_are_those_of_torch():
     with gradops.patch():
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             X @ X[1:]
-        with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter:
             got = x @ X
     assert counter.get_total_flops() == 2 * 600**3
     torch.testing.assert_close(got, x @ X, equal_nan=True, rtol=1e-5, atol=0)

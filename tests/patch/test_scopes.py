@@ -35,8 +35,10 @@ def test_only_and_skip():
 def test_bad_options():
     with pytest.raises(ValueError, match=r"gradops.patch: only names 'sqr'.*did you mean 'sqrt'"):
         gradops.patch(only=["sqr"])
-    with pytest.raises(ValueError, match=r"gradops.patch: skip names 'conv2d'.*it routes abs, acos"):
+    with pytest.raises(ValueError, match=r"gradops.patch: skip names 'conv2d', which is not routed; the routed ops"):
         gradops.patch(skip="conv2d")
+    with pytest.raises(ValueError, match=r"'linear', which is not routed; the routed ops are abs, acos"):
+        gradops.patch(only="linear")
     with pytest.raises(TypeError, match=r"gradops.patch: only takes names"):
         gradops.patch(only=[torch.sqrt])
     with pytest.raises(TypeError, match=r"gradops.patch: skip must be a name or several"):

@@ -17,10 +17,6 @@ struct Choice {
 struct PublicChoice {
   Choice checked(const Op& op, Arguments arguments) const {
     const Call call(op, arguments);
-    for (size_t k = 0; k < op.operands.size(); ++k) {
-      TORCH_CHECK_TYPE(op.operands[k].type != at::kBool || call.operand(k).scalar_type() == at::kBool, op.title, ": ",
-                       op.operands[k].name, " must have the type Bool, but has ", call.operand(k).scalar_type());
-    }
     call.broadcast([&](size_t k) { return c10::SymDimVector(call.operand(k).sym_sizes()); });
     return prepare(arguments);
   }

@@ -57,7 +57,7 @@ template <bool kIsGradient> Tensors change(const Tensors& directions, const Cont
   const Tensor x = to_opmath(c["x"]).tensor(), direction = to_opmath(directions[0]).tensor();
   const Tensor factors = kIsGradient ? shifted(x, dims, true, 0) : x, earlier = shifted(x, dims, false, 1);
   const bool is_final = is_final_backward({x, direction});
-  const auto constant = [=](const Tensor& y) { return is_final ? y : y.detach(); };
+  const auto constant = [=](const Tensor& y) { return is_final ? y : run("v1 t; detach $0; return $1", {y}); };  // the older vmap lacks detach()
 
   const Tensors before = scan("scaled_cumprod", {constant(earlier)}, dims);
   Tensor value;

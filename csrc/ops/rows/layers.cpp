@@ -124,7 +124,8 @@ struct PublicLayer {
   Stack backward(Stack arguments) const {
     const LayerCall call(within_backward, Arguments(arguments).slice(1));
     const Tensor& grad = arguments[0].toTensor();
-    TORCH_CHECK(grad.defined() && is_dense(grad) && grad.device() == call.device, call.op.title, ": grad must be a dense tensor on ", call.device);
+    TORCH_CHECK(grad.defined() && is_dense(grad), call.op.title, ": grad must be a dense tensor");
+    TORCH_CHECK(grad.device() == call.device, call.op.title, ": input is on the device ", call.device, ", but grad is on ", grad.device());
     check_storage(call.op, "grad", grad);
     const FullPrecision guard;
     const Layer layer = prepare(call);

@@ -62,8 +62,8 @@ X = torch.ones(2, 3)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: gradops.where(X, X, X), "where: condition must have the type Bool"),
-        (lambda: gradops.masked_fill(X, X, 0), "masked_fill: mask must have the type Bool"),
+        (lambda: gradops.where(X, X, X), "where: condition has the type Float"),
+        (lambda: gradops.masked_fill(X, X, 0), "masked_fill: mask has the type Float"),
         (lambda: gradops.maximum(X, X.T), "maximum: y has the shape .* does not broadcast"),
     ],
 )

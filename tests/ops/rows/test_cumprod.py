@@ -48,7 +48,7 @@ def test_a_long_row(target):
     x, grad = 1 + torch.randn(2, 3, 20000, device=target) / 100
     got = value_and_gradients(lambda x: gradops.cumprod(x, 1), [x], grad)
     expected = value_and_gradients(lambda x: x.cumprod(1), [x.double()], grad.double())
-    torch.testing.assert_close([y.double() for y in got], expected, rtol=2e-6, atol=0)
+    torch.testing.assert_close([y.double() for y in got], expected, rtol=3e-7, atol=0)
 
 
 def test_a_mask_removes_what_follows_a_bad_entry(target):

@@ -114,6 +114,7 @@ def test_samples_of_opinfo(device, name):
 
     info = next(info for info in op_db if info.name == f"nn.functional.{name}")
     samples = [sample for sample in samples_of(info, device, torch.float64) if sample.kwargs.get("eps", 0) >= 0]
+    samples = [sample for sample in samples if sample.input.shape != (0,)]  # which has no channels
     assert samples
     for sample in samples:
         torch.testing.assert_close(outcome(gradops, sample), outcome(F, sample), equal_nan=True)

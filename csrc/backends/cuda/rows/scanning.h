@@ -17,7 +17,7 @@ template <class Stored, class Number> class ScanningLane : public Lane<Stored, N
 
   template <bool kBackwards, class Leaf, class Finish> GRADOPS_INLINE void scan(Leaf leaf, Finish finish) const {
     using Run = std::invoke_result_t<Leaf, rows::Entry<V>>;
-    static_assert(sizeof(Run) <= rows::kMostValues * sizeof(V));
+    static_assert(sizeof(Run) <= kMostInRun * sizeof(V));
     const RowWork::Level& level = work_.level;
     const int64_t lane = this->lane();
     const bool exists = is_real_ && lane < level.leaves;

@@ -15,6 +15,8 @@ namespace gradops::backends::cuda {
 constexpr int kChainPackets = 4, kWarpBits = 5;
 // A block that keeps its chains in registers is smaller, so that each thread may use 128 registers.
 constexpr int kMostRowThreads = 1024, kMostKeepingThreads = 512;
+// The numbers in a scan's Run. The tree of a block of doubles then just fits its shared memory.
+constexpr int kMostInRun = kPlainSharedBytes / (2 * kMostKeepingThreads * sizeof(double));
 
 struct RowWork {
   RowPlan plan;

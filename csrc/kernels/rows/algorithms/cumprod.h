@@ -6,30 +6,33 @@
 
 namespace gradops::kernels::rows {
 
-// A fraction within a factor of sqrt(2) of 1, unless it is 0 or not finite. The exponent of 0 loses every comparison.
-template <class V> GRADOPS_INLINE math::Scaled<V> normalised(V fraction, V exponent) {
-  const auto is_usual = (fraction != 0) & math::is_finite(fraction);
-  const math::Scaled<V> parts = math::split(select(is_usual, abs(fraction), 1));
-  return {select(is_usual, copysign(parts.fraction, fraction), fraction),
-          select(fraction == 0, -0x1p60, exponent + parts.exponent)};
-}
-
-template <class V> GRADOPS_INLINE V value_of(math::Scaled<V> x) { return math::scale_far(x.fraction, x.exponent); }
-
+// fraction 2^exponent. The fraction has twice the precision, or n products would lose sqrt(n) ulps. Its high part is
+// within a factor of sqrt(2) of 1, unless it is 0 or not finite. The exponent of 0 loses every comparison.
 template <class V> struct RunningProduct {
-  math::Scaled<V> product;
+  math::Wide<V> fraction;
+  V exponent;
 
-  GRADOPS_INLINE static RunningProduct empty() { return {{1, 0}}; }
-  GRADOPS_INLINE static RunningProduct of(Entry<V> at) { return {normalised(at.first, V(0))}; }
-  GRADOPS_INLINE friend RunningProduct join(RunningProduct a, RunningProduct b) {
-    return {normalised(a.product.fraction * b.product.fraction, a.product.exponent + b.product.exponent)};
+  GRADOPS_INLINE static RunningProduct of(math::Wide<V> x, V exponent) {
+    const auto is_usual = (x.high != 0) & math::is_finite(x.high);
+    const math::Scaled<V> parts = math::split(select(is_usual, abs(x.high), 1));
+    return {{select(is_usual, copysign(parts.fraction, x.high), x.high), select(is_usual, math::scale(x.low, -parts.exponent), 0)},
+            select(x.high == 0, -0x1p60, exponent + parts.exponent)};
   }
+  GRADOPS_INLINE static RunningProduct of(V x, V exponent = 0) {
+    const RunningProduct number = of({x, 0}, exponent);
+    return {{number.fraction.high, 0}, number.exponent};
+  }
+  GRADOPS_INLINE static RunningProduct empty() { return {{1, 0}, 0}; }
+  GRADOPS_INLINE friend RunningProduct join(RunningProduct a, RunningProduct b) { return of(a.fraction * b.fraction, a.exponent + b.exponent); }
+
+  // The sum would lose the sign of a zero.
+  GRADOPS_INLINE V rounded() const { return copysign(fraction.high + fraction.low, fraction.high); }
 };
 
 struct Cumprod : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    io.template scan<false>([](Entry<V> at) { return RunningProduct<V>::of(at); },
-                            [](RunningProduct<V> run, Entry<V>) { return values(value_of(run.product)); });
+    io.template scan<false>([](Entry<V> at) { return RunningProduct<V>::of(at.first); },
+                            [](RunningProduct<V> run, Entry<V>) { return values(math::scale_far(run.rounded(), run.exponent)); });
   }
 };
 
@@ -37,23 +40,26 @@ struct Cumprod : Scanning {
 struct ScaledCumprod : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.template scan<false>(
-        [](Entry<V> at) { return RunningProduct<V>::of(at); },
-        [](RunningProduct<V> run, Entry<V>) { return values(run.product.fraction, run.product.exponent); });
+        [](Entry<V> at) { return RunningProduct<V>::of(at.first); },
+        [](RunningProduct<V> run, Entry<V>) { return values(run.rounded(), run.exponent); });
   }
 };
 
 // The map from h to factor h + term.
 template <class V> struct AffineMap {
-  RunningProduct<V> factor;
-  math::Scaled<V> term;
+  RunningProduct<V> factor, term;
 
-  GRADOPS_INLINE static AffineMap empty() { return {RunningProduct<V>::empty(), normalised(V(0), V(0))}; }
+  GRADOPS_INLINE static AffineMap empty() { return {RunningProduct<V>::empty(), RunningProduct<V>::of(V(0))}; }
   GRADOPS_INLINE friend AffineMap join(AffineMap a, AffineMap b) {
-    const V carried = chain(a.term.fraction, b.factor.product.fraction);
-    const V exponent = a.term.exponent + b.factor.product.exponent, top = max(exponent, b.term.exponent);
-    // 2^-100 of the larger term is lost in any type.
-    const auto aligned = [=](V fraction, V own) { return math::scale(fraction, max(own - top, V(-100))); };
-    return {join(a.factor, b.factor), normalised(aligned(carried, exponent) + aligned(b.term.fraction, b.term.exponent), top)};
+    const math::Wide<V> carried = choose(a.term.fraction.high != 0, a.term.fraction * b.factor.fraction, {0, 0});  // the zero rule
+    const V exponent = a.term.exponent + b.factor.exponent, top = max(exponent, b.term.exponent);
+    // 2^-70 of the larger term is lost in any type, and the low parts stay normal.
+    const auto share = [=](V own) { return math::power_of_two(max(own - top, V(-70))); };
+    const auto aligned = [](math::Wide<V> x, V by) { return math::Wide<V>{x.high * by, x.low * by}; };
+    const math::Wide<V> sum = aligned(carried, share(exponent)) + aligned(b.term.fraction, share(b.term.exponent));
+    // After a cancellation the low part may be the larger one.
+    const V low = select(math::is_finite(sum.high), sum.low, 0);
+    return {join(a.factor, b.factor), RunningProduct<V>::of(math::exact_ordered_sum(sum.high, low), top)};
   }
 };
 
@@ -61,8 +67,8 @@ template <class V> struct AffineMap {
 template <bool kBackwards> struct Recurrence : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.template scan<kBackwards>(
-        [](Entry<V> at) { return AffineMap<V>{RunningProduct<V>::of(at), normalised(at.second, at.third)}; },
-        [](AffineMap<V> run, Entry<V>) { return values(run.term.fraction, run.term.exponent); });
+        [](Entry<V> at) { return AffineMap<V>{RunningProduct<V>::of(at.first), RunningProduct<V>::of(at.second, at.third)}; },
+        [](AffineMap<V> run, Entry<V>) { return values(run.term.rounded(), run.term.exponent); });
   }
 };
 

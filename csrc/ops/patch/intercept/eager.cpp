@@ -31,6 +31,15 @@ struct Interceptor {
   DispatchKey key;
   bool is_for_inference = key == DispatchKey::BackendSelect;  // which skips the autograd keys
   bool is_on_request = route.adapter && route.is_pointwise && table().ops[route.op].is_only_on_request;
+  // torch registers one autograd kernel for all back ends, so it is still found under a key that the patch leaves alone.
+  // The usual one is ambiguous for batch_norm, which has both an Mkldnn kernel and a decomposition in Python.
+  DispatchKey spare_key = route.is_layer && route.aten.hasKernelForDispatchKey(DispatchKey::MkldnnCPU) ? DispatchKey::AutogradNestedTensor
+                                                                                                       : DispatchKey::AutogradOther;
+  // An op that is fused on one device and a composite on the others would be the composite under that key.
+  std::shared_ptr<const c10::SafeKernelFunction> own_kernel =
+      route.aten.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && route.aten.hasKernelForDispatchKey(DispatchKey::Autograd) && !is_for_inference
+          ? std::make_shared<c10::SafeKernelFunction>(route.aten.getComputedKernelForDispatchKey(key))
+          : nullptr;
 
   bool is_on_duty() const { return !is_all_quiet() && (!is_for_inference || c10::InferenceMode::is_enabled()); }
   // offer() would say the same of an op that is routed only on request, but the call need not be boxed for that.
@@ -44,10 +53,9 @@ struct Interceptor {
     const Following which = may_follow ? following() : Following::kNone;
     return which == Following::kDirect && !has_record ? Following::kNone : which;
   }
-  // torch registers one autograd kernel for all back ends, so it is still found under the key of the other ones.
   DispatchKeySet onward(DispatchKeySet keys) const {
     constexpr DispatchKeySet kAfterSelect(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-    return is_for_inference ? keys & kAfterSelect : (keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther);
+    return is_for_inference ? keys & kAfterSelect : (keys & c10::after_autograd_keyset).add(spare_key);
   }
 };
 
@@ -77,7 +85,7 @@ Tensors run_call(const Route& route, Arguments arguments, bool is_offered, Follo
 void run_boxed(const Interceptor& interceptor, DispatchKeySet keys, Stack& stack) {
   const Route& route = interceptor.route;
   const auto pass_on = [&](Stack& given) {
-    route.aten.redispatchBoxed(interceptor.onward(keys), &given);
+    interceptor.own_kernel ? interceptor.own_kernel->callBoxed(route.aten, keys, &given) : route.aten.redispatchBoxed(interceptor.onward(keys), &given);
     if (route.has_pole) note_pole(given.back().toTensor());
   };
   if (!interceptor.is_on_duty()) return pass_on(stack);

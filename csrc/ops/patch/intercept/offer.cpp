@@ -160,7 +160,7 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occa
   const c10::impl::ExcludeDispatchKeyGuard autocast_has_run(c10::autocast_dispatch_keyset);
   try {
     Tensors outputs = route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced, is_traced,
-                                     occasion == Occasion::kBatch, is_autocast});
+                                     is_autocast});
     return outputs.empty() ? left(Fate::kOtherArguments) : (count_call(route.op, Fate::kRouted), Outcome{std::move(outputs), true});
   } catch (const c10::Error&) {
     in_torch();  // callers know torch's error for bad arguments. If it has none, the fault is ours, and must show

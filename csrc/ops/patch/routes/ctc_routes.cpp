@@ -1,10 +1,11 @@
 // The route of ctc_loss, which in torch has no second derivative, no forward mode and no batching rule.
+#include <ATen/EmptyTensor.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
 
 #include "ops/patch/routes/fused.h"
@@ -38,7 +39,8 @@ struct Loss {
     // torch's gradient has the term exp(log_probs), which the derivative of a log_softmax then removes.
     const Tensor is_padding = at::arange(log_probs.size(0), frames.options()).unsqueeze(1).ge(frames.t()).unsqueeze(2);
     const Tensor total = log_probs.masked_fill(is_padding, kNever).exp().sum({0, 2}).unsqueeze(1);
-    losses = (losses + (total - total.detach())).masked_fill(losses.gt(-kNever / 2), zeroes_infinity ? 0 : math::kInfinity);
+    // A target that no path spells has an infinite loss, and no finite gradient.
+    losses = (losses + (total - total.detach())) * at::ones_like(losses).masked_fill(losses.gt(-kNever / 2), zeroes_infinity ? 0 : math::kInfinity);
     if (reduction == at::Reduction::None) return {x[0].dim() == 2 ? losses.reshape({}) : losses.squeeze(1)};
     return {reduction == at::Reduction::Sum ? losses.sum() : (losses / lengths.clamp_min(1)).mean()};
   }
@@ -58,13 +60,20 @@ struct Loss {
   bool zeroes_infinity;
 };
 
+// Within torch.func, a factory would give a wrapper, which has no memory to fill.
+Tensor tensor_of(c10::IntArrayRef numbers) {
+  Tensor x = at::detail::empty_cpu({std::ssize(numbers)}, at::kLong);
+  std::ranges::copy(numbers, x.mutable_data_ptr<int64_t>());
+  return x;
+}
+
 Tensors route(const Request& r) {
   if (is_compiled(r) || r.tensor(0).numel() == 0 || !is_full_precision(r.tensor(0))) return declined();
   const Loss loss{r.find("blank").toInt(), r.find("reduction").toInt(), r.find("zero_infinity").toBool()};
   variable_list inputs{r.tensor(0), r.tensor(1)};
   for (const IValue& lengths : r.arguments.slice(2, 2))
-    inputs.push_back(lengths.isTensor() ? lengths.toTensor() : at::tensor(lengths.toIntVector(), at::kLong));
-  if (r.is_batched) return loss(inputs);
+    inputs.push_back(lengths.isTensor() ? lengths.toTensor() : tensor_of(lengths.toIntVector()));
+  if (is_any_batched(inputs)) return loss(inputs);
   return with_all_derivatives(r, std::move(inputs), [&](const variable_list& x) { return call_with(r, {{"log_probs", x[0]}}); },
                               {"GradopsCtcLossBackward", loss});
 }

@@ -14,8 +14,10 @@ namespace fused {
 
 std::optional<c10::OperatorHandle> levels_op;
 
-// A mask with two bits for autograd and two for each torch.func transform: one set if x needs a gradient, both if it
-// has a tangent. It takes an op to see through torch.func's wrappers: its autograd kernel runs once per level.
+// A mask. Its lowest bit is set if a vmap has batched x. Then come two bits for autograd and two for each torch.func
+// transform: one set if x needs a gradient, both if it has a tangent. It takes an op to see through torch.func's
+// wrappers: its autograd kernel runs once per level.
+constexpr int64_t kBatched = 1;
 int64_t levels_of(const Tensor& x) {
   if (!x.defined()) return 0;
   Stack stack{x};
@@ -35,12 +37,13 @@ void define_levels(torch::Library& library) {
   implement(Autograd, [](const Tensor& x) {
     const int own = x.defined() ? is_recorded(x) | 3 * has_tangent(x) : 0;
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return own | (is_within_transform() ? levels_of(x) << 2 : 0);
+    const int64_t outer = is_within_transform() ? levels_of(x) : 0;
+    return own << 1 | (outer & ~kBatched) << 2 | (outer & kBatched);
   });
   implement(FuncTorchBatched, [](const Tensor& x) {
     const c10::impl::ExcludeDispatchKeyGuard below_vmap(FuncTorchBatched);
     const auto* batched = at::functorch::maybeGetBatchedImpl(x);
-    return levels_of(batched ? batched->value() : x);
+    return batched ? levels_of(batched->value()) | kBatched : levels_of(x);
   });
 }
 
@@ -118,7 +121,7 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) { fused::define_levels(library); }
 
 Tensors with_all_derivatives(const Request& r, variable_list inputs, c10::function_ref<Tensors(const variable_list&)> stock, Unfused formula) {
   uint64_t levels = 0;
-  for (const Tensor& x : inputs) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : fused::levels_of(x);
+  for (const Tensor& x : inputs) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : fused::levels_of(x) >> 1;
   if (std::popcount(levels) > 1) {
     variable_list constants;
     for (const Tensor& x : inputs) constants.push_back(x.defined() ? x.detach() : x);
@@ -141,6 +144,10 @@ Tensors with_all_derivatives(const Request& r, variable_list inputs, c10::functi
     torch::autograd::impl::set_gradient_edge(outputs[k], {fork, fork->add_input_metadata(outputs[k])});
   }
   return outputs;
+}
+
+bool is_any_batched(const variable_list& inputs) {
+  return is_within_transform() && std::ranges::any_of(inputs, [](const Tensor& x) { return fused::levels_of(x) & fused::kBatched; });
 }
 
 Tensors call_with(const Request& r, std::initializer_list<std::pair<const char*, Tensor>> tensors) {

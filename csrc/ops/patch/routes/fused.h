@@ -30,6 +30,9 @@ inline Tensor tensor_named(const Request& request, const char* name) {
   return request.find(name).toOptional<Tensor>().value_or(Tensor());
 }
 
+// Whether a vmap has batched any of these, at whatever level of torch.func.
+bool is_any_batched(const variable_list& inputs);
+
 // A compiler decomposes torch's op itself, and takes no second derivative.
 inline bool is_compiled(const Request& r) { return r.tensor(0).key_set().has(c10::DispatchKey::Python) || r.is_traced; }
 

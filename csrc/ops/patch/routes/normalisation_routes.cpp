@@ -33,7 +33,9 @@ Tensors rms_norm(const Request& r) {
   if (is_compiled(r) || !x.is_cpu() || !x.is_floating_point() || (weight.defined() && weight.dtype() != x.dtype()) ||
       !(r.find("eps").toOptional<double>().value_or(0) >= 0))
     return declined();
-  return call_public("gradops::rms_norm", r.arguments.vec());
+  Stack arguments = r.arguments.vec();
+  if (!is_full_precision(x)) arguments[0] = r.private_copy(x);  // torch saves its copy in float32
+  return call_public("gradops::rms_norm", std::move(arguments));
 }
 
 Tensors group_norm(const Request& r) {

@@ -94,16 +94,16 @@ class Network {
 };
 
 template <Cell kCell> Tensors route(const Request& r) {
-  // On the CPU torch computes the other cells op by op.
-  const bool is_fused = r.tensor(0).is_cuda() || kCell == Cell::kLstm;
-  if (is_compiled(r) || r.tensor(0).numel() == 0 || !(r.is_batched || is_fused || r.settings.is_named)) return declined();
+  if (is_compiled(r) || r.tensor(0).numel() == 0) return declined();
   const Network network(r, kCell);
   const size_t first = *r.route.aten.schema().argumentIndexWithName("hx"), states = network.states();
   variable_list inputs{r.tensor(0)};
   for (const IValue& given : r.arguments.slice(first, 2)) {
     for (const IValue& x : given.isList() ? given.toListRef() : Arguments(given)) inputs.push_back(x.toTensor());
   }
-  if (r.is_batched) return network(inputs);
+  if (is_any_batched(inputs)) return network(inputs);
+  // On the CPU torch computes the other cells op by op.
+  if (r.tensor(0).is_cpu() && kCell != Cell::kLstm && !r.settings.is_named) return declined();
   if (network.is_random()) return declined();  // the formula could not draw the same mask again
   const auto stock = [&](const variable_list& x) {
     Stack stack = r.arguments.vec();

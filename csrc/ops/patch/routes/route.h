@@ -26,7 +26,6 @@ struct Request {
   bool is_differentiated;  // now, or perhaps when a trace is run
   bool is_ordinary;        // no subclass, transform, mode or tracer has to see the ops
   bool is_traced = false;
-  bool is_batched = false;  // by the innermost transform, for which torch has no rule
   bool is_autocast = false;  // on the operands' device, so that it would reach the ops within this one
 };
 

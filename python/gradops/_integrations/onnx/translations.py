@@ -184,7 +184,7 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "softmax": _softmax,
     "log_softmax": lambda x, dim: _ROWS["log_softmax"](x, [dim]),
     "logcumsumexp": torch.logcumsumexp,
-    **{name: getattr(torch, name) for name in ["cumprod", "maximum", "minimum", "where", "masked_fill"]},
+    **{name: getattr(torch, name) for name in ["maximum", "minimum", "where", "masked_fill"]},
     **{f"{kind}_norm": getattr(F, f"{kind}_norm") for kind in ["layer", "rms", "group", "instance", "batch"]},
     "cosine_similarity": _cosine_similarity,
     "_cosine_similarity": torch.cosine_similarity,
