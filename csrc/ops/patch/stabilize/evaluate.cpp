@@ -9,6 +9,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/graph/symbol.h"
 #include "ops/patch/stabilize/readings.h"
+#include "ops/pointwise/cache.h"
 #include "ops/pointwise/expression.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/pointwise/rule_op.h"
@@ -96,22 +97,22 @@ class Evaluator {
 
   Tensor operator()(const Term& term, at::ScalarType type) {
     if (is_tensor(term)) return tensor_of(term).to(type);
+    thread_local pointwise::CacheByWords<pointwise::GraphOp> graphs;
     Stack inputs;
-    std::map<const TermNode*, int> places;
-    gather(term, inputs, places);
-    graph::Graph graph = [&] {
+    pointwise::Words key{uint64_t(type)};
+    gather(term, inputs, key);
+    const pointwise::GraphOp::Pointer op = graphs.find(key, [&] {
       graph::Builder builder(std::vector<bool>(inputs.size()));
       std::map<const TermNode*, Symbol> symbols;
-      for (const auto& [node, place] : places) symbols.emplace(node, Symbol::of_node(place));
-      return builder.finish({{symbol_of(term, symbols).node(), type}});
-    }();
+      return pointwise::GraphOp::of(builder.finish({{symbol_of(term, inputs, symbols).node(), type}}));
+    });
     // A rule has kernels of its own, and its limits can be found.
-    const graph::Node& last = graph.nodes.back();
+    const graph::Node& last = op->graph.nodes.back();
     if (inputs.size() == 1 && inputs[0].toTensor().scalar_type() == type && last.rule &&
         last.grad_mask == rules::kForward && last.rule->info.operand_count() == 1 && last.arguments[0] == 0 &&
         !last.rule->is_only_in_graphs)
       return pointwise::rule_op(*last.rule).call(std::move(inputs))[0];
-    return (*pointwise::GraphOp::of(std::move(graph)))(std::move(inputs))[0];
+    return (*op)(std::move(inputs))[0];
   }
 
  private:
@@ -144,31 +145,35 @@ class Evaluator {
   }
 
   const Term& expanded(const Term& term) {
+    if (term.is(heads::as_is)) return term[0];
     const auto found = expansions_.find(&*term);
     return (found != expansions_.end() ? found
                                        : expansions_.emplace(&*term, term->head->expansion(term->arguments)).first)
         ->second;
   }
 
-  void gather(const Term& term, Stack& inputs, std::map<const TermNode*, int>& places) {
-    if (is_tensor(term)) {
-      const Tensor& x = tensor_of(term);
-      const auto found = std::ranges::find_if(inputs, [&](const IValue& y) { return y.toTensor().is_same(x); });
-      places[&*term] = found - inputs.begin();
-      if (found == inputs.end()) inputs.emplace_back(x);
-    } else if (term->head->expansion) {
-      gather(expanded(term), inputs, places);
-    } else {
-      for (const Term& x : term->arguments) gather(x, inputs, places);
-    }
+  size_t place_of(const Term& term, Stack& inputs) {
+    const Tensor& x = tensor_of(term);
+    const auto found = std::ranges::find_if(inputs, [&](const IValue& y) { return y.toTensor().is_same(x); });
+    return found != inputs.end() ? found - inputs.begin() : (inputs.emplace_back(x), inputs.size() - 1);
   }
 
-  Symbol symbol_of(const Term& term, std::map<const TermNode*, Symbol>& symbols) {
+  // Lists the inputs, and spells the term in prefix form. A head's address is never as small as a place.
+  void gather(const Term& term, Stack& inputs, pointwise::Words& key) {
+    if (is_tensor(term)) return key.push_back(place_of(term, inputs));
+    if (term->head->expansion) return gather(expanded(term), inputs, key);
+    key.push_back(reinterpret_cast<uintptr_t>(term->head));
+    if (term.is_number()) key.push_back(std::bit_cast<uint64_t>(term->number));
+    for (const Term& x : term->arguments) gather(x, inputs, key);
+  }
+
+  Symbol symbol_of(const Term& term, Stack& inputs, std::map<const TermNode*, Symbol>& symbols) {
     if (const auto found = symbols.find(&*term); found != symbols.end()) return found->second;
+    if (is_tensor(term)) return Symbol::of_node(place_of(term, inputs));
     if (term.is_number()) return term->number;
-    if (term->head->expansion) return symbol_of(expanded(term), symbols);
+    if (term->head->expansion) return symbol_of(expanded(term), inputs, symbols);
     graph::Symbols arguments;
-    for (const Term& x : term->arguments) arguments.push_back(symbol_of(x, symbols));
+    for (const Term& x : term->arguments) arguments.push_back(symbol_of(x, inputs, symbols));
     if (term.is(heads::detach)) return Symbol::like({.kind = graph::Node::kStopGradient}, arguments);
     const graph::Rule& rule = graph::rule_named(term->head->name);
     arguments.insert(arguments.end(), rule.info.parameter_count(), 1);  // alpha and beta

@@ -91,7 +91,7 @@ void mix(uint64_t& hash, uint64_t word) { hash = (std::rotl(hash, 23) ^ word) * 
 RecordPointer make_record(const Followed& call, const Reading& reading, const Operands& given, size_t output,
                           bool holds_all) {
   RecordPointer record = c10::make_intrusive<Record>(call.op, reading, call.is_direct || given.is_direct);
-  record->output = output;
+  record->output = output, record->is_last = holds_all;
   const bool is_function = reading.role == Reading::kFunction;
   record->has_function = is_function || reading.role == Reading::kMarks || given.has_function;
   mix(record->hash, uintptr_t(&reading) + output);
@@ -139,7 +139,8 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   if (!tries && !is_observed) return;
   const Busy busy;
   const RecordPointer whole = make_record(call, reading, given, 0, /*holds_all=*/true);
-  const std::shared_ptr<Formula> formula = tries ? Formula::of(whole, [](const Operand&) { return true; }) : nullptr;
+  const Depth depth = suspicion.identity->flags & Identity::kOnlyValue ? Depth::kShallow : Depth::kFull;
+  const std::shared_ptr<Formula> formula = tries ? Formula::of(whole, [](const Operand&) { return true; }, depth) : nullptr;
   const Tensor rescued = formula ? rescue(*formula, call.arguments, output) : Tensor();
   if (rescued.defined())
     output = rescued, note_rewrite(formula->rewrite.identity->formula, formula->rewrite.identity->cure);

@@ -1,7 +1,5 @@
 #include "ops/patch/stabilize/formula.h"
 
-#include "ops/patch/stabilize/readings.h"
-
 namespace gradops::ops::stabilize {
 namespace {
 
@@ -10,6 +8,25 @@ void find_inputs(const Term& term, bool is_detached, std::set<const Operand*>& i
   if (term->is_held) return;
   is_whole &= !term.is(heads::tensor);
   for (const Term& x : term->arguments) find_inputs(x, is_detached || term.is(heads::detach), inputs, is_whole);
+}
+
+void find_held_multiples(const Term& term, Terms& found) {
+  if (term->is_held && term.factored().first != 1) found.push_back(term);
+  for (const Term& x : term->arguments) find_held_multiples(x, found);
+}
+
+// Negating a held c x gives -c x, which would compute x again from whatever lies behind it. This takes the held one.
+Term from_held_multiples(const Term& term, const Terms& multiples) {
+  if (term->is_held || term->operand) return term;
+  const auto [factor, core] = term.factored();
+  for (const Term& held : multiples) {
+    const auto [own, own_core] = held.factored();
+    if (&*own_core == &*core && !core->is_held && std::abs(factor) == std::abs(own)) return factor / own * heads::as_is(held);
+  }
+  Terms arguments;
+  bool has_changed = false;
+  for (const Term& x : term->arguments) arguments.push_back(from_held_multiples(x, multiples)), has_changed |= &*arguments.back() != &*x;
+  return has_changed ? term.with(std::move(arguments)) : term;
 }
 
 bool takes_from_within(const Record& call, const Formula& formula) {
@@ -37,12 +54,16 @@ bool Formula::is_input(const Operand& operand) const {
   return !operand.origin || (std::ranges::any_of(inputs, is_same) && !takes_from_within(*operand.origin, *this));
 }
 
-std::shared_ptr<Formula> Formula::of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps) {
+std::shared_ptr<Formula> Formula::of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps, Depth depth) {
   Comparison same;
-  std::optional<Rewrite> found = stabilize::rewrite(term_of(*call, keeps), same);
+  const Term written = term_of(*call, keeps, depth);
+  std::optional<Rewrite> found = stabilize::rewrite(written, same);
   if (!found) return nullptr;
+  Terms multiples;
+  find_held_multiples(written, multiples);
+  if (!multiples.empty()) found->result = from_held_multiples(found->result, multiples);
   const auto formula =
-      std::make_shared<Formula>(Formula{std::move(call), std::move(*found), {}, {}, std::move(same.twins)});
+      std::make_shared<Formula>(Formula{std::move(call), std::move(*found), {}, {}, std::move(same.twins), depth});
   bool is_whole = true;
   find_inputs(formula->rewrite.result, false, formula->inputs, is_whole);
   find_bypassed(*formula->call, *formula);
@@ -59,7 +80,7 @@ Suspicion suspicion_of(const Record& call) {
   if (entry.hash == call.hash) return entry.suspicion;
   Comparison same{.is_hopeful = true};
   const std::optional<Rewrite> found =
-      rewrite(term_of(call, [](const Operand&) { return true; }, /*is_hopeful=*/true), same);
+      rewrite(term_of(call, [](const Operand&) { return true; }, Depth::kHopeful), same);
   entry = {call.hash, found ? Suspicion{found->identity, found->scale, found->is_shifted} : Suspicion{}};
   return entry.suspicion;
 }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ops/patch/stabilize/identities.h"
+#include "ops/patch/stabilize/readings.h"
 
 namespace gradops::ops::stabilize {
 
@@ -14,7 +15,7 @@ inline std::atomic<int> audits = 0;  // the threads in which it is
 // A formula that a call has completed.
 struct Formula {
   // Null if the call completes none, or if a tensor that the stable form needs is gone.
-  static std::shared_ptr<Formula> of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps);
+  static std::shared_ptr<Formula> of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps, Depth depth = Depth::kFull);
 
   // Whether the stable form takes this tensor, and nothing in it reaches around the tensor.
   bool is_input(const Operand& operand) const;
@@ -24,6 +25,7 @@ struct Formula {
   std::set<const Operand*> inputs;      // those that the stable form takes, with their derivatives
   std::vector<const Record*> bypassed;  // the calls between those and the last
   std::vector<Edge> twins;
+  Depth depth;
 };
 
 // What can be said of a call without looking at its tensors. Cached by the record's hash.

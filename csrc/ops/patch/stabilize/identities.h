@@ -33,6 +33,7 @@ struct Identity {
     kIsLength = 8,        // an exact 0 is left to the root itself, which can take a limit
     kIsDirection = 16,    // its slope of 0 is a convention
     kUnchecked = 32,      // its value is that of the operands, which need not be computed again
+    kOnlyValue = 64,      // the formula as written has the right derivatives
   };
 
   const char *formula, *cure;

@@ -204,15 +204,18 @@ const std::map<std::string, Reading>& readings() {
 }
 
 Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps,
-             bool is_hopeful) {
+             Depth depth) {
+  const bool is_hopeful = depth == Depth::kHopeful;
   const bool is_held = is_hopeful ? operand.held.bytes() > 0 : operand.held.is_intact();
+  const bool stops = depth == Depth::kShallow && is_held && record.reading->role == Reading::kFunction && !record.is_last;
   const bool is_known =
-      operand.origin && (is_hopeful || (!operand.origin->was_overwritten() && operand.origin->is_alive()));
-  TermNode node = is_known ? *term_of(*operand.origin, keeps, is_hopeful) : TermNode{&heads::tensor};
+      operand.origin && !stops && (is_hopeful || (!operand.origin->was_overwritten() && operand.origin->is_alive()));
+  TermNode node = is_known ? *term_of(*operand.origin, keeps, depth) : TermNode{&heads::tensor};
   // A term that lacks a tensor is of no use where this one can stand in. The result of a kMarks op is all that a
   // pattern takes.
   const auto is_lost = [](const Term& x) { return x.is(heads::tensor) && !x->is_held; };
-  const bool is_whole = is_hopeful || !is_known || !Term(node).has(is_lost);
+  const bool is_whole = is_hopeful || !is_known || node.is_held ||
+                        (node.head != &heads::tensor && std::ranges::none_of(node.arguments, [&](const Term& x) { return x.has(is_lost); }));
   if (is_held && !is_whole && operand.origin->reading->role != Reading::kMarks) node = {&heads::tensor};
   if (is_held && (!is_known || !is_whole || keeps(operand))) {
     node.operand = &operand, node.is_held = true, node.is_saved = record.reading->saves;
@@ -222,9 +225,9 @@ Term term_of(const Record& record, const Operand& operand, c10::function_ref<boo
   return Term(std::move(node));
 }
 
-Term term_of(const Record& record, c10::function_ref<bool(const Operand&)> keeps, bool is_hopeful) {
+Term term_of(const Record& record, c10::function_ref<bool(const Operand&)> keeps, Depth depth) {
   Site site{record};
-  for (const Operand& operand : record.operands) site.operands.push_back(term_of(record, operand, keeps, is_hopeful));
+  for (const Operand& operand : record.operands) site.operands.push_back(term_of(record, operand, keeps, depth));
   return record.reading->term(site);
 }
 

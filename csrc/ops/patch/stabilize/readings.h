@@ -51,10 +51,12 @@ struct Reading {
 // By the overloads of ATen's ops, as "name" or "name.overload", and by the names of gradops' own ops.
 const std::map<std::string, Reading>& readings();
 
-// The call as a term. An operand that has a record is a held node only if `keeps` says so. With `is_hopeful`, nothing
-// is checked, and the term cannot be evaluated.
-Term term_of(const Record& record, c10::function_ref<bool(const Operand&)> keeps, bool is_hopeful = false);
-Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps,
-             bool is_hopeful = false);
+// How far a term goes. kHopeful checks nothing, and its term cannot be evaluated. kShallow stops at the held operands of
+// inner functions, which saves most of the time where a pattern is known to have only variables there.
+enum class Depth { kFull, kHopeful, kShallow };
+
+// The call as a term. An operand that has a record is a held node only if `keeps` says so.
+Term term_of(const Record& record, c10::function_ref<bool(const Operand&)> keeps, Depth depth);
+Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps, Depth depth);
 
 }  // namespace gradops::ops::stabilize

@@ -97,7 +97,9 @@ bool Held::is_intact() const {
   Parts& own = *parts_;
   if (own.counter.enabled() && own.counter.current_version() != own.version) return false;
   if (own.whole.defined()) return has_memory(own.whole) && (!edge.is_valid() || own.whole.requires_grad());
-  return own.first_bytes() == own.fingerprint && has_memory(tensor());
+  int64_t end = own.offset + 1;
+  for (size_t d = 0; d < own.shape.size(); ++d) end += (own.shape.size_at(d) - 1) * own.shape.stride_at(d);
+  return own.first_bytes() == own.fingerprint && (own.bytes == 0 || end * own.type.itemsize() <= own.storage.nbytes());
 }
 
 Tensor Held::tensor() const {

@@ -92,6 +92,7 @@ class Record final : public c10::BackendMeta {
   bool is_direct;  // the formula began with a call of gradops' own op, and is followed even without a patch
   c10::SmallVector<IValue, 3> arguments;  // with None for each operand, and a double for a tensor that acts as a number
   c10::SmallVector<Operand, 2> operands;
+  bool is_last = false;  // of a formula that is being rescued. Such a record holds all its operands
   size_t output = 0;
   int64_t rank = 0;  // of the first operand
   // Of a move: 1 if it only changes the batch of a tensor of matrices, -1 if it transposes them, and else 0.

@@ -1,6 +1,8 @@
 #include "ops/patch/stabilize/rescue.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/EmptyTensor.h>
+
+#include <span>
 
 #include "ops/autograd/modes.h"
 #include "ops/patch/stabilize/detour.h"
@@ -39,6 +41,17 @@ bool broadcasts_to(const Tensor& x, const Tensor& result) {
   return fits;
 }
 
+// Between the entries of a contiguous tensor at some places, and a vector. torch's ops take microseconds to begin.
+template <bool kGathers> void copy_entries(const Tensor& whole, const Tensor& places, const Tensor& vector) {
+  const auto copy = [&]<class Word>(Word) {
+    Word *const all = static_cast<Word*>(const_cast<void*>(whole.const_data_ptr())), *next = static_cast<Word*>(vector.data_ptr());
+    for (const int64_t place : std::span(places.const_data_ptr<int64_t>(), places.numel()))
+      kGathers ? *next++ = all[place] : all[place] = *next++;
+  };
+  const int64_t size = whole.element_size();
+  size == 4 ? copy(uint32_t{}) : size == 8 ? copy(uint64_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint8_t{});
+}
+
 class Rescue {
  public:
   Rescue(const Formula& formula, Arguments arguments, const Tensor& written)
@@ -55,6 +68,7 @@ class Rescue {
     };
     if (is_compiling() && formula_.rewrite.result.has(is_log_of_weight)) return {};
     choose_places();
+    if (places_.defined() && identity_.flags & Identity::kOnlyValue) return mend_in_place();
     const bool widens = identity_.flags & Identity::kNeedsDouble && written_.is_cpu();
     const Tensor stable =
         evaluate(formula_.rewrite.result, widens ? at::kDouble : written_.scalar_type(), [&](const TermNode& x) {
@@ -66,7 +80,11 @@ class Rescue {
     if (identity_.symptom == Symptom::kAlways || (is_compiling() && !(identity_.flags & Identity::kOnlyAtSymptoms)))
       return finish((*pointwise::GraphOp::of_text("v1 tt; return $1"))({written_, stable})[0], 0, /*is_mixed=*/false);
 
-    const Tensor entries = entries_to_rescue(stable);
+    const Tensor entries = [&] {
+      const at::NoGradGuard no_grad;
+      const std::optional<Term> mask = entries_to_rescue(given(gathered(written_)), given(stable));
+      return mask ? value_of(*mask, at::kBool) : Tensor();
+    }();
     if (!entries.defined()) return {};
     if (places_.defined()) {
       const Tensor chosen = entries.nonzero().flatten();
@@ -80,17 +98,27 @@ class Rescue {
   }
 
  private:
+  // No one has seen the result yet, and its node serves as it is.
+  Tensor mend_in_place() {
+    const at::NoGradGuard no_grad;
+    const Term result = given(gathered(written_)), value = given(value_of(formula_.rewrite.result, written_.scalar_type()));
+    const std::optional<Term> mask = entries_to_rescue(result, value);
+    if (mask) copy_entries</*kGathers=*/false>(written_, places_, value_of(where(*mask, value, result), written_.scalar_type()));
+    return mask ? written_ : Tensor();
+  }
+
   Term recorded(const Operand& operand) const {
-    return term_of(*formula_.call, operand, [&](const Operand& x) { return formula_.is_input(x); });
+    return term_of(*formula_.call, operand, [&](const Operand& x) { return formula_.is_input(x); }, formula_.depth);
   }
 
   // An elementwise formula on the CPU is computed only at the few entries that have the symptom.
   void choose_places() {
+    const bool is_only_value = identity_.flags & Identity::kOnlyValue;
     const auto is_flat = [&](const Tensor& x) {
       return is_readable(x) && !has_tangent(x) && x.is_contiguous() &&
              (x.sizes() == written_.sizes() || x.numel() == 1);
     };
-    if (!is_readable(written_) || written_.numel() < kLeastToGather || identity_.flags & Identity::kIsDirection ||
+    if (!is_readable(written_) || (written_.numel() < kLeastToGather && !is_only_value) || identity_.flags & Identity::kIsDirection ||
         !sign_.subject.defined() || sign_.subject.sizes() != written_.sizes() || !is_flat(written_) ||
         !is_flat(sign_.subject))
       return;
@@ -101,14 +129,18 @@ class Rescue {
       return !is_flat(arguments_[x.position].toTensor()) || recorded(x).has(spoils);
     };
     if (formula_.rewrite.result.has(spoils) || std::ranges::any_of(formula_.call->operands, is_spoilt)) return;
-    if (const auto found = singular::find_entries(sign_.subject, sign_.range, written_.numel() / kGatherOneIn)) {
-      places_ = at::empty({std::ssize(*found)}, at::TensorOptions(at::kLong));
+    if (const auto found = singular::find_entries(sign_.subject, sign_.range, written_.numel() / (is_only_value ? 1 : kGatherOneIn))) {
+      places_ = at::detail::empty_cpu({std::ssize(*found)}, at::kLong);
       std::ranges::copy(*found, places_.data_ptr<int64_t>());
     }
   }
 
   Tensor gathered(const Tensor& x) const {
-    return !places_.defined() ? x : x.numel() == 1 ? x.view({1}).clone() : x.view({-1}).index_select(0, places_);
+    if (!places_.defined()) return x;
+    if (x.numel() == 1) return x.view({1}).clone();
+    if (is_recorded(x)) return x.view({-1}).index_select(0, places_);
+    const Tensor entries = at::detail::empty_cpu(places_.sizes(), x.scalar_type());
+    return copy_entries</*kGathers=*/true>(x, places_, entries), entries;
   }
 
   // Where torch's op did not save it, the model may overwrite it before the backward pass.
@@ -131,15 +163,14 @@ class Rescue {
 
   Tensor value_of(const Term& term, at::ScalarType type) const {
     return evaluate(term, type, [&](const TermNode& x) {
-      return x.operand ? gathered(x.operand->held.tensor().detach()) : given_[x.number - 1];
+      const Tensor held = x.operand ? x.operand->held.tensor() : Tensor();
+      return x.operand ? gathered(places_.defined() ? held : held.detach()) : given_[x.number - 1];
     });
   }
 
   // A write that nothing has noticed shows as an operand that its record does not give.
-  Tensor entries_to_rescue(const Tensor& stable) {
-    const at::NoGradGuard no_grad;
+  std::optional<Term> entries_to_rescue(const Term& result, const Term& value) {
     const bool is_entrywise = !formula_.call->reading->reduces;
-    const Term result = given(gathered(written_)), value = given(stable);
     Term mask = where(heads::flat(result), 0, equals(value, value));  // the first input gives the mask its layout
     if (identity_.flags & Identity::kIsLength) mask = where(equals(value, result), 0, mask);
     const Tensor& subject = sign_.subject;
@@ -161,10 +192,15 @@ class Rescue {
       Comparison same;
       const Term as_written = recorded(operand), again = stable_form(as_written, same);
       const auto is_lost = [](const Term& x) { return x.is(heads::tensor) && !x->is_held; };
+      // Within the mask's own graph, these would be computed in another type.
+      const auto has_other_type = [&](const Term& x) {
+        return x->is_held ? x->operand->held.tensor().scalar_type() != narrowest : x->head->compute != nullptr;
+      };
       if (again.has(is_lost)) return {};
       const Term actual = given(gathered(arguments_[operand.position].toTensor()));
       const auto agrees_with = [&](const Term& term) {
-        return is_as_recorded(actual, given(value_of(term, narrowest)), narrowest,
+        const bool can_join = is_entrywise && narrowest == written_.scalar_type() && written_.element_size() > 2 && !term.has(has_other_type);
+        return is_as_recorded(actual, can_join ? as_is(term) : given(value_of(term, narrowest)), narrowest,
                               identity_.symptom == Symptom::kOperandSmall);
       };
       // With no patch, the operand itself may not have been rescued.
@@ -173,7 +209,7 @@ class Rescue {
         agrees = where(agrees, 1, agrees_with(as_written));
       mask = where(mask, is_entrywise ? agrees : given(value_of(agrees, at::kBool).all()), 0);
     }
-    return value_of(mask, at::kBool);
+    return mask;
   }
 
   // With `is_mixed`, the path as written gets a gradient of 0 at the rescued entries, where its slopes may be infinite.

@@ -19,10 +19,10 @@ bool matches(const Term& pattern, const Term& term, Match& match, c10::function_
   if (pattern->head != term->head || pattern->number != term->number || count > term->arguments.size()) return false;
   if (term->head->compute) match.calls.push_back(term);
   for (const bool swaps : {false, true}) {
-    const std::function<bool(size_t)> from = [&](size_t k) {
-      return k == count ? rest() : matches(pattern[k], term[swaps ? 1 - k : k], match, [&] { return from(k + 1); });
+    const auto from = [&](const auto& self, size_t k) -> bool {
+      return k == count ? rest() : matches(pattern[k], term[swaps ? 1 - k : k], match, [&] { return self(self, k + 1); });
     };
-    if (from(0)) return true;
+    if (from(from, 0)) return true;
     if (!term.is(add) && !term.is(mul)) break;
   }
   if (term->head->compute) match.calls.pop_back();
