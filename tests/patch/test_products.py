@@ -33,6 +33,9 @@ PRODUCTS = {
     "expanded": lambda x, w: x[:1].expand_as(x) @ w,
     "scaled": lambda x, w: torch.addmm(w[0], x, w, beta=0.5, alpha=2),
     "whole bias": lambda x, w: torch.addmm(x, x, w),
+    "narrow": lambda x, w: x @ w[:, :3].contiguous(),
+    "heads": lambda x, w: x.view(6, 600, 100).mT @ w.view(6, 100, 600).mT,
+    "outer products": lambda x, w: x[:, :40, None].contiguous() @ w[:, None, :30].contiguous(),
     "batch": lambda x, w: F.linear(x.view(6, 100, 600), w),
 }
 

@@ -61,6 +61,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     int64_t step = 0;
     const auto next = [&](rows::Entry<V> entry) GRADOPS_LAMBDA {
       if (is_whole) upcoming.fetch(step);
+      if constexpr (requires { Run::kIsCompensated; }) return ++step, finish(chain = join(chain, leaf(entry)), entry);
       if (step++ % kScanChain == 0 && step > 1) [[unlikely]]
         add(before, std::exchange(chain, Run::empty()));
       chain = join(chain, leaf(entry));

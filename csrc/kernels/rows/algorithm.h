@@ -9,7 +9,7 @@
 //                        writes finish(run, entry), where `run` joins leaf(entry) of the entries up to this one.
 //                        A Run is the scan's state for a range of elements: Run::empty() for the empty range, and
 //                        join(a, b) for range a followed by range b. Such an algorithm derives from Scanning, and does
-//                        nothing else;
+//                        nothing else. A Run with kIsCompensated is accurate in any order of joins;
 //   number(k)            the k-th of the inputs that have one number per row;
 //   store(y, k)          writes the k-th output, if that has one number per row. Such outputs follow the output rows;
 //   option(k)            the call's k-th option as a double;

@@ -1,9 +1,10 @@
-// cumprod. Its derivatives divide by nothing: they are linear recurrences, whose own derivatives are recurrences again.
+// cumprod. Its derivatives are linear recurrences, whose own derivatives are recurrences again.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full_like.h>
 
 #include "ops/pointwise/graph_op.h"
 #include "ops/rows/along.h"
+#include "ops/singular/peek.h"
 
 namespace gradops::ops::rows::cumprod {
 
@@ -34,27 +35,26 @@ Tensors recurrence_kernel(const Call& call) {
   return {run("v1 tt; ldexp 0 $0 $1; return $2", {h[0], h[1]})};
 }
 
-E recurrence(const Context& c, const Tensor& a, const E& b, bool is_backwards) {
-  return Along(c)("recurrence", {E(a), b}, {is_backwards});
+E recurrence(const IValue& dims, const Tensor& a, const E& b, bool is_backwards) {
+  return E(op_named("recurrence").call({a, b.tensor(), dims, true, is_backwards})[0]);
 }
 
 Tensors recurrence_backward(const Tensors& grads, const Context& c) {
   const bool is_backwards = c.option("is_backwards").toBool();
-  const E by_b = recurrence(c, shifted(c["a"], c.option("dims"), !is_backwards, 0), E(grads[0]), !is_backwards);
+  const E by_b = recurrence(c.option("dims"), shifted(c["a"], c.option("dims"), !is_backwards, 0), E(grads[0]), !is_backwards);
   return {c.wants(0) ? chain(by_b, E(shifted(c["h"], c.option("dims"), is_backwards, 0))).tensor() : Tensor(), by_b.tensor()};
 }
 
 Tensors recurrence_tangent(const Tensors& tangents, const Context& c) {
   const bool is_backwards = c.option("is_backwards").toBool();
   const E terms = chain(to_opmath(tangents[0]), E(shifted(c["h"], c.option("dims"), is_backwards, 0))) + to_opmath(tangents[1]);
-  return {recurrence(c, c["a"], terms, is_backwards).tensor()};
+  return {recurrence(c.option("dims"), c["a"], terms, is_backwards).tensor()};
 }
 
 // The gradient or the tangent. Its value comes from numbers that keep their exponents, and its own derivatives from
 // the same formula in differentiable ops.
-template <bool kIsGradient> Tensors change(const Tensors& directions, const Context& c) {
-  const IValue& dims = c.option("dims");
-  const Tensor x = to_opmath(c["x"]).tensor(), direction = to_opmath(directions[0]).tensor();
+template <bool kIsGradient> Tensor change(const Tensor& given_x, const Tensor& given_direction, const IValue& dims) {
+  const Tensor x = to_opmath(given_x).tensor(), direction = to_opmath(given_direction).tensor();
   const Tensor factors = kIsGradient ? shifted(x, dims, true, 0) : x, earlier = shifted(x, dims, false, 1);
   const bool is_final = is_final_backward({x, direction});
   const auto constant = [=](const Tensor& y) { return is_final ? y : run("v1 t; detach $0; return $1", {y}); };  // the older vmap lacks detach()
@@ -68,18 +68,35 @@ template <bool kIsGradient> Tensors change(const Tensors& directions, const Cont
     const Tensors h = scaled_recurrence(constant(factors), chain(E(constant(direction)), E(before[0])).tensor(), before[1], dims, false);
     value = run("v1 tt; ldexp 0 $0 $1; return $2", {h[0], h[1]});
   }
-  if (is_final) return {value};
-  const E products = Along(c)("cumprod", {E(earlier)});
-  const E formula = kIsGradient ? chain(recurrence(c, factors, E(direction), true), products)
-                                : recurrence(c, factors, chain(E(direction), products), false);
-  return {run("v1 tt; custom $0 $1 1; return $2", {value, formula.tensor()})};
+  if (is_final) return value;
+  const E products(scan("cumprod", {earlier}, dims)[0]);
+  const E formula = kIsGradient ? chain(recurrence(dims, factors, E(direction), true), products)
+                                : recurrence(dims, factors, chain(E(direction), products), false);
+  return run("v1 tt; custom $0 $1 1; return $2", {value, formula.tensor()});
 }
+
+// Where the quotient can be looked at, only the rows that it fails on need the recurrence.
+Tensors backward(const Tensors& grads, const Context& c) {
+  const Tensor &x = c["x"], &grad = grads[0];
+  const c10::DimVector dims = c.option("dims").toDimVector();
+  if (dims.empty() || x.element_size() < 4 || !is_readable(x) || !is_readable(grad) || !is_final_backward({x, grad}))
+    return {change<true>(x, grad, c.option("dims"))};
+  const Tensor result = scan("cumprod_by_quotient", {x, grad, c["y"]}, c.option("dims"))[0];
+  if (singular::has_entry(result, singular::kNotFinite) == false) return {result};
+  const auto rows = [&](const Tensor& y) { return y.movedim(dims[0], -1).unsqueeze(0); };
+  const c10::List<std::optional<Tensor>> failed{rows(result).sum(-1).isfinite().logical_not()};
+  rows(result).index_put_(failed, change<true>(rows(x).index(failed), rows(grad).index(failed), std::vector<int64_t>{-1}));
+  return {result};
+}
+
+Tensors tangent(const Tensors& tangents, const Context& c) { return {change<false>(c["x"], tangents[0], c.option("dims"))}; }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot x = row("x"), a = row("a"), fraction = row("fraction"), exponent = row("exponent");
   const std::vector<Slot> scaled{row("fractions"), row("exponents")};
   define(library, {.name = "cumprod", .operands = {x}, .outputs = {row("y")}}, kAlgorithm<Cumprod>,
-         {{{"x"}}, change<true>, change<false>});
+         {{{"x", "y"}}, backward, tangent});
+  define(library, {.name = "cumprod_by_quotient", .operands = {x, row("grad"), row("y")}, .outputs = {row("gradient")}}, kAlgorithm<CumprodByQuotient>);
   define(library, {.name = "scaled_cumprod", .operands = {x}, .outputs = scaled}, kAlgorithm<ScaledCumprod>);
   define(library, {.name = "scaled_recurrence", .operands = {a, fraction, exponent}, .outputs = scaled}, kAlgorithm<Recurrence<false>>);
   define(library, {.name = "scaled_recurrence_backwards", .operands = {a, fraction, exponent}, .outputs = scaled},

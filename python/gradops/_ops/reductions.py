@@ -71,7 +71,7 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
 def cumprod(x: Tensor, dim: int) -> Tensor:
     """The product of each element and those before it along `dim`.
 
-    A partial product may underflow or overflow and come back. No derivative divides, so each is right at a zero too.
+    A partial product may underflow or overflow and come back. Every derivative is right there, and at a zero.
     """
     return call(ops.cumprod, x, dim)
 

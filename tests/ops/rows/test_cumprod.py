@@ -26,7 +26,7 @@ def test_each_entry_of_the_jacobian(target, row):
     x = torch.tensor(row)
     factors = list(map(Fraction, x.tolist()))
     slopes = [[math.prod(factors[:k] + factors[k + 1 : n + 1]) * (k <= n) for k in range(len(x))] for n in range(len(x))]
-    close = {"rtol": 1e-6, "atol": 2e-45, "check_device": False}
+    close = {"rtol": 1e-6, "atol": torch.finfo(x.dtype).tiny, "check_device": False}
     function, x = lambda x: gradops.cumprod(x, 0), x.to(target)
     torch.testing.assert_close(function(x), rounded(math.prod(factors[: n + 1]) for n in range(len(x))), **close)
     for jacobian in [torch.autograd.functional.jacobian(function, x), func.jacrev(function)(x), func.jacfwd(function)(x)]:

@@ -9,6 +9,7 @@ namespace gradops::kernels::rows {
 // fraction 2^exponent. The fraction has twice the precision, or n products would lose sqrt(n) ulps. Its high part is
 // within a factor of sqrt(2) of 1, unless it is 0 or not finite. The exponent of 0 loses every comparison.
 template <class V> struct RunningProduct {
+  static constexpr bool kIsCompensated = true;
   math::Wide<V> fraction;
   V exponent;
 
@@ -45,8 +46,33 @@ struct ScaledCumprod : Scanning {
   }
 };
 
+// The sum of grad y, and a bound on its error from underflow, in units of the smallest subnormal number.
+template <class V> struct RunningDot {
+  static constexpr bool kIsCompensated = true;
+  math::Wide<V> sum;
+  V error;
+
+  GRADOPS_INLINE static RunningDot empty() { return {{0, 0}, 0}; }
+  GRADOPS_INLINE friend RunningDot join(RunningDot a, RunningDot b) { return {a.sum + b.sum, a.error + b.error}; }
+};
+
+// x, grad, y -> the gradient as the sum of the later grad y, over x. It takes a quarter of the time of the recurrence.
+// It is not finite wherever it may be off by more than an ulp and more than the smallest normal number.
+struct CumprodByQuotient : Scanning {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    io.template scan<true>(
+        [](Entry<V> at) { return RunningDot<V>{{chain(at.second, at.third), 0}, select(at.second != 0, abs(at.second) + 1, 0)}; },
+        [](RunningDot<V> run, Entry<V> at) {
+          const V sum = run.sum.high + run.sum.low;
+          const auto is_right = (run.error * V::tiny <= abs(sum)) | (run.error * V::epsilon <= abs(at.first));
+          return values(select(run.error == 0, 0, select(is_right, sum / at.first, math::kNan)));
+        });
+  }
+};
+
 // The map from h to factor h + term.
 template <class V> struct AffineMap {
+  static constexpr bool kIsCompensated = true;
   RunningProduct<V> factor, term;
 
   GRADOPS_INLINE static AffineMap empty() { return {RunningProduct<V>::empty(), RunningProduct<V>::of(V(0))}; }
@@ -72,6 +98,6 @@ template <bool kBackwards> struct Recurrence : Scanning {
   }
 };
 
-using cumprod_algorithms = List<Cumprod, ScaledCumprod, Recurrence<false>, Recurrence<true>>;
+using cumprod_algorithms = List<Cumprod, CumprodByQuotient, ScaledCumprod, Recurrence<false>, Recurrence<true>>;
 
 }  // namespace gradops::kernels::rows

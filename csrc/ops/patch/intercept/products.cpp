@@ -1,19 +1,27 @@
 #include "ops/patch/intercept/products.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/allclose.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/linspace.h>
 #include <ATen/ops/mm.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <chrono>
+#include <numeric>
 #include <set>
 #include <shared_mutex>
 
 #include "ops/autograd/modes.h"
 #include "ops/patch/intercept/offer.h"
+
+// torch exports this, and ships no header for it. It is null if a release drops it, and all products then stay in torch.
+namespace at::native {
+[[gnu::weak]] TORCH_API void mkldnn_matmul(const Tensor& a, const Tensor& b, const Tensor& result, float beta, float alpha);
+}
 
 namespace gradops::ops::patch {
 namespace products {
@@ -23,37 +31,24 @@ using c10::DispatchKey, c10::DispatchKeySet;
 // In multiplications for each thread. Below the first, oneDNN's 10 us of overhead undo its gain. Above the second, one
 // call gains the millisecond that oneDNN takes to generate the code for a new shape.
 constexpr int64_t kLeastWork = 1 << 21, kWorkThatPaysAtOnce = 1 << 27;
-// Thinner products are bound by memory. Each operand is packed or transposed first, and must be used often enough.
-constexpr int64_t kLeastSize = 16;
 // The libraries either tie, or one has vectors twice as wide. The margin keeps noise from deciding.
 constexpr double kLeastGain = 1.3;
 
-// torch's copy of a transposed matrix takes as long as the product of a thin one.
-Tensor row_major(const Tensor& x) {
-  if (x.is_contiguous()) return x;
-  static const auto& times = pointwise::rule_op(pointwise::rule_named("mul"), rules::kForward, pointwise::kScalarY);
-  Tensors copy{at::empty(x.sizes(), x.options())};
-  times.run(Call(times, {x, 1}), copy);
-  return copy[0];
-}
-
-// Null if torch was built without oneDNN.
-const std::optional<c10::OperatorHandle>& linear_op() {
-  static const auto op = c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
-  return op;
-}
-
-Tensor in_onednn(const Tensor& a, const Tensor& b, const IValue& bias) {
+// `addend` is null, or broadcasts to the result.
+Tensor in_onednn(const Tensor& a, const Tensor& b, const Tensor* addend) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  Stack stack{row_major(a), b.t(), bias, "none", c10::List<std::optional<c10::Scalar>>(), ""};
-  linear_op()->redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-  return std::move(stack[0]).toTensor();
+  c10::DimVector shape(a.sizes());
+  shape.back() = b.size(-1);
+  const Tensor result = at::detail::empty_cpu(shape, at::kFloat);
+  if (addend) result.copy_(*addend);
+  at::native::mkldnn_matmul(a, b, result, /*beta=*/addend != nullptr, /*alpha=*/1);
+  return result;
 }
 
 // Measured once. oneDNN's environment variables can lower its precision, so the results are compared too.
 bool is_onednn_better() {
   static const bool is_better = [] {
-    if (!linear_op()) return false;
+    if (!at::native::mkldnn_matmul || !at::hasMKLDNN() || !at::hasMKL()) return false;
     const at::AutoDispatchBelowADInplaceOrView guard;
     const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
     constexpr int64_t n = 256;
@@ -62,7 +57,7 @@ bool is_onednn_better() {
     double least[2] = {math::kInfinity, math::kInfinity};
     for (int run = 0; run < 12; ++run) {
       const auto start = std::chrono::steady_clock::now();
-      results[run % 2] = run % 2 ? in_onednn(a, b, {}) : at::_ops::mm::redispatch(DispatchKeySet(DispatchKey::CPU), a, b);
+      results[run % 2] = run % 2 ? in_onednn(a, b, nullptr) : at::_ops::mm::redispatch(DispatchKeySet(DispatchKey::CPU), a, b);
       least[run % 2] = std::min(least[run % 2], std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
     return least[0] > kLeastGain * least[1] && at::allclose(results[0], results[1], /*rtol=*/n * 0x1p-26, /*atol=*/0);
@@ -74,7 +69,7 @@ bool is_onednn_better() {
 // product gives the same bits each time. Many shapes that have sizes in common come from a size that changes.
 class Shapes {
  public:
-  using Shape = std::array<int64_t, 4>;  // the three sizes, and the form of the call
+  using Shape = std::array<int64_t, 5>;  // the batch, the three sizes, and the form of the call
 
   bool admits(const Shape& shape) {
     if (const std::shared_lock lock(mutex_); known_.contains(shape) || !has_room_for(shape)) return known_.contains(shape);
@@ -85,20 +80,19 @@ class Shapes {
  private:
   bool has_room_for(const Shape& shape) const {
     if (known_.size() >= kMost) return false;
-    for (int k = 0; k < 3; ++k) {
-      int with_it = 0, with_the_others = 0;
-      for (const Shape& other : known_) {
-        if (other[3] != shape[3]) continue;
-        with_it += other[k] == shape[k];
-        with_the_others += other[(k + 1) % 3] == shape[(k + 1) % 3] && other[(k + 2) % 3] == shape[(k + 2) % 3];
+    int with_it[4] = {}, with_the_others[4] = {};
+    for (const Shape& other : known_) {
+      const int equal = std::transform_reduce(shape.begin(), shape.end(), other.begin(), 0, std::plus(), std::equal_to());
+      for (int k = 0; k < 4 && other.back() == shape.back(); ++k) {
+        with_it[k] += other[k] == shape[k] && shape[k] > 1, with_the_others[k] += other[k] != shape[k] && equal == 4;
+        if (with_it[k] >= kMostWithOneSize || with_the_others[k] >= kMostButOneSize) return false;
       }
-      if (with_it >= kMostWithOneSize || with_the_others >= kMostWithTwoSizes) return false;
     }
     return true;
   }
 
   // Half of oneDNN's cache; more layers than a model has kinds of; and the batch sizes of training and validation.
-  static constexpr int kMost = 512, kMostWithOneSize = 24, kMostWithTwoSizes = 6;
+  static constexpr int kMost = 512, kMostWithOneSize = 24, kMostButOneSize = 6;
   std::set<Shape> known_;
   std::shared_mutex mutex_;
 };
@@ -123,9 +117,23 @@ class RoutedNodes {
 };
 RoutedNodes routed_nodes;
 
-bool is_large(const Tensor& a, const Tensor& b) {
-  return a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0) && std::min({a.size(0), a.size(1), b.size(1)}) >= kLeastSize &&
-         a.numel() >= kLeastWork * at::get_num_threads() / b.size(1);
+// What MKL's time amounts to in multiplications, or 0 where oneDNN gains nothing. A product with a size under 16 is
+// bound by memory, except where MKL has no vector code for it: in a batch, or for a narrow b in row-major order. Those
+// take as long as a size of 32 would. Other strides than a matrix's two usual ones cost a copy.
+int64_t work_of(const Tensor& a, const Tensor& b) {
+  const int64_t batch = a.dim() > 2 ? a.size(0) : 1, m = a.size(-2), k = a.size(-1), n = b.size(-1);
+  const auto is_usual = [](const Tensor& x) { return x.is_non_overlapping_and_dense() && (x.dim() == 2 || x.stride(0) == x.size(1) * x.size(2)); };
+  std::array sizes{m, k, n};
+  std::ranges::sort(sizes);
+  if (sizes[1] < 16 || (sizes[0] < 64 && !(is_usual(a) && is_usual(b)))) return 0;
+  if (sizes[0] >= 16) return m * k * n >= 1 << 15 ? batch * m * k * n : 0;
+  const bool lacks_vectors = batch > 1 ? sizes[0] == 1 && sizes[2] > 16 : n == sizes[0] && n > 1 && b.is_contiguous();
+  return lacks_vectors ? batch * sizes[1] * sizes[2] * 32 : 0;
+}
+
+bool can_multiply(const Tensor& a, const Tensor& b, const Tensor* addend, int64_t rank) {
+  return a.dim() == rank && b.dim() == rank && a.size(-1) == b.size(-2) && (rank == 2 || a.size(0) == b.size(0)) &&
+         (!addend || at::is_expandable_to(addend->sizes(), {a.size(0), b.size(1)}));
 }
 
 bool is_plain_float(const Tensor& x) { return x.scalar_type() == at::kFloat && x.is_cpu() && is_dense(x) && !is_wrapped(x) && has_memory(x); }
@@ -138,23 +146,22 @@ bool settings_allow() {
          (precision == at::Float32Precision::NONE || precision == at::Float32Precision::IEEE);
 }
 
-// Undefined if the product is left to torch. `bias` is null, or is added.
-Tensor try_product(const Tensor& a, const Tensor& b, const Tensor* bias) {
+// Undefined if the product is left to torch.
+Tensor try_product(const Tensor& a, const Tensor& b, const Tensor* addend, int64_t rank) {
   static Shapes& shapes = *new Shapes;
   static const size_t op = std::ranges::find(table().ops, "mm", &RoutedOp::name) - table().ops.begin();
   const bool is_patched = !is_idle.load(std::memory_order_relaxed) && !settings_in_force().words.empty();
   const auto left = [&](Fate fate) { return is_patched ? count_call(op, fate) : void(), Tensor(); };
   if (is_patched ? !settings_in_force().routes[op] : !routed_nodes.has_running()) return left(Fate::kNotChosen);
-  if (!is_plain_float(a) || !is_plain_float(b) || (bias && !is_plain_float(*bias))) return left(Fate::kOtherTensors);
-  if (!is_large(a, b) || !(b.is_contiguous() || (b.stride(0) == 1 && b.stride(1) == b.size(0))) ||
-      (bias && (bias->sizes() != c10::IntArrayRef{b.size(1)} || !bias->is_contiguous())) || !settings_allow() || !is_onednn_better())
-    return left(Fate::kOtherArguments);
-  if (a.numel() < kWorkThatPaysAtOnce * at::get_num_threads() / b.size(1) &&
-      !shapes.admits({a.size(0), a.size(1), b.size(1), b.is_contiguous() + 2 * !bias}))
+  if (!is_plain_float(a) || !is_plain_float(b) || (addend && !is_plain_float(*addend))) return left(Fate::kOtherTensors);
+  const int64_t work = can_multiply(a, b, addend, rank) ? work_of(a, b) / at::get_num_threads() : 0;
+  if (work < kLeastWork || !settings_allow() || !is_onednn_better()) return left(Fate::kOtherArguments);
+  const int form = (a.stride(-1) == 1) + 2 * (b.stride(-1) == 1) + 4 * !addend;
+  if (work < kWorkThatPaysAtOnce && !shapes.admits({rank > 2 ? a.size(0) : 1, a.size(-2), a.size(-1), b.size(-1), form}))
     return left(Fate::kOtherArguments);
   if (at::GradMode::is_enabled() && (a.requires_grad() || b.requires_grad())) routed_nodes.add_latest();
   if (is_patched) count_call(op, Fate::kRouted);
-  return in_onednn(a, b, bias ? IValue(*bias) : IValue());
+  return in_onednn(a, b, addend);
 }
 
 constexpr DispatchKeySet kAfterSelect(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
@@ -162,13 +169,25 @@ constexpr DispatchKeySet kAfterSelect(DispatchKeySet::FULL_AFTER, DispatchKey::B
 bool may_take(DispatchKeySet keys) { return (keys & kAfterSelect).highestPriorityTypeId() == DispatchKey::CPU; }
 
 Tensor mm(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
-  Tensor result = may_take(keys) ? try_product(a, b, nullptr) : Tensor();
+  Tensor result = may_take(keys) ? try_product(a, b, nullptr, 2) : Tensor();
   return result.defined() ? result : at::_ops::mm::redispatch(keys & kAfterSelect, a, b);
+}
+
+// It takes the place of the kernel that routes small matrices in inference mode.
+torch::CppFunction bmm_kernel() {
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::bmm", "");
+  const auto for_inference = std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect));
+  return torch::CppFunction([=](DispatchKeySet keys, const Tensor& a, const Tensor& b) -> Tensor {
+    if (Tensor result = may_take(keys) ? try_product(a, b, nullptr, 3) : Tensor(); result.defined()) return result;
+    if (!c10::InferenceMode::is_enabled()) return at::_ops::bmm::redispatch(keys & kAfterSelect, a, b);
+    Stack stack{a, b};
+    return for_inference->callBoxed(op, keys, &stack), std::move(stack[0]).toTensor();
+  });
 }
 
 Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b, const c10::Scalar& beta, const c10::Scalar& alpha) {
   const auto is_one = [](const c10::Scalar& x) { return !x.isSymbolic() && !x.isBoolean() && !x.isComplex() && x.equal(1); };
-  Tensor result = may_take(keys) && is_one(beta) && is_one(alpha) ? try_product(a, b, &bias) : Tensor();
+  Tensor result = may_take(keys) && is_one(beta) && is_one(alpha) ? try_product(a, b, &bias, 2) : Tensor();
   return result.defined() ? result : at::_ops::addmm::redispatch(keys & kAfterSelect, bias, a, b, beta, alpha);
 }
 
@@ -177,6 +196,7 @@ Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Ten
 // Below autograd, modes and transforms, all of which still see torch's op.
 void add_for_products(torch::Library& library) {
   library.impl("mm", torch::dispatch(c10::DispatchKey::BackendSelect, TORCH_FN(products::mm)));
+  library.impl("bmm", torch::dispatch(c10::DispatchKey::BackendSelect, products::bmm_kernel()));
   library.impl("addmm", torch::dispatch(c10::DispatchKey::BackendSelect, TORCH_FN(products::addmm)));
 }
 

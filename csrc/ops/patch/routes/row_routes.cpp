@@ -2,7 +2,9 @@
 #include <ATen/ops/linalg_vector_norm.h>
 
 #include "ops/core/registration.h"
+#include "ops/autograd/modes.h"
 #include "ops/patch/routes/route.h"
+#include "ops/singular/peek.h"
 #include "ops/rows/row_op.h"
 
 namespace gradops::ops::patch {
@@ -85,15 +87,17 @@ Tensors log_softmax(const Request& r) {
 
 Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.tensor(0))[0].contiguous()}; }
 
-// A scan gives each row one lane, so torch is much faster for a few long ones.
+// A scan gives each row one lane, so on the CPU torch is faster for a few rows. Its derivatives divide by x, which is
+// right as long as no product comes near the ends of the range.
 Tensors cumprod(const Request& r) {
   const Tensor& x = r.tensor(0);
   const IValue& type = r.arguments[2];
   if (!x.is_floating_point() || (!type.isNone() && type.toScalarType() != x.scalar_type())) return declined();
-  if (!r.settings.is_named) {
-    if (r.is_traced || x.key_set().has(c10::DispatchKey::Python)) return declined();
-    const int64_t length = x.dim() > 0 ? x.size(r.arguments[1].toInt()) : 1;
-    if (length > 256 && x.numel() < 16 * length) return declined();
+  if (!r.settings.is_named && (r.is_traced || x.key_set().has(c10::DispatchKey::Python))) return declined();
+  if (!r.settings.is_named && is_readable(x) && x.dim() > 0 && x.numel() < 32 * x.size(r.arguments[1].toInt())) {
+    const Tensor y = x.cumprod(r.arguments[1].toInt());
+    const double most = x.scalar_type() == at::kHalf ? 0x1p7 : 0x1p63;
+    if (singular::has_entry(y, {most, 1 / most}) == false) return {y};
   }
   return {reduce(r, "cumprod", x)[0].contiguous()};
 }
@@ -122,7 +126,7 @@ void add_row_routes(Table& table) {
   table.add({"log_softmax", "special_log_softmax"}, {"_log_softmax"},
             unless_compiled<log_softmax, kLongestCompiledSoftmax>);
   table.add({"logcumsumexp"}, {"logcumsumexp"}, logcumsumexp);
-  table.add({"cumprod"}, {"cumprod"}, cumprod);
+  table.add({"cumprod"}, {"cumprod"}, cumprod, Changes::kGradients);
   table.add({"cosine_similarity"}, {"cosine_similarity"}, unless_compiled<cosine_similarity, kLongestCompiledNorm>);
   table.add({"normalize"}, {}, nullptr);  // a Python function
 }
