@@ -27,6 +27,50 @@ def with_logits(shape: Shape) -> tuple[Callable[..., Tensor], list[Shape]]:
     return partial(F.binary_cross_entropy_with_logits, target=torch.rand(shape)), [shape]
 
 
+def masked(function: Callable[..., Tensor], shape: Shape, count: int) -> tuple[Callable[..., Tensor], list[Shape]]:
+    return partial(function, torch.rand(shape) < 0.5), [shape] * count
+
+
+def with_penalty(function: Callable[..., Tensor], shapes: list[Shape]) -> tuple[Callable[..., Tensor], list[Shape]]:
+    """The step then differentiates the gradient in the input."""
+
+    def slope(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.autograd.grad(function(x, weight), x, grad, create_graph=True)[0]
+
+    return slope, [shapes[0], *shapes[:2]]
+
+
+def layer_norm(x: Tensor, *parameters: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], *parameters)
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight)
+
+
+def group_norm(x: Tensor, *parameters: Tensor) -> Tensor:
+    return F.group_norm(x, 8, *parameters)
+
+
+def instance_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.instance_norm(x, weight=weight, bias=bias)
+
+
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.batch_norm(x, None, None, weight, bias, training=True)
+
+
+IMAGES: list[Shape] = [(16, 64, 16, 16), (64,), (64,)]
+NORMS: dict[str, tuple[Callable[..., Tensor], list[Shape]]] = {
+    "layer_norm, 32 x 16": (layer_norm, [(32, 16), (16,), (16,)]),
+    "layer_norm, 2048 x 64": (layer_norm, [(2048, 64), (64,), (64,)]),
+    "layer_norm, 256 x 768": (layer_norm, [(256, 768), (768,), (768,)]),
+    "rms_norm, 256 x 768": (rms_norm, [(256, 768), (768,)]),
+    "group_norm, 16 x 64 x 16 x 16": (group_norm, IMAGES),
+    "instance_norm, 16 x 64 x 16 x 16": (instance_norm, IMAGES),
+    "batch_norm, 16 x 64 x 16 x 16": (batch_norm, IMAGES),
+    "batch_norm, 1024 x 128": (batch_norm, [(1024, 128), (128,), (128,)]),
+}
 CALLS: dict[str, tuple[Callable[..., Tensor], list[Shape]]] = {
     "cross_entropy, 32 x 10": cross_entropy((32, 10)),
     "cross_entropy, 256 x 1000": cross_entropy((256, 1000)),
@@ -46,6 +90,7 @@ CALLS: dict[str, tuple[Callable[..., Tensor], list[Shape]]] = {
     "log_softmax, 1024 x 768 over dim 0": (partial(F.log_softmax, dim=0), [(1024, 768)]),
     "logsumexp, 1024 x 768 over dim 0": (partial(torch.logsumexp, dim=0), [(1024, 768)]),
     "logcumsumexp, 32 x 10": (partial(torch.logcumsumexp, dim=-1), [(32, 10)]),
+    "logcumsumexp, 2 x 100000": (partial(torch.logcumsumexp, dim=-1), [(2, 100000)]),
     "cosine_similarity, 32 x 64": (F.cosine_similarity, [(32, 64)] * 2),
     "a scale for each channel, 32 x 64 x 7 x 7": (torch.mul, [(32, 64, 7, 7), (32, 64, 1, 1)]),
     "a scale for each column, 400 x 1000": (torch.mul, [(400, 1000), (1000,)]),
@@ -55,6 +100,20 @@ CALLS: dict[str, tuple[Callable[..., Tensor], list[Shape]]] = {
     "cdist of the same points, 256 x 128": (lambda x: torch.cdist(x, x), [(256, 128)]),
     "attention, 2 x 2 x 8 x 16": (F.scaled_dot_product_attention, [(2, 2, 8, 16)] * 3),
     "attention, 4 x 4 x 64 x 32": (F.scaled_dot_product_attention, [(4, 4, 64, 32)] * 3),
+    **NORMS,
+    **{f"{name}, with a gradient penalty": with_penalty(*call) for name, call in NORMS.items()},
+    "maximum, 32 x 10": (torch.maximum, [(32, 10)] * 2),
+    "maximum, 512 x 256": (torch.maximum, [(512, 256)] * 2),
+    "where, 32 x 10": masked(torch.where, (32, 10), 2),
+    "where, 512 x 256": masked(torch.where, (512, 256), 2),
+    "masked_fill, 512 x 256": masked(lambda mask, x: x.masked_fill(mask, 0), (512, 256), 1),
+    "cumprod, 4 x 10": (partial(torch.cumprod, dim=-1), [(4, 10)]),
+    "cumprod, 1024 x 32": (partial(torch.cumprod, dim=-1), [(1024, 32)]),
+    "cumprod that underflows, 1024 x 256": (partial(torch.cumprod, dim=-1), [(1024, 256)]),
+    "linear, 32 x 64 to 64": (F.linear, [(32, 64), (64, 64), (64,)]),
+    "linear, 256 x 128 to 128": (F.linear, [(256, 128), (128, 128), (128,)]),
+    "linear, 512 x 768 to 768": (F.linear, [(512, 768), (768, 768), (768,)]),
+    "bmm, 12 x 128 x 64 by 64 x 128": (torch.bmm, [(12, 128, 64), (12, 64, 128)]),
 }
 
 

@@ -26,7 +26,9 @@ constexpr patch::Interpreter kInterpreter{
     },
     [](bool may_inherit) -> patch::Answer {
       const py::gil_scoped_acquire gil;
-      auto [settings, may_be_cached, tally] = find_settings(may_inherit).cast<std::tuple<std::optional<std::string>, bool, std::shared_ptr<patch::Tally>>>();
+      auto [settings, may_be_cached, tally] =
+          find_settings(may_inherit)
+              .cast<std::tuple<std::optional<std::string>, bool, std::shared_ptr<patch::Tally>>>();
       return {std::move(settings), may_be_cached, std::move(tally)};
     },
     [](const std::vector<PyObject*>& tensors, bool may_be_sharded) {

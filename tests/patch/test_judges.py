@@ -70,7 +70,9 @@ def statistics(function, given):
 def call(function, sample, scope, in_place=False):
     """The result, and the leaves that it came from. The function gets copies that it may overwrite."""
     given = tree_map_only(torch.Tensor, torch.Tensor.detach, [sample.input, sample.args, sample.kwargs])
-    leaves = [x.requires_grad_() for x in tree_leaves(given) if is_float(x) and id(x) not in statistics(function, given)]
+    leaves = [
+        x.requires_grad_() for x in tree_leaves(given) if is_float(x) and id(x) not in statistics(function, given)
+    ]
     first, args, kwargs = tree_map_only(torch.Tensor, torch.clone, given)
     with scope:
         result = function(first, *args, **kwargs)
@@ -194,7 +196,9 @@ def test_strides_aliasing_and_saved_memory_are_those_of_torch(info, dtype):
                 expected[1] = [False]
             if info.name.endswith(".cross_entropy") and "weight" in sample.kwargs:  # one weight for each label
                 allowed += sample.args[0].numel() * dtype.itemsize
-            if info.name.endswith(("group_norm", "instance_norm")):  # the bias, which the second repeats for each sample
+            if info.name.endswith(
+                ("group_norm", "instance_norm")
+            ):  # the bias, which the second repeats for each sample
                 allowed += sample.input.shape[:2].numel() * dtype.itemsize
             if info.name.endswith("ctc_loss"):  # the two lengths of each sample
                 allowed += 16 * sample.input.size(1)

@@ -50,7 +50,9 @@ def test_every_nesting_of_modes(device, case, order):
 
 
 @each_case
-@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda *xs: checkpoint(f, *xs, use_reentrant=False)], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: lambda *xs: checkpoint(f, *xs, use_reentrant=False)], ids=["plain", "checkpoint"]
+)
 def test_three_backward_passes_after_the_block(device, case, wrap):
     operands = case.operands(2, device=device)
     got = three_orders(gradops.patch()(wrap(layer_of(case))), operands)
@@ -65,7 +67,11 @@ def test_gradcheck(device, case):
         assert gradgradcheck(layer_of(case), operands, check_fwd_over_rev=True, check_batched_grad=True)
 
 
-@pytest.mark.parametrize("layer", [nn.LayerNorm(5), nn.GroupNorm(2, 4), nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True)], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [nn.LayerNorm(5), nn.GroupNorm(2, 4), nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True)],
+    ids=str,
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_plain_step_is_torchs(device, layer, dtype):
     x, grad = torch.randn(2, 3, 4, 5, 5, device=device).to(dtype)
@@ -95,7 +101,9 @@ def test_a_penalty_on_a_layer_with_a_large_mean():
         return slope.square().sum()
 
     got = gradops.patch()(value_and_gradients)(penalty, [x])
-    torch.testing.assert_close([y.double() for y in got], value_and_gradients(penalty, [x.double()]), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(
+        [y.double() for y in got], value_and_gradients(penalty, [x.double()]), rtol=1e-5, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("scope", [STOCK, gradops.patch()], ids=["imported", "patched"])
@@ -132,7 +140,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:
 
 
 def joined(outputs):
-    return torch.cat([y.flatten() for y in torch.utils._pytree.tree_leaves(outputs) if y is not None and y.is_floating_point()])
+    return torch.cat(
+        [y.flatten() for y in torch.utils._pytree.tree_leaves(outputs) if y is not None and y.is_floating_point()]
+    )
 
 
 @each_network
@@ -180,7 +190,9 @@ def test_dropout_between_recurrent_layers_keeps_its_mask(device):
     layer, x = nn.LSTM(3, 8, 2, dropout=0.5).to(device), torch.randn(5, 2, 3, device=device, requires_grad=True)
     with gradops.patch():
         total = layer(x)[0].sum()
-    (plain,), (recorded,) = (torch.autograd.grad(total, x, retain_graph=True, create_graph=flag) for flag in (False, True))
+    (plain,), (recorded,) = (
+        torch.autograd.grad(total, x, retain_graph=True, create_graph=flag) for flag in (False, True)
+    )
     torch.testing.assert_close(recorded, plain)
 
 
@@ -203,7 +215,10 @@ def test_ctc_loss(device, reduction, are_joined):
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_ctc_loss_of_a_target_that_is_too_long(device, zero_infinity):
-    x, targets = torch.randn(3, 2, 4, device=device).log_softmax(-1), torch.tensor([[1, 1, 2], [1, 2, 3]], device=device)
+    x, targets = (
+        torch.randn(3, 2, 4, device=device).log_softmax(-1),
+        torch.tensor([[1, 1, 2], [1, 2, 3]], device=device),
+    )
     lengths = torch.tensor([3, 3])
     loss = lambda x: F.ctc_loss(x, targets, lengths, lengths, reduction="none", zero_infinity=zero_infinity)  # noqa: E731
     value, gradient = value_and_gradients(loss, [x])

@@ -46,7 +46,9 @@ def test_results_are_as_accurate_as_a_sum_in_float32(product):
     grad = torch.randn_like(stock := product(*operands))
     got = gradops.patch()(value_and_gradients)(product, operands, grad)
     assert got[0].stride() == stock.stride()
-    for ours, exact in zip(got, value_and_gradients(product, [x.double() for x in operands], grad.double()), strict=True):
+    for ours, exact in zip(
+        got, value_and_gradients(product, [x.double() for x in operands], grad.double()), strict=True
+    ):
         assert (ours - exact).norm() < 5 * torch.finfo(torch.float32).eps * exact.norm()
 
 
@@ -105,4 +107,6 @@ def test_a_size_that_changes_generates_little_code_and_each_shape_keeps_its_bits
 
 def test_a_lower_precision_in_the_environment_is_not_taken():
     script = "import torch, gradops; x = torch.rand(600, 600); y = gradops.patch()(torch.mm)(x, x); "
-    assert_runs(script + "assert (y / (x.double() @ x.double()) - 1).abs().max() < 3e-6", ONEDNN_DEFAULT_FPMATH_MODE="BF16")
+    assert_runs(
+        script + "assert (y / (x.double() @ x.double()) - 1).abs().max() < 3e-6", ONEDNN_DEFAULT_FPMATH_MODE="BF16"
+    )

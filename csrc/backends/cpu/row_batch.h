@@ -14,8 +14,9 @@ template <class T> class RowBatch {
   // Where an operand is staged. An operand with one number a row has one step.
   struct Place {
     T* first;
-    int64_t pitch;  // from one register's rows to the next
-    GRADOPS_INLINE T* at(int r, int step) const { return first + r * pitch + step * kLanes; }
+    int64_t pitch;            // from one register's rows to the next
+    int64_t stride = kLanes;  // from one step to the next
+    GRADOPS_INLINE T* at(int r, int step) const { return first + r * pitch + step * stride; }
   };
 
   // Holds `steps` steps of each row at a time, at most kLongestShort. `together` is the registers per Number.
@@ -90,9 +91,14 @@ template <class T> class RowBatch {
     return {plan, along_, row_ + skipped, left_ - skipped};
   }
 
-  // Whether the operand can be used without staging. With one row per lane, only a panel's layout allows that.
+  // Whether the operand can be used without staging. With one row per lane, the rows must be interleaved.
   GRADOPS_INLINE bool finds_in_place(int place) {
     const rows::RowOperand& operand = plan.operands[place];
+    if (!along_ && is_even_ && operand.inner_stride == 1 && plan.type == kTypeOf<T> &&
+        plan.length <= kLongestInterleaved) {
+      places[place] = {reinterpret_cast<T*>(operand.data) + plan.offset(place, row_), kLanes, operand.step};
+      return true;
+    }
     if (along_ ? !is_even_ : plan.inner != kLanes || left_ < registers * kLanes) return false;
     places[place] = {mover(0).in_place(place, first_step, steps), along_ ? operand.inner_stride : operand.outer_stride};
     return places[place].first;

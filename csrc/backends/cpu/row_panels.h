@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "backends/cpu/row_lengths.h"
 #include "backends/cpu/row_mover.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
@@ -15,7 +16,8 @@ template <class T> class RowPanels {
     for (int k = 0; k < rows::kPlaces; ++k) {
       if ((plan.row_places >> k & 1) && plan.operands[k].inner_stride != 1) return false;
     }
-    return plan.type == kTypeOf<T> && plan.inner >= 2 * kLeastRows && plan.length > 8 && plan.length <= kLongest;
+    return plan.type == kTypeOf<T> && plan.inner >= 2 * kLeastRows && plan.length > kLongestInterleaved &&
+           plan.length <= kLongest;
   }
 
   // Calls run(panel, rows) with a plan of each panel.

@@ -3,7 +3,7 @@
 // The order of a row's additions depends only on its length, so results are bit-identical for any strides and threads.
 #include "backends/cpu/long_rows.h"
 #include "backends/cpu/row_panels.h"
-#include "backends/cpu/short_rows.h"
+#include "backends/cpu/split_row.h"
 #include "kernels/rows/launch.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
@@ -12,6 +12,12 @@ namespace {
 struct RowLoop {
   template <class Algorithm, class T>
   static void run(const RowPlan& plan, const RowSchedule* schedule, int64_t begin, int64_t end) {
+    if constexpr (std::is_base_of_v<rows::Scanning, Algorithm>) {
+      for (; begin < end && is_split(plan.length); ++begin) {
+        const SplitRow<T> io(plan, begin);
+        Algorithm::template run<typename SplitRow<T>::V>(io);
+      }
+    }
     if (schedule->along || !RowPanels<T>::suits(plan)) return run_in_place<Algorithm, T>(plan, schedule, begin, end);
     RowPanels<T>::for_each(plan, begin, end, [](const RowPlan& panel, int64_t rows) {
       constexpr RowSchedule across{};

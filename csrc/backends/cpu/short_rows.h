@@ -51,11 +51,11 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     });
   }
 
-  // Rows that the batch cannot hold whole pass through it in parts.
-  template <bool kBackwards, class Leaf, class Finish> GRADOPS_INLINE void scan(Leaf leaf, Finish finish) {
-    using Run = std::invoke_result_t<Leaf, rows::Entry<V>>;
+  // Rows that the batch cannot hold whole pass through it in parts. Returns the last run. `start` precedes the row.
+  template <bool kBackwards, class Leaf, class Finish, class Run = std::invoke_result_t<Leaf, rows::Entry<V>>>
+  GRADOPS_INLINE Run scan(Leaf leaf, Finish finish, const Run* start = nullptr) {
     std::unique_ptr<Prefix<Run, 5>> before;
-    Run chain = Run::empty();
+    Run chain = start ? *start : Run::empty();
     const bool is_whole = length() <= kLongestShort;
     const Upcoming<0, 1, 2, rows::kFirstOutput, rows::kFirstOutput + 1> upcoming(*this);
     int64_t step = 0;
@@ -73,6 +73,7 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
       map<kBackwards>(next);
       if (!is_whole) batch_.store();
     }
+    return before ? join(before->total, chain) : chain;
   }
 
   double option(int k) const { return batch_.plan.options[k]; }
@@ -97,7 +98,9 @@ template <class T, int kRegisters, bool kAlong> class ShortRows {
     }
   };
 
-  GRADOPS_INLINE Place place(int k) const { return {batch_.places[k].at(first_, 0), batch_.places[k].pitch}; }
+  GRADOPS_INLINE Place place(int k) const {
+    return {batch_.places[k].at(first_, 0), batch_.places[k].pitch, kAlong ? kLanes : batch_.places[k].stride};
+  }
 
   GRADOPS_INLINE static V read(Place from, int step) {
     V x;

@@ -22,9 +22,14 @@ struct PublicChoice {
   }
 
   Stack forward(Stack arguments) const {
-    const auto is_float = [](const IValue& x) { return x.isTensor() && x.toTensor().defined() && x.toTensor().is_floating_point(); };
-    const auto is_complex = [](const IValue& x) { return x.isTensor() && x.toTensor().defined() && x.toTensor().is_complex(); };
-    if (std::ranges::none_of(arguments, is_float) || std::ranges::any_of(arguments, is_complex)) return in_torch.callBoxed(arguments), arguments;
+    const auto is_float = [](const IValue& x) {
+      return x.isTensor() && x.toTensor().defined() && x.toTensor().is_floating_point();
+    };
+    const auto is_complex = [](const IValue& x) {
+      return x.isTensor() && x.toTensor().defined() && x.toTensor().is_complex();
+    };
+    if (std::ranges::none_of(arguments, is_float) || std::ranges::any_of(arguments, is_complex))
+      return in_torch.callBoxed(arguments), arguments;
     Choice choice = checked(op, arguments);
     const Tensor result = rule_op(rule_named(choice.rule)).call(std::move(choice.operands))[0];
     return {op.options.empty() ? result : result.contiguous()};  // as torch's masked_fill is
@@ -54,19 +59,23 @@ void define_choice(torch::Library& library, Op op, const char* overload_in_torch
   PublicChoice& choice = *new PublicChoice{prepare, in_torch, op};  // it lives as long as the dispatcher
   const std::string signature = op.signature();
   choice.op.handle = define_composite(library, op.name + signature, std::bind_front(&PublicChoice::forward, &choice));
-  define_composite(library, c10::str(op.name, "_backward(Tensor grad, ", signature.substr(1, signature.find(')')), " -> Tensor[]"),
-                   std::bind_front(&PublicChoice::backward, &choice));
+  define_composite(
+      library, c10::str(op.name, "_backward(Tensor grad, ", signature.substr(1, signature.find(')')), " -> Tensor[]"),
+      std::bind_front(&PublicChoice::backward, &choice));
   choice.within_backward = choice.op;
   choice.within_backward.title += "_backward";
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define_choice(library, {.name = "maximum", .operands = {{"x"}, {"y"}}}, "", [](Arguments x) { return Choice{"_maximum", x.vec(), {0, 1}}; });
-  define_choice(library, {.name = "minimum", .operands = {{"x"}, {"y"}}}, "", [](Arguments x) { return Choice{"_minimum", x.vec(), {0, 1}}; });
+  define_choice(library, {.name = "maximum", .operands = {{"x"}, {"y"}}}, "",
+                [](Arguments x) { return Choice{"_maximum", x.vec(), {0, 1}}; });
+  define_choice(library, {.name = "minimum", .operands = {{"x"}, {"y"}}}, "",
+                [](Arguments x) { return Choice{"_minimum", x.vec(), {0, 1}}; });
   define_choice(library, {.name = "where", .operands = {{"condition", "", at::kBool}, {"x"}, {"y"}}}, "self",
                 [](Arguments x) { return Choice{"_select", x.vec(), {1, 2}}; });
-  define_choice(library, {.name = "masked_fill", .operands = {{"x"}, {"mask", "", at::kBool}}, .options = "Scalar value"}, "Scalar",
-                [](Arguments x) {
+  define_choice(library,
+                {.name = "masked_fill", .operands = {{"x"}, {"mask", "", at::kBool}}, .options = "Scalar value"},
+                "Scalar", [](Arguments x) {
                   const Tensor value = at::scalar_tensor(x[2].toScalar(), at::TensorOptions(x[0].toTensor().dtype()));
                   return Choice{"_select", {x[1], value, x[0]}, {2}};
                 });

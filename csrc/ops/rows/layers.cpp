@@ -12,7 +12,8 @@ using E = Expression;
 // A call whose arguments have been checked.
 struct LayerCall : Call {
   LayerCall(const Op& op, Arguments arguments) : Call(op, arguments), input(operand(0)) {
-    TORCH_CHECK_TYPE(input.is_floating_point(), op.title, ": input must have a floating-point type, but has ", input.scalar_type());
+    TORCH_CHECK_TYPE(input.is_floating_point(), op.title, ": input must have a floating-point type, but has ",
+                     input.scalar_type());
   }
 
   // Undefined if it is not given.
@@ -23,7 +24,8 @@ struct LayerCall : Call {
     check_storage(op, name, x);
     TORCH_CHECK(x.device() == device && is_dense(x) && x.is_floating_point(), op.title, ": ", name,
                 " must be a dense floating-point tensor on ", device);
-    TORCH_CHECK_VALUE(x.sym_sizes() == shape, op.title, ": ", name, " must have the shape ", shape, ", but has the shape ", x.sym_sizes());
+    TORCH_CHECK_VALUE(x.sym_sizes() == shape, op.title, ": ", name, " must have the shape ", shape,
+                      ", but has the shape ", x.sym_sizes());
     return x;
   }
 
@@ -44,7 +46,8 @@ struct LayerCall : Call {
 
 struct Layer {
   Layer(const LayerCall& call, Normalisation normalisation, c10::SymIntArrayRef shape)
-      : normalisation(normalisation), operands{call.input, call.optional("weight", shape), call.optional("bias", shape)} {}
+      : normalisation(normalisation),
+        operands{call.input, call.optional("weight", shape), call.optional("bias", shape)} {}
 
   Normalisation normalisation;
   Tensors operands;
@@ -55,8 +58,10 @@ struct Layer {
 template <bool kCentres> Layer over_last_dims(const LayerCall& call) {
   const std::vector<c10::SymInt> shape = call.option("normalized_shape").toSymIntVector();
   const int64_t count = std::ssize(shape), rank = call.input.dim();
-  TORCH_CHECK_VALUE(count > 0 && count <= rank && call.input.sym_sizes().slice(rank - count) == c10::SymIntArrayRef(shape), call.op.title,
-                    ": normalized_shape must be the end of the input's shape ", call.input.sym_sizes(), ", but is ", c10::SymIntArrayRef(shape));
+  TORCH_CHECK_VALUE(
+      count > 0 && count <= rank && call.input.sym_sizes().slice(rank - count) == c10::SymIntArrayRef(shape),
+      call.op.title, ": normalized_shape must be the end of the input's shape ", call.input.sym_sizes(), ", but is ",
+      c10::SymIntArrayRef(shape));
   return {call, Normalisation::of_layer(count, call.eps(), kCentres), shape};
 }
 
@@ -68,7 +73,8 @@ Layer over_groups(const LayerCall& call) {
 }
 
 template <bool kIsBatch> Layer over_channels(const LayerCall& call) {
-  Layer layer(call, kIsBatch ? Normalisation::of_batch(call.eps()) : Normalisation::of_instances(call.eps()), call.channels());
+  Layer layer(call, kIsBatch ? Normalisation::of_batch(call.eps()) : Normalisation::of_instances(call.eps()),
+              call.channels());
   layer.running_mean = call.optional("running_mean", call.channels());
   layer.running_var = call.optional("running_var", call.channels());
   const char* flag = kIsBatch ? "training" : "use_input_stats";
@@ -78,7 +84,8 @@ template <bool kIsBatch> Layer over_channels(const LayerCall& call) {
   c10::SymInt length = kIsBatch ? call.input.sym_size(0) : 1;
   for (const c10::SymInt& size : call.input.sym_sizes().slice(2)) length *= size;
   TORCH_CHECK_VALUE(layer.uses_running || !equal(length, 1), call.op.title,
-                    ": needs more than one value for each channel, but the input has the shape ", call.input.sym_sizes());
+                    ": needs more than one value for each channel, but the input has the shape ",
+                    call.input.sym_sizes());
   return layer;
 }
 
@@ -100,11 +107,13 @@ struct Fixed {
 };
 
 void update_running(const Layer& layer, double momentum) {
-  if ((!layer.running_mean.defined() && !layer.running_var.defined()) || equal(layer.operands[0].sym_numel(), 0)) return;
+  if ((!layer.running_mean.defined() && !layer.running_var.defined()) || equal(layer.operands[0].sym_numel(), 0))
+    return;
   const at::NoGradGuard no_grad;
   const auto [mean, variance] = layer.normalisation.statistics(layer.operands[0]);
   for (const auto& [running, found] : {std::pair{layer.running_mean, mean}, {layer.running_var, variance}}) {
-    if (running.defined()) running.copy_(running.to(found.dtype()).lerp(found.dim() > 1 ? found.mean(0) : found, momentum));
+    if (running.defined())
+      running.copy_(running.to(found.dtype()).lerp(found.dim() > 1 ? found.mean(0) : found, momentum));
   }
 }
 
@@ -125,7 +134,8 @@ struct PublicLayer {
     const LayerCall call(within_backward, Arguments(arguments).slice(1));
     const Tensor& grad = arguments[0].toTensor();
     TORCH_CHECK(grad.defined() && is_dense(grad), call.op.title, ": grad must be a dense tensor");
-    TORCH_CHECK(grad.device() == call.device, call.op.title, ": input is on the device ", call.device, ", but grad is on ", grad.device());
+    TORCH_CHECK(grad.device() == call.device, call.op.title, ": input is on the device ", call.device,
+                ", but grad is on ", grad.device());
     check_storage(call.op, "grad", grad);
     const FullPrecision guard;
     const Layer layer = prepare(call);
@@ -145,7 +155,9 @@ struct PublicLayer {
 
   static Tensors gradients_with_running(const Layer& layer, const E& grad) {
     const Fixed fixed(layer);
-    const auto summed = [&](const E& x) { return x.tensor().sum_to_size_symint(fixed.inverse.tensor().sym_sizes()).flatten(); };
+    const auto summed = [&](const E& x) {
+      return x.tensor().sum_to_size_symint(fixed.inverse.tensor().sym_sizes()).flatten();
+    };
     return {chain(grad, fixed.factor).tensor(), summed(chain(grad, fixed.centred * fixed.inverse)), summed(grad)};
   }
 
@@ -153,9 +165,13 @@ struct PublicLayer {
   Op op, within_backward;
 };
 
-void define_layer(torch::Library& library, const char* name, const std::string& options, Layer (*prepare)(const LayerCall&),
-                  Autocast autocast = Autocast::kNone) {
-  const Op op{.name = name, .operands = {{"input"}}, .outputs = {{"result"}}, .options = options, .autocast = autocast,
+void define_layer(torch::Library& library, const char* name, const std::string& options,
+                  Layer (*prepare)(const LayerCall&), Autocast autocast = Autocast::kNone) {
+  const Op op{.name = name,
+              .operands = {{"input"}},
+              .outputs = {{"result"}},
+              .options = options,
+              .autocast = autocast,
               .title = c10::str("gradops.", name)};
   PublicLayer& layer = *new PublicLayer{prepare, op};  // it lives as long as the dispatcher
   layer.op.handle = define_composite(library, name + op.signature(), std::bind_front(&PublicLayer::forward, &layer));
@@ -170,12 +186,19 @@ void define_layer(torch::Library& library, const char* name, const std::string& 
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const std::string affine = "Tensor? weight=None, Tensor? bias=None, ", rest = "float momentum=0.1, float eps=1e-05";
-  define_layer(library, "layer_norm", "SymInt[] normalized_shape, " + affine + "float eps=1e-05", over_last_dims<true>, Autocast::kFloat32OnCuda);
-  define_layer(library, "rms_norm", "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None", over_last_dims<false>);
-  define_layer(library, "group_norm", "int num_groups, " + affine + "float eps=1e-05", over_groups, Autocast::kFloat32OnCuda);
-  define_layer(library, "instance_norm",
-               "Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, " + affine + "bool use_input_stats=True, " + rest, over_channels<false>);
-  define_layer(library, "batch_norm", "Tensor(a!)? running_mean, Tensor(b!)? running_var, " + affine + "bool training=False, " + rest, over_channels<true>);
+  define_layer(library, "layer_norm", "SymInt[] normalized_shape, " + affine + "float eps=1e-05", over_last_dims<true>,
+               Autocast::kFloat32OnCuda);
+  define_layer(library, "rms_norm", "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None",
+               over_last_dims<false>);
+  define_layer(library, "group_norm", "int num_groups, " + affine + "float eps=1e-05", over_groups,
+               Autocast::kFloat32OnCuda);
+  define_layer(
+      library, "instance_norm",
+      "Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, " + affine + "bool use_input_stats=True, " + rest,
+      over_channels<false>);
+  define_layer(library, "batch_norm",
+               "Tensor(a!)? running_mean, Tensor(b!)? running_var, " + affine + "bool training=False, " + rest,
+               over_channels<true>);
 }
 
 }  // namespace gradops::ops::rows::layers

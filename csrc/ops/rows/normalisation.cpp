@@ -4,6 +4,7 @@
 #include <ATen/ops/_unsafe_view.h>
 
 #include "ops/autograd/function.h"
+#include "ops/autograd/modes.h"
 #include "ops/rows/row_op.h"
 
 namespace gradops::ops::rows {
@@ -38,7 +39,8 @@ KernelCall kernel_call(const Normalisation& layer, LayerOperands operands) {
   const bool is_affine = operands[1].defined() || operands[2].defined();
   Stack arguments{x};
   for (size_t k = 1; k < 3 && is_affine; ++k) {
-    arguments.emplace_back(operands[k].defined() ? as_parameter(layer, operands[k].to(type), x) : x.new_full({}, k == 1));
+    arguments.emplace_back(operands[k].defined() ? as_parameter(layer, operands[k].to(type), x)
+                                                 : x.new_full({}, k == 1));
   }
   arguments.insert(arguments.end(), {c10::IntArrayRef(dims_of(layer, x.dim())), true, layer.eps, layer.centres});
   return {op_named(is_affine ? "standardize_affine" : "standardize"), std::move(arguments)};
@@ -52,6 +54,15 @@ Tensor Normalisation::result(LayerOperands operands) const {
 }
 
 Tensors Normalisation::gradients(LayerOperands operands, const Tensor& grad, const BitMask& wanted) const {
+  // Each kernel would copy its operands into rows and its results back. Here that happens once for all orders.
+  if (kind == kBatch && operands[0].dim() > 2 && is_plain(operands[0]) && operands[0].is_contiguous() &&
+      operands[0].size(0) > 1) {
+    const auto by_channel = [](const Tensor& x) { return x.transpose(0, 1).contiguous().unsqueeze(0); };
+    Tensors results =
+        of_instances(eps).gradients({by_channel(operands[0]), operands[1], operands[2]}, by_channel(grad), wanted);
+    if (wanted[0]) results[0] = results[0].squeeze(0).transpose(0, 1).contiguous();
+    return results;
+  }
   const auto [op, arguments] = normalising::kernel_call(*this, operands);
   const Tensor rows = normalising::as_rows(*this, grad.to(arguments[0].toTensor().scalar_type()));
   const Tensors found = op.derivative.backward({rows}, {op, arguments, Tensors(1), wanted});

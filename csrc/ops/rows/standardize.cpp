@@ -1,5 +1,5 @@
-// The core of the normalisation layers. Its Jacobian J is symmetric, and so is its second derivative, so both modes take
-// the same formulas. docs/layers.md has them.
+// The core of the normalisation layers. Its Jacobian J is symmetric, and so is its second derivative, so both modes
+// take the same formulas. docs/layers.md has them.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::standardize {
@@ -10,7 +10,10 @@ using E = Expression;
 class Maps {
  public:
   explicit Maps(const Context& c)
-      : along(c), options{c.option("eps"), c.option("centres")}, dims_(c.option("dims").toDimVector()), x_(to_opmath(c["x"])) {}
+      : along(c),
+        options{c.option("eps"), c.option("centres")},
+        dims_(c.option("dims").toDimVector()),
+        x_(to_opmath(c["x"])) {}
 
   E standard() const { return along("standardize", {x_}, options); }
   E inverse() const { return along("inverse_deviation", {x_}, options); }
@@ -72,7 +75,8 @@ Tensors affine_backward(const Tensors& grads, const Context& c) {
   if (!c.wants(0) && !c.wants(1)) return {Tensor(), Tensor(), grads[0]};
   const Maps maps(c);
   if (c.wants(0) && is_final_backward({grads[0], c["x"], c["weight"]})) {
-    const Tensors both = maps.along.kernel("standardize_affine_backward", {c["x"], grads[0], c["weight"]}, maps.options);
+    const Tensors both =
+        maps.along.kernel("standardize_affine_backward", {c["x"], grads[0], c["weight"]}, maps.options);
     return {both[0], both[1], grads[0]};
   }
   const E grad = to_opmath(grads[0]);
@@ -90,12 +94,16 @@ Tensors affine_tangent(const Tensors& tangents, const Context& c) {
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   const Slot x = row("x"), y = row("y"), d = row("d"), weight = row("weight");
   const auto op = [](const char* name, std::vector<Slot> operands, std::vector<Slot> outputs) {
-    return Op{.name = name, .operands = std::move(operands), .outputs = std::move(outputs), .options = "float eps, bool centres"};
+    return Op{.name = name,
+              .operands = std::move(operands),
+              .outputs = std::move(outputs),
+              .options = "float eps, bool centres"};
   };
   define(library, op("standardize", {x}, {y}), kAlgorithm<Standardize>, {{{"x"}}, change, change});
   define(library, op("standardize_change", {x, d}, {y}), kAlgorithm<StandardizeChange>,
          {{{"x", "d"}, {"x"}}, change_backward, change_tangent});
-  define(library, op("standardize_curvature", {x, d, row("h")}, {row("by_x"), row("by_d")}), kAlgorithm<StandardizeCurvature>);
+  define(library, op("standardize_curvature", {x, d, row("h")}, {row("by_x"), row("by_d")}),
+         kAlgorithm<StandardizeCurvature>);
   define(library, op("inverse_deviation", {x}, {number("inverse"), number("mean")}), kAlgorithm<InverseDeviation>,
          {{{"x"}}, inverse_backward, inverse_tangent});
   define(library, op("standardize_affine", {x, weight, row("bias")}, {y}), kAlgorithm<StandardizeAffine>,

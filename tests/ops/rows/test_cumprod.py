@@ -20,16 +20,24 @@ def rounded(exact):
     return torch.tensor([float(x) for x in exact], dtype=torch.float64).float()
 
 
-@hypothesis.settings(max_examples=150, deadline=None, derandomize=True, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.settings(
+    max_examples=150, deadline=None, derandomize=True, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
 @hypothesis.given(row=st.lists(FACTORS, min_size=1, max_size=8))
 def test_each_entry_of_the_jacobian(target, row):
     x = torch.tensor(row)
     factors = list(map(Fraction, x.tolist()))
-    slopes = [[math.prod(factors[:k] + factors[k + 1 : n + 1]) * (k <= n) for k in range(len(x))] for n in range(len(x))]
+    slopes = [
+        [math.prod(factors[:k] + factors[k + 1 : n + 1]) * (k <= n) for k in range(len(x))] for n in range(len(x))
+    ]
     close = {"rtol": 1e-6, "atol": torch.finfo(x.dtype).tiny, "check_device": False}
     function, x = lambda x: gradops.cumprod(x, 0), x.to(target)
     torch.testing.assert_close(function(x), rounded(math.prod(factors[: n + 1]) for n in range(len(x))), **close)
-    for jacobian in [torch.autograd.functional.jacobian(function, x), func.jacrev(function)(x), func.jacfwd(function)(x)]:
+    for jacobian in [
+        torch.autograd.functional.jacobian(function, x),
+        func.jacrev(function)(x),
+        func.jacfwd(function)(x),
+    ]:
         torch.testing.assert_close(jacobian, torch.stack(list(map(rounded, slopes))), **close)
 
 

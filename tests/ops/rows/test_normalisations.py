@@ -51,7 +51,10 @@ def test_three_orders_against_mpmath(target, name, dtype, mean):
     x += mean
 
     def along(k, s, t):
-        row = [mp.mpf(a) + t * b + s * (i == k) for i, (a, b) in enumerate(zip(x.tolist(), direction.tolist(), strict=True))]
+        row = [
+            mp.mpf(a) + t * b + s * (i == k)
+            for i, (a, b) in enumerate(zip(x.tolist(), direction.tolist(), strict=True))
+        ]
         centre = 0 if name == "rms_norm" else mp.fsum(row) / 7
         deviation = mp.sqrt(mp.fsum((a - centre) ** 2 for a in row) / 7 + 1e-5)
         return mp.fsum(w * (a - centre) / deviation for w, a in zip(weights.tolist(), row, strict=True))
@@ -157,7 +160,9 @@ def test_a_mask_removes_a_bad_row(target, bad, create_graph):
     expected = value_and_gradients(function, [x, weight])[1:]
     x[2, 1] = bad
     leaves = [x.requires_grad_(), weight.requires_grad_()]
-    torch.testing.assert_close(torch.autograd.grad(function(*leaves).sum(), leaves, create_graph=create_graph), expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(function(*leaves).sum(), leaves, create_graph=create_graph), expected
+    )
 
 
 @each_case

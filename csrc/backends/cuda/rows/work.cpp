@@ -10,7 +10,9 @@ constexpr int bits_for(int64_t count) { return std::bit_width(static_cast<uint64
 constexpr int kUsualBlockBits = bits_for(kBlockThreads);
 
 // An upper bound on the size of a fold's Values, or of a scan's Run.
-int64_t result_bytes(const RowPlan& plan) { return (plan.scans ? kMostInRun : rows::kMostValues) * std::max(size_of(plan.type), 4); }
+int64_t result_bytes(const RowPlan& plan) {
+  return (plan.scans ? kMostInRun : rows::kMostValues) * std::max(size_of(plan.type), 4);
+}
 
 bool lies_across(const RowPlan& plan) {
   const rows::RowOperand& x = plan.operands[rows::kFirstRow];

@@ -16,7 +16,8 @@ template <class V> struct RunningProduct {
   GRADOPS_INLINE static RunningProduct of(math::Wide<V> x, V exponent) {
     const auto is_usual = (x.high != 0) & math::is_finite(x.high);
     const math::Scaled<V> parts = math::split(select(is_usual, abs(x.high), 1));
-    return {{select(is_usual, copysign(parts.fraction, x.high), x.high), select(is_usual, math::scale(x.low, -parts.exponent), 0)},
+    return {{select(is_usual, copysign(parts.fraction, x.high), x.high),
+             select(is_usual, math::scale(x.low, -parts.exponent), 0)},
             select(x.high == 0, -0x1p60, exponent + parts.exponent)};
   }
   GRADOPS_INLINE static RunningProduct of(V x, V exponent = 0) {
@@ -24,7 +25,9 @@ template <class V> struct RunningProduct {
     return {{number.fraction.high, 0}, number.exponent};
   }
   GRADOPS_INLINE static RunningProduct empty() { return {{1, 0}, 0}; }
-  GRADOPS_INLINE friend RunningProduct join(RunningProduct a, RunningProduct b) { return of(a.fraction * b.fraction, a.exponent + b.exponent); }
+  GRADOPS_INLINE friend RunningProduct join(RunningProduct a, RunningProduct b) {
+    return of(a.fraction * b.fraction, a.exponent + b.exponent);
+  }
 
   // The sum would lose the sign of a zero.
   GRADOPS_INLINE V rounded() const { return copysign(fraction.high + fraction.low, fraction.high); }
@@ -32,17 +35,17 @@ template <class V> struct RunningProduct {
 
 struct Cumprod : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    io.template scan<false>([](Entry<V> at) { return RunningProduct<V>::of(at.first); },
-                            [](RunningProduct<V> run, Entry<V>) { return values(math::scale_far(run.rounded(), run.exponent)); });
+    io.template scan<false>(
+        [](Entry<V> at) { return RunningProduct<V>::of(at.first); },
+        [](RunningProduct<V> run, Entry<V>) { return values(math::scale_far(run.rounded(), run.exponent)); });
   }
 };
 
 // x -> the fractions and the exponents
 struct ScaledCumprod : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    io.template scan<false>(
-        [](Entry<V> at) { return RunningProduct<V>::of(at.first); },
-        [](RunningProduct<V> run, Entry<V>) { return values(run.rounded(), run.exponent); });
+    io.template scan<false>([](Entry<V> at) { return RunningProduct<V>::of(at.first); },
+                            [](RunningProduct<V> run, Entry<V>) { return values(run.rounded(), run.exponent); });
   }
 };
 
@@ -61,7 +64,9 @@ template <class V> struct RunningDot {
 struct CumprodByQuotient : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.template scan<true>(
-        [](Entry<V> at) { return RunningDot<V>{{chain(at.second, at.third), 0}, select(at.second != 0, abs(at.second) + 1, 0)}; },
+        [](Entry<V> at) {
+          return RunningDot<V>{{chain(at.second, at.third), 0}, select(at.second != 0, abs(at.second) + 1, 0)};
+        },
         [](RunningDot<V> run, Entry<V> at) {
           const V sum = run.sum.high + run.sum.low;
           const auto is_right = (run.error * V::tiny <= abs(sum)) | (run.error * V::epsilon <= abs(at.first));
@@ -77,7 +82,8 @@ template <class V> struct AffineMap {
 
   GRADOPS_INLINE static AffineMap empty() { return {RunningProduct<V>::empty(), RunningProduct<V>::of(V(0))}; }
   GRADOPS_INLINE friend AffineMap join(AffineMap a, AffineMap b) {
-    const math::Wide<V> carried = choose(a.term.fraction.high != 0, a.term.fraction * b.factor.fraction, {0, 0});  // the zero rule
+    const math::Wide<V> carried =
+        choose(a.term.fraction.high != 0, a.term.fraction * b.factor.fraction, {0, 0});  // the zero rule
     const V exponent = a.term.exponent + b.factor.exponent, top = max(exponent, b.term.exponent);
     // 2^-70 of the larger term is lost in any type, and the low parts stay normal.
     const auto share = [=](V own) { return math::power_of_two(max(own - top, V(-70))); };
@@ -93,7 +99,9 @@ template <class V> struct AffineMap {
 template <bool kBackwards> struct Recurrence : Scanning {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
     io.template scan<kBackwards>(
-        [](Entry<V> at) { return AffineMap<V>{RunningProduct<V>::of(at.first), RunningProduct<V>::of(at.second, at.third)}; },
+        [](Entry<V> at) {
+          return AffineMap<V>{RunningProduct<V>::of(at.first), RunningProduct<V>::of(at.second, at.third)};
+        },
         [](AffineMap<V> run, Entry<V>) { return values(run.term.rounded(), run.term.exponent); });
   }
 };

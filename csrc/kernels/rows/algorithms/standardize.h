@@ -12,21 +12,40 @@ template <class V> struct Moments {
   V share, of_mean;  // of an element in a mean, and in one that is subtracted
   V centre, rest, inverse;
 
-  template <RowIo Io> GRADOPS_INLINE explicit Moments(Io& io) {
+  V sum = 0, dot = 0;  // of a direction d, and of d y
+
+  template <RowIo Io> GRADOPS_INLINE explicit Moments(Io& io) : Moments(io, [](Entry<V>) {}) {}
+
+  // The sums of a direction share a pass with those of x.
+  template <RowIo Io, class Direction> GRADOPS_INLINE Moments(Io& io, Direction direction) {
     const V part = share = 1 / V(static_cast<double>(io.length())), eps = io.option(0);
     const auto centres = V(io.option(1)) != 0;
     of_mean = select(centres, part, 0);
     const V first = centre = io.template fold<Sum>(centres, [=](V x) { return values(x * part); }).at[0];
-    const auto sums = fold<Sum>(io, [=](V x) { return values((x - first) * part, (x - first) * (x - first)); });
+    const auto sums = fold<Sum>(io, [=](Entry<V> at) {
+      const V deviation = at.first - first;
+      if constexpr (std::is_void_v<decltype(direction(at))>) {
+        return values(deviation * part, deviation * deviation);
+      } else {
+        return values(deviation * part, deviation * deviation, direction(at), chain(direction(at), deviation));
+      }
+    });
     const V second = rest = select(centres, sums.at[0], 0);
     const V plain = fma(sums.at[1], part, eps), spread = max(V(eps), plain - second * second);
     const Rescaling<V> again(plain);
     const V scale = again.scale;
-    const V scaled = io.template fold<Sum>(again.is_needed, [=](V x) {
-                         const V deviation = (x - first - second) * scale;
-                         return values(deviation * deviation);
-                       }).at[0];
-    inverse = scale / sqrt(select(again.is_needed, fma(scaled, part, eps * scale * scale), spread));
+    const auto scaled = io.template fold<Sum>(again.is_needed, [=](Entry<V> at) {
+      const V deviation = (at.first - first - second) * scale;
+      if constexpr (std::is_void_v<decltype(direction(at))>) {
+        return values(deviation * deviation);
+      } else {
+        return values(deviation * deviation, chain(direction(at), deviation));
+      }
+    });
+    const V root = 1 / sqrt(select(again.is_needed, fma(scaled.at[0], part, eps * scale * scale), spread));
+    inverse = scale * root;
+    if constexpr (decltype(sums)::kCount > 2)
+      sum = sums.at[2], dot = chain(select(again.is_needed, scaled.at[1], sums.at[3] - chain(sum, second)), root);
   }
 
   GRADOPS_INLINE V standard(V x) const { return (x - centre - rest) * inverse; }
@@ -67,12 +86,8 @@ struct StandardizeAffine {
 // x, grad, weight -> the gradient of x, and the terms of that of the weight
 struct StandardizeAffineBackward {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    const Moments<V> moments(io);
-    const auto sums = fold<Sum>(io, [=](V x, V grad, V weight) {
-      const V d = chain(grad, weight);
-      return values(d, chain(d, moments.standard(x)));
-    });
-    const Projection<V> project(moments, sums.at[0], sums.at[1]);
+    const Moments<V> moments(io, [](Entry<V> at) { return chain(at.second, at.third); });
+    const Projection<V> project(moments, moments.sum, moments.dot);
     io.map([=](V x, V grad, V weight) {
       const V y = moments.standard(x);
       return values(project(chain(grad, weight), y, moments.inverse), chain(grad, y));
@@ -83,9 +98,8 @@ struct StandardizeAffineBackward {
 // x, d -> J d
 struct StandardizeChange {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    const Moments<V> moments(io);
-    const auto sums = fold<Sum>(io, [=](V x, V d) { return values(d, chain(d, moments.standard(x))); });
-    const Projection<V> project(moments, sums.at[0], sums.at[1]);
+    const Moments<V> moments(io, [](Entry<V> at) { return at.second; });
+    const Projection<V> project(moments, moments.sum, moments.dot);
     io.map([=](V x, V d) { return values(project(d, moments.standard(x), moments.inverse)); });
   }
 };
@@ -93,15 +107,15 @@ struct StandardizeChange {
 // x, d, h -> the gradients of h . J d in x and in d
 struct StandardizeCurvature {
   GRADOPS_ROW_ALGORITHM run(Io& io) {
-    const Moments<V> moments(io);
+    const Moments<V> moments(io, [](Entry<V> at) { return at.second; });
     const V r = moments.inverse;
+    const Projection<V> of_d(moments, moments.sum, moments.dot);
     const auto sums = fold<Sum>(io, [=](V x, V d, V h) {
       const V y = moments.standard(x);
-      return values(d, chain(d, y), h, chain(h, y));
+      return values(h, chain(h, y), chain(h, of_d(d, y, r)));
     });
-    const Projection<V> of_d(moments, sums.at[0], sums.at[1]), of_h(moments, sums.at[2], sums.at[3]);
-    const V both =
-        moments.share * fold<Sum>(io, [=](V x, V d, V h) { return values(chain(h, of_d(d, moments.standard(x), r))); }).at[0];
+    const Projection<V> of_h(moments, sums.at[0], sums.at[1]);
+    const V both = moments.share * sums.at[2];
     io.map([=](V x, V d, V h) {
       const V y = moments.standard(x), change = of_h(h, y, r);
       const V sum = chain(both, y) + chain(of_h.along, of_d(d, y, r)) + chain(of_d.along, change);

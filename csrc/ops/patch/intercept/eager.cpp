@@ -31,13 +31,15 @@ struct Interceptor {
   DispatchKey key;
   bool is_for_inference = key == DispatchKey::BackendSelect;  // which skips the autograd keys
   bool is_on_request = route.adapter && route.is_pointwise && table().ops[route.op].is_only_on_request;
-  // torch registers one autograd kernel for all back ends, so it is still found under a key that the patch leaves alone.
-  // The usual one is ambiguous for batch_norm, which has both an Mkldnn kernel and a decomposition in Python.
-  DispatchKey spare_key = route.is_layer && route.aten.hasKernelForDispatchKey(DispatchKey::MkldnnCPU) ? DispatchKey::AutogradNestedTensor
-                                                                                                       : DispatchKey::AutogradOther;
+  // torch registers one autograd kernel for all back ends, so it is still found under a key that the patch leaves
+  // alone. The usual one is ambiguous for batch_norm, which has both an Mkldnn kernel and a decomposition in Python.
+  DispatchKey spare_key = route.is_layer && route.aten.hasKernelForDispatchKey(DispatchKey::MkldnnCPU)
+                              ? DispatchKey::AutogradNestedTensor
+                              : DispatchKey::AutogradOther;
   // An op that is fused on one device and a composite on the others would be the composite under that key.
   std::shared_ptr<const c10::SafeKernelFunction> own_kernel =
-      route.aten.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && route.aten.hasKernelForDispatchKey(DispatchKey::Autograd) && !is_for_inference
+      route.aten.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+              route.aten.hasKernelForDispatchKey(DispatchKey::Autograd) && !is_for_inference
           ? std::make_shared<c10::SafeKernelFunction>(route.aten.getComputedKernelForDispatchKey(key))
           : nullptr;
 
@@ -85,7 +87,8 @@ Tensors run_call(const Route& route, Arguments arguments, bool is_offered, Follo
 void run_boxed(const Interceptor& interceptor, DispatchKeySet keys, Stack& stack) {
   const Route& route = interceptor.route;
   const auto pass_on = [&](Stack& given) {
-    interceptor.own_kernel ? interceptor.own_kernel->callBoxed(route.aten, keys, &given) : route.aten.redispatchBoxed(interceptor.onward(keys), &given);
+    interceptor.own_kernel ? interceptor.own_kernel->callBoxed(route.aten, keys, &given)
+                           : route.aten.redispatchBoxed(interceptor.onward(keys), &given);
     if (route.has_pole) note_pole(given.back().toTensor());
   };
   if (!interceptor.is_on_duty()) return pass_on(stack);
@@ -135,8 +138,8 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Inter
     if (!interceptor.is_on_duty()) return pass_on();
     // offer() would say the same, but most calls come from a backward pass.
     const auto is_differentiated = [](const Tensor& x) { return is_recorded(x) || has_tangent(x); };
-    const bool is_offered = interceptor.takes_call() &&
-                            (route.changes != Changes::kGradients || route.is_layer || any_tensor(is_differentiated, arguments...));
+    const bool is_offered = interceptor.takes_call() && (route.changes != Changes::kGradients || route.is_layer ||
+                                                         any_tensor(is_differentiated, arguments...));
     const Following which = interceptor.follows(any_tensor(stabilize::has_record, arguments...));
     if (!is_offered && which == Following::kNone && !is_watched()) return pass_on();
     if constexpr (std::is_convertible_v<Result, Tensor>) {

@@ -20,8 +20,7 @@ void offer_boxed(const Route& route, Occasion occasion, Stack& stack, c10::funct
     route.aten.callBoxed(copy);
     return tensors_of(copy);
   };
-  Outcome outcome =
-      may_route() ? offer(route, torch::jit::last(stack, count), occasion, in_torch) : Outcome{};
+  Outcome outcome = may_route() ? offer(route, torch::jit::last(stack, count), occasion, in_torch) : Outcome{};
   if (outcome.outputs.empty()) {
     const Unrouted unrouted(outcome.suppress_inner_routing);
     return pass_on();
@@ -70,7 +69,8 @@ void add_for_tracers(torch::Library& library, const c10::OperatorHandle& aten, c
 void add_for_vmap(torch::Library& library, const Route& route) {
   constexpr DispatchKey kKey = DispatchKey::FuncTorchBatched;
   library.impl(toString(route.aten.operator_name()).c_str(),
-               boxed(kKey, [&route, stock = route.aten.getComputedKernelForDispatchKey(kKey)](DispatchKeySet keys, Stack& stack) {
+               boxed(kKey, [&route, stock = route.aten.getComputedKernelForDispatchKey(kKey)](DispatchKeySet keys,
+                                                                                              Stack& stack) {
                  offer_boxed(route, Occasion::kBatch, stack, [&] { stock.callBoxed(route.aten, keys, &stack); });
                }));
 }

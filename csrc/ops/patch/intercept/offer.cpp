@@ -139,7 +139,8 @@ GRADOPS_HOT void follow(const Route& route, Arguments arguments, Following which
                     outputs);
 }
 
-GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occasion, c10::function_ref<Tensors()> in_torch) {
+GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occasion,
+                          c10::function_ref<Tensors()> in_torch) {
   if (!route.adapter) return {{}, false};
   const bool is_traced = occasion == Occasion::kTrace;
   const Stack listed = route.is_layer ? tensors_within(arguments) : Stack();
@@ -155,13 +156,15 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occa
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return left(Fate::kOtherTensors);
 
   const bool is_autocast = is_under_autocast(arguments);
-  if (is_autocast && route.is_made_of_pow && std::ranges::any_of(arguments, is_half)) return left(Fate::kOtherArguments), Outcome{{}, false};
+  if (is_autocast && route.is_made_of_pow && std::ranges::any_of(arguments, is_half))
+    return left(Fate::kOtherArguments), Outcome{{}, false};
   const Unrouted unrouted;
   const c10::impl::ExcludeDispatchKeyGuard autocast_has_run(c10::autocast_dispatch_keyset);
   try {
-    Tensors outputs = route.adapter({route, settings, arguments, differentiated, coverage == Coverage::kOrdinary && !is_traced, is_traced,
-                                     is_autocast});
-    return outputs.empty() ? left(Fate::kOtherArguments) : (count_call(route.op, Fate::kRouted), Outcome{std::move(outputs), true});
+    Tensors outputs = route.adapter({route, settings, arguments, differentiated,
+                                     coverage == Coverage::kOrdinary && !is_traced, is_traced, is_autocast});
+    return outputs.empty() ? left(Fate::kOtherArguments)
+                           : (count_call(route.op, Fate::kRouted), Outcome{std::move(outputs), true});
   } catch (const c10::Error&) {
     in_torch();  // callers know torch's error for bad arguments. If it has none, the fault is ours, and must show
     throw;

@@ -18,9 +18,11 @@
 #include "ops/autograd/modes.h"
 #include "ops/patch/intercept/offer.h"
 
-// torch exports this, and ships no header for it. It is null if a release drops it, and all products then stay in torch.
+// torch exports this, and ships no header for it. It is null if a release drops it, and all products then stay in
+// torch.
 namespace at::native {
-[[gnu::weak]] TORCH_API void mkldnn_matmul(const Tensor& a, const Tensor& b, const Tensor& result, float beta, float alpha);
+[[gnu::weak]] TORCH_API void mkldnn_matmul(const Tensor& a, const Tensor& b, const Tensor& result, float beta,
+                                           float alpha);
 }
 
 namespace gradops::ops::patch {
@@ -57,8 +59,10 @@ bool is_onednn_better() {
     double least[2] = {math::kInfinity, math::kInfinity};
     for (int run = 0; run < 12; ++run) {
       const auto start = std::chrono::steady_clock::now();
-      results[run % 2] = run % 2 ? in_onednn(a, b, nullptr) : at::_ops::mm::redispatch(DispatchKeySet(DispatchKey::CPU), a, b);
-      least[run % 2] = std::min(least[run % 2], std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      results[run % 2] =
+          run % 2 ? in_onednn(a, b, nullptr) : at::_ops::mm::redispatch(DispatchKeySet(DispatchKey::CPU), a, b);
+      least[run % 2] =
+          std::min(least[run % 2], std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
     return least[0] > kLeastGain * least[1] && at::allclose(results[0], results[1], /*rtol=*/n * 0x1p-26, /*atol=*/0);
   }();
@@ -72,7 +76,8 @@ class Shapes {
   using Shape = std::array<int64_t, 5>;  // the batch, the three sizes, and the form of the call
 
   bool admits(const Shape& shape) {
-    if (const std::shared_lock lock(mutex_); known_.contains(shape) || !has_room_for(shape)) return known_.contains(shape);
+    if (const std::shared_lock lock(mutex_); known_.contains(shape) || !has_room_for(shape))
+      return known_.contains(shape);
     const std::lock_guard lock(mutex_);
     return known_.insert(shape), true;
   }
@@ -82,7 +87,8 @@ class Shapes {
     if (known_.size() >= kMost) return false;
     int with_it[4] = {}, with_the_others[4] = {};
     for (const Shape& other : known_) {
-      const int equal = std::transform_reduce(shape.begin(), shape.end(), other.begin(), 0, std::plus(), std::equal_to());
+      const int equal =
+          std::transform_reduce(shape.begin(), shape.end(), other.begin(), 0, std::plus(), std::equal_to());
       for (int k = 0; k < 4 && other.back() == shape.back(); ++k) {
         with_it[k] += other[k] == shape[k] && shape[k] > 1, with_the_others[k] += other[k] != shape[k] && equal == 4;
         if (with_it[k] >= kMostWithOneSize || with_the_others[k] >= kMostButOneSize) return false;
@@ -122,7 +128,9 @@ RoutedNodes routed_nodes;
 // take as long as a size of 32 would. Other strides than a matrix's two usual ones cost a copy.
 int64_t work_of(const Tensor& a, const Tensor& b) {
   const int64_t batch = a.dim() > 2 ? a.size(0) : 1, m = a.size(-2), k = a.size(-1), n = b.size(-1);
-  const auto is_usual = [](const Tensor& x) { return x.is_non_overlapping_and_dense() && (x.dim() == 2 || x.stride(0) == x.size(1) * x.size(2)); };
+  const auto is_usual = [](const Tensor& x) {
+    return x.is_non_overlapping_and_dense() && (x.dim() == 2 || x.stride(0) == x.size(1) * x.size(2));
+  };
   std::array sizes{m, k, n};
   std::ranges::sort(sizes);
   if (sizes[1] < 16 || (sizes[0] < 64 && !(is_usual(a) && is_usual(b)))) return 0;
@@ -136,7 +144,9 @@ bool can_multiply(const Tensor& a, const Tensor& b, const Tensor* addend, int64_
          (!addend || at::is_expandable_to(addend->sizes(), {a.size(0), b.size(1)}));
 }
 
-bool is_plain_float(const Tensor& x) { return x.scalar_type() == at::kFloat && x.is_cpu() && is_dense(x) && !is_wrapped(x) && has_memory(x); }
+bool is_plain_float(const Tensor& x) {
+  return x.scalar_type() == at::kFloat && x.is_cpu() && is_dense(x) && !is_wrapped(x) && has_memory(x);
+}
 
 // At a lower precision torch itself calls oneDNN.
 bool settings_allow() {
@@ -153,11 +163,13 @@ Tensor try_product(const Tensor& a, const Tensor& b, const Tensor* addend, int64
   const bool is_patched = !is_idle.load(std::memory_order_relaxed) && !settings_in_force().words.empty();
   const auto left = [&](Fate fate) { return is_patched ? count_call(op, fate) : void(), Tensor(); };
   if (is_patched ? !settings_in_force().routes[op] : !routed_nodes.has_running()) return left(Fate::kNotChosen);
-  if (!is_plain_float(a) || !is_plain_float(b) || (addend && !is_plain_float(*addend))) return left(Fate::kOtherTensors);
+  if (!is_plain_float(a) || !is_plain_float(b) || (addend && !is_plain_float(*addend)))
+    return left(Fate::kOtherTensors);
   const int64_t work = can_multiply(a, b, addend, rank) ? work_of(a, b) / at::get_num_threads() : 0;
   if (work < kLeastWork || !settings_allow() || !is_onednn_better()) return left(Fate::kOtherArguments);
   const int form = (a.stride(-1) == 1) + 2 * (b.stride(-1) == 1) + 4 * !addend;
-  if (work < kWorkThatPaysAtOnce && !shapes.admits({rank > 2 ? a.size(0) : 1, a.size(-2), a.size(-1), b.size(-1), form}))
+  if (work < kWorkThatPaysAtOnce &&
+      !shapes.admits({rank > 2 ? a.size(0) : 1, a.size(-2), a.size(-1), b.size(-1), form}))
     return left(Fate::kOtherArguments);
   if (at::GradMode::is_enabled() && (a.requires_grad() || b.requires_grad())) routed_nodes.add_latest();
   if (is_patched) count_call(op, Fate::kRouted);
@@ -176,7 +188,8 @@ Tensor mm(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
 // It takes the place of the kernel that routes small matrices in inference mode.
 torch::CppFunction bmm_kernel() {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::bmm", "");
-  const auto for_inference = std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect));
+  const auto for_inference =
+      std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect));
   return torch::CppFunction([=](DispatchKeySet keys, const Tensor& a, const Tensor& b) -> Tensor {
     if (Tensor result = may_take(keys) ? try_product(a, b, nullptr, 3) : Tensor(); result.defined()) return result;
     if (!c10::InferenceMode::is_enabled()) return at::_ops::bmm::redispatch(keys & kAfterSelect, a, b);
@@ -185,8 +198,11 @@ torch::CppFunction bmm_kernel() {
   });
 }
 
-Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b, const c10::Scalar& beta, const c10::Scalar& alpha) {
-  const auto is_one = [](const c10::Scalar& x) { return !x.isSymbolic() && !x.isBoolean() && !x.isComplex() && x.equal(1); };
+Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b, const c10::Scalar& beta,
+             const c10::Scalar& alpha) {
+  const auto is_one = [](const c10::Scalar& x) {
+    return !x.isSymbolic() && !x.isBoolean() && !x.isComplex() && x.equal(1);
+  };
   Tensor result = may_take(keys) && is_one(beta) && is_one(alpha) ? try_product(a, b, &bias, 2) : Tensor();
   return result.defined() ? result : at::_ops::addmm::redispatch(keys & kAfterSelect, bias, a, b, beta, alpha);
 }

@@ -87,8 +87,11 @@ Tensors with_derivatives(const Request& r, const Tensor& mask, c10::function_ref
   };
   return with_all_derivatives(
       r, std::move(given), guarded,
-      {"GradopsAttentionBackward", [=](const variable_list& x) { return Tensors{AttentionFormula(x, is_causal, scale).result()}; },
-       [=](const variable_list& x, const variable_list& grads, const BitMask&) { return AttentionFormula(x, is_causal, scale).gradients(grads[0]); }});
+      {"GradopsAttentionBackward",
+       [=](const variable_list& x) { return Tensors{AttentionFormula(x, is_causal, scale).result()}; },
+       [=](const variable_list& x, const variable_list& grads, const BitMask&) {
+         return AttentionFormula(x, is_causal, scale).gradients(grads[0]);
+       }});
 }
 
 std::optional<size_t> place_of_mask(const Request& r) {

@@ -21,26 +21,33 @@ constexpr double kNever = -1e30;
 struct Loss {
   Tensors operator()(const variable_list& x) const {
     const Tensor log_probs = x[0].dim() == 2 ? x[0].unsqueeze(1) : x[0];
-    const Tensor frames = x[2].to(x[0].device(), at::kLong).reshape({-1, 1}), lengths = x[3].to(x[0].device(), at::kLong).reshape({-1, 1});
+    const Tensor frames = x[2].to(x[0].device(), at::kLong).reshape({-1, 1}),
+                 lengths = x[3].to(x[0].device(), at::kLong).reshape({-1, 1});
     const Tensor states = states_of(x[1].to(x[0].device(), at::kLong), lengths, x[0].dim() == 2);
     const int64_t count = states.size(1);
-    const auto earlier = [=](const Tensor& y, int64_t by, double filler) { return at::constant_pad_nd(y, {by, 0}, filler).slice(1, 0, count); };
+    const auto earlier = [=](const Tensor& y, int64_t by, double filler) {
+      return at::constant_pad_nd(y, {by, 0}, filler).slice(1, 0, count);
+    };
     const Tensor cannot_skip = states.eq(earlier(states, 2, blank)).logical_or(states.eq(blank));
-    const variable_list emitted = log_probs.gather(2, states.expand({log_probs.size(0), -1, -1})).clamp_min(kNever).unbind();
+    const variable_list emitted =
+        log_probs.gather(2, states.expand({log_probs.size(0), -1, -1})).clamp_min(kNever).unbind();
 
     // Before the first frame, all the weight is on the leading blank.
     Tensor paths = at::constant_pad_nd(log_probs.new_zeros({states.size(0), 1}), {0, count - 1}, kNever);
     for (size_t t = 0; t < emitted.size(); ++t) {
       Tensor skipping = earlier(paths, 2, kNever).masked_fill(cannot_skip, kNever);
-      paths = at::where(frames.gt(int64_t(t)), at::stack({paths, earlier(paths, 1, kNever), skipping}).logsumexp(0) + emitted[t], paths);
+      paths = at::where(frames.gt(int64_t(t)),
+                        at::stack({paths, earlier(paths, 1, kNever), skipping}).logsumexp(0) + emitted[t], paths);
     }
-    Tensor losses = -at::stack({paths.gather(1, 2 * lengths), earlier(paths, 1, kNever).gather(1, 2 * lengths)}).logsumexp(0);
+    Tensor losses =
+        -at::stack({paths.gather(1, 2 * lengths), earlier(paths, 1, kNever).gather(1, 2 * lengths)}).logsumexp(0);
 
     // torch's gradient has the term exp(log_probs), which the derivative of a log_softmax then removes.
     const Tensor is_padding = at::arange(log_probs.size(0), frames.options()).unsqueeze(1).ge(frames.t()).unsqueeze(2);
     const Tensor total = log_probs.masked_fill(is_padding, kNever).exp().sum({0, 2}).unsqueeze(1);
     // A target that no path spells has an infinite loss, and no finite gradient.
-    losses = (losses + (total - total.detach())) * at::ones_like(losses).masked_fill(losses.gt(-kNever / 2), zeroes_infinity ? 0 : math::kInfinity);
+    losses = (losses + (total - total.detach())) *
+             at::ones_like(losses).masked_fill(losses.gt(-kNever / 2), zeroes_infinity ? 0 : math::kInfinity);
     if (reduction == at::Reduction::None) return {x[0].dim() == 2 ? losses.reshape({}) : losses.squeeze(1)};
     return {reduction == at::Reduction::Sum ? losses.sum() : (losses / lengths.clamp_min(1)).mean()};
   }
@@ -74,7 +81,8 @@ Tensors route(const Request& r) {
   for (const IValue& lengths : r.arguments.slice(2, 2))
     inputs.push_back(lengths.isTensor() ? lengths.toTensor() : tensor_of(lengths.toIntVector()));
   if (is_any_batched(inputs)) return loss(inputs);
-  return with_all_derivatives(r, std::move(inputs), [&](const variable_list& x) { return call_with(r, {{"log_probs", x[0]}}); },
+  return with_all_derivatives(r, std::move(inputs),
+                              [&](const variable_list& x) { return call_with(r, {{"log_probs", x[0]}}); },
                               {"GradopsCtcLossBackward", loss});
 }
 

@@ -48,7 +48,8 @@ void define_levels(torch::Library& library) {
 }
 
 // An alias of each input keeps apart two that are the same tensor, or of which one comes from the other.
-Tensors differentiate_again(const Unfused& formula, variable_list inputs, const variable_list& grads, const BitMask& wanted) {
+Tensors differentiate_again(const Unfused& formula, variable_list inputs, const variable_list& grads,
+                            const BitMask& wanted) {
   const bool is_recorded = at::GradMode::is_enabled();
   const at::AutoGradMode with_grad(true);
   variable_list leaves, roots, weights;
@@ -57,11 +58,13 @@ Tensors differentiate_again(const Unfused& formula, variable_list inputs, const 
   }
   const Tensors outputs = formula.outputs(inputs);
   for (size_t k = 0; k < outputs.size(); ++k) {
-    if (grads[k].defined() && outputs[k].requires_grad()) roots.push_back(outputs[k]), weights.push_back(grads[k].to(outputs[k].dtype()));
+    if (grads[k].defined() && outputs[k].requires_grad())
+      roots.push_back(outputs[k]), weights.push_back(grads[k].to(outputs[k].dtype()));
   }
   Tensors results(inputs.size());
   if (roots.empty()) return results;
-  const variable_list found = torch::autograd::grad(roots, leaves, weights, is_recorded, is_recorded, /*allow_unused=*/true);
+  const variable_list found =
+      torch::autograd::grad(roots, leaves, weights, is_recorded, is_recorded, /*allow_unused=*/true);
   for (size_t k = 0, next = 0; k < inputs.size(); ++k) {
     if (wanted[k]) results[k] = found[next++];
   }
@@ -86,7 +89,9 @@ class Fork final : public torch::autograd::Node {
   }
   // Compiled autograd takes no second derivative.
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
-  variable_list apply_with_saved(const variable_list& grads, torch::dynamo::autograd::SwapSavedVariables&) override { return to_torch(grads); }
+  variable_list apply_with_saved(const variable_list& grads, torch::dynamo::autograd::SwapSavedVariables&) override {
+    return to_torch(grads);
+  }
 
  private:
   variable_list to_torch(variable_list grads) const { return grads.resize(num_outputs()), grads; }
@@ -106,7 +111,8 @@ class Fork final : public torch::autograd::Node {
       for (const auto& saved : saved_) inputs.push_back(saved.unpack());
     }
     const FullPrecision guard;
-    const Tensors found = formula_.gradients ? formula_.gradients(inputs, grads, wanted) : differentiate_again(formula_, inputs, grads, wanted);
+    const Tensors found = formula_.gradients ? formula_.gradients(inputs, grads, wanted)
+                                             : differentiate_again(formula_, inputs, grads, wanted);
     for (size_t k = 0; k < inputs.size(); ++k) results.push_back(wanted[k] ? found[k] : Tensor());
     return results;
   }
@@ -119,7 +125,8 @@ class Fork final : public torch::autograd::Node {
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) { fused::define_levels(library); }
 
-Tensors with_all_derivatives(const Request& r, variable_list inputs, c10::function_ref<Tensors(const variable_list&)> stock, Unfused formula) {
+Tensors with_all_derivatives(const Request& r, variable_list inputs,
+                             c10::function_ref<Tensors(const variable_list&)> stock, Unfused formula) {
   uint64_t levels = 0;
   for (const Tensor& x : inputs) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : fused::levels_of(x) >> 1;
   if (std::popcount(levels) > 1) {
@@ -128,7 +135,8 @@ Tensors with_all_derivatives(const Request& r, variable_list inputs, c10::functi
     Tensors outputs = stock(constants);  // for its checks, its layout, its other outputs and its running statistics
     const Tensors results = formula.outputs(inputs);
     for (size_t k = 0; k < results.size(); ++k) {
-      const bool fits = results[k].dtype() == outputs[k].dtype() && results[k].strides() == outputs[k].strides() && !results[k].is_view();
+      const bool fits = results[k].dtype() == outputs[k].dtype() && results[k].strides() == outputs[k].strides() &&
+                        !results[k].is_view();
       outputs[k] = fits ? results[k] : at::empty_like(outputs[k]).copy_(results[k]);
     }
     return outputs;
@@ -147,17 +155,20 @@ Tensors with_all_derivatives(const Request& r, variable_list inputs, c10::functi
 }
 
 bool is_any_batched(const variable_list& inputs) {
-  return is_within_transform() && std::ranges::any_of(inputs, [](const Tensor& x) { return fused::levels_of(x) & fused::kBatched; });
+  return is_within_transform() &&
+         std::ranges::any_of(inputs, [](const Tensor& x) { return fused::levels_of(x) & fused::kBatched; });
 }
 
 Tensors call_with(const Request& r, std::initializer_list<std::pair<const char*, Tensor>> tensors) {
   Stack stack = r.arguments.vec();
   for (const auto& [name, x] : tensors) {
-    if (const std::optional<int> place = r.route.aten.schema().argumentIndexWithName(name); place && x.defined()) stack[*place] = x;
+    if (const std::optional<int> place = r.route.aten.schema().argumentIndexWithName(name); place && x.defined())
+      stack[*place] = x;
   }
   r.route.aten.callBoxed(stack);
   Tensors outputs;
-  for (const IValue& y : stack) outputs.push_back(y.isTensor() ? y.toTensor() : at::scalar_tensor(y.toInt(), at::kLong));
+  for (const IValue& y : stack)
+    outputs.push_back(y.isTensor() ? y.toTensor() : at::scalar_tensor(y.toInt(), at::kLong));
   return outputs;
 }
 

@@ -1,5 +1,5 @@
-// Gives a fused kernel of torch's the derivatives that it lacks, or gets wrong. A plain backward pass still runs torch's
-// kernel. Any other derivative comes from a formula whose ops are differentiable to any order.
+// Gives a fused kernel of torch's the derivatives that it lacks, or gets wrong. A plain backward pass still runs
+// torch's kernel. Any other derivative comes from a formula whose ops are differentiable to any order.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
@@ -20,9 +20,11 @@ struct Unfused {
 };
 
 // `stock` runs torch's op on such inputs. Returns declined() where that op is all that the call needs.
-Tensors with_all_derivatives(const Request& request, variable_list inputs, c10::function_ref<Tensors(const variable_list&)> stock, Unfused formula);
+Tensors with_all_derivatives(const Request& request, variable_list inputs,
+                             c10::function_ref<Tensors(const variable_list&)> stock, Unfused formula);
 
-// Runs torch's op, with these tensors in the places of its arguments of those names. An integer output becomes a tensor.
+// Runs torch's op, with these tensors in the places of its arguments of those names. An integer output becomes a
+// tensor.
 Tensors call_with(const Request& request, std::initializer_list<std::pair<const char*, Tensor>> tensors);
 
 // The argument of that name, or an undefined tensor.

@@ -1,4 +1,5 @@
-// The routes of the normalisation layers. torch's own have wrong third derivatives, and wrong second ones in forward mode.
+// The routes of the normalisation layers. torch's own have wrong third derivatives, and wrong second ones in forward
+// mode.
 #include "ops/patch/routes/fused.h"
 #include "ops/rows/normalisation.h"
 
@@ -13,7 +14,9 @@ Tensors normalise(const Request& r, Normalisation layer) {
       r, {r.tensor(0), tensor_named(r, "weight"), tensor_named(r, "bias")},
       [&](const variable_list& x) { return call_with(r, {{"input", x[0]}, {"weight", x[1]}, {"bias", x[2]}}); },
       {"GradopsNormalisationBackward", [=](const variable_list& x) { return Tensors{layer.result(x)}; },
-       [=](const variable_list& x, const variable_list& grads, const BitMask& wanted) { return layer.gradients(x, grads[0], wanted); }});
+       [=](const variable_list& x, const variable_list& grads, const BitMask& wanted) {
+         return layer.gradients(x, grads[0], wanted);
+       }});
 }
 
 int64_t normalised_dims(const Request& r) { return std::ssize(r.arguments[1].toListRef()); }
@@ -23,7 +26,8 @@ Tensors layer_norm(const Request& r) {
 }
 
 Tensors fused_rms_norm(const Request& r) {
-  const double eps = r.find("eps").toOptional<double>().value_or(r.tensor(0).scalar_type() == at::kDouble ? 0x1p-52 : 0x1p-23);
+  const double eps =
+      r.find("eps").toOptional<double>().value_or(r.tensor(0).scalar_type() == at::kDouble ? 0x1p-52 : 0x1p-23);
   return normalise(r, Normalisation::of_layer(normalised_dims(r), eps, /*centres=*/false));
 }
 
@@ -40,7 +44,9 @@ Tensors rms_norm(const Request& r) {
 
 Tensors group_norm(const Request& r) {
   const Tensor& x = r.tensor(0);
-  if (x.dim() < 2 || !r.find("C").isInt() || x.sym_size(0) != r.find("N").toSymInt() || x.sym_size(1) != r.find("C").toInt()) return declined();
+  if (x.dim() < 2 || !r.find("C").isInt() || x.sym_size(0) != r.find("N").toSymInt() ||
+      x.sym_size(1) != r.find("C").toInt())
+    return declined();
   return normalise(r, Normalisation::of_groups(r.find("group").toInt(), r.find("eps").toDouble()));
 }
 

@@ -213,7 +213,9 @@ bool gains_by_choice(const Request& r, const Tensor& x, const Tensor& y) {
 }
 
 template <bool kIsMaximum> Tensors extremum(const Request& r) {
-  return gains_by_choice(r, r.tensor(0), r.tensor(1)) ? apply(r, kIsMaximum ? "_maximum" : "_minimum", r.arguments.vec()) : declined();
+  return gains_by_choice(r, r.tensor(0), r.tensor(1))
+             ? apply(r, kIsMaximum ? "_maximum" : "_minimum", r.arguments.vec())
+             : declined();
 }
 
 Tensors where(const Request& r) {
@@ -224,7 +226,9 @@ Tensors where(const Request& r) {
 // torch's is contiguous.
 Tensors masked_fill(const Request& r) {
   const Tensor &x = r.tensor(0), &mask = r.tensor(1);
-  if (mask.scalar_type() != at::kBool || mask.device() != x.device() || !number_in(r.arguments[2]) || !gains_by_choice(r, x, x)) return declined();
+  if (mask.scalar_type() != at::kBool || mask.device() != x.device() || !number_in(r.arguments[2]) ||
+      !gains_by_choice(r, x, x))
+    return declined();
   const Tensor value = at::scalar_tensor(r.arguments[2].toScalar(), at::TensorOptions(x.dtype()));
   return {apply(r, "_select", {mask, value, x})[0].contiguous()};
 }

@@ -1,5 +1,5 @@
-// The routes of nn.LSTM, nn.GRU and nn.RNN. torch has no batching rule for them, and its fused kernels lack forward mode,
-// and on cuDNN the second derivative.
+// The routes of nn.LSTM, nn.GRU and nn.RNN. torch has no batching rule for them, and its fused kernels lack forward
+// mode, and on cuDNN the second derivative.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
@@ -73,7 +73,8 @@ class Network {
 
   Tensors next(const Tensor& of_input, const Tensors& state, c10::ArrayRef<Tensor> parameters) const {
     const Tensor of_state = at::linear(state[0], parameters[1], has_biases_ ? parameters[3] : Tensor());
-    if (cell_ == Cell::kTanh || cell_ == Cell::kRelu) return {cell_ == Cell::kTanh ? (of_input + of_state).tanh() : (of_input + of_state).relu()};
+    if (cell_ == Cell::kTanh || cell_ == Cell::kRelu)
+      return {cell_ == Cell::kTanh ? (of_input + of_state).tanh() : (of_input + of_state).relu()};
     if (cell_ == Cell::kGru) {
       const variable_list a = of_input.chunk(3, -1), b = of_state.chunk(3, -1);
       const Tensor fresh = (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh();
@@ -108,7 +109,8 @@ template <Cell kCell> Tensors route(const Request& r) {
   const auto stock = [&](const variable_list& x) {
     Stack stack = r.arguments.vec();
     const c10::ArrayRef<Tensor> all(x);
-    stack[0] = x[0], stack[first] = states > 1 ? IValue(all.slice(1, states)) : IValue(x[1]), stack[first + 1] = all.slice(1 + states);
+    stack[0] = x[0], stack[first] = states > 1 ? IValue(all.slice(1, states)) : IValue(x[1]),
+    stack[first + 1] = all.slice(1 + states);
     r.route.aten.callBoxed(stack);
     return tensors_of(stack);
   };

@@ -52,7 +52,7 @@ struct Route {
   bool has_pole = false;
   // Its tensors may come in lists, or be undefined. If it is declined, the calls within it are still routed.
   bool is_layer = false;
-  bool lacks_batching_rule = false;  // so that it is offered under vmap too
+  bool lacks_batching_rule = false;             // so that it is offered under vmap too
   const stabilize::Reading* reading = nullptr;  // if it may be a part of a formula
 };
 

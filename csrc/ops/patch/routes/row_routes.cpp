@@ -1,11 +1,11 @@
 // The routes of the reductions.
 #include <ATen/ops/linalg_vector_norm.h>
 
-#include "ops/core/registration.h"
 #include "ops/autograd/modes.h"
+#include "ops/core/registration.h"
 #include "ops/patch/routes/route.h"
-#include "ops/singular/peek.h"
 #include "ops/rows/row_op.h"
+#include "ops/singular/peek.h"
 
 namespace gradops::ops::patch {
 namespace {
@@ -88,7 +88,7 @@ Tensors log_softmax(const Request& r) {
 Tensors logcumsumexp(const Request& r) { return {reduce(r, "logcumsumexp", r.tensor(0))[0].contiguous()}; }
 
 // A scan gives each row one lane, so on the CPU torch is faster for a few rows. Its derivatives divide by x, which is
-// right as long as no product comes near the ends of the range.
+// right as long as no product comes near the ends of the range, or they only decay gently.
 Tensors cumprod(const Request& r) {
   const Tensor& x = r.tensor(0);
   const IValue& type = r.arguments[2];
@@ -97,7 +97,9 @@ Tensors cumprod(const Request& r) {
   if (!r.settings.is_named && is_readable(x) && x.dim() > 0 && x.numel() < 32 * x.size(r.arguments[1].toInt())) {
     const Tensor y = x.cumprod(r.arguments[1].toInt());
     const double most = x.scalar_type() == at::kHalf ? 0x1p7 : 0x1p63;
-    if (singular::has_entry(y, {most, 1 / most}) == false) return {y};
+    const bool decays = x.scalar_type() != at::kHalf && singular::has_entry(x, {1 + 0x1p-7, 0x1p-7}) == false &&
+                        singular::has_entry(y, {2, math::kNan}) == false;
+    if (decays || singular::has_entry(y, {most, 1 / most}) == false) return {y};
   }
   return {reduce(r, "cumprod", x)[0].contiguous()};
 }

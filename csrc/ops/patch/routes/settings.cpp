@@ -45,9 +45,11 @@ thread_local std::shared_ptr<Tally> tally;
 Situation situation() { return {changes.load(), interpreter.context(), torch::autograd::get_current_graph_task_id()}; }
 
 // A backward pass may run in the engine's own threads. They inherit the settings of the thread that started it.
-GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::string> known = {}, std::shared_ptr<Tally> of_known = {}) {
+GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::string> known = {},
+                                     std::shared_ptr<Tally> of_known = {}) {
   const bool in_backward = now.backward_pass >= 0, may_inherit = in_backward && ThreadLocals::contains(kKey);
-  const Answer answer = known || !now.context.first ? Answer{known, true, std::move(of_known)} : interpreter.find_settings(may_inherit);
+  const Answer answer =
+      known || !now.context.first ? Answer{known, true, std::move(of_known)} : interpreter.find_settings(may_inherit);
   const bool inherits = may_inherit && !answer.settings;
   const auto settings =
       inherits ? std::static_pointer_cast<Settings>(ThreadLocals::get(kKey)) : interned(answer.settings.value_or(""));
@@ -71,7 +73,11 @@ Settings::Settings(const std::string& words) : SafePyObject(nullptr, nullptr), w
   is_stable = has("stable");
 }
 
-Tally::Tally() : counts([] { static const size_t ops = routed_ops().size(); return ops; }()) {}
+Tally::Tally()
+    : counts([] {
+        static const size_t ops = routed_ops().size();
+        return ops;
+      }()) {}
 
 void count_call(size_t op, Fate fate) {
   if (tally) tally->counts[op][size_t(fate)].fetch_add(1, std::memory_order_relaxed);
@@ -83,7 +89,8 @@ const Settings& settings_in_force() {
   return cache.situation == now ? *cache.settings : refresh(now);
 }
 
-GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::string_view> known, std::shared_ptr<Tally> of_known) {
+GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::string_view> known,
+                                  std::shared_ptr<Tally> of_known) {
   ++changes;
   is_idle = nothing_is_left;
   // With CUDA, a backward pass that follows at once must find the settings to inherit.

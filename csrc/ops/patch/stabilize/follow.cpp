@@ -140,7 +140,8 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   const Busy busy;
   const RecordPointer whole = make_record(call, reading, given, 0, /*holds_all=*/true);
   const Depth depth = suspicion.identity->flags & Identity::kOnlyValue ? Depth::kShallow : Depth::kFull;
-  const std::shared_ptr<Formula> formula = tries ? Formula::of(whole, [](const Operand&) { return true; }, depth) : nullptr;
+  const std::shared_ptr<Formula> formula =
+      tries ? Formula::of(whole, [](const Operand&) { return true; }, depth) : nullptr;
   const Tensor rescued = formula ? rescue(*formula, call.arguments, output) : Tensor();
   if (rescued.defined())
     output = rescued, note_rewrite(formula->rewrite.identity->formula, formula->rewrite.identity->cure);

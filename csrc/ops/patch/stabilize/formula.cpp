@@ -21,11 +21,13 @@ Term from_held_multiples(const Term& term, const Terms& multiples) {
   const auto [factor, core] = term.factored();
   for (const Term& held : multiples) {
     const auto [own, own_core] = held.factored();
-    if (&*own_core == &*core && !core->is_held && std::abs(factor) == std::abs(own)) return factor / own * heads::as_is(held);
+    if (&*own_core == &*core && !core->is_held && std::abs(factor) == std::abs(own))
+      return factor / own * heads::as_is(held);
   }
   Terms arguments;
   bool has_changed = false;
-  for (const Term& x : term->arguments) arguments.push_back(from_held_multiples(x, multiples)), has_changed |= &*arguments.back() != &*x;
+  for (const Term& x : term->arguments)
+    arguments.push_back(from_held_multiples(x, multiples)), has_changed |= &*arguments.back() != &*x;
   return has_changed ? term.with(std::move(arguments)) : term;
 }
 

@@ -15,7 +15,8 @@ inline std::atomic<int> audits = 0;  // the threads in which it is
 // A formula that a call has completed.
 struct Formula {
   // Null if the call completes none, or if a tensor that the stable form needs is gone.
-  static std::shared_ptr<Formula> of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps, Depth depth = Depth::kFull);
+  static std::shared_ptr<Formula> of(RecordPointer call, c10::function_ref<bool(const Operand&)> keeps,
+                                     Depth depth = Depth::kFull);
 
   // Whether the stable form takes this tensor, and nothing in it reaches around the tensor.
   bool is_input(const Operand& operand) const;

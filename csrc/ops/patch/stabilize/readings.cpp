@@ -203,11 +203,11 @@ const std::map<std::string, Reading>& readings() {
   return *all;
 }
 
-Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps,
-             Depth depth) {
+Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps, Depth depth) {
   const bool is_hopeful = depth == Depth::kHopeful;
   const bool is_held = is_hopeful ? operand.held.bytes() > 0 : operand.held.is_intact();
-  const bool stops = depth == Depth::kShallow && is_held && record.reading->role == Reading::kFunction && !record.is_last;
+  const bool stops =
+      depth == Depth::kShallow && is_held && record.reading->role == Reading::kFunction && !record.is_last;
   const bool is_known =
       operand.origin && !stops && (is_hopeful || (!operand.origin->was_overwritten() && operand.origin->is_alive()));
   TermNode node = is_known ? *term_of(*operand.origin, keeps, depth) : TermNode{&heads::tensor};
@@ -215,7 +215,8 @@ Term term_of(const Record& record, const Operand& operand, c10::function_ref<boo
   // pattern takes.
   const auto is_lost = [](const Term& x) { return x.is(heads::tensor) && !x->is_held; };
   const bool is_whole = is_hopeful || !is_known || node.is_held ||
-                        (node.head != &heads::tensor && std::ranges::none_of(node.arguments, [&](const Term& x) { return x.has(is_lost); }));
+                        (node.head != &heads::tensor &&
+                         std::ranges::none_of(node.arguments, [&](const Term& x) { return x.has(is_lost); }));
   if (is_held && !is_whole && operand.origin->reading->role != Reading::kMarks) node = {&heads::tensor};
   if (is_held && (!is_known || !is_whole || keeps(operand))) {
     node.operand = &operand, node.is_held = true, node.is_saved = record.reading->saves;

@@ -51,8 +51,8 @@ struct Reading {
 // By the overloads of ATen's ops, as "name" or "name.overload", and by the names of gradops' own ops.
 const std::map<std::string, Reading>& readings();
 
-// How far a term goes. kHopeful checks nothing, and its term cannot be evaluated. kShallow stops at the held operands of
-// inner functions, which saves most of the time where a pattern is known to have only variables there.
+// How far a term goes. kHopeful checks nothing, and its term cannot be evaluated. kShallow stops at the held operands
+// of inner functions, which saves most of the time where a pattern is known to have only variables there.
 enum class Depth { kFull, kHopeful, kShallow };
 
 // The call as a term. An operand that has a record is a held node only if `keeps` says so.

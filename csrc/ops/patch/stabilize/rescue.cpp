@@ -44,9 +44,10 @@ bool broadcasts_to(const Tensor& x, const Tensor& result) {
 // Between the entries of a contiguous tensor at some places, and a vector. torch's ops take microseconds to begin.
 template <bool kGathers> void copy_entries(const Tensor& whole, const Tensor& places, const Tensor& vector) {
   const auto copy = [&]<class Word>(Word) {
-    Word *const all = static_cast<Word*>(const_cast<void*>(whole.const_data_ptr())), *next = static_cast<Word*>(vector.data_ptr());
+    Word *const all = static_cast<Word*>(const_cast<void*>(whole.const_data_ptr())),
+                *next = static_cast<Word*>(vector.data_ptr());
     for (const int64_t place : std::span(places.const_data_ptr<int64_t>(), places.numel()))
-      kGathers ? *next++ = all[place] : all[place] = *next++;
+      kGathers ? * next++ = all[place] : all[place] = *next++;
   };
   const int64_t size = whole.element_size();
   size == 4 ? copy(uint32_t{}) : size == 8 ? copy(uint64_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint8_t{});
@@ -101,9 +102,12 @@ class Rescue {
   // No one has seen the result yet, and its node serves as it is.
   Tensor mend_in_place() {
     const at::NoGradGuard no_grad;
-    const Term result = given(gathered(written_)), value = given(value_of(formula_.rewrite.result, written_.scalar_type()));
+    const Term result = given(gathered(written_)),
+               value = given(value_of(formula_.rewrite.result, written_.scalar_type()));
     const std::optional<Term> mask = entries_to_rescue(result, value);
-    if (mask) copy_entries</*kGathers=*/false>(written_, places_, value_of(where(*mask, value, result), written_.scalar_type()));
+    if (mask)
+      copy_entries</*kGathers=*/false>(written_, places_,
+                                       value_of(where(*mask, value, result), written_.scalar_type()));
     return mask ? written_ : Tensor();
   }
 
@@ -118,9 +122,9 @@ class Rescue {
       return is_readable(x) && !has_tangent(x) && x.is_contiguous() &&
              (x.sizes() == written_.sizes() || x.numel() == 1);
     };
-    if (!is_readable(written_) || (written_.numel() < kLeastToGather && !is_only_value) || identity_.flags & Identity::kIsDirection ||
-        !sign_.subject.defined() || sign_.subject.sizes() != written_.sizes() || !is_flat(written_) ||
-        !is_flat(sign_.subject))
+    if (!is_readable(written_) || (written_.numel() < kLeastToGather && !is_only_value) ||
+        identity_.flags & Identity::kIsDirection || !sign_.subject.defined() ||
+        sign_.subject.sizes() != written_.sizes() || !is_flat(written_) || !is_flat(sign_.subject))
       return;
     const auto spoils = [&](const Term& x) {
       return x->is_held ? !is_flat(x->operand->held.tensor()) : x->head->compute != nullptr;
@@ -129,7 +133,8 @@ class Rescue {
       return !is_flat(arguments_[x.position].toTensor()) || recorded(x).has(spoils);
     };
     if (formula_.rewrite.result.has(spoils) || std::ranges::any_of(formula_.call->operands, is_spoilt)) return;
-    if (const auto found = singular::find_entries(sign_.subject, sign_.range, written_.numel() / (is_only_value ? 1 : kGatherOneIn))) {
+    if (const auto found =
+            singular::find_entries(sign_.subject, sign_.range, written_.numel() / (is_only_value ? 1 : kGatherOneIn))) {
       places_ = at::detail::empty_cpu({std::ssize(*found)}, at::kLong);
       std::ranges::copy(*found, places_.data_ptr<int64_t>());
     }
@@ -199,7 +204,8 @@ class Rescue {
       if (again.has(is_lost)) return {};
       const Term actual = given(gathered(arguments_[operand.position].toTensor()));
       const auto agrees_with = [&](const Term& term) {
-        const bool can_join = is_entrywise && narrowest == written_.scalar_type() && written_.element_size() > 2 && !term.has(has_other_type);
+        const bool can_join = is_entrywise && narrowest == written_.scalar_type() && written_.element_size() > 2 &&
+                              !term.has(has_other_type);
         return is_as_recorded(actual, can_join ? as_is(term) : given(value_of(term, narrowest)), narrowest,
                               identity_.symptom == Symptom::kOperandSmall);
       };

@@ -20,7 +20,8 @@ bool matches(const Term& pattern, const Term& term, Match& match, c10::function_
   if (term->head->compute) match.calls.push_back(term);
   for (const bool swaps : {false, true}) {
     const auto from = [&](const auto& self, size_t k) -> bool {
-      return k == count ? rest() : matches(pattern[k], term[swaps ? 1 - k : k], match, [&] { return self(self, k + 1); });
+      return k == count ? rest()
+                        : matches(pattern[k], term[swaps ? 1 - k : k], match, [&] { return self(self, k + 1); });
     };
     if (from(from, 0)) return true;
     if (!term.is(add) && !term.is(mul)) break;
