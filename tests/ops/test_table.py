@@ -85,7 +85,7 @@ def argument_for(schema, argument, grad):
     dtype = torch.complex64 if "_complex_" in schema.name and argument.name == "z" else torch.float32
     if argument.name in ("condition", "mask"):
         return torch.ones(200, 3, 3, dtype=torch.bool)
-    if schema.name.removesuffix("_backward").endswith("_norm") and "_rows_" not in schema.name and argument.name not in ("grad", "input"):
+    if "_norm" in schema.name and argument.name in ("weight", "bias", "running_mean", "running_var"):
         return torch.ones(3)
     return torch.eye(3, dtype=dtype, requires_grad=grad).repeat(200, 1, 1).clone()  # no leaf, so it may be overwritten
 

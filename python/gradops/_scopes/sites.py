@@ -1,5 +1,6 @@
 """Finds the lines of a program that led to a call."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -13,6 +14,7 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "dist-packages"))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_in_torch(file: str) -> bool:
     """Whether the file belongs to torch, to gradops, or to contextlib, which wraps decorated functions."""
     return file.startswith(_OURS) or os.path.basename(file) == "contextlib.py"

@@ -98,8 +98,8 @@ def test_any_shape_and_strides(data):
     ]:
         weight, grad = torch.randn(width, dtype=torch.float64), torch.randn(shape, dtype=torch.float64)
         got, expected = (
-            value_and_gradients(lambda *xs, f=getattr(module, name), of=arguments: f(*of(*xs)), [given, weight], grad)
-            for module, given in [(gradops, x), (F, x.contiguous())]
+            value_and_gradients(lambda *xs, f=f, of=arguments: f(*of(*xs)), [given, weight], grad)
+            for f, given in [(getattr(gradops, name), x), (getattr(F, name), x.contiguous())]
         )
         torch.testing.assert_close(got, expected)
 

@@ -133,7 +133,7 @@ int64_t work_of(const Tensor& a, const Tensor& b) {
   };
   std::array sizes{m, k, n};
   std::ranges::sort(sizes);
-  if (sizes[1] < 16 || (sizes[0] < 64 && !(is_usual(a) && is_usual(b)))) return 0;
+  if (sizes[1] < 16 || (n < 64 && !is_usual(a)) || (m < 64 && !is_usual(b))) return 0;
   if (sizes[0] >= 16) return m * k * n >= 1 << 15 ? batch * m * k * n : 0;
   const bool lacks_vectors = batch > 1 ? sizes[0] == 1 && sizes[2] > 16 : n == sizes[0] && n > 1 && b.is_contiguous();
   return lacks_vectors ? batch * sizes[1] * sizes[2] * 32 : 0;

@@ -4,6 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/std.h>
 
+#include <list>
 #include <map>
 
 #include "ops/autograd/modes.h"
@@ -144,12 +145,12 @@ class Evaluator {
     return tensors_[&*term] = term->head->compute(arguments, *term);
   }
 
+  // It lives as long as its nodes are keys. A held multiple must not be taken apart.
   const Term& expanded(const Term& term) {
     if (term.is(heads::as_is)) return term[0];
-    const auto found = expansions_.find(&*term);
-    return (found != expansions_.end() ? found
-                                       : expansions_.emplace(&*term, term->head->expansion(term->arguments)).first)
-        ->second;
+    Terms arguments;
+    for (const Term& x : term->arguments) arguments.push_back(x.is_number() ? x : heads::as_is(x));
+    return expansions_.emplace_back(term->head->expansion(arguments));
   }
 
   size_t place_of(const Term& term, Stack& inputs) {
@@ -161,7 +162,6 @@ class Evaluator {
   // Lists the inputs, and spells the term in prefix form. A head's address is never as small as a place.
   void gather(const Term& term, Stack& inputs, pointwise::Words& key) {
     if (is_tensor(term)) return key.push_back(place_of(term, inputs));
-    if (term->head->expansion) return gather(expanded(term), inputs, key);
     key.push_back(reinterpret_cast<uintptr_t>(term->head));
     if (term.is_number()) key.push_back(std::bit_cast<uint64_t>(term->number));
     for (const Term& x : term->arguments) gather(x, inputs, key);
@@ -171,7 +171,7 @@ class Evaluator {
     if (const auto found = symbols.find(&*term); found != symbols.end()) return found->second;
     if (is_tensor(term)) return Symbol::of_node(place_of(term, inputs));
     if (term.is_number()) return term->number;
-    if (term->head->expansion) return symbol_of(expanded(term), inputs, symbols);
+    if (term->head->expansion) return symbols.emplace(&*term, symbol_of(expanded(term), inputs, symbols)).first->second;
     graph::Symbols arguments;
     for (const Term& x : term->arguments) arguments.push_back(symbol_of(x, inputs, symbols));
     if (term.is(heads::detach)) return Symbol::like({.kind = graph::Node::kStopGradient}, arguments);
@@ -183,7 +183,7 @@ class Evaluator {
   const at::ScalarType opmath_;
   const Input input_;
   std::map<const TermNode*, Tensor> tensors_;
-  std::map<const TermNode*, Term> expansions_;
+  std::list<Term> expansions_;
 };
 
 }  // namespace evaluation

@@ -19,6 +19,13 @@ using heads::where, heads::is_less, heads::equals, heads::as_is;
 // Gathering costs some ten calls, and an entry as much as a few dozen in a pass over the whole.
 constexpr int64_t kLeastToGather = 8192, kGatherOneIn = 32;
 
+// Of two numbers, and of a relative and an absolute tolerance. NaN is close to itself.
+const Head is_close{"is_close", nullptr, [](const Terms& x) {
+  const Term &actual = x[0], &recorded = x[1], allowed = as_is(heads::abs(actual) * x[2]) + x[3];
+  const Term is_near = is_less(heads::abs(actual - recorded), where(is_less(heads::abs(actual), math::kInfinity), allowed, 0));
+  return where(equals(actual, actual), where(equals(actual, recorded), 1, is_near), where(equals(recorded, recorded), 0, 1));
+}};
+
 // 1 where an operand is what its record says. Rounding, and a rescue on the way, may move its last few digits.
 Term is_as_recorded(const Term& actual, const Term& recorded, at::ScalarType type, bool has_cancelled) {
   const bool is_half = c10::elementSize(type) == 2;
@@ -27,11 +34,7 @@ Term is_as_recorded(const Term& actual, const Term& recorded, at::ScalarType typ
                      : type == at::kHalf  ? 0x1p-10
                                           : 0x1p-7;
   const double tiny = type == at::kDouble ? 0x1p-1022 : type == at::kHalf ? 0x1p-14 : 0x1p-126;
-  const Term allowed = as_is(heads::abs(actual) * (is_half ? 16 * eps : 1024 * eps)) + (has_cancelled ? 8 * eps : tiny);
-  const Term is_close =
-      is_less(heads::abs(actual - recorded), where(is_less(heads::abs(actual), math::kInfinity), allowed, 0));
-  return where(equals(actual, actual), where(equals(actual, recorded), 1, is_close),
-               where(equals(recorded, recorded), 0, 1));
+  return is_close(actual, recorded, is_half ? 16 * eps : 1024 * eps, has_cancelled ? 8 * eps : tiny);
 }
 
 bool broadcasts_to(const Tensor& x, const Tensor& result) {

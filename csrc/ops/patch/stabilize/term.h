@@ -16,6 +16,7 @@ struct Head {
 
   const char* name;
   Tensor (*compute)(const Tensors& arguments, const TermNode& node) = nullptr;
+  // It is made only when a graph is built, and must use all its arguments whole.
   Term (*expansion)(const Terms& arguments) = nullptr;
 };
 
