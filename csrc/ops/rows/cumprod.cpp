@@ -85,19 +85,23 @@ template <bool kIsGradient> Tensor change(const Tensor& given_x, const Tensor& g
   return run("v1 tt; custom $0 $1 1; return $2", {value, formula.tensor()});
 }
 
-// Where the quotient can be looked at, only the rows that it fails on need the recurrence.
-Tensors backward(const Tensors& grads, const Context& c) {
-  const Tensor &x = c["x"], &grad = grads[0];
-  const c10::DimVector dims = c.option("dims").toDimVector();
-  if (dims.empty() || x.element_size() < 4 || !is_readable(x) || !is_readable(grad) || !is_final_backward({x, grad}))
-    return {change<true>(x, grad, c.option("dims"))};
-  const Tensor result = scan("cumprod_by_quotient", {x, grad, c["y"]}, c.option("dims"))[0];
+// On the CPU the quotient can be looked at, and only the rows that it fails on need the recurrence.
+Tensors backward_kernel(const Call& call) {
+  const c10::DimVector dims = call.option("dims").toDimVector();
+  if (dims.empty() || c10::elementSize(call.type) < 4 || !call.device.is_cpu())
+    return {change<true>(call["x"], call["grad"], call.option("dims"))};
+  const Tensor result = scan("cumprod_by_quotient", {call["x"], call["grad"], call["y"]}, call.option("dims"))[0];
   if (singular::has_entry(result, singular::kNotFinite) == false) return {result};
-  const auto rows = [&](const Tensor& y) { return y.movedim(dims[0], -1).unsqueeze(0); };
+  const auto rows = [&](const Tensor& y) { return y.expand_as(result).movedim(dims[0], -1).unsqueeze(0); };
   const c10::List<std::optional<Tensor>> failed{rows(result).sum(-1).isfinite().logical_not()};
-  rows(result).index_put_(failed,
-                          change<true>(rows(x).index(failed), rows(grad).index(failed), std::vector<int64_t>{-1}));
+  rows(result).index_put_(
+      failed, change<true>(rows(call["x"]).index(failed), rows(call["grad"]).index(failed), std::vector<int64_t>{-1}));
   return {result};
+}
+
+Tensors backward(const Tensors& grads, const Context& c) {
+  if (!is_final_backward({c["x"], grads[0]})) return {change<true>(c["x"], grads[0], c.option("dims"))};
+  return scan("cumprod_backward", {c["x"], grads[0], c["y"]}, c.option("dims"));
 }
 
 Tensors tangent(const Tensors& tangents, const Context& c) {
@@ -111,6 +115,8 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
          {{{"x", "y"}}, backward, tangent});
   define(library, {.name = "cumprod_by_quotient", .operands = {x, row("grad"), row("y")}, .outputs = {row("gradient")}},
          kAlgorithm<CumprodByQuotient>);
+  define(library, {.name = "cumprod_backward", .operands = {x, row("grad"), row("y")}, .outputs = {row("gradient")}},
+         {.algorithm = -1, .first = backward_kernel});
   define(library, {.name = "scaled_cumprod", .operands = {x}, .outputs = scaled}, kAlgorithm<ScaledCumprod>);
   define(library, {.name = "scaled_recurrence", .operands = {a, fraction, exponent}, .outputs = scaled},
          kAlgorithm<Recurrence<false>>);

@@ -21,10 +21,12 @@ constexpr int64_t kLeastToGather = 8192, kGatherOneIn = 32;
 
 // Of two numbers, and of a relative and an absolute tolerance. NaN is close to itself.
 const Head is_close{"is_close", nullptr, [](const Terms& x) {
-  const Term &actual = x[0], &recorded = x[1], allowed = as_is(heads::abs(actual) * x[2]) + x[3];
-  const Term is_near = is_less(heads::abs(actual - recorded), where(is_less(heads::abs(actual), math::kInfinity), allowed, 0));
-  return where(equals(actual, actual), where(equals(actual, recorded), 1, is_near), where(equals(recorded, recorded), 0, 1));
-}};
+                      const Term &actual = x[0], &recorded = x[1], allowed = as_is(heads::abs(actual) * x[2]) + x[3];
+                      const Term is_near = is_less(heads::abs(actual - recorded),
+                                                   where(is_less(heads::abs(actual), math::kInfinity), allowed, 0));
+                      return where(equals(actual, actual), where(equals(actual, recorded), 1, is_near),
+                                   where(equals(recorded, recorded), 0, 1));
+                    }};
 
 // 1 where an operand is what its record says. Rounding, and a rescue on the way, may move its last few digits.
 Term is_as_recorded(const Term& actual, const Term& recorded, at::ScalarType type, bool has_cancelled) {
