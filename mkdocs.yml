@@ -32,6 +32,7 @@ nav:
   - The ops:
       - behaviour.md
       - reductions.md
+      - layers.md
       - linalg.md
       - spectral.md
       - gamma.md

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from patched_calls import Shape, race
+from patched_calls import Shape, batch_norm, group_norm, layer_norm, race, rms_norm
 from speed import Step, training_step
 from table import describe_machine
 from torch import Tensor
@@ -54,6 +54,10 @@ def definite(a: Tensor, *rest: Tensor) -> list[Tensor]:
 
 def positive(*operands: Tensor) -> list[Tensor]:
     return [x.exp() for x in operands]
+
+
+def near_one(x: Tensor) -> list[Tensor]:
+    return [(x + 4).sigmoid()]
 
 
 def draw(kind: Any, *parameters: Tensor) -> Tensor:
@@ -138,7 +142,24 @@ def others() -> Iterator[Call]:
             yield Call(f"{name}.rsample, {spelled(draws)}", function, [draws] * count, positive, takes_halves=False)
 
 
-CALLS = [*elementwise(), *rows(), *losses(), *matrices(), *others()]
+def layers() -> Iterator[Call]:
+    def with_slope(norm: Callable[..., Tensor], grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.autograd.grad(norm(x, weight), x, grad, create_graph=True)[0]
+
+    norms: list[tuple[Callable[..., Tensor], Shape]] = [
+        (layer_norm, (32, 16)),
+        (layer_norm, (2**16, 1024)),
+        (rms_norm, (2**16, 1024)),
+    ]
+    for norm, shape in [*norms, (group_norm, (64, 128, 64, 64)), (batch_norm, (64, 128, 64, 64))]:
+        name = f"{norm.__name__}, {spelled(shape)}"
+        yield Call(name, norm, [shape, shape[1:2]])
+        yield Call(f"{name}, with a gradient penalty", partial(with_slope, norm), [shape, shape, shape[1:2]])
+    for shape in [(32, 10), (2**18, 192)]:
+        yield Call(f"cumprod, {spelled(shape)}", partial(torch.cumprod, dim=-1), [shape], near_one)
+
+
+CALLS = [*elementwise(), *rows(), *losses(), *layers(), *matrices(), *others()]
 
 
 def main() -> None:

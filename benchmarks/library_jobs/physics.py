@@ -1,4 +1,4 @@
-"""Forces with e3nn, and dynamics with torchdiffeq."""
+"""Forces with e3nn, dynamics with torchdiffeq, and a heat equation and a volume in plain torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -43,7 +43,35 @@ def pendulum(solve: Callable[..., Tensor], dtype: torch.dtype) -> Training:
     return descent(lambda: F.mse_loss(solve(field, starts, times), paths), field.parameters())
 
 
+def heat(dtype: torch.dtype) -> Training:
+    hidden = [layer for width in (2, 48, 48) for layer in (nn.Linear(width, 48), nn.Tanh())]
+    network, places = nn.Sequential(*hidden, nn.Linear(48, 1)).to(dtype), torch.rand(3000, 2).to(dtype).requires_grad_()
+
+    def slopes(y: Tensor) -> Tensor:
+        return torch.autograd.grad(y.sum(), places, create_graph=True)[0]
+
+    def loss() -> Tensor:
+        in_time, in_space = slopes(temperature := network(places)[:, 0]).unbind(1)
+        return F.mse_loss(in_time, slopes(in_space)[:, 1]) + F.mse_loss(temperature, places[:, 1].detach().sin())
+
+    return descent(loss, network.parameters(), 0.001)
+
+
+def volume(dtype: torch.dtype) -> Training:
+    """Rays through a fog, composited from front to back."""
+    density, colours, seen = (torch.randn(shape).to(dtype) for shape in [(2048, 128), (128, 3), (2048, 3)])
+
+    def loss() -> Tensor:
+        passing = torch.exp(-0.05 * F.softplus(density))
+        light = F.pad(passing[:, :-1], (1, 0), value=1).cumprod(1)
+        return F.mse_loss((light * (1 - passing)) @ colours.sigmoid(), seen.sigmoid())
+
+    return descent(loss, [density.requires_grad_(), colours.requires_grad_()])
+
+
 JOBS = [
+    Job("torch.nn: a physics-informed network", heat),
+    Job("torch: volume rendering", volume),
     Job("e3nn: a force field", force_field),
     Job("torchdiffeq: through RK4", partial(pendulum, partial(torchdiffeq.odeint, method="rk4"))),
     Job("torchdiffeq: adaptive adjoint", partial(pendulum, partial(torchdiffeq.odeint_adjoint, rtol=1e-5, atol=1e-6))),

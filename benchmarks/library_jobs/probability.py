@@ -1,4 +1,4 @@
-"""Gaussian processes with gpytorch, and variational inference with Pyro.
+"""Gaussian processes with gpytorch and BoTorch, and variational inference with Pyro.
 
 The guides draw only normal noise, since the patch's other samplers give other numbers from the same seed.
 """
@@ -9,6 +9,8 @@ import gpytorch
 import pyro
 import pyro.distributions as dist
 import torch
+from botorch.acquisition import qLogExpectedImprovement
+from botorch.models import SingleTaskGP
 from torch import Tensor, nn
 
 from library_jobs.training import Job, Training, descent
@@ -108,7 +110,16 @@ def autoencoder(dtype: torch.dtype) -> Training:
     return inference(model, guide, nn.ModuleList([encoder, decoder]), 0.001)
 
 
+def next_experiments(dtype: torch.dtype) -> Training:
+    """BoTorch works in float64."""
+    x, y = waves(40, torch.float64)
+    gain = qLogExpectedImprovement(SingleTaskGP(x, y[:, None]).eval(), y.max())
+    candidates = torch.rand(24, 3, 3).double().requires_grad_()
+    return descent(lambda: -gain(candidates).mean(), [candidates])
+
+
 JOBS = [
+    Job("BoTorch: the next experiments", next_experiments, has_truth=False),
     Job("gpytorch: exact regression", exact_regression),
     Job("gpytorch: sparse classification", sparse_classification),
     Job("Pyro: a hierarchy of counts", count_regression, has_truth=False),

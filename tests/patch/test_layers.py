@@ -128,6 +128,14 @@ def test_rms_norm_keeps_its_fused_kernel(gpu):
     assert "RmsNorm" in F.rms_norm(torch.ones(2, 8, device=gpu, requires_grad=True), (8,)).grad_fn.name()
 
 
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_a_product_that_underflows(device, backend):
+    function, x = lambda x: x.cumprod(0)[2], torch.tensor([1e-30, 1e-20, 1e-5], device=device)
+    with gradops.patch():
+        _, gradient = value_and_gradients(torch.compile(function, backend=backend) if backend else function, [x])
+    torch.testing.assert_close(gradient.cpu(), torch.tensor([1e-25, 1e-35, 0]), rtol=1e-6, atol=0)
+
+
 RECURRENT = {
     "lstm": lambda: nn.LSTM(3, 2),
     "deep lstm": lambda: nn.LSTM(3, 3, 2, bidirectional=True, batch_first=True, proj_size=2),

@@ -44,7 +44,7 @@ struct Loss {
 
     // torch's gradient has the term exp(log_probs), which the derivative of a log_softmax then removes.
     const Tensor is_padding = at::arange(log_probs.size(0), frames.options()).unsqueeze(1).ge(frames.t()).unsqueeze(2);
-    const Tensor total = log_probs.masked_fill(is_padding, kNever).exp().sum({0, 2}).unsqueeze(1);
+    const Tensor total = log_probs.masked_fill(is_padding, kNever).exp().sum(c10::IntArrayRef{0, 2}).unsqueeze(1);
     // A target that no path spells has an infinite loss, and no finite gradient.
     losses = (losses + (total - total.detach())) *
              at::ones_like(losses).masked_fill(losses.gt(-kNever / 2), zeroes_infinity ? 0 : math::kInfinity);

@@ -93,7 +93,6 @@ Tensors cumprod(const Request& r) {
   const Tensor& x = r.tensor(0);
   const IValue& type = r.arguments[2];
   if (!x.is_floating_point() || (!type.isNone() && type.toScalarType() != x.scalar_type())) return declined();
-  if (!r.settings.is_named && (r.is_traced || x.key_set().has(c10::DispatchKey::Python))) return declined();
   if (!r.settings.is_named && is_readable(x) && x.dim() > 0 && x.numel() < 32 * x.size(r.arguments[1].toInt()) &&
       singular::has_entry(x, singular::kZero) == false) {
     const Tensor y = x.cumprod(r.arguments[1].toInt());
