@@ -133,6 +133,7 @@ compile_together(users rows matrices pairs released)
 compile_together(stabilizing patch/stabilize)
 compile_together(routing patch/torch_variants patch/routes)
 compile_together(intercepting patch/intercept)
+compile_together(fusing fuse)
 target_include_directories(ops SYSTEM PRIVATE ${GRADOPS_TORCH_DIR}/include)
 target_compile_definitions(ops PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(ops PRIVATE -fno-plt)  # a call into torch then touches one page fewer

@@ -150,8 +150,10 @@ def layers() -> Iterator[Call]:
         (layer_norm, (32, 16)),
         (layer_norm, (2**16, 1024)),
         (rms_norm, (2**16, 1024)),
+        (group_norm, (64, 128, 64, 64)),
+        (batch_norm, (64, 128, 64, 64)),
     ]
-    for norm, shape in [*norms, (group_norm, (64, 128, 64, 64)), (batch_norm, (64, 128, 64, 64))]:
+    for norm, shape in norms:
         name = f"{norm.__name__}, {spelled(shape)}"
         yield Call(name, norm, [shape, shape[1:2]])
         yield Call(f"{name}, with a gradient penalty", partial(with_slope, norm), [shape, shape, shape[1:2]])

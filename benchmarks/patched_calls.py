@@ -40,16 +40,16 @@ def with_penalty(function: Callable[..., Tensor], shapes: list[Shape]) -> tuple[
     return slope, [shapes[0], *shapes[:2]]
 
 
-def layer_norm(x: Tensor, *parameters: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], *parameters)
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight)
 
 
-def group_norm(x: Tensor, *parameters: Tensor) -> Tensor:
-    return F.group_norm(x, 8, *parameters)
+def group_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.group_norm(x, 8, weight, bias)
 
 
 def instance_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

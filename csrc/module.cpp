@@ -6,6 +6,7 @@
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
 #include "ops/core/python.h"
+#include "ops/fuse/python.h"
 #include "ops/patch/routes/python.h"
 #include "ops/patch/stabilize/python.h"
 #include "ops/pointwise/python.h"
@@ -112,7 +113,55 @@ void add_rules(py::module_& module) {
       .def_readonly("outputs", &GraphDescription::outputs)
       .def_readonly("needs_double", &GraphDescription::needs_double);
   module.def("describe_graph", &describe_graph);
+  module.def("describe_gradients", &describe_gradients);
   module.def("describe_call", &describe_call);
+}
+
+namespace fuse = gradops::ops::fuse;
+
+// The function's own variables are gone when it returns, so only its results and what it has stored are computed.
+py::object call_fused(py::handle function, py::handle args, py::handle kwargs, const fuse::Listener* listener) {
+  fuse::Fusing fusing(listener);
+  const auto result = py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()));
+  const std::optional<py::error_already_set> error = result ? std::nullopt : std::optional(py::error_already_set());
+  if (fusing.has_pending()) {
+    const py::gil_scoped_release no_gil;
+    fusing.finish();
+  }
+  if (error) throw *error;
+  return result;
+}
+
+void add_fuse(py::module_& module) {
+  using fuse::Settlement;
+  py::class_<Settlement::Operand>(module, "FusedOperand")
+      .def_readonly("shape", &Settlement::Operand::shape)
+      .def_readonly("type", &Settlement::Operand::type)
+      .def_readonly("is_differentiated", &Settlement::Operand::is_differentiated)
+      .def_readonly("number", &Settlement::Operand::number);
+  py::class_<Settlement::Run>(module, "FusedRun")
+      .def_readonly("graph", &Settlement::Run::graph)
+      .def_readonly("op", &Settlement::Run::op)
+      .def_readonly("reason", &Settlement::Run::reason)
+      .def_readonly("inputs", &Settlement::Run::inputs)
+      .def_readonly("outputs", &Settlement::Run::outputs);
+  py::class_<Settlement>(module, "Settlement")
+      .def_readonly("cause", &Settlement::cause)
+      .def_readonly("runs", &Settlement::runs)
+      .def_readonly("has_fallen_back", &Settlement::has_fallen_back);
+  module.def("call_fused", [](py::handle function, py::handle args, py::handle kwargs) {
+    return call_fused(function, args, kwargs, nullptr);
+  });
+  module.def("explain_fused",
+             [](py::handle function, py::handle args, py::handle kwargs, const fuse::Listener& listener) {
+               return call_fused(function, args, kwargs, &listener);
+             });
+  module.def("is_fusing", &fuse::is_fusing);
+  module.def("call_unfused", [](const char* cause, py::function function, py::tuple args, py::dict kwargs) {
+    py::object result;
+    fuse::without_fusing(cause, [&] { result = function(*args, **kwargs); });
+    return result;
+  });
 }
 
 #ifdef GRADOPS_CUDA_SIMULATOR
@@ -125,6 +174,7 @@ void add_simulator(py::module_& module) {
       .def_property_readonly("shared_bytes", [](const Launch& launch) { return launch.grid.shared_bytes; })
       .def_property_readonly("argument", [](const Launch& launch) { return py::bytes(launch.argument); })
       .def_readonly("sectors", &Launch::sectors);
+  module.def("fuse_blindly", &fuse::fuse_blindly);
   module.def("count_simulated_launches", &count_launches);
 }
 #endif
@@ -150,6 +200,7 @@ PYBIND11_MODULE(_C, module) {
   add_patch(module);
   add_formulas(module);
   add_rules(module);
+  add_fuse(module);
 #ifdef GRADOPS_CUDA_SIMULATOR
   add_simulator(module);
 #endif

@@ -34,7 +34,8 @@ def critic(dtype: torch.dtype) -> Training:
     def loss() -> Tensor:
         (slopes,) = torch.autograd.grad(network(between).sum(), between, create_graph=True)
         gap: Tensor = network(fake).mean() - network(real + 1).mean()
-        return gap + 10 * (slopes.square().sum(1).sqrt() - 1).square().mean()
+        penalty: Tensor = (slopes.square().sum(1).sqrt() - 1).square().mean()
+        return gap + 10 * penalty
 
     return descent(loss, list(network.parameters())[:-1], 0.001)  # the last bias cancels
 

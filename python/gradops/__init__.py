@@ -11,6 +11,8 @@ from gradops import inplace as inplace
 from gradops import linalg as linalg
 from gradops._audit import audit as audit
 from gradops._extension import get_include as get_include
+from gradops._fuse import backend as _backend
+from gradops._fuse import fuse as fuse
 from gradops._helpers.flat import flatten as flatten
 from gradops._helpers.flat import unflatten_like as unflatten_like
 from gradops._helpers.jacobian import hvp as hvp
@@ -42,3 +44,4 @@ _nodes.register()
 _dtensor.register()
 _inductor.register()
 _onnx.register()
+_backend.register()

@@ -100,6 +100,16 @@ def backward_keeps_graph() -> bool:
     return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
+@_explained
+def wrap_backward_passes(around: Callable[..., Any]) -> None:
+    """`around` gets the function that starts a backward pass, and its arguments. No op tells of that start."""
+    torch.autograd._engine_run_backward = partial(around, torch.autograd._engine_run_backward)  # type: ignore[attr-defined]
+
+
+def may_have_tangents() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 # DTensor
 
 
@@ -249,6 +259,24 @@ def intercept_export(is_wanted: Callable[[Any], object], replace: Callable[[Any,
         return record(mode, op, types, args, kwargs)
 
     ProxyTorchDispatchMode.__torch_dispatch__ = never_compiled_alone(dispatch)  # type: ignore[method-assign, assignment]
+
+
+@_explained
+def let_higher_order_ops_skip(key_name: str) -> None:
+    """These are dispatched in Python, and raise at a key that they do not know."""
+    key = _C._parse_dispatch_key(key_name)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(key)
+
+
+@_explained
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Unless an entry point already gives that name."""
+    from importlib.metadata import entry_points
+
+    if not entry_points(group="torch_dynamo_backends", name=name):
+        torch._dynamo.register_backend(backend, name=name)
 
 
 def never_compiled_alone(function: _Function) -> _Function:

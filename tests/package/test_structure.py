@@ -13,7 +13,8 @@ LAYERS += [
     f"ops/{name}"
     for name in ["core", "autograd", "graph", "pointwise", "singular", "rows", "matrices", "pairs", "released"]
 ]
-LAYERS += [*(f"ops/patch/{name}" for name in ["torch_variants", "stabilize", "routes", "intercept"]), "module.cpp"]
+LAYERS += [*(f"ops/patch/{name}" for name in ["torch_variants", "stabilize", "routes", "intercept"]), "ops/fuse"]
+LAYERS += ["module.cpp"]
 # The build writes these headers, each of which lists a folder.
 GENERATED = {"families.h": "rules", "all_rules.h": "rules", "all_rows.h": "kernels", "all_matrices.h": "kernels"}
 

@@ -105,8 +105,7 @@ def test_a_size_that_changes_generates_little_code_and_each_shape_keeps_its_bits
     assert (routed, are_equal) == (12 * is_faster, True)
 
 
-def test_a_lower_precision_in_the_environment_is_not_taken():
+@pytest.mark.parametrize("setting", [{"ONEDNN_DEFAULT_FPMATH_MODE": "BF16"}, {"ONEDNN_MAX_CPU_ISA": "AVX2"}], ids=str)
+def test_onednn_is_not_taken_where_it_is_coarse_or_refuses(setting):
     script = "import torch, gradops; x = torch.rand(600, 600); y = gradops.patch()(torch.mm)(x, x); "
-    assert_runs(
-        script + "assert (y / (x.double() @ x.double()) - 1).abs().max() < 3e-6", ONEDNN_DEFAULT_FPMATH_MODE="BF16"
-    )
+    assert_runs(script + "assert (y / (x.double() @ x.double()) - 1).abs().max() < 3e-6", **setting)

@@ -1,5 +1,6 @@
 #include "ops/autograd/node.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "ops/autograd/define.h"
@@ -62,6 +63,18 @@ void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments o
   hooks.watch(*this, arguments, outputs[0].toTensor());
 }
 
+void OpNode::stand_for_several_ops(Arguments arguments, bool reads) {
+  const bool has_hooks = at::SavedTensorDefaultHooks::get_hooks().has_value();
+  if (num_inputs() == 1 && reads && !has_hooks) return;
+  several_ = std::make_unique<Several>(Several{.reads = reads});
+  for (size_t k = 0; k < num_inputs(); ++k)
+    several_->awaits_gradient.push_back(!input_metadata(k).was_default_constructed());
+  for (const IValue& x : has_hooks ? arguments : Arguments()) {
+    if (x.isTensor())
+      several_->versions.emplace_back(x.toTensor().unsafeGetTensorImpl()->version_counter(), x.toTensor()._version());
+  }
+}
+
 std::string OpNode::name() const {
   std::string camel;
   bool starts_word = true;
@@ -74,6 +87,7 @@ std::string OpNode::name() const {
 
 GRADOPS_HOT void OpNode::release_variables() {
   const std::lock_guard lock(mutex_);
+  if (several_ && (!several_->reads || std::ranges::count(several_->awaits_gradient, true))) return;
   for (auto& saved : saved_) saved.reset_data();
 }
 
@@ -84,10 +98,22 @@ Tensors OpNode::unpack() {
   return tensors;
 }
 
+GRADOPS_RARE void OpNode::note_backward(const variable_list& grads) {
+  const std::lock_guard lock(mutex_);
+  for (size_t k = 0; k < grads.size(); ++k)
+    several_->awaits_gradient[k] = several_->awaits_gradient[k] && !grads[k].defined();
+  for (const auto& [counter, version] : several_->versions) {
+    TORCH_CHECK(
+        counter.current_version() == version,
+        "gradops.fuse: an input of a fused run, which its gradient needs, has been modified by an inplace operation");
+  }
+}
+
 GRADOPS_HOT variable_list OpNode::apply(variable_list&& grads) {
   const auto shape_of = [this](size_t k) {
     return next_edge(k).function->input_metadata(next_edge(k).input_nr).shape_as_dim_vector();
   };
+  if (several_) note_backward(grads);
   return backward_(grads, unpack(), wanted(), shape_of, is_ours_alone(grads[0]), filter.get());
 }
 

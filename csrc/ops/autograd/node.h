@@ -28,11 +28,16 @@ class OpNode final : public torch::autograd::Node {
   // Saves what those operands' gradients read. The outputs must already have their histories and their tangents.
   void save(const Derivative& derivative, Arguments arguments, Arguments outputs);
 
+  // Call it after save(), for a node that takes the place of several of torch's. Each output may then have a backward
+  // pass of its own, and with no `reads` any number. Writing to an argument raises even under saved-tensor hooks.
+  void stand_for_several_ops(Arguments arguments, bool reads);
+
   const KernelOp& op() const { return backward_.op; }
   // The arguments, with undefined tensors.
   Arguments constants() const { return backward_.arguments; }
 
   std::shared_ptr<BackwardFilter> filter;
+  bool is_regular = false;  // its call is known to have no singular entry
 
   // "gradops.log_sigmoid" gives "GradopsLogSigmoidBackward".
   std::string name() const override;
@@ -44,6 +49,7 @@ class OpNode final : public torch::autograd::Node {
   variable_list apply(variable_list&& grads) override;
   BitMask wanted() const;
   Tensors unpack();
+  void note_backward(const variable_list& grads);
 
   // All but the tensors. Compiled autograd keeps a copy after the node is gone.
   struct Backward {
@@ -58,6 +64,13 @@ class OpNode final : public torch::autograd::Node {
     BitMask slots;                          // those that were saved
   } backward_;
   c10::SmallVector<torch::autograd::SavedVariable, 2> saved_;
+
+  struct Several {
+    std::vector<bool> awaits_gradient;  // for each output
+    bool reads;
+    std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
+  };
+  std::unique_ptr<Several> several_;
 };
 
 }  // namespace gradops::ops::inline autograd

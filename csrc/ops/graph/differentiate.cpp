@@ -3,9 +3,7 @@
 #include "ops/graph/symbol.h"
 
 namespace gradops::ops::graph {
-namespace {
 
-// Whether a node passes a derivative to its k-th argument, even one that is always zero.
 bool depends_on(const Node& node, size_t k) {
   if (node.kind == Node::kCustom) return k >= 1 && k <= node.arguments.size() / 2;
   if (node.kind != Node::kRule) return false;
@@ -13,6 +11,8 @@ bool depends_on(const Node& node, size_t k) {
   const int compared = node.rule->only_compared[std::countr_zero<unsigned>(node.grad_mask)] << 1;
   return (node.rule->info.inputs_read(node.grad_mask) & ~compared) >> k & 1;
 }
+
+namespace {
 
 // A copy of a graph in a new Builder, after the inputs for some directions.
 class Differentiation {

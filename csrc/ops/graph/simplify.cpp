@@ -9,7 +9,9 @@ using enum rules::GradMask;
 using Result = std::optional<Symbol>;
 
 bool is_one(const Symbol& x) { return x.is_constant() && x.constant() == 1; }
-Symbol times(const Symbol& a, const Symbol& b) { return is_one(a) ? b : Symbol::value("_times", {a, b}); }
+Symbol times(const Symbol& a, const Symbol& b) {
+  return is_one(a) ? b : is_one(b) ? a : Symbol::value("_times", {a, b});
+}
 
 // A kernel, and what takes its place. That gets the kernel's arguments, and may decline.
 struct Rewrite {

@@ -48,4 +48,12 @@ Symbols arguments_of(const Node& node, const Symbols& values) {
   return arguments;
 }
 
+Symbols outputs_on(const Graph& graph, Symbols values) {
+  for (const Node& node : c10::ArrayRef(graph.nodes).slice(values.size()))
+    values.push_back(Symbol::like(node, arguments_of(node, values)));
+  Symbols outputs;
+  for (const Output& output : graph.outputs) outputs.push_back(values[output.node]);
+  return outputs;
+}
+
 }  // namespace gradops::ops::graph

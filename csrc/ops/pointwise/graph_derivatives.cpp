@@ -117,6 +117,11 @@ Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grad
     if (const uint64_t dropped = op.graph.outputs[directions.given[k]].sum.dropped)
       directions.tensors[k] = with_dropped_dims(directions.tensors[k], dropped);
   }
+  std::optional<Liveness> of_sum;
+  if (liveness && first.sum.dropped) {
+    liveness = &of_sum.emplace(*liveness);
+    for (Tensor& witness : of_sum->witnesses) witness = with_dropped_dims(witness, first.sum.dropped);
+  }
   c10::SmallVector<graph::Wanted, 4> wanted;
   for (size_t k = 0; k < mask.end(); ++k) {
     if (!mask[k]) continue;

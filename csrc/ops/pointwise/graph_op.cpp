@@ -1,7 +1,5 @@
 #include "ops/pointwise/graph_op.h"
 
-#include <atomic>
-
 #include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
 #include "ops/graph/text.h"
@@ -38,15 +36,7 @@ bool is_summed_dim(uint64_t mask, int64_t dim, int64_t rank) {
 void run_on_lists(GenericKernel kernel, c10::DispatchKeySet keys, Stack& stack) {
   const Stack given = torch::jit::pop(stack, 3);
   const GraphOp::Pointer op = GraphOp::of_text(given[2].toStringView());
-  Arguments lists[] = {given[0].toListRef(), given[1].toListRef()};
-  const size_t numbers = std::count(op->graph.is_number.begin(), op->graph.is_number.end(), true);
-  TORCH_CHECK_VALUE(lists[0].size() == op->operands.size() - numbers && lists[1].size() == numbers, op->title,
-                    ": the graph takes ", op->operands.size() - numbers, " tensors and ", numbers, " numbers, but got ",
-                    lists[0].size(), " and ", lists[1].size());
-  Stack flat;
-  flat.reserve(op->operands.size());
-  for (const bool is_number : op->graph.is_number)
-    flat.push_back(lists[is_number][0]), lists[is_number] = lists[is_number].slice(1);
+  Stack flat = op->inputs_among(given);
   kernel(*op, keys, flat);
   c10::List<Tensor> outputs;
   for (IValue& output : flat) outputs.push_back(std::move(output).toTensor());
@@ -71,6 +61,19 @@ GraphOp::GraphOp(graph::Graph given, std::string text)
       serial(++last_serial),
       needs_double(graph.needs_double() ||
                    std::ranges::any_of(outputs, [](const Slot& x) { return x.type && exceeds_float32(*x.type); })) {}
+
+Stack GraphOp::inputs_among(Arguments given) const {
+  Arguments lists[] = {given[0].toListRef(), given[1].toListRef()};
+  const size_t numbers = std::count(graph.is_number.begin(), graph.is_number.end(), true);
+  TORCH_CHECK_VALUE(lists[0].size() == operands.size() - numbers && lists[1].size() == numbers, title,
+                    ": the graph takes ", operands.size() - numbers, " tensors and ", numbers, " numbers, but got ",
+                    lists[0].size(), " and ", lists[1].size());
+  Stack flat;
+  flat.reserve(operands.size());
+  for (const bool is_number : graph.is_number)
+    flat.push_back(lists[is_number][0]), lists[is_number] = lists[is_number].slice(1);
+  return flat;
+}
 
 at::ScalarType GraphOp::opmath_type(const Call& call) const {
   const auto is_long = [](const IValue& x) {

@@ -6,6 +6,8 @@
 
 #include <torch/library.h>
 
+#include <atomic>
+
 #include "ops/graph/graph.h"
 #include "ops/pointwise/elementwise_op.h"
 
@@ -29,14 +31,17 @@ class GraphOp final : public ElementwiseOp {
   // Skips the dispatcher where it can, since packing the lists costs as much as a small kernel.
   // An output may be written over `reusable_grad`.
   Tensors operator()(Stack inputs, const Tensor* reusable_grad = nullptr) const;
+  // The graph's inputs in their order, from the three arguments of `_graph`.
+  Stack inputs_among(Arguments given) const;
   // The type that the kernels compute in.
   at::ScalarType opmath_type(const Call& call) const;
   size_t weight() const { return 4096 + graph.nodes.size() * 2 * sizeof(graph::Node); }
 
   const graph::Graph graph;
   const IValue text;
-  const uint64_t serial;    // no other graph ever has it
-  const bool needs_double;  // whatever the inputs
+  const uint64_t serial;                 // no other graph ever has it
+  const bool needs_double;               // whatever the inputs
+  mutable std::atomic<int> traits = -1;  // ops/singular keeps here what it has found out about the graph
 };
 
 void define_graph_op(torch::Library& library);

@@ -17,14 +17,6 @@ Symbol is_live(size_t first, size_t count) {
   return any;
 }
 
-Symbols outputs_on(const graph::Graph& graph, Symbols values) {
-  for (const graph::Node& node : c10::ArrayRef(graph.nodes).slice(values.size()))
-    values.push_back(Symbol::like(node, arguments_of(node, values)));
-  Symbols outputs;
-  for (const graph::Output& output : graph.outputs) outputs.push_back(values[output.node]);
-  return outputs;
-}
-
 graph::Graph with_liveness(const graph::Graph& graph, size_t witnesses, bool is_flat_at_zero, bool is_final,
                            at::ScalarType type) {
   std::vector<bool> is_number = graph.is_number;

@@ -1,6 +1,8 @@
 #include "ops/pointwise/python.h"
 
+#include "ops/graph/differentiate.h"
 #include "ops/graph/simplify.h"
+#include "ops/graph/symbol.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/pointwise/parameters.h"
 
@@ -56,6 +58,27 @@ std::vector<RuleDescription> describe_rules() {
 GraphDescription describe_graph(const std::string& text) {
   const GraphOp::Pointer op = GraphOp::of_text(text);
   return described(op->graph, op->needs_double);
+}
+
+GraphDescription describe_gradients(const std::string& text, const std::vector<int>& outputs,
+                                    const std::vector<int>& inputs) {
+  const GraphOp::Pointer op = GraphOp::of_text(text);
+  std::vector<bool> is_number(outputs.size());
+  is_number.insert(is_number.end(), op->graph.is_number.begin(), op->graph.is_number.end());
+  std::vector<graph::Wanted> wanted;
+  for (const int input : inputs) wanted.push_back({input});
+  const graph::Derived derived = reverse_mode(op->graph, outputs, wanted, std::nullopt);
+
+  graph::Builder builder(is_number);
+  graph::Symbols taken;
+  for (const int source : derived.sources) taken.push_back(graph::Symbol::of_node(source));
+  const graph::Symbols computed = outputs_on(derived.graph, taken);
+  std::vector<graph::Output> gradients;
+  for (const int input : inputs) {
+    const size_t k = std::ranges::find(derived.inputs, input) - derived.inputs.begin();
+    gradients.push_back({(k < computed.size() ? computed[k] : 0).node()});
+  }
+  return described(builder.finish(std::move(gradients)), op->needs_double);
 }
 
 GraphDescription describe_call(const std::string& full_name, const std::vector<std::optional<double>>& constants) {

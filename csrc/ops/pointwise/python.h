@@ -44,6 +44,9 @@ struct GraphDescription {
 };
 
 GraphDescription describe_graph(const std::string& text);
+// That of the gradients of some inputs. Its inputs are the gradients of some outputs, and then the graph's own.
+GraphDescription describe_gradients(const std::string& text, const std::vector<int>& outputs,
+                                    const std::vector<int>& inputs);
 // Of a call of a rule's op, with an input for each argument. `constants` has the arguments that are known numbers.
 GraphDescription describe_call(const std::string& full_name, const std::vector<std::optional<double>>& constants);
 

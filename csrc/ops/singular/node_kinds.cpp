@@ -6,6 +6,7 @@
 #include <sstream>
 #include <typeindex>
 
+#include "ops/autograd/relay.h"
 #include "ops/pointwise/graph_op.h"
 
 namespace gradops::ops::singular {
@@ -86,12 +87,7 @@ NodeKind kind_of_ours(const OpNode& node) {
     const pointwise::Rule* shortcut = of_rule->shortcut_for(node.constants());
     return kind_of(shortcut ? *shortcut : of_rule->rule);
   }
-  if (const auto* of_graph = dynamic_cast<const pointwise::GraphOp*>(&op)) {
-    const auto has_pole = [](const graph::Node& x) {
-      return x.rule && (kind_of(*x.rule) == kWithPole || kind_of(*x.rule) == kQuotient);
-    };
-    return std::ranges::any_of(of_graph->graph.nodes, has_pole) ? kWithPole : kElementwise;
-  }
+  if (is_a<pointwise::GraphOp>(op)) return traits_of(node) & kHasPole ? kWithPole : kElementwise;
   thread_local std::unordered_map<const KernelOp*, NodeKind> known;
   const auto [found, is_new] = known.try_emplace(&op, kOther);
   if (const NodeKind* kind =
@@ -141,11 +137,26 @@ NodeKind kind_of(const pointwise::Rule& rule) {
   return rule.info.selects ? kMask : singularity && singularity->sign != kOverflow ? kWithPole : kElementwise;
 }
 
+int traits_of(const Node& node) {
+  const OpNode* ours = as_ours(node);
+  if (!ours || !is_a<pointwise::GraphOp>(ours->op())) return 0;
+  const auto& op = static_cast<const pointwise::GraphOp&>(ours->op());
+  if (const int known = op.traits.load(std::memory_order_relaxed); known >= 0) return known;
+  int traits = op.outputs.size() > 1 || op.graph.outputs[0].sum.summed ? kMovesGradients : 0;
+  for (const graph::Node& x : op.graph.nodes) {
+    const NodeKind kind = x.rule ? kind_of(*x.rule) : kCopy;
+    traits |= (kind == kWithPole || kind == kQuotient ? kHasPole : 0) |
+              (x.rule && singularity_of(*x.rule) ? kHasSource : 0) | (kind == kMask ? kMovesGradients : 0);
+  }
+  return op.traits = traits;
+}
+
 NodeKind kind_of(const Node& node) {
   if (const OpNode* ours = as_ours(node)) return kind_of_ours(*ours);
   thread_local std::unordered_map<std::type_index, NodeKind> known;
   const auto [found, is_new] = known.try_emplace(typeid(node), kOpaque);
   if (is_new && typeid(node) == typeid(torch::autograd::CopyBackwards)) found->second = kMove;
+  if (is_new && is_a<Relay>(node)) found->second = kCopy;
   if (is_new && std::strstr(typeid(node).name(), "generated")) found->second = kind_in_torch(node.name());
   using Power = torch::autograd::generated::PowBackward0;
   const bool is_square =

@@ -34,6 +34,14 @@ enum class NodeKind {
 NodeKind kind_of(const Node& node);
 NodeKind kind_of(const pointwise::Rule& rule);
 
+// Of the node of a graph. Any other has none.
+enum GraphTraits {
+  kHasPole = 1,
+  kHasSource = 2,
+  kMovesGradients = 4,  // or drops some: it has a mask, a sum or several outputs
+};
+int traits_of(const Node& node);
+
 // Null unless the node is one of ours.
 inline OpNode* as_ours(const Node& node) {
   return is_a<OpNode>(node) ? const_cast<OpNode*>(static_cast<const OpNode*>(&node)) : nullptr;

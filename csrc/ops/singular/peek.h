@@ -14,7 +14,7 @@ struct Magnitudes {
   double from, to;
 };
 constexpr Magnitudes kZero{0, 0}, kInfinite{math::kInfinity, math::kInfinity}, kNotFinite{math::kInfinity, math::kNan},
-    kNan{math::kNan, math::kNan};
+    kNan{math::kNan, math::kNan}, kNotZero{0x1p-14, math::kNan};  // from the least number that every type holds
 
 // Whether an entry of a float tensor has such a magnitude. None if it cannot be peeked at.
 std::optional<bool> has_entry(const Tensor& x, Magnitudes range);

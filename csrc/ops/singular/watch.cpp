@@ -121,8 +121,8 @@ Watch* follow(Node& node, Arguments arguments, int unseen) {
                                     : kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1]));
   const bool is_elementwise = kind <= kSubtract || kind == kMask || kind == kProduct || kind == kQuotient ||
                               kind == kSquare || kind == kElementwise || kind == kWithPole;
-  const bool keeps_places =
-      is_elementwise && kind != kMask && (kind != kProduct || !is_linear || scales_by_number(arguments));
+  const bool keeps_places = is_elementwise && kind != kMask && !(traits_of(node) & kMovesGradients) &&
+                            (kind != kProduct || !is_linear || scales_by_number(arguments));
   const int cost = is_elementwise ? 1 : kind == kMove ? kCostOfMove : is_linear ? kCostOfLinearMap : kCostOfRows;
   // A checkpoint hands out each saved tensor only once, so a node of torch's cannot run again.
   const bool can_probe = keeps_places || kind == kMove || as_ours(node) || !at::SavedTensorDefaultHooks::get_hooks();
@@ -209,8 +209,7 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
   const pointwise::Rule* rule = op && !op->is_backward() ? &op->rule : nullptr;
   if (const pointwise::Rule* shortcut = rule ? op->shortcut_for(arguments) : nullptr) rule = shortcut;
   static constexpr Singularity kPoleOfGraph{kInfiniteValue};
-  const bool is_graph_with_pole =
-      is_a<pointwise::GraphOp>(node.op()) && node.num_inputs() == 1 && kind_of(node) == kWithPole;
+  const bool is_graph_with_pole = !op && !node.is_regular && node.num_inputs() == 1 && traits_of(node) & kHasSource;
   const Singularity* singularity = is_graph_with_pole                       ? &kPoleOfGraph
                                    : rule && !is_polynomial(*op, arguments) ? singularity_of(*rule)
                                                                             : nullptr;

@@ -120,7 +120,7 @@ bool can_follow(Arguments arguments) {
 Following following() {
   if (Unrouted::is_in_force || stabilize::is_busy) return Following::kNone;
   if (is_in_plain_backward()) return stabilize::release_records(), Following::kNone;
-  if (!is_idle.load(std::memory_order_relaxed) && settings_in_force().is_stable) return Following::kAll;
+  if (!is_idle() && settings_in_force().is_stable) return Following::kAll;
   if (stabilize::is_observed) return Following::kToObserve;
   return stabilize::direct_records.load(std::memory_order_relaxed) > 0 ? Following::kDirect : Following::kNone;
 }

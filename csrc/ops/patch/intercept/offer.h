@@ -8,12 +8,11 @@ namespace gradops::ops::patch {
 
 // All that a call costs while no patch is on.
 inline bool is_all_quiet() {
-  return is_idle.load(std::memory_order_relaxed) && !singular::is_watching() &&
-         stabilize::audits.load(std::memory_order_relaxed) == 0 &&
+  return is_idle() && !singular::is_watching() && stabilize::audits.load(std::memory_order_relaxed) == 0 &&
          stabilize::direct_records.load(std::memory_order_relaxed) == 0;
 }
 
-inline bool may_route() { return !is_idle.load(std::memory_order_relaxed) && !Unrouted::is_in_force; }
+inline bool may_route() { return !is_idle() && !Unrouted::is_in_force; }
 
 // Whether a call of this thread may follow a source, with or without a patch.
 inline bool is_watched() { return singular::is_watching() && at::GradMode::is_enabled(); }

@@ -55,6 +55,11 @@ bool is_onednn_better() {
     const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
     constexpr int64_t n = 256;
     const Tensor b = at::linspace(1, 2, n * n, at::kFloat).view({n, n}), a = b.repeat({at::get_num_threads(), 1});
+    try {
+      in_onednn(b, b, nullptr);
+    } catch (const c10::Error&) {  // torch refuses on a CPU that lacks bfloat16, where the two libraries tie anyway
+      return false;
+    }
     Tensor results[2];
     double least[2] = {math::kInfinity, math::kInfinity};
     for (int run = 0; run < 12; ++run) {
@@ -160,7 +165,7 @@ bool settings_allow() {
 Tensor try_product(const Tensor& a, const Tensor& b, const Tensor* addend, int64_t rank) {
   static Shapes& shapes = *new Shapes;
   static const size_t op = std::ranges::find(table().ops, "mm", &RoutedOp::name) - table().ops.begin();
-  const bool is_patched = !is_idle.load(std::memory_order_relaxed) && !settings_in_force().words.empty();
+  const bool is_patched = !is_idle() && !settings_in_force().words.empty();
   const auto left = [&](Fate fate) { return is_patched ? count_call(op, fate) : void(), Tensor(); };
   if (is_patched ? !settings_in_force().routes[op] : !routed_nodes.has_running()) return left(Fate::kNotChosen);
   if (!is_plain_float(a) || !is_plain_float(b) || (addend && !is_plain_float(*addend)))

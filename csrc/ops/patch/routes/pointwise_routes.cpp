@@ -39,6 +39,7 @@ GRADOPS_RARE Tensors overwrite(const Request& request, const RuleOp& op, Stack a
 
 // Runs a rule on its operands and parameters, in place if the request is.
 GRADOPS_HOT Tensors apply(const Request& request, const Rule& rule, Stack arguments) {
+  if (request.only_asks) return *request.only_asks = {&rule, std::move(arguments)}, Tensors(1);
   pointwise::ScalarOverload scalars = pointwise::kTensors;
   for (int k = 0; k < 2 && rule.info.operand_count() == 2; ++k) {
     if (is_wrapped_number(arguments[k])) arguments[k] = unwrap_number(arguments[k].toTensor());
@@ -238,6 +239,18 @@ bool has_aten_op(const std::string& name) {
 }
 
 }  // namespace
+
+RuleCall rule_call_of(const Route& route, Arguments arguments, bool is_exact) {
+  static const Settings *exact = new Settings("exact"), *usual = new Settings("");
+  RuleCall call;
+  route.adapter({.route = route,
+                 .settings = *(is_exact ? exact : usual),
+                 .arguments = arguments,
+                 .is_differentiated = false,
+                 .is_ordinary = true,
+                 .only_asks = &call});
+  return call;
+}
 
 void add_pointwise_routes(Table& table) {
   using enum Changes;

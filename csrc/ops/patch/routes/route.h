@@ -9,6 +9,12 @@ namespace gradops::ops::patch {
 
 struct Route;
 
+// A rule, with the arguments of its op.
+struct RuleCall {
+  const pointwise::Rule* rule = nullptr;
+  Stack arguments;
+};
+
 // A call of an ATen op whose tensors gradops can take.
 struct Request {
   const Tensor& tensor(size_t k) const { return arguments[k].toTensor(); }
@@ -26,7 +32,8 @@ struct Request {
   bool is_differentiated;  // now, or perhaps when a trace is run
   bool is_ordinary;        // no subclass, transform, mode or tracer has to see the ops
   bool is_traced = false;
-  bool is_autocast = false;  // on the operands' device, so that it would reach the ops within this one
+  bool is_autocast = false;       // on the operands' device, so that it would reach the ops within this one
+  RuleCall* only_asks = nullptr;  // if so, an elementwise route names its call here, and does not make it
 };
 
 // What an adapter returns to leave the call to torch. It must do so for every call that torch takes and gradops
@@ -72,6 +79,9 @@ class Table {
 };
 
 const Table& table();
+
+// What an elementwise route with one output makes of a call on ordinary floats. It has no rule if it declines.
+RuleCall rule_call_of(const Route& route, Arguments arguments, bool is_exact);
 
 inline bool is_full_precision(const Tensor& x) {
   return x.scalar_type() == at::kFloat || x.scalar_type() == at::kDouble;

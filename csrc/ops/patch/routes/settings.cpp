@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <mutex>
+#include <set>
 #include <sstream>
 
 #include "backends/cuda/run.h"
@@ -61,6 +62,18 @@ GRADOPS_RARE const Settings& refresh(const Situation& now, std::optional<std::st
   return *settings;
 }
 
+// Spelled as Python spells them.
+const Settings& default_settings() {
+  static const Settings& settings = *interned([] {
+    std::set<std::string> names;
+    for (const RoutedOp& op : routed_ops()) {
+      if (!op.is_only_on_request) names.insert(op.name);
+    }
+    return c10::Join(" ", names) + " stable";
+  }());
+  return settings;
+}
+
 }  // namespace
 
 Settings::Settings(const std::string& words) : SafePyObject(nullptr, nullptr), words(words) {
@@ -84,15 +97,18 @@ void count_call(size_t op, Fate fate) {
 }
 
 const Settings& settings_in_force() {
+  if (PatchedByDefault::depth && !(activity.load(std::memory_order_relaxed) & 1))
+    return tally.reset(), default_settings();
   const Situation now = situation();
   if (cache.is_of_block) cache.situation.backward_pass = now.backward_pass;
-  return cache.situation == now ? *cache.settings : refresh(now);
+  const Settings& own = cache.situation == now ? *cache.settings : refresh(now);
+  return PatchedByDefault::depth && !tally && own.words.empty() ? default_settings() : own;
 }
 
 GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::string_view> known,
                                   std::shared_ptr<Tally> of_known) {
   ++changes;
-  is_idle = nothing_is_left;
+  nothing_is_left ? activity &= ~uint64_t{1} : activity |= 1;
   // With CUDA, a backward pass that follows at once must find the settings to inherit.
   if (!known && !backends::cuda::kBuilt) return;
   if (!backends::cuda::kBuilt && cache.settings && cache.settings->words == known) {
@@ -105,11 +121,11 @@ GRADOPS_HOT void settings_changed(bool nothing_is_left, std::optional<std::strin
 }
 
 void count_python_call(size_t op, bool is_routed) {
-  if (is_idle) return;
+  if (is_idle()) return;
   const bool is_chosen = settings_in_force().routes.at(op);
   count_call(op, is_routed ? Fate::kRouted : is_chosen ? Fate::kOtherArguments : Fate::kNotChosen);
 }
 
-const std::string& words_in_force() { return is_idle ? interned("")->words : settings_in_force().words; }
+const std::string& words_in_force() { return is_idle() ? interned("")->words : settings_in_force().words; }
 
 }  // namespace gradops::ops::patch

@@ -33,7 +33,24 @@ class Unrouted {
 };
 
 inline Interpreter interpreter;
-inline std::atomic<bool> is_idle = true;
+
+// The lowest bit is set while a block or an installation exists. The others count each PatchedByDefault.
+inline std::atomic<uint64_t> activity = 0;
+inline bool is_idle() { return activity.load(std::memory_order_relaxed) == 0; }
+
+// While one lives, this thread has the settings of a plain patch(), unless it has others.
+class PatchedByDefault {
+ public:
+  PatchedByDefault() {
+    if (depth++ == 0) activity += 2;
+  }
+  PatchedByDefault(const PatchedByDefault&) = delete;
+  ~PatchedByDefault() {
+    if (--depth == 0) activity -= 2;
+  }
+
+  static inline thread_local int depth = 0;
+};
 
 const Settings& settings_in_force();
 // For the patch whose settings this thread has just asked for.

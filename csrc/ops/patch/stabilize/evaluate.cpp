@@ -91,6 +91,33 @@ Term series(const Term& x, int first) {
 
 Term is_near_zero(const Term& x) { return heads::is_less(heads::abs(x), 0.5); }
 
+struct Translator {
+  // It lives as long as its nodes are keys. A held multiple must not be taken apart.
+  const Term& expanded(const Term& term) {
+    if (term.is(heads::as_is)) return term[0];
+    Terms arguments;
+    for (const Term& x : term->arguments) arguments.push_back(x.is_number() ? x : heads::as_is(x));
+    return expansions.emplace_back(term->head->expansion(arguments));
+  }
+
+  Symbol operator()(const Term& term) {
+    if (const auto found = symbols.find(&*term); found != symbols.end()) return found->second;
+    if (const std::optional<Symbol> given = input(term)) return *given;
+    if (term.is_number()) return term->number;
+    if (term->head->expansion) return symbols.emplace(&*term, (*this)(expanded(term))).first->second;
+    graph::Symbols arguments;
+    for (const Term& x : term->arguments) arguments.push_back((*this)(x));
+    if (term.is(heads::detach)) return Symbol::like({.kind = graph::Node::kStopGradient}, arguments);
+    const graph::Rule& rule = graph::rule_named(term->head->name);
+    arguments.insert(arguments.end(), rule.info.parameter_count(), 1);  // alpha and beta
+    return symbols.emplace(&*term, Symbol::kernel(rule, rules::kForward, arguments)).first->second;
+  }
+
+  c10::function_ref<std::optional<Symbol>(const Term&)> input;
+  std::map<const TermNode*, Symbol> symbols;
+  std::list<Term> expansions;
+};
+
 class Evaluator {
  public:
   using Input = c10::function_ref<Tensor(const TermNode&)>;
@@ -104,8 +131,10 @@ class Evaluator {
     gather(term, inputs, key);
     const pointwise::GraphOp::Pointer op = graphs.find(key, [&] {
       graph::Builder builder(std::vector<bool>(inputs.size()));
-      std::map<const TermNode*, Symbol> symbols;
-      return pointwise::GraphOp::of(builder.finish({{symbol_of(term, inputs, symbols).node(), type}}));
+      const Symbol result = symbol_of(term, [&](const Term& x) {
+        return is_tensor(x) ? std::optional(Symbol::of_node(place_of(x, inputs))) : std::nullopt;
+      });
+      return pointwise::GraphOp::of(builder.finish({{result.node(), type}}));
     });
     // A rule has kernels of its own, and its limits can be found.
     const graph::Node& last = op->graph.nodes.back();
@@ -145,14 +174,6 @@ class Evaluator {
     return tensors_[&*term] = term->head->compute(arguments, *term);
   }
 
-  // It lives as long as its nodes are keys. A held multiple must not be taken apart.
-  const Term& expanded(const Term& term) {
-    if (term.is(heads::as_is)) return term[0];
-    Terms arguments;
-    for (const Term& x : term->arguments) arguments.push_back(x.is_number() ? x : heads::as_is(x));
-    return expansions_.emplace_back(term->head->expansion(arguments));
-  }
-
   size_t place_of(const Term& term, Stack& inputs) {
     const Tensor& x = tensor_of(term);
     const auto found = std::ranges::find_if(inputs, [&](const IValue& y) { return y.toTensor().is_same(x); });
@@ -167,23 +188,9 @@ class Evaluator {
     for (const Term& x : term->arguments) gather(x, inputs, key);
   }
 
-  Symbol symbol_of(const Term& term, Stack& inputs, std::map<const TermNode*, Symbol>& symbols) {
-    if (const auto found = symbols.find(&*term); found != symbols.end()) return found->second;
-    if (is_tensor(term)) return Symbol::of_node(place_of(term, inputs));
-    if (term.is_number()) return term->number;
-    if (term->head->expansion) return symbols.emplace(&*term, symbol_of(expanded(term), inputs, symbols)).first->second;
-    graph::Symbols arguments;
-    for (const Term& x : term->arguments) arguments.push_back(symbol_of(x, inputs, symbols));
-    if (term.is(heads::detach)) return Symbol::like({.kind = graph::Node::kStopGradient}, arguments);
-    const graph::Rule& rule = graph::rule_named(term->head->name);
-    arguments.insert(arguments.end(), rule.info.parameter_count(), 1);  // alpha and beta
-    return symbols.emplace(&*term, Symbol::kernel(rule, rules::kForward, arguments)).first->second;
-  }
-
   const at::ScalarType opmath_;
   const Input input_;
   std::map<const TermNode*, Tensor> tensors_;
-  std::list<Term> expansions_;
 };
 
 }  // namespace evaluation
@@ -244,6 +251,10 @@ const Head bce_with_logits{"bce_with_logits", evaluation::bce_with_logits},
     polar_factor{"polar_factor", evaluation::polar_factor};
 
 }  // namespace heads
+
+graph::Symbol symbol_of(const Term& term, c10::function_ref<std::optional<graph::Symbol>(const Term&)> input) {
+  return evaluation::Translator{input}(term);
+}
 
 Tensor evaluate(const Term& term, at::ScalarType type, c10::function_ref<Tensor(const TermNode&)> input) {
   return evaluation::Evaluator(type == at::kDouble ? type : at::kFloat, input)(term, type);

@@ -2,51 +2,57 @@
 
 namespace gradops::ops::stabilize {
 
-Sign sign_of(Symptom symptom, double scale, bool is_shifted, Arguments arguments, const Tensor& written) {
-  const at::ScalarType type = written.scalar_type();
+std::pair<Subject, singular::Magnitudes> range_of(Symptom symptom, double scale, bool is_shifted, at::ScalarType type) {
+  using enum Subject;
   // A result of 2^-7 beside 1 has lost seven bits, and so has an error of 2^-17 in float32. The half types can spare
   // four.
-  const double small = written.element_size() == 2 ? 0x1p-4 : 0x1p-7;
+  const double small = c10::elementSize(type) == 2 ? 0x1p-4 : 0x1p-7;
   // Slopes square a number, and subnormal ones lose digits. So the safe exponents are fewer than the type has.
   const int most = type == at::kDouble ? 1022 : type == at::kHalf ? 14 : 126;
   const auto power = [=](double share) { return std::exp2(std::floor(most * share)); };
   const double size = std::abs(scale), far_log = size * std::log(power(0.75));
-  const auto operand = [&](size_t k) {
-    return arguments[k].isTensor() && arguments[k].toTensor().is_floating_point() ? arguments[k].toTensor() : Tensor();
-  };
-  const Tensor divisor = operand(arguments.size() > 1 && arguments[1].isTensor());
   switch (symptom) {
     using enum Symptom;
     case kCancelled:
-      return {written, is_shifted ? singular::kNan : singular::Magnitudes{0, size * small}};
+      return {kResult, is_shifted ? singular::kNan : singular::Magnitudes{0, size * small}};
     case kLogOfTail:
-      return {written, {-size * std::log(small), is_shifted ? math::kNan : size * small}};
+      return {kResult, {-size * std::log(small), is_shifted ? math::kNan : size * small}};
     case kLogOutOrCancelled:
-      if (!is_shifted) return {written, {far_log, size * small}};
+      if (!is_shifted) return {kResult, {far_log, size * small}};
       [[fallthrough]];
     case kLogOutOfRange:
-      return {written, {far_log, math::kNan}};
+      return {kResult, {far_log, math::kNan}};
     case kRootOutOfRange:
-      return {written, {power(0.49) * 2, 1 / power(0.42)}};
+      return {kResult, {power(0.49) * 2, 1 / power(0.42)}};
     case kDivisorOutOfRange:
-      return {divisor, {power(0.5), 1 / power(0.5)}};
+      return {kDivisor, {power(0.5), 1 / power(0.5)}};
     case kDivisorLarge:
-      return {divisor, {1 / small, math::kInfinity}};
+      return {kDivisor, {1 / small, math::kInfinity}};
     case kOperandSmall:
-      return {operand(0), {0, small}};
+      return {kOperand, {0, small}};
     case kNumeratorSmall:  // the slope cancels to the size of x, from terms of the size 1 / x
-      return {arguments.size() > 1 && arguments[1].isTensor() ? operand(0) : Tensor(), {0, 0.25}};
+      return {kNumerator, {0, 0.25}};
     case kOperandSaturated:  // torch's slope has an epsilon of 1e-12
-      return {operand(0), {1 - small, std::max(0x1p-16, 1 / power(0.9))}};
+      return {kOperand, {1 - small, std::max(0x1p-16, 1 / power(0.9))}};
     case kOperandNearOne:
-      return {operand(0), {1 - small, math::kInfinity}};
+      return {kOperand, {1 - small, math::kInfinity}};
     case kOperandInfinite:
-      return {operand(0), singular::kInfinite};
+      return {kOperand, singular::kInfinite};
     case kNan:
-      return {written, singular::kNan};
+      return {kResult, singular::kNan};
     default:
       return {};
   }
+}
+
+Sign sign_of(Symptom symptom, double scale, bool is_shifted, Arguments arguments, const Tensor& written) {
+  const auto [subject, range] = range_of(symptom, scale, is_shifted, written.scalar_type());
+  const bool has_two = arguments.size() > 1 && arguments[1].isTensor();
+  if (subject == Subject::kResult) return {written, range};
+  const IValue& x = arguments[subject == Subject::kDivisor && has_two];
+  const bool is_seen = subject != Subject::kNone && (subject != Subject::kNumerator || has_two) && x.isTensor() &&
+                       x.toTensor().is_floating_point();
+  return {is_seen ? x.toTensor() : Tensor(), range};
 }
 
 Term is_within(const Term& x, singular::Magnitudes range) {

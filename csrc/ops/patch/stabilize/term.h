@@ -2,6 +2,7 @@
 // graph cannot. The patterns of the identities are terms too.
 #pragma once
 
+#include "ops/graph/symbol.h"
 #include "ops/patch/stabilize/record.h"
 
 namespace gradops::ops::stabilize {
@@ -105,6 +106,9 @@ extern const Head move, var, cosine_similarity, det, bce, left_vectors, right_ve
 extern const Head std_of_var, log_abs_det, sign_of_det, bce_with_logits, polar_factor;
 
 }  // namespace heads
+
+// An elementwise term, in the current Builder. `input` gives the symbols of the parts that it is not to look into.
+graph::Symbol symbol_of(const Term& term, c10::function_ref<std::optional<graph::Symbol>(const Term&)> input);
 
 // Fuses each run of elementwise nodes into one graph. `input` gives the tensor of a held node.
 Tensor evaluate(const Term& term, at::ScalarType type, c10::function_ref<Tensor(const TermNode&)> input);

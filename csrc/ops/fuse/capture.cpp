@@ -1,0 +1,158 @@
+// The kernel that sees every op that a fused function calls.
+#include <c10/util/ScopeExit.h>
+
+#include "ops/fuse/pending.h"
+#include "ops/fuse/recorder.h"
+#include "ops/patch/intercept/offer.h"
+
+namespace gradops::ops::fuse {
+namespace capturing {
+
+// What is known of an op.
+struct Entry {
+  explicit Entry(const c10::OperatorHandle& op) : translation(translation_of(op)), is_spelling(fuse::is_spelling(op)) {
+    const std::string& full_name = op.operator_name().name;
+    const bool is_known = full_name.starts_with("aten::") || full_name.starts_with("gradops::");
+    name = is_known ? full_name.substr(full_name.find("::") + 2) : full_name;
+    is_graph = full_name == "gradops::_graph";
+    // The first two come before `x.data = y` and x.numpy(). FSDP calls an op of the profiler before it frees a weight.
+    settles =
+        !is_known || name == "_has_compatible_shallow_copy_type" || name == "resolve_conj" || name == "record_stream";
+    reads_only_shapes = name.ends_with("_like") || name.starts_with("new_") || name == "result_type";
+    const auto has = [&](const char* part) { return name.find(part) != name.npos; };
+    may_continue = !(has("mm") || has("matmul") || has("linear") || has("conv") || has("einsum") || has("attention") ||
+                     has("_norm"));
+    // batch_norm and the collectives do not declare their writes.
+    for (const c10::Argument& x : op.schema().arguments())
+      writes.push_back((x.alias_info() && x.alias_info()->isWrite()) || x.name().starts_with("running_") ||
+                       (!is_known && name.ends_with("_")));
+  }
+
+  std::optional<Translation> translation;
+  bool is_spelling, is_graph, settles, reads_only_shapes;
+  bool may_continue;  // a formula that the patch knows, as indexing may
+  std::string name;
+  std::vector<bool> writes;  // to each argument
+};
+
+// Other libraries' ops may be removed, and their handles then reused.
+const Entry& entry_of(const c10::OperatorHandle& op) {
+  thread_local std::unordered_map<c10::OperatorHandle, std::pair<c10::OperatorName, Entry>> entries;
+  auto found = entries.find(op);
+  const bool is_stale = found != entries.end() && found->second.second.settles &&
+                        (found->second.first != op.operator_name() ||
+                         found->second.second.writes.size() != op.schema().arguments().size());
+  if (found == entries.end() || is_stale)
+    found = entries.insert_or_assign(op, std::pair(op.operator_name(), Entry(op))).first;
+  return found->second.second;
+}
+
+Tensor defer_graph(Recorder& recorder, const c10::OperatorHandle& op, Arguments given) {
+  const pointwise::GraphOp::Pointer graph = pointwise::GraphOp::of_text(given[2].toStringView());
+  const std::optional<Translation> translation = translation_of(*graph);
+  return translation ? recorder.defer(*translation, op, graph, graph->inputs_among(given)) : Tensor();
+}
+
+void prepare(Recorder& recorder, const Entry& entry, Arguments arguments) {
+  if (recorder.is_empty() && recorder.saved.is_empty()) return;
+  const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
+  const auto for_each_tensor = [&](auto visit) {
+    for (size_t k = 0; k < arguments.size(); ++k) {
+      for (const IValue& x : arguments[k].isList() ? arguments[k].toListRef() : Arguments(arguments[k])) {
+        if (x.isTensor() && x.toTensor().defined()) visit(x.toTensor(), k);
+      }
+    }
+  };
+  bool settles = entry.settles;
+  for_each_tensor([&](const Tensor& x, size_t k) {
+    if (entry.writes[k] && is_ordinary(x)) recorder.prepare_write(x, entry.name);
+    if (PendingTensor::of(x) && entry.may_continue && !entry.reads_only_shapes) recorder.note_passed_on(x);
+    settles |= !is_ordinary(x) || (PendingTensor::of(x) && !entry.reads_only_shapes);  // a wrapper may hide one
+  });
+  if (settles) recorder.settle(entry.name);
+}
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
+  if (Recorder* recorder = Recorder::current) {
+    const Entry& entry = entry_of(op);
+    const Arguments arguments = torch::jit::last(*stack, entry.writes.size());
+    const auto is_usual = [](const IValue& x) { return !x.isTensor() || is_ordinary(x.toTensor()); };
+    const bool is_elementwise = entry.translation || entry.is_spelling || entry.is_graph;
+    const bool is_at_home = recorder->surroundings.are_present();
+    if (is_elementwise && is_at_home && std::ranges::all_of(arguments, is_usual)) {
+      // Autocast calls the op again, after its casts.
+      const c10::DispatchKey next = keys.highestPriorityTypeId();
+      if (c10::autocast_dispatch_keyset.has(next)) return op.redispatchBoxed(keys, stack);
+      Tensor result = entry.is_graph      ? defer_graph(*recorder, op, arguments)
+                      : entry.translation ? recorder->defer(*entry.translation, op, nullptr, arguments)
+                                          : Tensor();
+      if (result.defined()) {
+        torch::jit::drop(*stack, arguments.size());
+        entry.is_graph ? stack->emplace_back(c10::List<Tensor>{std::move(result)})
+                       : stack->emplace_back(std::move(result));
+        return;
+      }
+      if (entry.is_spelling && !entry.translation &&
+          c10::getAutogradRelatedKeySetFromBackend(keys.highestBackendKey()).has(next))
+        return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+    }
+    if (!is_at_home) recorder->settle(entry.name);
+    prepare(*recorder, entry, arguments);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
+  op.redispatchBoxed(keys, stack);
+}
+
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<intercept>());
+}
+
+// A tape keeps its room from call to call.
+thread_local Tape spare;
+
+}  // namespace capturing
+
+struct Fusing::State {
+  explicit State(const Listener* listener) : recorder(std::make_shared<Recorder>(listener)) {
+    std::swap(recorder->tape, capturing::spare);
+    Recorder::current = recorder.get();
+  }
+  ~State() {
+    Recorder::current = outer;
+    recorder->tape.clear(), recorder->saved.clear();
+    capturing::spare = std::exchange(recorder->tape, {});
+  }
+
+  Recorder* outer = Recorder::current;
+  const c10::impl::LocalDispatchKeySet before = c10::impl::tls_local_dispatch_key_set();
+  const c10::impl::ForceDispatchKeyGuard keys{before.included_.add(kKey), before.excluded_.remove(kKey)};
+  const patch::PatchedByDefault patched;
+  const std::shared_ptr<Recorder> recorder;
+};
+
+Fusing::Fusing(const Listener* listener) {
+  Recorder* outer = Recorder::current;
+  if (outer && !listener && outer->surroundings.are_present()) return;
+  if (outer) outer->settle("another fused function");
+  state_ = std::make_unique<State>(listener || !outer ? listener : outer->listener);
+}
+
+Fusing::~Fusing() = default;
+
+bool Fusing::has_pending() const { return state_ && !state_->recorder->is_empty(); }
+void Fusing::finish() { state_->recorder->settle(""); }
+
+bool is_fusing() { return Recorder::current; }
+
+void without_fusing(const char* cause, const std::function<void()>& function) {
+  Recorder* recorder = std::exchange(Recorder::current, nullptr);
+  const auto restore = c10::make_scope_exit([=] { Recorder::current = recorder; });
+  if (recorder) recorder->settle(cause);
+  const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
+  function();
+}
+
+void fuse_blindly(bool is_on) { Recorder::is_always_blind = is_on; }
+
+}  // namespace gradops::ops::fuse

@@ -1,0 +1,13 @@
+// Turns some calls of a tape into a graph.
+#pragma once
+
+#include "ops/fuse/formulas.h"
+#include "ops/fuse/plan.h"
+
+namespace gradops::ops::fuse {
+
+// `members` are the values that it computes, in their order, and `inputs` the other values that those read.
+Run run_of(const Tape& tape, const Formulas& formulas, c10::ArrayRef<int> members, std::vector<int> results,
+           std::vector<Run::Input> inputs);
+
+}  // namespace gradops::ops::fuse

@@ -1,0 +1,108 @@
+#include "ops/singular/hazards.h"
+
+#include <ranges>
+
+#include "ops/graph/differentiate.h"
+#include "ops/singular/node_kinds.h"
+
+namespace gradops::ops::singular {
+namespace hazards {
+
+using graph::Builder, graph::Symbol, graph::Symbols;
+
+// NaN where x is not finite, and else 0.
+Symbol is_not_finite(const Symbol& x) { return Symbol::value("sub", {x, x, 1}); }
+
+Symbol sign_of(const Singularity& singularity, const Symbol& value, const Symbols& x) {
+  switch (singularity.sign) {
+    case Singularity::kValueOfZero:
+      return value == 0;
+    case Singularity::kZeroOrInfinite:
+      return x[1].is_constant() && x[1].constant() >= 1 ? 0 : (x[0] == 0) + is_not_finite(value);
+    case Singularity::kOperandOfOne:
+      return Symbol::value("abs", {x[0]}) == 1;
+    case Singularity::kOrigin:
+      return select(x[0], 0, x[1] == 0);
+    default:
+      return is_not_finite(value);
+  }
+}
+
+struct Source {
+  graph::Node node;
+  Symbols arguments;
+  std::vector<int> operands;  // those that are differentiated
+  Symbol is_met;
+};
+
+// With `sees_factors`, a product with a 0 that has no gradient is a mask too.
+std::vector<Source> find_sources(const Symbols& outputs, std::vector<bool> is_differentiated, bool sees_factors) {
+  const Builder& builder = Builder::current();
+  int end = is_differentiated.size();
+  for (const Symbol& output : outputs) end = std::max(end, output.node() + 1);
+  const auto passes = [&](const graph::Node& node, size_t k) {
+    return graph::depends_on(node, k) && is_differentiated[node.arguments[k]] &&
+           !(node.rule && node.rule->info.selects && node.rule->info.reads[k] == rules::kNeither &&
+             node.rule->constant_slope(k, std::array{1., 1.}.data()) == 0);
+  };
+  for (int n = is_differentiated.size(); n < end; ++n) {
+    is_differentiated.push_back(false);
+    for (size_t k = 0; k < builder[n].arguments.size(); ++k)
+      is_differentiated[n] = is_differentiated[n] || passes(builder[n], k);
+  }
+
+  Symbols live(end, 0);  // never negative
+  for (const Symbol& output : outputs) live[output.node()] = 1;
+  std::vector<Source> sources;
+  for (int n = end; n-- > 0;) {
+    if (live[n].is_zero() || !is_differentiated[n]) continue;
+    Source source{builder[n], {}, {}, 0};
+    const graph::Rule* rule = source.node.rule;
+    for (const int argument : source.node.arguments) source.arguments.push_back(Symbol::of_node(argument));
+    for (size_t k = 0; k < source.arguments.size(); ++k) {
+      if (!passes(source.node, k)) continue;
+      source.operands.push_back(k);
+      Symbol through = live[n];
+      if (rule && rule->info.selects) {
+        through = Symbol::value("abs", {Symbol::times_slope(*rule, k, through, source.arguments)});
+      } else if (rule && kind_of(*rule) == NodeKind::kProduct && !is_differentiated[source.node.arguments[1 - k]]) {
+        const Symbol& factor = source.arguments[1 - k];
+        through = factor.is_zero() ? 0 : sees_factors && !factor.is_constant() ? select(factor, through, 0) : through;
+      }
+      Symbol& total = live[source.node.arguments[k]];
+      const auto is_always = [](const Symbol& x) { return x.is_constant() && !x.is_zero(); };
+      total = is_always(total) || is_always(through) ? 1 : total + through;
+    }
+    const Singularity* singularity = rule ? singularity_of(*rule) : nullptr;
+    if (singularity) source.is_met = chain(live[n], sign_of(*singularity, Symbol::of_node(n), source.arguments));
+    if (!source.is_met.is_zero()) sources.push_back(std::move(source));
+  }
+  return sources;
+}
+
+}  // namespace hazards
+
+graph::Symbol singular_entries(const graph::Symbols& outputs, const std::vector<bool>& is_differentiated) {
+  graph::Symbol any = 0;
+  for (const hazards::Source& source : hazards::find_sources(outputs, is_differentiated, false) | std::views::reverse)
+    any = any + source.is_met;
+  return any;
+}
+
+// The NaN enters at the source's operand, so that a mask before the source still drops it.
+graph::Symbol loud_where_singular(const graph::Symbol& output, const std::vector<bool>& is_differentiated) {
+  using graph::Symbol;
+  graph::Symbols arguments{output, output}, partials{1};
+  for (const hazards::Source& source : hazards::find_sources({output}, is_differentiated, true)) {
+    for (const int k : source.operands) {
+      const Symbol slope = Symbol::times_slope(*source.node.rule, k, 1, source.arguments);
+      const Symbol poison = select(source.is_met, hazards::is_not_finite(slope), 0);
+      arguments.push_back(source.arguments[k]);
+      partials.push_back(Symbol::like({.kind = graph::Node::kStopGradient}, {poison}));
+    }
+  }
+  arguments.insert(arguments.end(), partials.begin(), partials.end());
+  return partials.size() == 1 ? output : Symbol::like({.kind = graph::Node::kCustom}, arguments);
+}
+
+}  // namespace gradops::ops::singular

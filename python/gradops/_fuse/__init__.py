@@ -1,0 +1,1 @@
+from gradops._fuse.front import fuse as fuse
