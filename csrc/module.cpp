@@ -119,14 +119,27 @@ void add_rules(py::module_& module) {
 
 namespace fuse = gradops::ops::fuse;
 
+// Only torch can translate its exceptions, so an op throws them again. That of a hook is already set.
+void with_python_errors(auto function) {
+  try {
+    function();
+  } catch (const std::exception&) {
+    if (PyErr_Occurred()) throw py::error_already_set();
+    fuse::error_to_rethrow = std::current_exception();
+    py::module_::import("torch").attr("ops").attr("gradops").attr("_rethrow")();
+  }
+}
+
 // The function's own variables are gone when it returns, so only its results and what it has stored are computed.
 py::object call_fused(py::handle function, py::handle args, py::handle kwargs, const fuse::Listener* listener) {
   fuse::Fusing fusing(listener);
   const auto result = py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()));
   const std::optional<py::error_already_set> error = result ? std::nullopt : std::optional(py::error_already_set());
   if (fusing.has_pending()) {
-    const py::gil_scoped_release no_gil;
-    fusing.finish();
+    with_python_errors([&] {
+      const py::gil_scoped_release no_gil;
+      fusing.finish();
+    });
   }
   if (error) throw *error;
   return result;
@@ -158,8 +171,9 @@ void add_fuse(py::module_& module) {
              });
   module.def("is_fusing", &fuse::is_fusing);
   module.def("call_unfused", [](const char* cause, py::function function, py::tuple args, py::dict kwargs) {
+    with_python_errors([&] { fuse::settle(cause); });
     py::object result;
-    fuse::without_fusing(cause, [&] { result = function(*args, **kwargs); });
+    fuse::without_fusing([&] { result = function(*args, **kwargs); });
     return result;
   });
 }

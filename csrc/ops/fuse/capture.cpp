@@ -108,6 +108,12 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<intercept>());
 }
 
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  library.def("_rethrow() -> ()", [] {
+    if (error_to_rethrow) std::rethrow_exception(std::exchange(error_to_rethrow, nullptr));
+  });
+}
+
 // A tape keeps its room from call to call.
 thread_local Tape spare;
 
@@ -145,10 +151,13 @@ void Fusing::finish() { state_->recorder->settle(""); }
 
 bool is_fusing() { return Recorder::current; }
 
-void without_fusing(const char* cause, const std::function<void()>& function) {
+void settle(const char* cause) {
+  if (Recorder::current) Recorder::current->settle(cause);
+}
+
+void without_fusing(const std::function<void()>& function) {
   Recorder* recorder = std::exchange(Recorder::current, nullptr);
   const auto restore = c10::make_scope_exit([=] { Recorder::current = recorder; });
-  if (recorder) recorder->settle(cause);
   const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
   function();
 }

@@ -21,12 +21,12 @@ class Planner {
     find_borders();
     find_levels();
     assign();
-    std::ranges::sort(groups_, {}, [](const Group& x) { return std::tuple(x.level, !x.is_early, x.members.back()); });
+    std::ranges::sort(groups_, {}, [](const Group& x) { return std::tuple(x.level, !x.is_early, x.results[0]); });
     Plan plan;
     for (Group& group : groups_) {
       std::ranges::reverse(group.members), std::ranges::reverse(group.results);
       const Treatment& last = formulas_[group.members.back()];
-      const bool gains = group.members.size() > 1 || last.stable;
+      const bool gains = group.members.size() > 1 || last.stable || last.symptom;
       plan.runs.push_back(gains ? run_of(tape_, formulas_, group.members, group.results, inputs_of(group))
                                 : Run{.results = group.results, .reason_to_keep = last.reason_to_keep});
     }

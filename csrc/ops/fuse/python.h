@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -45,9 +46,14 @@ class Fusing {
   std::unique_ptr<State> state_;  // null if it has joined
 };
 
+// What the op `_rethrow` throws.
+inline thread_local std::exception_ptr error_to_rethrow;
+
 bool is_fusing();
-// Calls the function with nothing pending, and defers nothing within it.
-void without_fusing(const char* cause, const std::function<void()>& function);
+// Computes what this thread has deferred.
+void settle(const char* cause);
+// Defers nothing within the function.
+void without_fusing(const std::function<void()>& function);
 // For tests: treats the CPU's tensors like a GPU's, whose numbers cannot be looked at.
 void fuse_blindly(bool is_on);
 

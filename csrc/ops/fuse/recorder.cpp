@@ -98,7 +98,8 @@ bool is_ordinary(const Tensor& x) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kUsual{CPU,         CUDA,        AutogradCPU, AutogradCUDA, ADInplaceOrView,
                                        AutocastCPU, AutocastCUDA};
-  return x.defined() && !(x.key_set().raw_repr() & ~kUsual.raw_repr());
+  // A compiler's tensors may have these keys and no device.
+  return x.defined() && !(x.key_set().raw_repr() & ~kUsual.raw_repr()) && x.device().type() != at::kMeta;
 }
 
 Surroundings::Surroundings()

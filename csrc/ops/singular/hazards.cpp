@@ -95,7 +95,8 @@ graph::Symbol loud_where_singular(const graph::Symbol& output, const std::vector
   graph::Symbols arguments{output, output}, partials{1};
   for (const hazards::Source& source : hazards::find_sources({output}, is_differentiated, true)) {
     for (const int k : source.operands) {
-      const Symbol slope = Symbol::times_slope(*source.node.rule, k, 1, source.arguments);
+      const graph::Rule& rule = *source.node.rule;
+      const Symbol slope = Symbol::times_slope(rule.output_of ? *rule.output_of : rule, k, 1, source.arguments);
       const Symbol poison = select(source.is_met, hazards::is_not_finite(slope), 0);
       arguments.push_back(source.arguments[k]);
       partials.push_back(Symbol::like({.kind = graph::Node::kStopGradient}, {poison}));

@@ -77,7 +77,8 @@ class WithSlope(Rule):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         value = self.value(args, kwargs)
-        if not torch.is_grad_enabled() and not _compat.may_have_tangents():
+        is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()  # to be differentiated later, perhaps
+        if not (torch.is_grad_enabled() or _compat.may_have_tangents() or is_recorded):
             return value
         tensors = [kwargs[k] if isinstance(k, str) else args[k] for k in self.places_of_tensors(args, kwargs)]
         partials = self.results(self.rule(*args, **kwargs), len(tensors), may_be_numbers=True)
@@ -110,8 +111,8 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def forward(value: Function, gradients: Function, *tensors: Tensor) -> Tensor:
-        result: Tensor = value(*tensors)
-        return result.clone() if any(result is x for x in tensors) else result
+        result: Tensor = value(*tensors).clone()  # it may be an argument itself. Within a run, a copy costs nothing
+        return result
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
