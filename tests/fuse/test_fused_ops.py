@@ -42,6 +42,7 @@ CALLS |= {
     "threshold": lambda x, y: F.threshold(x, 0.5, 3.0) + F.elu(x - y, 0.7) + F.dropout(x, training=False),
     "ours": lambda x, y: gradops.log1mexp(-x) + gradops.tanh(y) * gradops.clip(x, 0.3, 0.7) + gradops.maximum(x, y),
     "sum": lambda x, y: (x * y).sum(),
+    "scaled mean": lambda x, y: 0.3 * -(x * y).mean() / 7,
     "sum along": lambda x, y: (x * y).sum(-1),
     "mean along": lambda x, y: (x * y).mean(0, keepdim=True),
 }

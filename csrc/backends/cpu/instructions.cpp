@@ -16,21 +16,38 @@ template <class T, int kRegisters> GRADOPS_INLINE void run_at(const Instructions
   for (const Program::Step* step = run.begin; step != run.end; ++step) {
     // One tensor a step, since prefetches in larger bursts stall. The hardware's prefetcher has to serve any others.
     if (fetched != run.fetched.end()) fetch_ahead<kRegisters * sizeof(V)>(run.slots[*fetched++].first + at);
-    const auto reader = [&](int k) GRADOPS_LAMBDA {
+    // With a branch for a number, the loads of any other input have fixed offsets.
+    const auto with_input = [&](int k, auto use) GRADOPS_LAMBDA {
       const SlotAddress slot = run.slots[step->inputs[k]];
-      return [first = slot.first + (at & slot.mask), stride = int64_t{sizeof(V)} & slot.mask](int r)
-                 GRADOPS_LAMBDA { return V::load(reinterpret_cast<const T*>(first + r * stride)); };
+      if (slot.mask) {
+        use([first = reinterpret_cast<const T*>(slot.first + at)](int r)
+                GRADOPS_LAMBDA { return V::load(first + r * V::lanes); });
+      } else {
+        use([number = V::load(reinterpret_cast<const T*>(slot.first))](int) GRADOPS_LAMBDA { return number; });
+      }
     };
     if (step->inputs[0] != Program::kNone) {
-      const auto first = reader(0);
+      with_input(0, [&](auto first) GRADOPS_LAMBDA {
 #pragma GCC unroll 16
-      for (int r = 0; r < kRegisters; ++r) accumulator[r] = first(r);
+        for (int r = 0; r < kRegisters; ++r) accumulator[r] = first(r);
+      });
     }
     pointwise::with_opcode(step->opcode, [&](auto opcode) GRADOPS_LAMBDA {
-      const auto second = reader(1), third = reader(2);  // the compiler drops those that are not read
+      const auto execute = [&](auto second, auto third) GRADOPS_LAMBDA {
 #pragma GCC unroll 16
-      for (int r = 0; r < kRegisters; ++r)
-        accumulator[r] = pointwise::execute<opcode.value>(accumulator[r], second(r), third(r));
+        for (int r = 0; r < kRegisters; ++r)
+          accumulator[r] = pointwise::execute<opcode.value>(accumulator[r], second(r), third(r));
+      };
+      const auto unread = [](int) GRADOPS_LAMBDA { return V(1); };
+      if constexpr (pointwise::kInputCount<opcode.value> == 1) {
+        execute(unread, unread);
+      } else if constexpr (pointwise::kInputCount<opcode.value> == 2) {
+        with_input(1, [&](auto second) GRADOPS_LAMBDA { execute(second, unread); });
+      } else {
+        with_input(1, [&](auto second) GRADOPS_LAMBDA {
+          with_input(2, [&](auto third) GRADOPS_LAMBDA { execute(second, third); });
+        });
+      }
     });
     if (step->output == Program::kNone) continue;
     T* to = reinterpret_cast<T*>(run.slots[step->output].first + at);

@@ -46,6 +46,7 @@ class Execution {
       if (!is_observed) value.relay = nullptr;
       if (has_relay) with_relay_.push_back(k);
       value.is_wanted = is_observed || promised_[k].defined();
+      take_over_sum(value);
     }
   }
 
@@ -70,6 +71,15 @@ class Execution {
     if (value.tensor.requires_grad() != value.requires_grad ||
         (value.tensor.grad_fn() && value.tensor.grad_fn() != value.edge.function))
       value.tensor = alias_of(value.tensor, value.edge);
+  }
+
+  // A multiple of a sum is the sum of the multiples, so -x.mean() needs no node of its own.
+  void take_over_sum(Value& value) const {
+    Value& total = tape_.values[value.operands[0].value];
+    if (!total.sum.summed || total.is_wanted || total.uses > 1 || total.type != value.type ||
+        !tape_.scales(value.node, total.node))
+      return;
+    value.sum = std::exchange(total.sum, {}), value.domain = total.shape = total.domain, value.rank = total.rank;
   }
 
   // The runs that read the value then take the program's own tensor, if that has kept its history.

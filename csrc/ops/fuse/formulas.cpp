@@ -146,16 +146,8 @@ void Formulas::treat(int k) {
   const Value& value = tape_.values[k];
   const Node& own = tape_.nodes[value.node];
   const Term& written = *terms_[value.node];
-  const auto is_scaling = [&] {
-    const singular::NodeKind kind = singular::kind_of(*own.rule);
-    const auto is_constant = [&](int position) { return tape_.nodes[own.arguments[position]].kind == Node::kConstant; };
-    return own.arguments.size() == 1
-               ? kind == singular::NodeKind::kSubtract
-               : (kind == singular::NodeKind::kProduct && is_constant(0)) ||
-                     ((kind == singular::NodeKind::kProduct || kind == singular::NodeKind::kQuotient) &&
-                      is_constant(1));
-  };
-  if (value.sum.summed || is_scaling()) return;  // these complete nothing
+  const auto only_scales = [&](int operand) { return tape_.scales(value.node, operand); };
+  if (value.sum.summed || std::ranges::any_of(own.arguments, only_scales)) return;  // these complete nothing
   TermNode whole = *written;
   whole.operand = nullptr, whole.is_held = false;
   Comparison same;

@@ -188,6 +188,7 @@ int Recorder::value_of(const Tensor& given) {
 
 int Recorder::node_of(int k, bool is_differentiated) {
   Value& value = tape.values[k];
+  ++value.uses;
   if (is_differentiated || !value.requires_grad) return value.node;
   return value.detached >= 0 ? value.detached : value.detached = tape.add({Node::kStopGradient, {value.node}});
 }

@@ -1,5 +1,7 @@
 #include "ops/fuse/tape.h"
 
+#include "ops/singular/node_kinds.h"
+
 namespace gradops::ops::fuse {
 
 // Few numbers are so round, so one that changes at every call makes few graphs.
@@ -22,6 +24,18 @@ int Tape::shape(c10::IntArrayRef sizes, c10::Device device) {
   Shape& added = shapes.emplace_back();
   added.sizes.assign(sizes.begin(), sizes.end()), added.device = device;
   return shapes.size() - 1;
+}
+
+bool Tape::scales(int node, int other) const {
+  using enum singular::NodeKind;
+  const Node& own = nodes[node];
+  const singular::NodeKind kind = own.rule ? singular::kind_of(*own.rule) : kOpaque;
+  if (own.arguments.size() == 1) return kind == kSubtract && own.arguments[0] == other;
+  const bool is_first = own.arguments[0] == other;
+  if (!(kind == kProduct && (is_first || own.arguments[1] == other)) && !(kind == kQuotient && is_first)) return false;
+  const Node& factor = nodes[own.arguments[is_first]];
+  return is_number(factor) &&
+         std::isnormal(factor.kind == Node::kConstant ? factor.constant : numbers[-1 - factor.constant]);
 }
 
 void Tape::clear() {

@@ -33,6 +33,7 @@ struct Value : Traits {
   torch::autograd::Edge edge;
 
   uint32_t version = 0;  // of an input
+  int uses = 0;          // as an operand
   int detached = -1;     // the node that stops its gradient, if there is one
 
   // The call as it was written, with None for each operand.
@@ -62,6 +63,8 @@ struct Tape {
   int number(double value);
   int run_time_number(double value);
   int shape(c10::IntArrayRef sizes, c10::Device device);
+  // Whether a node only negates another, or multiplies or divides it by a finite number other than 0.
+  bool scales(int node, int other) const;
   void clear();
 
   std::vector<Node> nodes;

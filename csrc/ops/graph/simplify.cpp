@@ -9,8 +9,48 @@ using enum rules::GradMask;
 using Result = std::optional<Symbol>;
 
 bool is_one(const Symbol& x) { return x.is_constant() && x.constant() == 1; }
-Symbol times(const Symbol& a, const Symbol& b) {
-  return is_one(a) ? b : is_one(b) ? a : Symbol::value("_times", {a, b});
+bool is_finite(const Symbol& x) { return x.is_constant() && std::isfinite(x.constant()); }
+
+// The arguments of x, if it is the value of that rule. Otherwise none.
+Symbols made_by(const char* rule, const Symbol& x) {
+  const Node& node = Builder::current()[x.node()];
+  Symbols arguments;
+  for (size_t k = 0; node.rule == &rule_named(rule) && node.grad_mask == kForward && k < node.arguments.size(); ++k)
+    arguments.push_back(Symbol::of_node(node.arguments[k]));
+  return arguments;
+}
+
+// A minus sign moves outwards, until a sum or a constant takes it in.
+Symbol without_sign(const Symbol& x, bool& is_negative) {
+  const Symbols inner = made_by("neg", x);
+  return is_negative ^= !inner.empty(), inner.empty() ? x : inner[0];
+}
+
+Symbol with_sign(const Symbol& x, bool is_negative) {
+  const Symbol own = without_sign(x, is_negative);
+  return is_negative ? -own : own;
+}
+
+// `rule` is mul, _times or div.
+Symbol product(const char* rule, const Symbol& a, const Symbol& b) {
+  bool is_negative = false;
+  Symbol x = without_sign(a, is_negative), y = without_sign(b, is_negative);
+  const bool commutes = &rule_named(rule) != &rule_named("div");
+  if (y.is_constant() && std::abs(y.constant()) == 1) return with_sign(x, is_negative != (y.constant() < 0));
+  if (commutes && x.is_constant() && std::abs(x.constant()) == 1)
+    return with_sign(y, is_negative != (x.constant() < 0));
+  if (y.is_constant() || x.is_constant())
+    (y.is_constant() ? y : x) = with_sign(y.is_constant() ? y : x, std::exchange(is_negative, false));
+  const bool needs_no_zero_rule = commutes && (is_finite(y) || (x.is_constant() && !x.is_zero()));
+  return with_sign(Symbol::value(needs_no_zero_rule ? "mul" : rule, {x, y}), is_negative);
+}
+Symbol times(const Symbol& a, const Symbol& b) { return product("_times", a, b); }
+
+Symbol sum(const Symbol& a, const Symbol& b, bool subtracts) {
+  bool is_negative = false;
+  const Symbol x = without_sign(a, is_negative), y = without_sign(b, subtracts);
+  if (is_negative == subtracts) return with_sign(Symbol::value("add", {x, y, 1}), is_negative);
+  return Symbol::value("sub", {subtracts ? x : y, subtracts ? y : x, 1});
 }
 
 // A kernel, and what takes its place. That gets the kernel's arguments, and may decline.
@@ -24,10 +64,15 @@ const std::vector<Rewrite>& rewrites() {
   const auto& rule = rule_named;
   static const auto* all = new std::vector<Rewrite>{
       {rule("_flat"), kForward, [](auto&) -> Result { return 0; }},
-      {rule("mul"), kForward, [](auto& x) { return is_one(x[0])   ? x[1]
-                                                   : is_one(x[1]) ? x[0]
-                                                                  : Result(); }},
-      {rule("square"), kForward, [](auto& x) -> Result { return Symbol::value("mul", {x[0], x[0]}); }},
+      {rule("neg"), kForward, [](auto& x) -> Result { return with_sign(x[0], true); }},
+      {rule("add"), kForward, [](auto& x) { return is_one(x[2]) ? sum(x[0], x[1], false) : Result(); }},
+      {rule("sub"), kForward, [](auto& x) { return is_one(x[2]) ? sum(x[0], x[1], true) : Result(); }},
+      {rule("mul"), kForward, [](auto& x) -> Result { return product("mul", x[0], x[1]); }},
+      {rule("div"), kForward, [](auto& x) -> Result { return product("div", x[0], x[1]); }},
+      {rule("_times"), kForward, [](auto& x) -> Result { return times(x[0], x[1]); }},
+      {rule("square"), kForward, [](auto& x) -> Result { return product("mul", x[0], x[0]); }},
+      {rule("square"), kBackwardX, [](auto& x) -> Result { return product("mul", times(x[0], x[1]), 2); }},
+      {rule("_exp_from_output"), kBackwardX, [](auto& x) -> Result { return times(x[0], x[1]); }},
       {rule("mul"), kBackwardX, [](auto& x) -> Result { return times(x[0], x[2]); }},
       {rule("mul"), kBackwardY, [](auto& x) -> Result { return times(x[0], x[1]); }},
       {rule("_times"), kBackwardY,
@@ -58,7 +103,9 @@ Symbol simplified(const Rule* rule, GradMask grad_mask, Symbols x) {
     if (&rewrite.rule != rule || rewrite.grad_mask != grad_mask) continue;
     if (const Result result = rewrite.result(x)) return *result;
   }
-  return Symbol::kernel(*rule, grad_mask, x);
+  bool is_negative = false;
+  if (first) x[0] = without_sign(x[0], is_negative);
+  return with_sign(Symbol::kernel(*rule, grad_mask, x), is_negative);
 }
 
 }  // namespace

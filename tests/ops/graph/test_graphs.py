@@ -12,9 +12,18 @@ from torch import func
 from gradops import _C
 
 # A pattern of each rewrite in simplify.cpp, as operations on the inputs $0, $1 and $2.
+SIGNED = ["$3 $1", "$1 $3", "$3 $3", "$3 -1", "-1 $3", "$3 2.5", "0 $3"]
 REWRITTEN = ["_flat 0 $0", "mul 0 1 $0", "mul 0 $0 1", "neg 0 $0; square 0 $3", "pow 0 $0 2", "neg 1 $0 $1"]
 REWRITTEN += [f"{name} {mask} $0 $1 $2" for name in ["mul", "_times"] for mask in [1, 2]]
-REWRITTEN += ["mul 1 1 $1 $2", "_select 2 $0 $1 $2 $2", "_select 4 $0 $1 $2 $2"]
+REWRITTEN += [
+    "mul 1 1 $1 $2",
+    "_select 2 $0 $1 $2 $2",
+    "_select 4 $0 $1 $2 $2",
+    "square 1 $0 $1",
+    "_exp_from_output 1 $0 $1",
+]
+REWRITTEN += [f"neg 0 $0; {name} 0 {pair}" for name in ["add", "sub", "mul", "div", "_times"] for pair in SIGNED]
+REWRITTEN += ["neg 0 $0; neg 0 $3", "neg 0 $0; sin 1 $3 $1", "_times 0 $0 inf", "_times 0 0 $0"]
 
 
 def derivatives(function, tensors, order):
@@ -181,7 +190,8 @@ def test_an_early_output_beside_many_temporaries(target, count):
 def test_a_rewrite_keeps_every_value(target, text):
     """The truth is the ops of the rules, one by one."""
     values = list(torch.cartesian_prod(*[torch.tensor([0, 1, -2.5, 3e38, torch.inf, torch.nan], device=target)] * 3).T)
-    got = run(f"v1 ttt; {text}; return ${2 + len(text.split(';'))} $0", *values)[0]
+    alpha = " 1" if " add " in text or " sub " in text else ""
+    got = run(f"v1 ttt; {text}{alpha}; return ${2 + len(text.split(';'))} $0", *values)[0]
     for name, mask, *words in map(str.split, text.split(";")):
         given = [values[int(x[1:])] if x[0] == "$" else torch.full_like(values[0], float(x)) for x in words]
         several = f"_{name.lstrip('_')}_backward_{' xy z'[int(mask)]}"
