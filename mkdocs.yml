@@ -24,6 +24,7 @@ nav:
   - Getting started:
       - nan.md
       - recipes.md
+      - fuse.md
   - Existing models:
       - patch.md
       - audit.md

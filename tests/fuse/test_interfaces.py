@@ -120,6 +120,7 @@ def test_other_ops_run_as_under_the_patch():
 def test_a_function_keeps_its_name_and_pickles():
     assert (snake.__name__, snake.__doc__) == ("snake", "Its own words.")
     assert pickle.loads(pickle.dumps(snake)) is snake
+    assert b"_fuse" not in pickle.dumps([gradops.fuse(plain_snake), gradops.fuse(nn.Tanh())])
     inputs = leaves((3,), (3,))
     assert_same(pickle.loads(pickle.dumps(gradops.fuse(plain_snake)))(*inputs), snake(*inputs))
 

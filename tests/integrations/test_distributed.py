@@ -157,6 +157,31 @@ def check_singular_points(rank):
     assert gradient.to_local().nan_to_num(-0.5).tolist() == [-0.5, 0]
 
 
+def check_fuse(rank):
+    """The whole of each wrapped model is fused. FSDP frees a weight right after the op that reads it."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    class Gain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.unused = (torch.nn.Parameter(torch.arange(4.0)) for _ in range(2))
+
+        def forward(self, x):
+            return (x * self.weight).sin() + 1
+
+    mesh, x = init_device_mesh("cpu", (2,)), torch.tensor(rank + 1.0)
+    (expected,) = torch.autograd.grad((alone := Gain())(torch.tensor([[1.0], [2.0]])).square().sum() / 2, alone.weight)
+    shared = torch.nn.parallel.DistributedDataParallel(Gain(), find_unused_parameters=True)
+    for model in [shared, fully_shard(Gain(), mesh=mesh, reshard_after_forward=True)]:
+        gradops.fuse(lambda x, model=model: model(x).square().sum())(x).backward()
+        got = next(model.parameters()).grad
+        torch.testing.assert_close(got if model is shared else got.full_tensor(), expected)
+    doubled = gradops.fuse(lambda x: x.round() * 3, slope=lambda x: 2 * x)
+    shards = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
+    assert [y.full_tensor().tolist() for y in value_and_gradients(doubled, [shards])] == [[0, 3, 6, 9], [0, 2, 4, 6]]
+
+
 def worker(rank, check, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
@@ -166,7 +191,7 @@ def worker(rank, check, store):
 
 
 @pytest.mark.parametrize(
-    "check", [check_dtensor, check_graphs, check_ddp, check_collectives, check_fsdp, check_singular_points]
+    "check", [check_dtensor, check_graphs, check_ddp, check_collectives, check_fsdp, check_singular_points, check_fuse]
 )
 def test_two_processes(check, tmp_path):
     torch.multiprocessing.spawn(worker, (check, tmp_path / "store"), nprocs=2)

@@ -94,6 +94,17 @@ def test_audit_names_the_line_and_patch_makes_the_model_train(tmp_path):
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_force_field_fits_as_in_eager_torch():
+    output = output_of("examples/force_field.py", "--steps", "150", "--clusters", "4")
+    eager, fused = map(float, re.findall(r"([\d.]+)% off", output))
+    assert fused == pytest.approx(eager, abs=1) and fused < 5
+
+
+def test_fused_formula_benchmark_runs(device):
+    arguments = ["--size", "64", "--order", "2", "--seconds", "0", "--device", device]
+    assert "| geometric mean |" in output_of("benchmarks/fused_formulas.py", *arguments)
+
+
 def test_overhead_benchmark_runs():
     assert "under audit()" in output_of("benchmarks/patch_overhead.py", "--rounds", "1")
 

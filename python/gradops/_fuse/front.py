@@ -55,7 +55,7 @@ class Fused(Generic[_Parameters, _Result]):
         found: Any = sys.modules.get(self.__module__)
         for name in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (load, self._parts)  # type: ignore[attr-defined]
+        return self.__qualname__ if found is self else (_maker(*self._parts[1:]), self._parts[:1])  # type: ignore[attr-defined]
 
 
 class _FusedModule:
@@ -73,10 +73,10 @@ class _FusedModule:
         return _sharing(type(self).__bases__[1], self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return load, (self._plain(), *self._rules)
+        return _maker(*self._rules), (self._plain(),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return load(copy.deepcopy(self._plain(), memo), *self._rules)
+        return _maker(*self._rules)(copy.deepcopy(self._plain(), memo))
 
 
 def _sharing(kind: type, module: object) -> Any:
@@ -98,9 +98,8 @@ def _fused_module(module: nn.Module, slope: Function | None, backward: Function 
     return _sharing(type(kind)(f"Fused{kind.__name__}", (_FusedModule, kind), members), module)
 
 
-def load(function: Any, slope: Function | None, backward: Function | None) -> Any:
-    """Pickles name this function."""
-    return fuse(function, slope=slope, backward=backward)
+def _maker(slope: Function | None, backward: Function | None) -> Function:
+    return functools.partial(fuse, slope=slope, backward=backward)
 
 
 @overload
@@ -134,10 +133,13 @@ def fuse(function: Any = None, *, slope: Function | None = None, backward: Funct
     if slope is not None and backward is not None:
         raise ValueError("gradops.fuse: give slope= or backward=, but not both")
     if function is None:
-        return functools.partial(fuse, slope=slope, backward=backward)
+        return _maker(slope, backward)
     start()
     if isinstance(function, _FusedModule):
         return fuse(function._plain(), slope=slope, backward=backward) if slope or backward else function
     if isinstance(function, nn.Module):
         return _fused_module(function, slope, backward)
     return functools.update_wrapper(Fused(function, slope, backward), function, updated=())
+
+
+fuse.__module__ = "gradops"  # a pickle then holds no private name

@@ -4,14 +4,15 @@ import itertools
 import math
 from fractions import Fraction
 
-import hypothesis
 import pytest
 import torch
 from helpers import assert_same, value_and_gradients
-from hypothesis import strategies as st
 from torch import func
 
 import gradops
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
 
 FACTORS = st.sampled_from([0.0, 1.0, -1.5, 0.3, 1e-30, -1e-20, 1e-5, 1e25, -1e30])
 

@@ -4,16 +4,17 @@ import itertools
 from functools import partial
 from math import inf, nan
 
-import hypothesis
 import mpmath as mp
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, assert_same_at_any_thread_count, samples_of, value_and_gradients
-from hypothesis import strategies as st
 from reduction_table import LAYER_CASES, stock_norm
 
 import gradops
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
 
 each_case = pytest.mark.parametrize("case", LAYER_CASES, ids=str)
 NAMES = [case.name for case in LAYER_CASES]
