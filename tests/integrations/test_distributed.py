@@ -182,19 +182,19 @@ def check_fuse(rank):
     assert [y.full_tensor().tolist() for y in value_and_gradients(doubled, [shards])] == [[0, 3, 6, 9], [0, 2, 4, 6]]
 
 
-def worker(rank, check, store):
+def worker(rank, checks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
-    check(rank)
-    dist.barrier()
+    for check in checks:
+        check(rank)
+        dist.barrier()
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    "check", [check_dtensor, check_graphs, check_ddp, check_collectives, check_fsdp, check_singular_points, check_fuse]
-)
-def test_two_processes(check, tmp_path):
-    torch.multiprocessing.spawn(worker, (check, tmp_path / "store"), nprocs=2)
+def test_two_processes(tmp_path):
+    """One pair of processes makes all checks, since starting it takes longer than most of them."""
+    checks = [check_dtensor, check_graphs, check_ddp, check_collectives, check_fsdp, check_singular_points, check_fuse]
+    torch.multiprocessing.spawn(worker, (checks, tmp_path / "store"), nprocs=2)
 
 
 QUIET = """

@@ -83,7 +83,7 @@ const std::vector<Rewrite>& rewrites() {
   return *all;
 }
 
-Symbol simplified(const Rule* rule, GradMask grad_mask, Symbols x) {
+Symbol simplified(const Rule* rule, GradMask grad_mask, Symbols x, bool keeps_bits) {
   const int first = grad_mask != kForward, inputs = first + rule->info.operand_count();
   for (int k = 0; k < inputs; ++k) {
     if (!(rule->info.inputs_read(grad_mask) >> k & 1)) x[k] = 1;
@@ -93,6 +93,7 @@ Symbol simplified(const Rule* rule, GradMask grad_mask, Symbols x) {
     rule = shortcut, x.pop_back();
   }
   if (grad_mask == kForward && rule->output_of) rule = rule->output_of;
+  if (keeps_bits) return Symbol::kernel(*rule, grad_mask, x);
   const int operand = std::countr_zero<unsigned>(grad_mask);
   if (first && rule->info.reads[operand] == rules::kNeither && !rule->info.selects &&
       std::all_of(x.begin() + 1, x.end(), std::mem_fn(&Symbol::is_constant))) {
@@ -110,14 +111,15 @@ Symbol simplified(const Rule* rule, GradMask grad_mask, Symbols x) {
 
 }  // namespace
 
-Graph simplify(const Graph& graph) {
+Graph simplify(const Graph& graph, bool keeps_bits) {
   Builder builder(graph.is_number);
   Symbols values;
   for (const Node& node : graph.nodes) {
     values.push_back(node.kind == Node::kInput      ? Symbol::of_node(values.size())
                      : node.kind == Node::kConstant ? node.constant
-                     : node.kind == Node::kRule     ? simplified(node.rule, node.grad_mask, arguments_of(node, values))
-                                                    : values[node.arguments[0]]);
+                     : node.kind == Node::kRule
+                         ? simplified(node.rule, node.grad_mask, arguments_of(node, values), keeps_bits)
+                         : values[node.arguments[0]]);
   }
   std::vector<Output> outputs = graph.outputs;
   for (Output& output : outputs) output.node = values[output.node].node();

@@ -17,8 +17,8 @@ std::vector<int> dims_in(uint64_t mask) {
   return dims;
 }
 
-GraphDescription described(const graph::Graph& given, bool needs_double) {
-  const graph::Graph graph = simplify(given);
+GraphDescription described(const graph::Graph& given, bool needs_double, bool keeps_bits = false) {
+  const graph::Graph graph = simplify(given, keeps_bits);
   GraphDescription description{graph.is_number, {}, {}, needs_double};
   for (const graph::Node& node : graph.nodes) {
     description.nodes.push_back({node.rule ? std::optional(node.rule->info.name) : std::nullopt,
@@ -85,7 +85,7 @@ GraphDescription describe_call(const std::string& full_name, const std::vector<s
   const auto& op = dynamic_cast<const RuleOp&>(kernel_op(full_name));
   TORCH_CHECK_VALUE(constants.size() == op.arity(), op.title, " takes ", op.arity(), " arguments");
   const graph::Graph graph = graph_of_kernel(op.rule, op.grad_mask, std::vector<bool>(constants.size()), constants);
-  return described(graph, graph.needs_double());
+  return described(graph, graph.needs_double(), /*keeps_bits=*/true);
 }
 
 }  // namespace gradops::ops::pointwise

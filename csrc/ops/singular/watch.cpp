@@ -42,7 +42,7 @@ class Hook final : public OwnHook {
   const std::shared_ptr<Watch> watch;
 };
 
-Watch& add_watch(Node& node) {
+GRADOPS_RARE Watch& add_watch(Node& node) {
   ++live_watches;
   const std::shared_ptr<Watch> watch(new Watch(node), [](Watch* done) { --live_watches, delete done; });
   if (OpNode* ours = as_ours(node)) {
@@ -55,7 +55,7 @@ Watch& add_watch(Node& node) {
 }
 
 // A checkpoint runs forward code within a custom Function's backward pass, or while it unpacks a saved tensor.
-bool is_in_derivative() {
+GRADOPS_RARE bool is_in_derivative() {
   if (torch::autograd::get_current_graph_task_id() < 0) return false;
   const auto running = torch::autograd::get_current_node();
   if (!running || kind_of(*running) == kOpaque) return false;
@@ -101,7 +101,7 @@ Watch* find_or_follow(Node* node, int unseen) {
 }
 
 // Gives the node a Watch if it is within the reach of a source.
-Watch* follow(Node& node, Arguments arguments, int unseen) {
+GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen) {
   c10::SmallVector<Watch*, 2> producers;
   int watched = 0, connected = 0, reach = 0;
   bool follows_direction = false;
@@ -145,7 +145,7 @@ Watch* follow(Node& node, Arguments arguments, int unseen) {
   return &watch;
 }
 
-void keep_replay(Watch& watch, const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
+GRADOPS_RARE void keep_replay(Watch& watch, const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
   if (!watch.is_known || rule.info.selects || !is_readable(output)) return;
   const at::AutoDispatchBelowAutograd guard;  // outside an op, a shallow copy counts as `.data`
   Replay replay{
@@ -182,8 +182,8 @@ std::optional<bool> has_singular_entry(const Singularity& singularity, Arguments
   }
 }
 
-void begin(Watch& watch, const pointwise::Rule* rule, const Singularity& singularity, bool is_known,
-           const Tensor& output) {
+GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singularity& singularity, bool is_known,
+                        const Tensor& output) {
   static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"),
                                &log = graph::rule_named("log");
   const pointwise::Rule* own = rule && rule->output_of ? rule->output_of : rule;
