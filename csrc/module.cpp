@@ -170,10 +170,10 @@ void add_fuse(py::module_& module) {
                return call_fused(function, args, kwargs, &listener);
              });
   module.def("is_fusing", &fuse::is_fusing);
-  module.def("call_unfused", [](const char* cause, py::function function, py::tuple args, py::dict kwargs) {
+  module.def("call_unfused", [](const char* cause, py::function function) {
     with_python_errors([&] { fuse::settle(cause); });
     py::object result;
-    fuse::without_fusing([&] { result = function(*args, **kwargs); });
+    fuse::without_fusing([&] { result = function(); });
     return result;
   });
 }

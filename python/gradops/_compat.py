@@ -106,6 +106,11 @@ def wrap_backward_passes(around: Callable[..., Any]) -> None:
     torch.autograd._engine_run_backward = partial(around, torch.autograd._engine_run_backward)  # type: ignore[attr-defined]
 
 
+@_explained
+def has_storage(x: object) -> bool:
+    return isinstance(x, Tensor) and bool(_C._has_storage(x))
+
+
 def may_have_tangents() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -185,14 +186,85 @@ def test_a_run_saves_only_the_inputs_that_its_gradient_reads():
     assert len(nodes_of(y)) == 1 and sum(saved) <= x.nbytes + a.nbytes + 8
 
 
-@pytest.mark.parametrize("has_hooks", [False, True])
-def test_overwriting_a_saved_input_afterwards_raises(has_hooks):
-    x = leaves((3,))[0] * 1
-    fused = gradops.fuse(lambda x: (x + 1).exp() * 2)
-    y = checkpoint(fused, x, use_reentrant=False) if has_hooks else fused(x)
-    x.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.sum().backward()
+WRITES = {
+    "in place": lambda x: x.add_(1),
+    "data": lambda x: x.data.mul_(2),
+    "unseen": lambda x: x.data.lerp_(2 * x.data, 0.5),
+    "by index": lambda x: x.__setitem__(0, 5),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("size", [3, 5000])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_an_input_that_torch_would_not_save_may_be_overwritten(write, size, is_inside):
+    (x,) = leaves((size,))
+    y = gradops.fuse(lambda h: (h + 1).tanh())(h := x * 1)
+    (gradops.fuse(WRITES[write]) if is_inside else WRITES[write])(h)
+    if size > 3 and not is_inside and write in ("unseen", "by index"):
+        with pytest.raises(RuntimeError, match=r"gradops\.fuse.*modified by an inplace operation.*clone"):
+            y.sum().backward()
+    else:
+        torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x + 1).tanh())))
+
+
+def test_overwriting_an_input_raises_as_in_torch_and_under_hooks():
+    for call in [
+        gradops.fuse(lambda x: x.sin() * 2),
+        partial(checkpoint, gradops.fuse(lambda x: (x + 1).exp()), use_reentrant=False),
+    ]:
+        y = call(x := leaves((5000,))[0] * 1)
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_two_losses_with_an_optimiser_each():
+    x, p, q = leaves(*[(5000,)] * 3)
+    first, second = gradops.fuse(lambda x: ((x * p).sin(), (x * q).cos()))(x.detach())
+    first.sum().backward()
+    torch.optim.Adam([p], foreach=True).step()
+    second.sum().backward()
+    torch.testing.assert_close(q.grad, -x * (x * q).sin())
+
+
+def test_no_hook_runs_for_a_leaf_that_a_result_does_not_depend_on():
+    (x, p, q), calls = leaves((3,), (3,), (3,)), []
+    p.register_hook(calls.append)
+    q.register_post_accumulate_grad_hook(calls.append)
+    gradops.fuse(lambda: ((x * 2).sin(), (x + p).cos(), (x + q).cos()))()[0].sum().backward()
+    assert not calls
+
+
+def test_the_default_type_may_change():
+    def function(mask):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return mask * 0.5, torch.where(mask, 1.0, 0.0) + 1
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_fuses_alike(function, [torch.tensor([True, False])])
+
+
+@pytest.mark.parametrize("wrap", [gradops.fuse, gradops.patch()])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_a_sparse_gradient(wrap, shape):
+    def function(table, gain):
+        return F.embedding(torch.tensor([0]), table * gain, sparse=True).sum()
+
+    inputs = leaves((2, 3), shape)
+    for got, expected in zip(
+        *(torch.autograd.grad(f(*inputs), inputs) for f in (wrap(function), function)), strict=True
+    ):
+        torch.testing.assert_close(got.to_dense(), expected.to_dense())
+
+
+def test_another_thread_may_begin_the_backward_pass():
+    def function(x):
+        return concurrent.futures.ThreadPoolExecutor(1).submit(torch.autograd.grad, (x * x).sum(), x).result()
+
+    assert_fuses_alike(function, leaves((3,)))
 
 
 def test_each_result_may_have_a_backward_pass_of_its_own():

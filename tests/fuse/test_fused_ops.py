@@ -101,6 +101,14 @@ def test_mixed_types_promote_as_in_torch(device, first, second, shape):
     assert_fuses_alike(function, [x, y], order=0)
 
 
+def test_a_comparison_sees_a_half_as_it_would_be_stored():
+    def function(x):
+        y, z = x * 1000, x * 1.0001
+        return torch.where(y.isfinite(), y, 0), z > x, (-z).floor(), (x * 1e-10).bool()
+
+    assert_fuses_alike(function, [torch.tensor([1, 100], dtype=torch.float16)], rtol=0, atol=0)
+
+
 def test_a_comparison_sees_the_number_in_the_type_of_the_tensor():
     for dtype in [torch.float16, torch.bfloat16, torch.float32]:
         assert gradops.fuse(lambda x: (x == 0.1) & (x <= 0.1) & (x.double() != 0.1))(torch.tensor(0.1, dtype=dtype))

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import inspect
 import io
 import pickle
 
@@ -134,6 +135,50 @@ def test_a_module_shares_all_that_it_has():
         change()
         torch.testing.assert_close(fused(x.to(module.gain.dtype)), module(x.to(module.gain.dtype)))
     assert len(gradops.fuse(nn.Sequential(nn.ReLU(), nn.Tanh()))[1:]) == 1
+
+
+def test_a_module_keeps_its_own_names_and_may_change_its_class():
+    class Own(nn.Tanh):
+        _forward = _rules = explain = "its own"
+
+    fused = gradops.fuse(Own())
+    assert {fused._forward, fused._rules, fused.explain} == {"its own"} and type(fused).__name__ == "Own"
+    x, lazy = torch.ones(2, 3, requires_grad=True), nn.LazyLinear(3)
+    reversed_lazy = gradops.fuse(lazy, slope=lambda x: -1)
+    with torch.no_grad():
+        reversed_lazy(x)
+    lazy.requires_grad_(False)
+    for _ in range(2):
+        assert torch.autograd.grad(reversed_lazy(x).sum(), x)[0].eq(-1).all() and type(lazy) is nn.Linear
+    for changed in [0, 1]:
+        both = [plain := nn.Linear(3, 3), gradops.fuse(plain)]
+        nn.utils.parametrizations.weight_norm(both[changed])
+        assert_same(both[1](x), copy.deepcopy(both[1])(x))
+    with pytest.raises(TypeError, match="Fuse a function that calls the module"):
+        gradops.fuse(torch.jit.script(nn.Tanh()))
+
+
+def test_a_fused_method_is_like_any_other():
+    class Twice(nn.Module):
+        @gradops.fuse
+        @gradops.fuse
+        def forward(self, x):
+            return 2 * x.sin()
+
+    module, x = Twice(), torch.ones(2)
+    assert module.forward == module.forward != Twice().forward
+    assert (module.forward.__name__, list(inspect.signature(module.forward).parameters)) == ("forward", ["x"])
+    assert_same(torch.export.export(module, (x,)).module()(x), module(x))
+    with pytest.raises(TypeError, match="put @classmethod above"):
+        gradops.fuse(classmethod(plain_snake))
+
+
+def test_torchscript_gets_the_plain_code():
+    cell, x = nn.GRUCell(3, 3), torch.ones(2, 3)
+    assert_same(torch.jit.script(gradops.fuse(cell))(x), cell(x))
+    assert_same(torch.jit.script(gradops.fuse(plain_snake))(x, x), plain_snake(x, x))
+    with pytest.raises(NotImplementedError, match="slope="):
+        torch.jit.script(gradops.fuse(cell, slope=torch.cos))
 
 
 def test_a_module_copies_pickles_and_exports():

@@ -132,6 +132,25 @@ def test_a_wrong_rule_is_refused(keyword, function, result, error, words):
         in_reverse_mode(gradops.fuse(function, **{keyword: lambda *arguments: result}), torch.ones(3))
 
 
+@pytest.mark.parametrize("rule", [{"slope": lambda x: 1}, {"backward": lambda grad, x: grad}], ids=list)
+def test_no_transform_loses_the_gradient_of_a_captured_tensor(rule):
+    def scaled(weight, x):
+        return gradops.fuse(lambda x: x * weight, **rule)(x)
+
+    one = torch.tensor(1.0)
+    for transform in [torch.func.grad, torch.func.jacfwd]:
+        with pytest.raises(ValueError, match="Pass that tensor as an argument"):
+            transform(scaled)(one, one)
+    assert torch.func.grad(lambda weight: torch.func.grad_and_value(scaled, 1)(weight, one)[1])(one).isnan()
+    with pytest.raises(TypeError, match="complex"):
+        gradops.fuse(torch.abs, **rule)(one * 1j)
+
+
+def test_a_backward_rule_leaves_grad_mode_on_in_an_exported_program():
+    own, x = gradops.fuse(torch.round, backward=lambda grad, x: grad), torch.ones(3, requires_grad=True)
+    assert torch.export.export(Holder(lambda x: own(x) * x), (x,)).module()(x).requires_grad
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="not both"):
         gradops.fuse(torch.sin, slope=torch.cos, backward=torch.mul)

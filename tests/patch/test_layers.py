@@ -136,6 +136,15 @@ def test_a_product_that_underflows(device, backend):
     torch.testing.assert_close(gradient.cpu(), torch.tensor([1e-25, 1e-35, 0]), rtol=1e-6, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "layer", [nn.BatchNorm1d(3), nn.InstanceNorm1d(3), nn.LayerNorm(3), nn.RMSNorm(3), nn.GRU(3, 3)], ids=str
+)
+def test_a_layer_can_be_traced(layer):
+    x = torch.randn(2, 3, 3)
+    torch.testing.assert_close(gradops.patch()(torch.jit.trace)(layer, x)(x), layer(x))
+
+
 RECURRENT = {
     "lstm": lambda: nn.LSTM(3, 2),
     "deep lstm": lambda: nn.LSTM(3, 3, 2, bidirectional=True, batch_first=True, proj_size=2),

@@ -26,6 +26,17 @@ bool is_ours_alone(const Tensor& grad) {
          grad.storage().use_count() == 1 && grad.storage().resizable();
 }
 
+// The bits of the first and the last entry, or 0 if they cannot be read.
+uint64_t ends_of(const Tensor& x) {
+  if (!x.is_cpu() || !has_memory(x)) return 0;
+  int64_t last = 0;
+  for (int64_t d = 0; d < x.dim(); ++d) last += (x.size(d) - 1) * x.stride(d);
+  uint64_t bits[2] = {};
+  for (const int k : {0, 1})
+    std::memcpy(bits + k, static_cast<const char*>(x.const_data_ptr()) + k * last * x.itemsize(), x.itemsize());
+  return bits[0] ^ std::rotl(bits[1], 31);
+}
+
 }  // namespace
 
 OpNode::OpNode(const KernelOp& op, Arguments arguments)
@@ -63,15 +74,17 @@ void OpNode::save(const Derivative& derivative, Arguments arguments, Arguments o
   hooks.watch(*this, arguments, outputs[0].toTensor());
 }
 
-void OpNode::stand_for_several_ops(Arguments arguments, bool reads) {
+void OpNode::stand_for_several_ops(Arguments arguments, const BitMask& exposed, bool reads) {
   const bool has_hooks = at::SavedTensorDefaultHooks::get_hooks().has_value();
-  if (num_inputs() == 1 && reads && !has_hooks) return;
+  if (num_inputs() == 1 && reads && exposed.end() == 0) return;
   several_ = std::make_unique<Several>(Several{.reads = reads});
   for (size_t k = 0; k < num_inputs(); ++k)
     several_->awaits_gradient.push_back(!input_metadata(k).was_default_constructed());
-  for (const IValue& x : has_hooks ? arguments : Arguments()) {
-    if (x.isTensor())
-      several_->versions.emplace_back(x.toTensor().unsafeGetTensorImpl()->version_counter(), x.toTensor()._version());
+  for (size_t k = 0; k < exposed.end(); ++k) {
+    if (!exposed[k]) continue;
+    const Tensor& x = arguments[k].toTensor();
+    several_->exposed.push_back(
+        {has_hooks ? Tensor() : x, x.unsafeGetTensorImpl()->version_counter(), uint32_t(x._version()), ends_of(x)});
   }
 }
 
@@ -88,6 +101,7 @@ std::string OpNode::name() const {
 GRADOPS_HOT void OpNode::release_variables() {
   const std::lock_guard lock(mutex_);
   if (several_ && (!several_->reads || std::ranges::count(several_->awaits_gradient, true))) return;
+  if (several_) several_->exposed.clear();
   for (auto& saved : saved_) saved.reset_data();
 }
 
@@ -102,10 +116,12 @@ GRADOPS_RARE void OpNode::note_backward(const variable_list& grads) {
   const std::lock_guard lock(mutex_);
   for (size_t k = 0; k < grads.size(); ++k)
     several_->awaits_gradient[k] = several_->awaits_gradient[k] && !grads[k].defined();
-  for (const auto& [counter, version] : several_->versions) {
-    TORCH_CHECK(
-        counter.current_version() == version,
-        "gradops.fuse: an input of a fused run, which its gradient needs, has been modified by an inplace operation");
+  for (const auto& [x, counter, version, ends] : several_->exposed) {
+    const bool is_intact = x.defined() ? std::cmp_equal(x._version(), version) && ends_of(x) == ends
+                                       : counter.current_version() == version;
+    TORCH_CHECK(is_intact,
+                "gradops.fuse: an input of a fused run, which its gradient needs, has been modified by an inplace "
+                "operation. Give the fused function a clone of that tensor, or write to a clone");
   }
 }
 
@@ -143,7 +159,10 @@ variable_list OpNode::Backward::operator()(const variable_list& grads, Tensors s
   Tensors computed = filter ? filter->backward(*derivative, dense, context) : derivative->backward(dense, context);
   for (size_t k = 0; k < computed.size(); ++k) {
     if (!context.wants(k) || !computed[k].defined()) continue;
-    results[k] = is_sparse && op.promotes ? computed[k].sparse_mask(grads[0].coalesce()) : std::move(computed[k]);
+    const bool keeps_places = is_sparse && op.promotes && grads.size() == 1 &&
+                              computed[k].sizes() == grads[0].sizes() &&
+                              (!shape_of || shape_of(k) == grads[0].sym_sizes());
+    results[k] = keeps_places ? computed[k].sparse_mask(grads[0].coalesce()) : std::move(computed[k]);
   }
   return results;
 }

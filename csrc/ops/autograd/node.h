@@ -29,8 +29,9 @@ class OpNode final : public torch::autograd::Node {
   void save(const Derivative& derivative, Arguments arguments, Arguments outputs);
 
   // Call it after save(), for a node that takes the place of several of torch's. Each output may then have a backward
-  // pass of its own, and with no `reads` any number. Writing to an argument raises even under saved-tensor hooks.
-  void stand_for_several_ops(Arguments arguments, bool reads);
+  // pass of its own, and with no `reads` any number. torch would not have saved the `exposed` arguments, so a change to
+  // one raises even under saved-tensor hooks, and if it shows at either end, even where no version counts it.
+  void stand_for_several_ops(Arguments arguments, const BitMask& exposed, bool reads);
 
   const KernelOp& op() const { return backward_.op; }
   // The arguments, with undefined tensors.
@@ -68,7 +69,13 @@ class OpNode final : public torch::autograd::Node {
   struct Several {
     std::vector<bool> awaits_gradient;  // for each output
     bool reads;
-    std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
+    struct Exposed {
+      Tensor tensor;  // undefined under hooks, which are to free it
+      c10::VariableVersion counter;
+      uint32_t version;
+      uint64_t ends;
+    };
+    std::vector<Exposed> exposed;
   };
   std::unique_ptr<Several> several_;
 };

@@ -3,6 +3,7 @@
 
 #include "ops/fuse/pending.h"
 #include "ops/fuse/recorder.h"
+#include "ops/fuse/saved.h"
 #include "ops/patch/intercept/offer.h"
 
 namespace gradops::ops::fuse {
@@ -54,7 +55,7 @@ Tensor defer_graph(Recorder& recorder, const c10::OperatorHandle& op, Arguments 
 }
 
 void prepare(Recorder& recorder, const Entry& entry, Arguments arguments) {
-  if (recorder.is_empty() && recorder.saved.is_empty()) return;
+  if (recorder.is_empty() && !has_copies_on_write()) return;
   const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
   const auto for_each_tensor = [&](auto visit) {
     for (size_t k = 0; k < arguments.size(); ++k) {
@@ -126,7 +127,7 @@ struct Fusing::State {
   }
   ~State() {
     Recorder::current = outer;
-    recorder->tape.clear(), recorder->saved.clear();
+    recorder->tape.clear();
     capturing::spare = std::exchange(recorder->tape, {});
   }
 
@@ -149,7 +150,7 @@ Fusing::~Fusing() = default;
 bool Fusing::has_pending() const { return state_ && !state_->recorder->is_empty(); }
 void Fusing::finish() { state_->recorder->settle(""); }
 
-bool is_fusing() { return Recorder::current; }
+bool is_fusing() { return patch::activity.load(std::memory_order_relaxed) > 1; }
 
 void settle(const char* cause) {
   if (Recorder::current) Recorder::current->settle(cause);

@@ -6,6 +6,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/fuse/pending.h"
 #include "ops/fuse/plan.h"
+#include "ops/fuse/saved.h"
 #include "ops/patch/routes/settings.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/watch.h"
@@ -27,6 +28,16 @@ bool follows_singular_entry(const Tensor& x) {
   const singular::Watch* watch =
       singular::is_watching() && x.requires_grad() ? singular::watch_of(x.grad_fn().get()) : nullptr;
   return watch && watch->is_known && watch->reach > 0 && (!watch->follows_length || watch->follows_direction);
+}
+
+constexpr size_t kMostCopiedBytes = 8192;  // they take no longer than the allocation
+
+// Its shape and its history, for a derivative that reads no more.
+Tensor stand_in_for(const Tensor& x, const Edge& edge) {
+  const Tensor blank =
+      Layout{c10::SymDimVector(x.sym_sizes()), c10::SymDimVector(x.dim(), 0)}.allocate(x.scalar_type(), x.device());
+  if (edge.is_valid()) set_gradient_edge(blank, edge);
+  return blank;
 }
 
 class Execution {
@@ -64,10 +75,9 @@ class Execution {
 
  private:
   void check_input(Value& value) const {
-    TORCH_CHECK(
-        value.tensor.is_inference() || std::cmp_equal(value.tensor._version(), value.version),
-        "gradops.fuse: code outside torch's dispatcher wrote to a tensor that an op had yet to read. Move that code "
-        "out of the fused function, or give it a clone");
+    TORCH_CHECK(value.tensor.is_inference() || std::cmp_equal(value.tensor._version(), value.version),
+                "gradops.fuse: another thread, or code outside torch's dispatcher, wrote to a tensor that an op had "
+                "yet to read. Move that code out of the fused function, or give it a clone");
     if (value.tensor.requires_grad() != value.requires_grad ||
         (value.tensor.grad_fn() && value.tensor.grad_fn() != value.edge.function))
       value.tensor = alias_of(value.tensor, value.edge);
@@ -86,6 +96,9 @@ class Execution {
   void deliver(int k, Tensor computed) {
     Value& value = tape_.values[k];
     const Tensor& promised = promised_[k];
+    const at::AutoGradMode grad_mode(true);
+    if (computed.scalar_type() != value.type) computed = computed.to(value.type);  // the default type may have changed
+    TORCH_INTERNAL_ASSERT(!promised.defined() || computed.sizes() == promised.sizes());
     if (promised.defined() && !has_layout_of(computed, promised)) {
       const Tensor copy = at::empty_strided(promised.sizes(), promised.strides(), computed.options());
       computed = with_history_of(computed, copy.copy_(alias_of(computed, {})));
@@ -161,18 +174,21 @@ class Execution {
     return true;
   }
 
-  // An input that no derivative reads is saved as its shape and its history.
   void add_node(const Run& run, c10::SmallVector<IValue, 8>& arguments, const Tensors& outputs) {
+    const int64_t entries = c10::multiply_integers(tape_.shapes[tape_.values[run.results[0]].domain].sizes);
+    BitMask exposed;
     for (size_t k = 0; k < arguments.size(); ++k) {
       if (!arguments[k].isTensor()) continue;
       const Tensor& x = arguments[k].toTensor();
-      const Edge edge = run.inputs[k].is_connected ? gradient_edge(x) : Edge();
-      Tensor saved = run.inputs[k].is_read
-                         ? recorder_.saved.add(x, edge)
-                         : Layout{c10::SymDimVector(x.sym_sizes()), c10::SymDimVector(x.dim(), 0)}.allocate(
-                               x.scalar_type(), x.device());
-      if (!run.inputs[k].is_read && edge.is_valid()) set_gradient_edge(saved, edge);
-      arguments[k] = std::move(saved);
+      const Run::Input& input = run.inputs[k];
+      const Edge edge = input.is_connected ? gradient_edge(x) : Edge();
+      // A copy survives even a write that nothing counts, as through `.data` or to running statistics.
+      const bool is_cheap = x.nbytes() <= kMostCopiedBytes || x.numel() <= entries / 16;
+      if (input.is_read && !input.is_saved_in_torch && !is_cheap) exposed.set(k);
+      arguments[k] = !input.is_read            ? stand_in_for(x, edge)
+                     : input.is_saved_in_torch ? alias_of(x, edge)
+                     : is_cheap                ? copy_of(x, edge)
+                                               : copy_on_write(x, edge);
     }
     const NodePointer<OpNode> node = make_node<OpNode>(*run.op, arguments);
     node->is_regular = !tape_.values[run.results[0]].is_blind;
@@ -184,7 +200,7 @@ class Execution {
       }
     }
     node->save(run.op->derivative, arguments, c10::SmallVector<IValue, 2>(outputs.begin(), outputs.end()));
-    node->stand_for_several_ops(arguments,
+    node->stand_for_several_ops(arguments, exposed,
                                 std::ranges::any_of(run.inputs, [](auto& x) { return x.is_read && x.source >= 0; }));
   }
 

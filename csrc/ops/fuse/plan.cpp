@@ -36,16 +36,21 @@ class Planner {
  private:
   struct Place {
     bool is_needed = false, is_border = false, is_kept = false, has_source = false;
-    std::vector<int> reads;  // values
-    int level = 0;           // the most borders on a path to it
-    std::set<int> histories;
-    std::set<int> readers;  // the groups that compute it for themselves
+    std::vector<int> reads;           // values
+    int level = 0;                    // the most borders on a path to it
+    std::set<int> histories, leaves;  // behind it: autograd's nodes, and the inputs that have none
+    std::set<int> readers;            // the groups that compute it for themselves
   };
 
   struct Group {
     int level, domain;
     bool is_double, is_early;  // the latter if runs of its own level read it
     std::vector<int> members, results;
+  };
+
+  struct Shared {
+    int group;
+    std::set<int> leaves;
   };
 
   void find_reads(int node, Place& place) const {
@@ -90,9 +95,11 @@ class Planner {
         place.level = std::max(place.level, other.level + (other.is_border && !value.is_input));
         if (!tape_.values[k].requires_grad || !value.requires_grad) continue;
         if (value.is_input && value.history) place.histories.insert(-value.history);
+        if (value.is_input && !value.history) place.leaves.insert(operand);
         if (!value.is_input && other.is_border) place.histories.insert(operand);
         if (value.is_input || other.is_border) continue;
         place.histories.insert(other.histories.begin(), other.histories.end());
+        place.leaves.insert(other.leaves.begin(), other.leaves.end());
         place.has_source |= other.has_source;
       }
     }
@@ -109,8 +116,15 @@ class Planner {
     const Value& value = tape_.values[k];
     const Place& place = places_[k];
     if (place.is_kept || (value.is_blind && value.requires_grad && place.has_source)) return new_group(k, false);
-    const auto [found, is_new] = shared_.try_emplace({place.level, value.domain, value.is_double, place.histories});
-    return is_new ? found->second = new_group(k, false) : found->second;
+    auto& candidates = shared_[{place.level, value.domain, value.is_double, place.histories}];
+    const auto is_connected = [&](const Shared& x) {
+      return !place.histories.empty() || place.leaves.empty() || x.leaves.empty() ||
+             std::ranges::any_of(place.leaves, [&](int leaf) { return x.leaves.contains(leaf); });
+    };
+    auto found = std::ranges::find_if(candidates, is_connected);
+    if (found == candidates.end()) found = candidates.insert(found, {new_group(k, false)});
+    found->leaves.insert(place.leaves.begin(), place.leaves.end());
+    return found->group;
   }
 
   // From the last value back. One that several runs read is computed once, by a run of its own.
@@ -150,7 +164,7 @@ class Planner {
   const Formulas formulas_;
   std::vector<Place> places_;  // of each value
   std::vector<Group> groups_;
-  std::map<std::tuple<int, int, bool, std::set<int>>, int> shared_;
+  std::map<std::tuple<int, int, bool, std::set<int>>, std::vector<Shared>> shared_;
 };
 
 }  // namespace planning

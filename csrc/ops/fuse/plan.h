@@ -8,9 +8,10 @@ namespace gradops::ops::fuse {
 // One graph, which becomes one autograd node. Or one call, which runs as it was written.
 struct Run {
   struct Input {
-    int source;         // a value, or -1 - k for the k-th number
-    bool is_connected;  // a gradient may reach it
-    bool is_read;       // by the derivatives
+    int source;              // a value, or -1 - k for the k-th number
+    bool is_connected;       // a gradient may reach it
+    bool is_read;            // by the derivatives
+    bool is_saved_in_torch;  // by an op that all results depend on, so that the program may not overwrite it
   };
 
   std::vector<int> results;

@@ -49,6 +49,7 @@ class Fusing {
 // What the op `_rethrow` throws.
 inline thread_local std::exception_ptr error_to_rethrow;
 
+// In any thread.
 bool is_fusing();
 // Computes what this thread has deferred.
 void settle(const char* cause);

@@ -9,6 +9,7 @@
 #include "ops/core/types.h"
 #include "ops/fuse/execute.h"
 #include "ops/fuse/pending.h"
+#include "ops/fuse/saved.h"
 #include "ops/patch/routes/settings.h"
 #include "ops/patch/stabilize/formula.h"
 
@@ -86,7 +87,9 @@ std::optional<graph::Sum> sum_of(Arguments given) {
 
 // A hook would be called with no gradient, if the leaf shared a node with results that do not depend on it.
 int history_of(const Tape& tape, const Tensor& x, const torch::autograd::Edge& edge) {
-  if (!edge.is_valid() || (!x.grad_fn() && torch::autograd::impl::hooks(x).empty())) return 0;
+  if (!edge.is_valid() ||
+      (!x.grad_fn() && torch::autograd::impl::hooks(x).empty() && !torch::autograd::impl::post_acc_grad_hooks(x)))
+    return 0;
   size_t k = 0;
   while (k < tape.inputs.size() && tape.values[tape.inputs[k]].edge.function != edge.function) ++k;
   return k + 1;
@@ -296,7 +299,7 @@ void Recorder::prepare_write(const Tensor& x, std::string_view cause) {
   must_not_fuse_ = surroundings.saving_hooks > 0;  // what a hook has packed cannot be replaced with a copy
   if (PendingTensor::of(x) || std::ranges::any_of(tape.inputs, shares)) settle(cause);
   must_not_fuse_ = false;
-  saved.copy_those_in(x.storage());
+  note_write(x);
 }
 
 void Recorder::settle(std::string_view cause) {

@@ -7,7 +7,6 @@
 #include <mutex>
 
 #include "ops/fuse/python.h"
-#include "ops/fuse/saved.h"
 #include "ops/fuse/translations.h"
 
 namespace gradops::ops::fuse {
@@ -52,7 +51,6 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   const Surroundings surroundings;
   const Listener* listener;
   Tape tape;
-  SavedInputs saved;
 
  private:
   bool can_defer(Arguments arguments, c10::Device& device);

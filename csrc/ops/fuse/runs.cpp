@@ -1,5 +1,7 @@
 #include "ops/fuse/runs.h"
 
+#include <set>
+
 #include "ops/graph/differentiate.h"
 #include "ops/singular/hazards.h"
 #include "ops/singular/node_kinds.h"
@@ -66,6 +68,30 @@ class Translator {
   std::unordered_map<int, Symbol> symbols_;
 };
 
+// The values whose tensors torch's own nodes would hold for these calls. It may miss some.
+std::set<int> saved_in_torch(const Tape& tape, c10::ArrayRef<int> members) {
+  std::set<int> saved;
+  for (const int member : members) {
+    const Value& value = tape.values[member];
+    const Node& node = tape.nodes[value.node];
+    const graph::Rule* rule = node.rule;
+    if (!value.requires_grad || !rule || rule->info.selects || rule->output_of || rule->info.slope_from_output)
+      continue;
+    const auto operand_at = [&](int k) -> const Value::Operand* {
+      const auto found =
+          std::ranges::find(value.operands, node.arguments[k], [&](auto& x) { return tape.values[x.value].node; });
+      return found == value.operands.end() ? nullptr : found;
+    };
+    for (int k = 0; k < node.input_count(); ++k) {
+      for (int read = 0; operand_at(k) && tape.values[operand_at(k)->value].requires_grad && read < node.input_count();
+           ++read) {
+        if (rule->info.reads[k] >> read & 1 && operand_at(read)) saved.insert(operand_at(read)->value);
+      }
+    }
+  }
+  return saved;
+}
+
 // Finds what the node must save. Every higher derivative is one of this graph.
 void differentiate(const Tape& tape, Run& run) {
   std::vector<int> given;
@@ -120,10 +146,13 @@ Run run_of(const Tape& tape, const Formulas& formulas, c10::ArrayRef<int> member
   }
   alarm = alarm + singular::singular_entries(differentiated, is_connected);
 
+  const auto differentiable = std::ranges::count_if(results, [&](int k) { return tape.values[k].requires_grad; });
   Run run{.results = std::move(results)};
   std::vector<int> sources, of_checked;
   run.op = pointwise::GraphOp::of(builder.finish(outputs, &sources));
-  for (const int source : sources) run.inputs.push_back(inputs[source]);
+  const std::set<int> saved = differentiable == 1 ? saved_in_torch(tape, members) : std::set<int>();
+  for (const int source : sources)
+    run.inputs.emplace_back(inputs[source]).is_saved_in_torch = saved.contains(inputs[source].source);
   if (!alarm.is_zero()) {
     outputs.push_back({alarm.node(), std::nullopt, sum});
     run.checked = pointwise::GraphOp::of(builder.finish(outputs, &of_checked));

@@ -1,8 +1,23 @@
 #include "ops/fuse/saved.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include "ops/autograd/modes.h"
+#include "ops/core/call.h"
+#include "ops/patch/intercept/eager.h"
 
 namespace gradops::ops::fuse {
+namespace saving {
+
+struct Alias {
+  const c10::StorageImpl* storage;
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+};
+thread_local std::vector<Alias> aliases;
+
+bool is_gone(const Alias& x) { return x.tensor.expired(); }
+
+}  // namespace saving
 
 Tensor alias_of(const Tensor& x, const torch::autograd::Edge& edge) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::autograd_dispatch_keyset);  // or it would count as `.data`
@@ -11,27 +26,41 @@ Tensor alias_of(const Tensor& x, const torch::autograd::Edge& edge) {
   return alias;
 }
 
-Tensor SavedInputs::add(const Tensor& x, const torch::autograd::Edge& edge) {
-  if (all_.size() == all_.capacity())
-    all_.erase(std::remove_if(all_.begin(), all_.end(), [](const Entry& y) { return y.alias.expired(); }), all_.end());
+Tensor copy_of(const Tensor& x, const torch::autograd::Edge& edge) {
+  const c10::impl::ForceDispatchKeyGuard unseen(c10::default_included_set,
+                                                c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset);
+  const bool is_flat = x.is_cpu() && x.is_contiguous();
+  const Tensor copy = is_flat ? at::detail::empty_cpu(x.sizes(), x.scalar_type()) : x.clone();
+  if (is_flat) std::memcpy(copy.mutable_data_ptr(), x.const_data_ptr(), x.nbytes());
+  if (edge.is_valid()) torch::autograd::impl::set_gradient_edge(copy, edge);
+  return copy;
+}
+
+Tensor copy_on_write(const Tensor& x, const torch::autograd::Edge& edge) {
+  if (saving::aliases.size() == saving::aliases.capacity()) std::erase_if(saving::aliases, saving::is_gone);
   Tensor alias = alias_of(x, edge);
-  all_.push_back({x.storage().unsafeGetStorageImpl(), decltype(Entry::alias)(alias.getIntrusivePtr())});
+  saving::aliases.push_back(
+      {x.storage().unsafeGetStorageImpl(), decltype(saving::Alias::tensor)(alias.getIntrusivePtr())});
+  patch::before_write.store(note_write, std::memory_order_relaxed);
   return alias;
 }
 
-void SavedInputs::copy_those_in(const c10::Storage& storage) {
-  for (Entry& entry : all_) {
-    const auto alias =
-        entry.storage == storage.unsafeGetStorageImpl() ? entry.alias.lock() : Tensor().getIntrusivePtr();
-    if (!alias) continue;
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    const c10::InferenceMode ordinary_tensors(false);
-    const Tensor copy = alias_of(Tensor(alias), {}).clone();
-    alias->set_storage_keep_dtype(copy.storage());
-    alias->set_sizes_and_strides(copy.sizes(), copy.strides(), 0);
-    alias->set_version_counter(c10::VariableVersion(alias->version_counter().current_version()));
-    entry.storage = nullptr;
-  }
+bool has_copies_on_write() { return !saving::aliases.empty(); }
+
+void note_write(const Tensor& x) {
+  if (saving::aliases.empty() || !x.has_storage()) return;
+  const c10::StorageImpl* storage = x.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  std::erase_if(saving::aliases, [&](const saving::Alias& entry) {
+    if (entry.storage != storage) return saving::is_gone(entry);
+    const Tensor alias = Tensor::wrap_tensor_impl(entry.tensor.lock());
+    if (!alias.defined() || !has_memory(alias)) return true;
+    const Tensor copy = copy_of(alias, {});
+    c10::TensorImpl& own = *alias.unsafeGetTensorImpl();
+    own.set_storage_keep_dtype(copy.storage());
+    own.set_sizes_and_strides(copy.sizes(), copy.strides(), 0);
+    own.set_version_counter(c10::VariableVersion(own.version_counter().current_version()));
+    return true;
+  });
 }
 
 }  // namespace gradops::ops::fuse

@@ -4,6 +4,7 @@
 #include <set>
 #include <sstream>
 
+#include "ops/fuse/pending.h"
 #include "ops/patch/routes/route.h"
 #include "ops/pointwise/parameters.h"
 
@@ -138,26 +139,26 @@ std::map<std::string, Translation> make_table() {
   });
   for (const char* name : {"aten::masked_fill.Scalar", "aten::pow.Scalar"}) all.at(name).is_contiguous = true;
 
-  add("lt.Tensor lt.Scalar", kComparison, GRADOPS_STEPS(rule("_less", {x[0], x.rounded(1)})));
-  add("gt.Tensor gt.Scalar", kComparison, GRADOPS_STEPS(rule("_less", {x.rounded(1), x[0]})));
-  add("le.Tensor le.Scalar", kComparison, GRADOPS_STEPS(at_most(x[0], x.rounded(1))));
-  add("ge.Tensor ge.Scalar", kComparison, GRADOPS_STEPS(at_most(x.rounded(1), x[0])));
-  add("eq.Tensor eq.Scalar", kComparison, GRADOPS_STEPS(rule("_equal", {x[0], x.rounded(1)})));
-  add("ne.Tensor ne.Scalar", kComparison, GRADOPS_STEPS(select(rule("_equal", {x[0], x.rounded(1)}), 0, 1)));
-  add("isnan", kComparison, GRADOPS_STEPS(select(rule("_equal", {x[0], x[0]}), 0, 1)));
-  add("isinf", kComparison, GRADOPS_STEPS(rule("_equal", {rule("abs", {x[0]}), math::kInfinity})));
-  add("isfinite", kComparison, GRADOPS_STEPS(rule("_less", {rule("abs", {x[0]}), math::kInfinity})));
+  add("lt.Tensor lt.Scalar", kComparison, GRADOPS_STEPS(rule("_less", {x.stored(0), x.stored(1)})));
+  add("gt.Tensor gt.Scalar", kComparison, GRADOPS_STEPS(rule("_less", {x.stored(1), x.stored(0)})));
+  add("le.Tensor le.Scalar", kComparison, GRADOPS_STEPS(at_most(x.stored(0), x.stored(1))));
+  add("ge.Tensor ge.Scalar", kComparison, GRADOPS_STEPS(at_most(x.stored(1), x.stored(0))));
+  add("eq.Tensor eq.Scalar", kComparison, GRADOPS_STEPS(rule("_equal", {x.stored(0), x.stored(1)})));
+  add("ne.Tensor ne.Scalar", kComparison, GRADOPS_STEPS(select(rule("_equal", {x.stored(0), x.stored(1)}), 0, 1)));
+  add("isnan", kComparison, GRADOPS_STEPS(select(rule("_equal", {x.stored(0), x.stored(0)}), 0, 1)));
+  add("isinf", kComparison, GRADOPS_STEPS(rule("_equal", {rule("abs", {x.stored(0)}), math::kInfinity})));
+  add("isfinite", kComparison, GRADOPS_STEPS(rule("_less", {rule("abs", {x.stored(0)}), math::kInfinity})));
   add("logical_and bitwise_and.Tensor", kLogic, GRADOPS_STEPS(select(x[0], x[1], 0)));
   add("logical_or bitwise_or.Tensor", kLogic, GRADOPS_STEPS(select(x[0], 1, x[1])));
   add("logical_xor bitwise_xor.Tensor", kLogic, GRADOPS_STEPS(rule("_xor", {x[0], x[1]})));
   add("logical_not bitwise_not", kLogic, GRADOPS_STEPS(select(x[0], 0, 1)));
 
-  add("floor", kOneType, GRADOPS_STEPS(rule("_floor", {x[0]})));
-  add("ceil", kOneType, GRADOPS_STEPS(rule("_ceil", {x[0]})));
-  add("round", kOneType, GRADOPS_STEPS(rule("_round", {x[0]})));
-  add("trunc", kOneType, GRADOPS_STEPS(rule("_trunc", {x[0]})));
-  add("frac", kOneType, GRADOPS_STEPS(x[0] - rule("_trunc", {x[0]})));
-  add("sign sgn", kOneType, GRADOPS_STEPS(rule("_sign", {x[0]})));
+  add("floor", kOneType, GRADOPS_STEPS(rule("_floor", {x.stored(0)})));
+  add("ceil", kOneType, GRADOPS_STEPS(rule("_ceil", {x.stored(0)})));
+  add("round", kOneType, GRADOPS_STEPS(rule("_round", {x.stored(0)})));
+  add("trunc", kOneType, GRADOPS_STEPS(rule("_trunc", {x.stored(0)})));
+  add("frac", kOneType, GRADOPS_STEPS(x.stored(0) - rule("_trunc", {x.stored(0)})));
+  add("sign sgn", kOneType, GRADOPS_STEPS(rule("_sign", {x.stored(0)})));
   add("detach", kDetach, GRADOPS_STEPS(Step::of_node(Step::tape->add({Node::kStopGradient, {x[0].node()}}))));
   add("_to_copy", kCast, [](const Site& x) -> Result {
     const Tensor& from = x.given[0].toTensor();
@@ -166,7 +167,7 @@ std::map<std::string, Translation> make_table() {
                             (x.given[6].isNone() || x.given[6].toMemoryFormat() == at::MemoryFormat::Preserve);
     if (!only_casts || x.given[1].isNone() || !from.is_non_overlapping_and_dense()) return {};
     const at::ScalarType to = x.given[1].toScalarType();
-    if (to == at::kBool) return select(x[0], 1, 0);
+    if (to == at::kBool) return select(x.stored(0), 1, 0);
     if (x.type == at::kBool || (to == at::kFloat && x.type != at::kDouble) || to == at::kDouble) return x[0];
     return rule(to == at::kFloat ? "_to_float32" : to == at::kHalf ? "_to_float16" : "_to_bfloat16", {x[0]});
   });
@@ -209,6 +210,13 @@ Step Site::operator[](size_t position) const {
 
 Step Site::rounded(size_t position) const {
   return arguments[position].isScalar() ? translating::round_to(type, number(position)) : (*this)[position];
+}
+
+Step Site::stored(size_t position) const {
+  const bool is_wide =
+      at::isReducedFloatingType(type) && given[position].isTensor() && PendingTensor::of(given[position].toTensor());
+  return is_wide ? Step::value(type == at::kHalf ? "_to_float16" : "_to_bfloat16", {(*this)[position]})
+                 : rounded(position);
 }
 
 std::optional<Translation> translation_of(const c10::OperatorHandle& op) {

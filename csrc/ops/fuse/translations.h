@@ -12,6 +12,8 @@ struct Site {
   double number(size_t position) const { return arguments[position].toScalar().toDouble(); }
   // Likewise, but a number is rounded to the type, as torch does before it compares or selects.
   Step rounded(size_t position) const;
+  // A half that a run has yet to round is rounded too, since the answer of a comparison or a floor may depend on that.
+  Step stored(size_t position) const;
 
   Arguments given;                      // as the op got them
   Arguments arguments;                  // with None for each operand, and a number for a wrapped one

@@ -27,8 +27,16 @@ def call_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
 
 @_compat.never_compiled_alone
-def _run_backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _C.call_unfused("a backward pass", stock, args, kwargs) if _C.is_fusing() else stock(*args, **kwargs)
+def _run_backward(stock: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _C.is_fusing():
+        return stock(outputs, *args, **kwargs)
+
+    def run() -> Any:
+        for y in outputs:  # one that another thread has deferred is computed once it is asked for memory
+            _compat.has_storage(y)
+        return stock(outputs, *args, **kwargs)
+
+    return _C.call_unfused("a backward pass", run)
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Functions with derivatives of the user's own: `slope=` and `backward=`."""
 
 import inspect
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -43,12 +45,19 @@ class Rule:
         if not isinstance(value, Tensor) or not value.is_floating_point():
             got = f"the type {value.dtype}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise TypeError(f"gradops.fuse: a function with {self.keyword} must return one float tensor, but got {got}")
-        if value.requires_grad:
+        has_tangent = _compat.may_have_tangents() and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+        if value.requires_grad or has_tangent:
             raise ValueError(
-                f"gradops.fuse: a function with {self.keyword} reads a tensor that requires grad and is none of its "
-                "arguments, so its gradient would be lost. Pass that tensor as an argument, or detach it"
+                f"gradops.fuse: a function with {self.keyword} reads a tensor that requires grad and is no argument of "
+                "its own, so its gradient would be lost. Pass that tensor as an argument, outside any list"
             )
         return value
+
+    def tensors_at(self, places: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        tensors = [kwargs[k] if isinstance(k, str) else args[k] for k in places]
+        if any(x.is_complex() for x in tensors):
+            raise TypeError(f"gradops.fuse: a function with {self.keyword} takes no complex tensors")
+        return tensors
 
     def results(self, given: Any, count: int, may_be_numbers: bool) -> list[Any]:
         results = list(given) if isinstance(given, (tuple, list)) else [given]
@@ -59,7 +68,7 @@ class Rule:
             )
         for x in results:
             is_tensor = isinstance(x, Tensor) and not x.is_complex()
-            if not (is_tensor or x is None or (may_be_numbers and isinstance(x, (int, float)))):
+            if not (is_tensor or x is None or (may_be_numbers and isinstance(x, (int, float, numbers.Real)))):
                 kinds = "real tensors, numbers or None" if may_be_numbers else "real tensors or None"
                 got = f"the type {x.dtype}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
                 raise TypeError(f"gradops.fuse: {self.keyword} must return {kinds}, but got {got}")
@@ -68,6 +77,18 @@ class Rule:
 
 def _broadcasts_to(shape: torch.Size, whole: torch.Size) -> bool:
     return len(shape) <= len(whole) and all(a == b or a == 1 for a, b in zip(shape[::-1], whole[::-1], strict=False))
+
+
+def with_rule(function: Function, slope: Function | None, backward: Function | None) -> Function:
+    if slope is not None:
+        return WithSlope(function, slope)
+    return function if backward is None else WithBackward(function, backward)
+
+
+def for_torchscript(plain: Any, slope: Function | None, backward: Function | None) -> Any:
+    if slope is not None or backward is not None:
+        raise NotImplementedError("gradops.fuse: torch.jit.script cannot compile slope= or backward=. Use torch.export")
+    return plain
 
 
 class WithSlope(Rule):
@@ -80,7 +101,7 @@ class WithSlope(Rule):
         is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()  # to be differentiated later, perhaps
         if not (torch.is_grad_enabled() or _compat.may_have_tangents() or is_recorded):
             return value
-        tensors = [kwargs[k] if isinstance(k, str) else args[k] for k in self.places_of_tensors(args, kwargs)]
+        tensors = self.tensors_at(self.places_of_tensors(args, kwargs), args, kwargs)
         partials = self.results(self.rule(*args, **kwargs), len(tensors), may_be_numbers=True)
         pairs = [(x, y) for x, y in zip(tensors, partials, strict=True) if y is not None and x.is_floating_point()]
         if not pairs:
@@ -94,10 +115,12 @@ class WithSlope(Rule):
                     f"{list(x.shape)}, which does not broadcast to the result's {list(shape)}"
                 )
         letters = "".join(["t" if isinstance(x, Tensor) else "n" for x in inputs])
-        places = " ".join([f"${k}" for k in range(len(inputs))])
+        # An outer transform may differentiate the value unseen, through a tensor that is no argument. That gives NaN.
+        words = [f"${k}" for k in range(len(inputs))]
+        places = " ".join([words[0], *words[: len(pairs) + 1], str(math.nan), *words[len(pairs) + 1 :]])
         text = f"v1 {letters}; custom {places}; return ${len(inputs)}:{_TYPES[value.dtype]}"
-        numbers = [float(x) for x in inputs if not isinstance(x, Tensor)]
-        result: Tensor = ops._graph.default([x for x in inputs if isinstance(x, Tensor)], numbers, text)[0]
+        floats = [float(x) for x in inputs if not isinstance(x, Tensor)]
+        result: Tensor = ops._graph.default([x for x in inputs if isinstance(x, Tensor)], floats, text)[0]
         return result
 
 
@@ -105,23 +128,23 @@ _TYPES = {getattr(torch, name): name for name in ["float16", "bfloat16", "float3
 
 
 class _Traced(torch.autograd.Function):
-    """Takes two functions of the tensors, and the tensors. Dynamo refuses a Function that has a jvp."""
+    """Takes the rule, the call without its tensors, the value, and the tensors. Dynamo refuses one with a jvp."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(value: Function, gradients: Function, *tensors: Tensor) -> Tensor:
-        result: Tensor = value(*tensors).clone()  # it may be an argument itself. Within a run, a copy costs nothing
-        return result
+    def forward(rule: "WithBackward", call: Any, value: Tensor, *tensors: Tensor) -> Tensor:
+        return value.clone()  # it may be an argument itself. Within a run, a copy costs nothing
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        context.gradients = inputs[1]
-        context.save_for_backward(*inputs[2:])
+        context.rule, context.call = inputs[:2]
+        context.save_for_backward(*inputs[3:])
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *call_fused(context.gradients, (grad, *context.saved_tensors), {})
+        gradients = call_fused(context.rule.gradients, (context.call, grad, *context.saved_tensors), {})
+        return None, None, grad * math.nan if context.needs_input_grad[2] else None, *gradients  # as for a slope
 
 
 class _Eager(_Traced):
@@ -137,35 +160,24 @@ class WithBackward(Rule):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         places = self.places_of_tensors(args, kwargs)
-        tensors = [kwargs[k] if isinstance(k, str) else args[k] for k in places]
+        tensors = self.tensors_at(places, args, kwargs)
         others = [None if isinstance(x, Tensor) else x for x in args]
-        options = {name: x for name, x in kwargs.items() if not isinstance(x, Tensor)}
-        has_grad_mode = torch.is_grad_enabled()
-
-        def arguments(given: tuple[Tensor, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-            at = dict(zip(places, given, strict=True))
-            return tuple([at.get(k, x) for k, x in enumerate(others)]), {
-                **options,
-                **{k: x for k, x in at.items() if isinstance(k, str)},
-            }
-
-        def value(*given: Tensor) -> Tensor:
-            with torch.set_grad_enabled(has_grad_mode):  # to find a tensor whose gradient would be lost
-                return self.value(*arguments(given))
-
-        def gradients(grad: Tensor, *given: Tensor) -> list[Tensor | None]:
-            positional, named = arguments(given)
-            results = self.results(self.rule(grad, *positional, **named), len(given), may_be_numbers=False)
-            for x, y in zip(given, results, strict=True):
-                if y is not None and not _broadcasts_to(x.shape, y.shape):
-                    raise ValueError(
-                        f"gradops.fuse: backward= returned a gradient of the shape {list(y.shape)} for an argument of "
-                        f"the shape {list(x.shape)}"
-                    )
-            return [
-                y if y is None else y.sum_to_size(x.shape).to(x.dtype) if x.is_floating_point() else None
-                for x, y in zip(given, results, strict=True)
-            ]
-
-        result: Tensor = (_Traced if is_dynamo_compiling() else _Eager).apply(value, gradients, *tensors)
+        call = places, others, {name: x for name, x in kwargs.items() if not isinstance(x, Tensor)}
+        function = _Traced if is_dynamo_compiling() else _Eager
+        result: Tensor = function.apply(self, call, self.value(args, kwargs), *tensors)
         return result
+
+    def gradients(self, call: Any, grad: Tensor, *tensors: Tensor) -> list[Tensor | None]:
+        places, others, options = call
+        at = dict(zip(places, tensors, strict=True))
+        named = {**options, **{k: x for k, x in at.items() if isinstance(k, str)}}
+        given = self.rule(grad, *[at.get(k, x) for k, x in enumerate(others)], **named)
+        gradients: list[Tensor | None] = []
+        for x, y in zip(tensors, self.results(given, len(tensors), may_be_numbers=False), strict=True):
+            if y is not None and not _broadcasts_to(x.shape, y.shape):
+                raise ValueError(
+                    f"gradops.fuse: backward= returned a gradient of the shape {list(y.shape)} for an argument of the "
+                    f"shape {list(x.shape)}"
+                )
+            gradients.append(y.sum_to_size(x.shape).to(x.dtype) if y is not None and x.is_floating_point() else None)
+        return gradients

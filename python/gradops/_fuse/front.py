@@ -1,9 +1,9 @@
 """`fuse`, and the fused functions and modules that it makes."""
 
-import copy
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -11,29 +11,20 @@ from torch import nn
 
 from gradops import _compat
 from gradops._fuse.call import call_fused, start
-from gradops._fuse.derivatives import Function, WithBackward, WithSlope
+from gradops._fuse.derivatives import Function, for_torchscript, with_rule
 from gradops._fuse.explain import explain
+from gradops._fuse.modules import fused_module
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-def _with_rule(function: Function, slope: Function | None, backward: Function | None) -> Function:
-    return (
-        WithSlope(function, slope)
-        if slope is not None
-        else WithBackward(function, backward)
-        if backward is not None
-        else function
-    )
-
-
 class Fused(Generic[_Parameters, _Result]):
-    """A fused function or method."""
+    """A fused function."""
 
     def __init__(self, function: Function, slope: Function | None, backward: Function | None) -> None:
-        self._parts, self._function = (function, slope, backward), _with_rule(function, slope, backward)
+        self._parts, self._function = (function, slope, backward), with_rule(function, slope, backward)
 
     @_compat.never_compiled_alone
     def __call__(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -45,10 +36,17 @@ class Fused(Generic[_Parameters, _Result]):
         explain(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: object = None) -> "Fused[..., _Result]":
-        function, slope, backward = self._parts
-        if instance is None or not inspect.isfunction(function):
-            return self
-        return Fused(*[None if x is None else functools.partial(x, instance) for x in (function, slope, backward)])  # type: ignore[arg-type]
+        is_method = instance is not None and hasattr(type(self._parts[0]), "__get__")
+        return _FusedMethod(self, instance) if is_method else self
+
+    def __getattr__(self, name: str) -> Any:
+        """torch.export and other tools take these from a function."""
+        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__name__", "__qualname__"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __prepare_scriptable__(self) -> Function:
+        return for_torchscript(*self._parts)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function is pickled by its name, which no longer leads to the plain one."""
@@ -58,44 +56,28 @@ class Fused(Generic[_Parameters, _Result]):
         return self.__qualname__ if found is self else (_maker(*self._parts[1:]), self._parts[:1])  # type: ignore[attr-defined]
 
 
-class _FusedModule:
-    """The first base of a fused module's class. The second is the plain module's class."""
+class _FusedMethod(Fused[..., _Result]):
+    """Unlike a bound method, it passes the instance to `explain` too."""
 
-    _rules: tuple[Function | None, Function | None] = (None, None)
+    def __init__(self, function: Fused[..., _Result], instance: object) -> None:
+        self.__func__, self.__self__ = function, instance
+        self._function = functools.partial(function._function, instance)
 
-    def _forward(self) -> Function:
-        return _with_rule(super().forward, *self._rules)  # type: ignore[misc]
+    @property
+    def __wrapped__(self) -> Function:
+        return types.MethodType(self.__func__._parts[0], self.__self__)
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> None:
-        explain(self._forward(), args, kwargs)
+    def __get__(self, instance: object, owner: object = None) -> Fused[..., _Result]:
+        return self
 
-    def _plain(self) -> nn.Module:
-        return _sharing(type(self).__bases__[1], self)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _FusedMethod) and self.__wrapped__ == other.__wrapped__
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _maker(*self._rules), (self._plain(),)
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _maker(*self._rules)(copy.deepcopy(self._plain(), memo))
-
-
-def _sharing(kind: type, module: object) -> Any:
-    """A module of that class with the very attributes of the other, so that neither can go stale."""
-    twin: Any = object.__new__(kind)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
-
-
-def _fused_module(module: nn.Module, slope: Function | None, backward: Function | None) -> Any:
-    kind: Any = type(module)
-
-    @functools.wraps(kind.forward)
-    @_compat.never_compiled_alone
-    def forward(self: _FusedModule, /, *args: Any, **kwargs: Any) -> Any:
-        return call_fused(self._forward(), args, kwargs)
-
-    members = {"forward": forward, "_rules": (slope, backward), "__module__": kind.__module__}
-    return _sharing(type(kind)(f"Fused{kind.__name__}", (_FusedModule, kind), members), module)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.__func__, self.__self__)
 
 
 def _maker(slope: Function | None, backward: Function | None) -> Function:
@@ -127,6 +109,8 @@ def fuse(function: Any = None, *, slope: Function | None = None, backward: Funct
         backward: In place of `slope`, for a rule that is not linear in the incoming gradient. It takes that gradient
             and the function's arguments, and returns the gradient of each tensor among them. Forward mode then raises.
     """
+    if isinstance(function, (classmethod, staticmethod, property)):
+        raise TypeError(f"gradops.fuse: put @{type(function).__name__} above @gradops.fuse, and not below it")
     for name, given in [("the function", function), ("slope=", slope), ("backward=", backward)]:
         if given is not None and (not callable(given) or inspect.isclass(given)):
             raise TypeError(f"gradops.fuse: {name} must be a function or a module, but got {type(given).__name__}")
@@ -135,10 +119,8 @@ def fuse(function: Any = None, *, slope: Function | None = None, backward: Funct
     if function is None:
         return _maker(slope, backward)
     start()
-    if isinstance(function, _FusedModule):
-        return fuse(function._plain(), slope=slope, backward=backward) if slope or backward else function
     if isinstance(function, nn.Module):
-        return _fused_module(function, slope, backward)
+        return fused_module(function, slope, backward, _maker(slope, backward))
     return functools.update_wrapper(Fused(function, slope, backward), function, updated=())
 
 

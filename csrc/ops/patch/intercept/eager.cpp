@@ -65,6 +65,10 @@ void note_pole(const Tensor& result) {
   if (result.requires_grad() && result.grad_fn()) singular::note_pole(*result.grad_fn());
 }
 
+void announce_write(const Tensor& x) {
+  if (const auto listener = before_write.load(std::memory_order_relaxed)) listener(x);
+}
+
 // Runs a call on gradops or in torch, and then lets the formulas and the watches see it. `in_torch` gives torch's
 // outputs.
 Tensors run_call(const Route& route, Arguments arguments, bool is_offered, Following which,
@@ -91,8 +95,9 @@ void run_boxed(const Interceptor& interceptor, DispatchKeySet keys, Stack& stack
                            : route.aten.redispatchBoxed(interceptor.onward(keys), &given);
     if (route.has_pole) note_pole(given.back().toTensor());
   };
-  if (!interceptor.is_on_duty()) return pass_on(stack);
   const size_t count = route.aten.schema().arguments().size();
+  if (route.overwrites) announce_write(torch::jit::peek(stack, 0, count).toTensor());
+  if (!interceptor.is_on_duty()) return pass_on(stack);
   const Arguments arguments = torch::jit::last(stack, count);
   const auto has_record = [](const IValue& x) { return x.isTensor() && stabilize::has_record(x.toTensor()); };
   const Following which = interceptor.follows(
@@ -135,6 +140,7 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Inter
       }
       return result;
     };
+    if constexpr (std::is_reference_v<Result>) announce_write(std::get<0>(std::tie(arguments...)));
     if (!interceptor.is_on_duty()) return pass_on();
     // offer() would say the same, but most calls come from a backward pass.
     const auto is_differentiated = [](const Tensor& x) { return is_recorded(x) || has_tangent(x); };

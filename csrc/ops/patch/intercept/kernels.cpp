@@ -119,6 +119,7 @@ std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Inte
     if (route.lacks_batching_rule) add_for_vmap(library, route);
   }
   for (const auto& [aten, op] : find_other_spellings()) {
+    if (std::ranges::any_of(table().routes, [op = op](const Route& x) { return x.op == op && x.is_layer; })) continue;
     names.push_back(toString(aten.operator_name()));
     add_for_tracers(library, aten, [aten = aten, op = op](Stack& stack, auto pass_on) {
       const bool looks_inside =
