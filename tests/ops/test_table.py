@@ -34,7 +34,11 @@ def test_ops_functions_and_rows_match():
         gradops.inplace.__all__
     )
     assert set(gradops.linalg.__all__) == {case.name + suffix for case in CASES for suffix in ("", "_backward")}
-    assert set(gradops.__all__) == expected | {"distributions", "inplace", "linalg"} | HELPERS | {"audit", "patch"}
+    assert set(gradops.__all__) == expected | {"distributions", "inplace", "linalg"} | HELPERS | {
+        "audit",
+        "patch",
+        "fuse",
+    }
     assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
 
 
