@@ -1,7 +1,6 @@
 """The private parts of torch that gradops uses from Python. None is needed to import gradops."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial, wraps
@@ -311,7 +310,7 @@ def lines_being_compiled() -> list[tuple[str, int]] | None:
     context = torch._guards.TracingContext.try_get()
     if context is None:
         return None
-    frames = context.extract_stack() if "torch._dynamo" in sys.modules and is_inferring_a_node() else []
+    frames = context.extract_stack() if is_inferring_a_node() else []
     return [(frame.filename, frame.lineno or 0) for frame in reversed(frames)]
 
 

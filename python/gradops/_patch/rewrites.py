@@ -1,5 +1,6 @@
 """The list of the formulas that a patch has rescued."""
 
+import sys
 from typing import NamedTuple
 
 from gradops import _compat
@@ -21,7 +22,7 @@ class Rewrite(NamedTuple):
 
 def count(counts: Counts | None, formula: str, cure: str) -> None:
     """Compiled code counts once, as Dynamo traces it."""
-    lines = _compat.lines_being_compiled()
+    lines = _compat.lines_being_compiled() if "torch._dynamo" in sys.modules else None
     if counts is None or lines == []:
         return
     site = call_site() if lines is None else next((line for line in lines if not is_in_torch(line[0])), lines[0])

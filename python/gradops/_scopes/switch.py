@@ -71,7 +71,10 @@ class Switch:
 
         It is the latest block, except that a running generator ignores blocks that began while it was suspended.
         """
-        everywhere, here = list(self.open), self.blocks_here()
+        everywhere, seen_here = list(self.open), self._seen_here.get()
+        if len(everywhere) == 1 and seen_here and seen_here[-1] is everywhere[0]:  # asked at each rescue
+            return everywhere[0], True
+        here = self.blocks_here()
         latest = here[-1] if here else None
         if all(latest and (block is latest or block in latest.within) for block in everywhere if block.generator):
             return latest, True
