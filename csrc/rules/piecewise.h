@@ -112,8 +112,19 @@ struct CopysignFlatAtZero {
   GRADOPS_FORMULA Partials<V> slope(V x, V y) { return {select(x == 0, 0, Copysign::slope(x, y).x), 0}; }
 };
 
+// As torch's clamp is since 2.14.
+struct ClipFlatAtBounds : Clip {
+  static constexpr Info info{.name = "_clip_flat_at_bounds",
+                             .parameters = {Clip::info.parameters[0], Clip::info.parameters[1]},
+                             .selects = true};
+  GRADOPS_FORMULA V slope(V x, V low, V high) {
+    return select((x == low) & math::is_finite(low), 0,
+                  select((x == high) & math::is_finite(high), 0, Clip::slope(x, low, high)));
+  }
+};
+
 using piecewise = Family<Relu, Prelu, LeakyRelu, AtLeast, AtMost, Between, Clip, SmoothL1, SmoothL1Loss, AbsFlatAtNan,
-                         CopysignFlatAtZero>;
+                         CopysignFlatAtZero, ClipFlatAtBounds>;
 template <> inline constexpr bool kIsLight<piecewise> = true;
 
 }  // namespace gradops::rules

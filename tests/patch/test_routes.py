@@ -369,10 +369,27 @@ def test_values_do_not_depend_on_grad_mode(scope, expression):
             assert_same(function(x), expected.detach())
 
 
-def test_a_weight_that_was_clipped_in_a_half_type_keeps_its_gradient():
+def test_a_weight_that_was_clipped_in_a_half_type_is_at_its_bound():
     clipped = torch.tensor([0.0, 1.0], dtype=torch.bfloat16).clamp(0.102, 0.3)
-    with gradops.patch():
-        assert value_and_gradients(lambda x: x.clamp(0.102, 0.3), [clipped])[1].tolist() == [1, 1]
+    assert_same(
+        *(
+            wrap(value_and_gradients)(lambda x: x.clamp(0.102, 0.3), [clipped])
+            for wrap in [gradops.patch(), lambda f: f]
+        )
+    )
+
+
+@pytest.mark.parametrize("wrap", [gradops.patch(), gradops.fuse])
+def test_the_slope_of_clamp_at_a_bound_is_that_of_this_torch(wrap):
+    operands = [torch.tensor([-torch.inf, -2, -1, 0, 1, 2, torch.inf]), -torch.ones(7)]
+    for clamp in [
+        lambda x, y: x.clamp(-1, 1) + y,
+        lambda x, y: x.clamp(min=-1) + y,
+        lambda x, y: x.clone().clamp_max_(1) + y,
+        lambda x, y: x.clamp(min=y) + x.clamp_max(-y),
+        lambda x, y: x.clamp(y, -y) + y,
+    ]:
+        assert_same(value_and_gradients(wrap(clamp), operands), value_and_gradients(clamp, operands))
 
 
 def test_a_sparse_gradient_stays_sparse():

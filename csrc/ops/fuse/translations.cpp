@@ -49,15 +49,26 @@ Result clip(const Step& x, Result low, Result high) {
                      : Result();
 }
 
-Result clamp(const Site& x, int low, int high) {
-  const auto bound = [&](int k) { return k && !x.given[k].isNone() ? x.rounded(k) : Result(); };
-  return overflows(x, low) || overflows(x, high) ? Result() : clip(x[0], bound(low), bound(high));
-}
-
 // Unlike a clip, it has the slope 0 at its bounds.
 Step hardtanh(const Step& x, const Step& low, const Step& high) {
   return select(at_most(x, low), low, select(at_most(high, x), high, x));
 }
+
+// The positions of its bounds, with 0 for one that the op lacks.
+Result clamp(const Site& x, int of_low, int of_high) {
+  const auto bound = [&](int k) { return k && !x.given[k].isNone() ? x.rounded(k) : Result(); };
+  const Result low = bound(of_low), high = bound(of_high);
+  if (overflows(x, of_low) || overflows(x, of_high) || (!low && !high)) return {};
+  if (!patch::kClampIsFlatAtBounds) return clip(x[0], low, high);
+  Step y = x[0];
+  for (const Result& each : {low, high}) {
+    if (each && each->is_constant() && std::isnan(each->constant())) return {};
+  }
+  if (low) y = low->is_constant() ? select(at_most(y, *low), *low, y) : rule("_maximum", {y, *low});
+  if (high) y = high->is_constant() ? select(at_most(*high, y), *high, y) : rule("_minimum", {y, *high});
+  return y;
+}
+
 Step hardsigmoid(const Step& x) { return hardtanh(x + 3, 0, 6) / 6; }
 
 Step elu(const Step& x, double alpha, double scale, double input_scale) {

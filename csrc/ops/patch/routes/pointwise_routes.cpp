@@ -157,11 +157,14 @@ Tensors clip(const Request& r) {
     if (!number || r.tensor(0).element_size() > 2) return r.find(name);
     return r.tensor(0).scalar_type() == at::kHalf ? double{at::Half(*number)} : double{at::BFloat16(*number)};
   };
-  return apply(r, "clip", {r.arguments[0], bound("min"), bound("max")});
+  return apply(r, kClampIsFlatAtBounds ? "_clip_flat_at_bounds" : "clip", {r.arguments[0], bound("min"), bound("max")});
 }
 
 Tensors clip_between_tensors(const Request& r) {
   auto [rule, operands] = pointwise::clip_between_tensors("clamp", r.arguments[0], r.find("min"), r.find("max"));
+  if (kClampIsFlatAtBounds)
+    return operands.size() > 2 ? declined()
+                               : apply(r, r.find("min").isNone() ? "_minimum" : "_maximum", std::move(operands));
   return apply(r, *rule, std::move(operands));
 }
 

@@ -1,11 +1,16 @@
 // A route leads from one overload of an ATen op to gradops. Its adapter speaks torch's conventions.
 #pragma once
 
+#include <torch/headeronly/version.h>
+
 #include "ops/patch/routes/settings.h"
 #include "ops/patch/stabilize/follow.h"
 #include "ops/pointwise/rule_op.h"
 
 namespace gradops::ops::patch {
+
+// Up to 2.13, torch's clamp passed the whole gradient at a bound. Now it passes none at a number, and half at a tensor.
+constexpr bool kClampIsFlatAtBounds = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
 
 struct Route;
 

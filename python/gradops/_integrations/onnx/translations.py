@@ -124,6 +124,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     # A program that was exported under the patch has these.
     "_abs_flat_at_nan": torch.abs,
     "_copysign_flat_at_zero": torch.copysign,
+    "_clip_flat_at_bounds": _clip,
     "_clip_min": torch.maximum,
     "_clip_max": torch.minimum,
     "_clip_between": torch.clamp,
