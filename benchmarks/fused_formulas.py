@@ -97,7 +97,8 @@ def race(formula: Formula, options: argparse.Namespace, peers: list[str]) -> lis
     dtype = getattr(torch, options.dtype)
     operands = [(0.8 * torch.rand(shape) + 0.2).to(options.device, dtype).requires_grad_() for shape in shapes]
     torch.compiler.reset()
-    functions = [function, gradops.fuse(function)] + [torch.compile(function, dynamic=False)] * ("compile" in peers)
+    functions: list[Formula] = [function, gradops.fuse(function)]
+    functions += [torch.compile(function, dynamic=False)] * ("compile" in peers)
     steps = [torch_step(f, operands, options.order) for f in functions]
     steps += [jax_step(formula, operands, options.order)] if "jax" in peers else []
     eager, *others = best_seconds(steps, options.seconds, options.device)

@@ -98,7 +98,8 @@ class WithSlope(Rule):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         value = self.value(args, kwargs)
-        is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()  # to be differentiated later, perhaps
+        # A recorded program may be differentiated later.
+        is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if not (torch.is_grad_enabled() or _compat.may_have_tangents() or is_recorded):
             return value
         tensors = self.tensors_at(self.places_of_tensors(args, kwargs), args, kwargs)

@@ -45,7 +45,7 @@ class Fused(Generic[_Parameters, _Result]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.__wrapped__, name)
 
-    def __prepare_scriptable__(self) -> Function:
+    def __prepare_scriptable__(self) -> object:
         return for_torchscript(*self._parts)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
