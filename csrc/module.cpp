@@ -169,6 +169,12 @@ void add_fuse(py::module_& module) {
              [](py::handle function, py::handle args, py::handle kwargs, const fuse::Listener& listener) {
                return call_fused(function, args, kwargs, &listener);
              });
+  module.def("call_traced", [](py::function function, py::tuple args) {
+    py::object result;
+    fuse::with_trace([&] { result = function(*args); });
+    return result;
+  });
+  module.def("is_tracing", &fuse::is_tracing);
   module.def("is_fusing", &fuse::is_fusing);
   module.def("call_unfused", [](const char* cause, py::function function) {
     with_python_errors([&] { fuse::settle(cause); });

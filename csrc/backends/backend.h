@@ -13,6 +13,10 @@ struct PairPlan;
 namespace gradops::kernels::matrices {
 struct MatrixPlan;
 }
+namespace gradops::kernels::loops {
+struct LoopPlan;
+struct RepeatPlan;
+}  // namespace gradops::kernels::loops
 
 namespace gradops::backends {
 
@@ -20,6 +24,7 @@ namespace pointwise = kernels::pointwise;
 namespace rows = kernels::rows;
 namespace matrices = kernels::matrices;
 using kernels::Type, kernels::kTypeOf, kernels::size_of, kernels::with_element;
+using kernels::loops::LoopPlan, kernels::loops::RepeatPlan;
 using kernels::matrices::MatrixPlan;
 using kernels::pairs::PairPlan;
 using kernels::pointwise::Input, kernels::pointwise::PointwisePlan, kernels::pointwise::RuleKernels;
@@ -31,6 +36,7 @@ struct HostBackend {
   void (*run_matrices)(const MatrixPlan&);
   void (*run_rows)(const RowPlan&);
   void (*run_pairs)(const PairPlan&);
+  void (*run_repeats)(const RepeatPlan&);
 };
 
 }  // namespace gradops::backends

@@ -24,6 +24,8 @@ from gradops._integrations import dtensor as _dtensor
 from gradops._integrations import inductor as _inductor
 from gradops._integrations import nodes as _nodes
 from gradops._integrations import onnx as _onnx
+from gradops._loops import find_root as find_root
+from gradops._loops import scan as scan
 from gradops._ops import exports as _exports
 from gradops._patch import patch as patch
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 _C: Any = torch._C  # its stubs lack much of this
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 
 def _explained(function: _Function) -> _Function:
@@ -296,6 +297,18 @@ def constant_when_compiled(function: _Function) -> _Function:
     """torch.compiler.assume_constant_result, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return never_compiled_alone(function)
+
+
+def wrapped_after_dynamo(wrapper: Callable[[Callable[..., Any]], Any], body: Callable[[], _Result]) -> _Result:
+    """While Dynamo traces: makes a graph of `body`, which will run as `wrapper(graph)(*tensors)`."""
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return cast(_Result, dynamo_bypassing_wrapper(wrapper, body))
+
+
+@_explained
+def has_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
 
 
 @_explained

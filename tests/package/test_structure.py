@@ -11,7 +11,7 @@ LAYERS = ["math", "rules", "compiled", "formulas.h", "kernels", "backends/backen
 LAYERS += [f"backends/{name}" for name in ["cpu", "cuda", "simulator"]]
 LAYERS += [
     f"ops/{name}"
-    for name in ["core", "autograd", "graph", "pointwise", "singular", "rows", "matrices", "pairs", "released"]
+    for name in ["core", "autograd", "graph", "pointwise", "singular", "loops", "rows", "matrices", "pairs", "released"]
 ]
 LAYERS += [*(f"ops/patch/{name}" for name in ["torch_variants", "stabilize", "routes", "intercept"]), "ops/fuse"]
 LAYERS += ["module.cpp"]

@@ -68,23 +68,31 @@ template <class E> GRADOPS_INLINE void transpose_square(const char* from, int64_
   for (int k = 0; k < n; ++k) store_vector(square[k], to + k * row_bytes);
 }
 
-template <class E> void gather_strided(const StridedRows rows, char* to) {
+// Between rows whose elements are apart and the buffer, in either direction.
+template <class E, bool kGathers> void copy_strided(const StridedRows rows, char* buffer) {
   constexpr int64_t size = sizeof(E), n = 16 / size;
   const int64_t bytes = rows.length * size;
   for (int64_t r = 0; r < rows.count;) {
-    const char* from = rows.first + rows.offsets[r];
     bool are_neighbours = size > 1 && rows.length >= n && r + n <= rows.count;
-    for (int k = 1; k < n && are_neighbours; ++k) are_neighbours = rows.offsets[r + k] == rows.offsets[r] + k * size;
+    const int64_t gap = are_neighbours && rows.offsets[r + 1] < rows.offsets[r] ? -size : size;
+    for (int k = 1; k < n && are_neighbours; ++k) are_neighbours = rows.offsets[r + k] == rows.offsets[r] + k * gap;
+    const int64_t lowest = gap < 0 && are_neighbours ? r + n - 1 : r, pitch = gap < 0 ? -bytes : bytes;
+    char *apart = rows.first + rows.offsets[lowest], *dense = buffer + lowest * bytes;
     if (are_neighbours) {
       for (int64_t i = 0; i < rows.length; i += n) {
         const int64_t at = std::min(i, rows.length - n);  // the last square may overlap the one before
-        if constexpr (size > 1)
-          transpose_square<E>(from + at * rows.step, rows.step, to + r * bytes + at * size, bytes);
+        if constexpr (size > 1) {
+          kGathers ? transpose_square<E>(apart + at * rows.step, rows.step, dense + at * size, pitch)
+                   : transpose_square<E>(dense + at * size, pitch, apart + at * rows.step, rows.step);
+        }
       }
       r += n;
     } else {
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < rows.length; ++i) std::memcpy(to + r * bytes + i * size, from + i * rows.step, size);
+      for (int64_t i = 0; i < rows.length; ++i) {
+        kGathers ? std::memcpy(dense + i * size, apart + i * rows.step, size)
+                 : std::memcpy(apart + i * rows.step, dense + i * size, size);
+      }
       ++r;
     }
   }
@@ -97,7 +105,7 @@ template <class Visit> void with_word(int64_t size, Visit visit) {
 void gather(const StridedRows& rows, char* to) {
   with_word(rows.size, [&]<class E>(E) {
     const int64_t bytes = rows.length * rows.size;
-    if (rows.step > rows.size) return gather_strided<E>(rows, to);
+    if (rows.step > rows.size) return copy_strided<E, true>(rows, to);
     if (bytes <= 16) return gather_in_chunks<E, 16, 1>(rows, to);
     if (bytes <= kWidest) return gather_in_chunks<E, kWidest, 1>(rows, to);
     bytes <= 2 * kWidest ? gather_in_chunks<E, kWidest, 2>(rows, to) : gather_in_chunks<E, kWidest, 0>(rows, to);
@@ -107,14 +115,11 @@ void gather(const StridedRows& rows, char* to) {
 void scatter(const char* from, const StridedRows& given) {
   with_word(given.size, [&, rows = given]<class E>(E) {
     const int64_t bytes = rows.length * sizeof(E);
+    if (rows.step != sizeof(E) || bytes < kWidest) return copy_strided<E, false>(rows, const_cast<char*>(from));
     for (int64_t r = 0; r < rows.count; ++r, from += bytes) {
       char* to = rows.first + rows.offsets[r];
-      if (rows.step == sizeof(E) && bytes >= kWidest) {
-        for (int64_t i = 0; i < bytes - kWidest; i += kWidest) store_vector(load_vector<Words>(from + i), to + i);
-        store_vector(load_vector<Words>(from + bytes - kWidest), to + bytes - kWidest);
-      } else {
-        for (int64_t i = 0; i < rows.length; ++i) std::memcpy(to + i * rows.step, from + i * sizeof(E), sizeof(E));
-      }
+      for (int64_t i = 0; i < bytes - kWidest; i += kWidest) store_vector(load_vector<Words>(from + i), to + i);
+      store_vector(load_vector<Words>(from + bytes - kWidest), to + bytes - kWidest);
     }
   });
 }

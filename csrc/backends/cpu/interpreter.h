@@ -11,8 +11,13 @@ using pointwise::Program;
 template <class T> class Interpreter {
  public:
   void load(const PointwisePlan& plan, const Target& target) {
-    plan_ = &plan, target_ = &target;
-    const Program& program = *plan.program;
+    load(*plan.program, plan.precision, plan.input_count, plan.output_count, target);
+    if (is_large<T>(plan)) share_prefetches(plan);
+  }
+
+  void load(const Program& program, kernels::Precision precision, int input_count, int output_count,
+            const Target& target) {
+    program_ = &program, input_count_ = input_count, output_count_ = output_count, target_ = &target;
     for (int k = 0; k < Program::kMostTemporaries; ++k)
       slots_[Program::kFirstTemporary + k] = {reinterpret_cast<char*>(temporaries_[k]), ~0};
     for (int k = 0; k < program.constant_count; ++k) {
@@ -22,7 +27,7 @@ template <class T> class Interpreter {
     stage_count_ = 0;
     for (const Program::Step& step : std::span(program.steps, program.step_count)) {
       if (step.opcode == Program::kNone) {
-        const Kernel kernel = target.kernel(step.kernel, plan.precision);  // not every rule has one for halves
+        const Kernel kernel = target.kernel(step.kernel, precision);  // not every rule has one for halves
         stages_[stage_count_++] = {&step, &step + 1, kernel ? kernel : target.kernel(step.kernel, kernels::kSingle)};
       } else if (stage_count_ > 0 && !stages_[stage_count_ - 1].kernel) {
         ++stages_[stage_count_ - 1].end;
@@ -30,17 +35,15 @@ template <class T> class Interpreter {
         stages_[stage_count_++] = {&step, &step + 1, nullptr};
       }
     }
-    if (is_large<T>(plan)) share_prefetches();
   }
 
   void run(const Source* inputs, char* const* outputs, int64_t count) {
     for (int64_t start = 0; start < count; start += kPiece) {
-      for (int k = 0; k < plan_->input_count; ++k) {
+      for (int k = 0; k < input_count_; ++k) {
         const int64_t mask = inputs[k].advances ? ~0 : 0;
         slots_[k] = {const_cast<char*>(inputs[k].first) + (start * sizeof(T) & mask), mask};
       }
-      for (int k = 0; k < plan_->output_count; ++k)
-        slots_[Program::kFirstOutput + k] = {outputs[k] + start * sizeof(T), ~0};
+      for (int k = 0; k < output_count_; ++k) slots_[Program::kFirstOutput + k] = {outputs[k] + start * sizeof(T), ~0};
       for (const Stage& stage : std::span(stages_, stage_count_)) run(stage, std::min(kPiece, count - start));
     }
   }
@@ -69,7 +72,7 @@ template <class T> class Interpreter {
     const Program::Step& step = *stage.begin;
     Span span{.count = count,
               .outputs = {slots_[step.output].first + at},
-              .parameters = plan_->program->constants + step.parameters,
+              .parameters = program_->constants + step.parameters,
               .type = kTypeOf<T>};
 #pragma GCC unroll 4
     for (int k = 0; k < rules::kMostInputs; ++k) {
@@ -80,14 +83,14 @@ template <class T> class Interpreter {
   }
 
   // Each stage prefetches some of the tensors, in proportion to its cost, so that memory is never idle for long.
-  void share_prefetches() {
+  void share_prefetches(const PointwisePlan& plan) {
     size_t count = 0;
-    for (int k = 0; k < plan_->input_count; ++k) {
-      if (plan_->inputs[k].dense) streams_[count++] = k;
+    for (int k = 0; k < input_count_; ++k) {
+      if (plan.inputs[k].dense) streams_[count++] = k;
     }
-    for (int k = 0; k < plan_->output_count; ++k) streams_[count++] = Program::kFirstOutput + k;
+    for (int k = 0; k < output_count_; ++k) streams_[count++] = Program::kFirstOutput + k;
     std::span<const uint8_t> left(streams_, count);
-    int cost_left = plan_->program->cost;
+    int cost_left = program_->cost;
     for (Stage& stage : std::span(stages_, stage_count_)) {
       const int cost = stage.kernel ? Program::kCostOfCall : stage.end - stage.begin;
       stage.fetched = left.first((left.size() * cost + cost_left / 2) / cost_left);
@@ -95,7 +98,8 @@ template <class T> class Interpreter {
     }
   }
 
-  const PointwisePlan* plan_;
+  const Program* program_;
+  int input_count_, output_count_;
   const Target* target_;
   SlotAddress slots_[Program::kSlots];
   Stage stages_[Program::kMostSteps];

@@ -98,6 +98,14 @@ struct Sums {
   void (*sum_rows)(const float* terms, double* sums, int64_t rows, int64_t length);
 };
 
+// Buffers of `count` lanes, which is a multiple of kGroup. The bounds are in a and b, and the roots end up in x.
+struct RootTile {
+  void *x, *fx, *a, *b, *room;  // the room holds two more buffers
+  int64_t count;
+  void (*evaluate)(void* context, int64_t begin, int64_t end);  // computes fx from x
+  void* context;
+};
+
 struct RowSchedule {
   bool along;  // the lanes hold neighbouring elements of one long row
   // Calls task(context, i) for each i under `count`, on many threads. Null if the threads share the rows instead.
@@ -112,6 +120,7 @@ struct RowSchedule {
   void run_rows(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end); \
   void run_pairs(const PairPlan&, int64_t begin, int64_t end);                   \
   void run_instructions(const Instructions&, bool is_double);                    \
+  void find_roots(const RootTile&, bool is_double);                              \
   extern const RowCopies kRowCopies;                                             \
   extern const Sums kSums;                                                       \
   extern const HalfConversions kFloat16, kBFloat16;                              \

@@ -83,6 +83,9 @@ void run(const PairPlan& plan) {
                [&](int64_t begin, int64_t end) { target.run_pairs(plan, begin, end); });
 }
 
+bool is_simulating() { return current_target().substitute; }
+void run(const RepeatPlan& plan) { current_target().substitute->run_repeats(plan); }
+
 void run(const RowPlan& plan) {
   const Target& target = current_target();
   if (target.substitute) return target.substitute->run_rows(plan);

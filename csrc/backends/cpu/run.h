@@ -10,6 +10,11 @@ void run(const PointwisePlan& plan);
 void run(const MatrixPlan& plan);
 void run(const RowPlan& plan);
 void run(const PairPlan& plan);
+void run(const LoopPlan& plan);
+
+// Whether a GPU's simulator takes the plans. A loop then needs a RepeatPlan.
+bool is_simulating();
+void run(const RepeatPlan& plan);
 
 FindMagnitude has_magnitude;
 

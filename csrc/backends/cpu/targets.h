@@ -19,6 +19,7 @@ struct Target {
   void (*run_rows)(const RowPlan&, const RowSchedule&, int64_t begin, int64_t end);
   void (*run_pairs)(const PairPlan&, int64_t begin, int64_t end);
   void (*run_instructions)(const Instructions&, bool is_double);
+  void (*find_roots)(const RootTile&, bool is_double);
   FindMagnitude* has_magnitude;
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 

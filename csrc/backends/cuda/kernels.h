@@ -18,6 +18,7 @@ struct SummingWork;
   void launch(const MatrixPlan& plan, const Stream& stream);                                      \
   void launch(const RowPlan& plan, const Stream& stream);                                         \
   void launch(const PairPlan& plan, const Stream& stream);                                        \
+  void launch(const RepeatPlan& plan, const Stream& stream);                                      \
   void launch_program(const PointwisePlan& plan, const Stream& stream);                           \
   void join_parts(const SummingWork& work, bool is_double, const Stream& stream);                 \
   inline void launch(const PointwisePlan& plan, const Stream& stream) {                           \

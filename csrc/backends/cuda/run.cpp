@@ -28,5 +28,6 @@ void run(const PointwisePlan& plan, int device) { launch_on(device, plan); }
 void run(const MatrixPlan& plan, int device) { launch_on(device, plan); }
 void run(const RowPlan& plan, int device) { launch_on(device, plan); }
 void run(const PairPlan& plan, int device) { launch_on(device, plan); }
+void run(const RepeatPlan& plan, int device) { launch_on(device, plan); }
 
 }  // namespace gradops::backends::cuda

@@ -15,5 +15,6 @@ void run(const PointwisePlan& plan, int device);
 void run(const MatrixPlan& plan, int device);
 void run(const RowPlan& plan, int device);
 void run(const PairPlan& plan, int device);
+void run(const RepeatPlan& plan, int device);
 
 }  // namespace gradops::backends::cuda

@@ -17,7 +17,7 @@ template <class Plan> void run(const Plan& plan) {
   cuda::simulated::launch(plan, {nullptr, lend, /*filling_threads=*/1 << 11, /*reach=*/1 << 22});
 }
 
-constexpr HostBackend kSimulator{run, run, run, run};
+constexpr HostBackend kSimulator{run, run, run, run, run};
 
 [[maybe_unused]] const bool kIsOffered = (cpu::add_target({.name = "cuda-simulator", .substitute = &kSimulator}), true);
 

@@ -44,8 +44,9 @@ struct Derivative {
   // From the operands' tangents to the outputs'.
   Tensors (*tangents)(const Tensors& tangents, const Context&) = nullptr;
   size_t outputs = 1;
-  size_t reads_all = 0;         // in place of `reads`: so many operands, each of whose gradients reads them all
-  std::vector<int> slots_read;  // `reads` as bit masks
+  size_t reads_all = 0;           // in place of `reads`: so many operands, each of whose gradients reads them all
+  size_t reads_last_outputs = 0;  // and so many outputs with them
+  std::vector<int> slots_read;    // `reads` as bit masks
 
   size_t operands() const { return reads_all + reads.size(); }
   void find_slots(const Op& op);

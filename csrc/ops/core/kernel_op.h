@@ -10,7 +10,7 @@
 
 namespace gradops::ops::inline core {
 
-// Only that of a graph is ever freed, and is then owned by a std::shared_ptr.
+// Only those of graphs and loops are ever freed, and is then owned by a std::shared_ptr.
 class KernelOp : public Op, public std::enable_shared_from_this<KernelOp> {
  public:
   using Layouts = c10::SmallVector<Layout, 1>;
@@ -30,6 +30,8 @@ class KernelOp : public Op, public std::enable_shared_from_this<KernelOp> {
   virtual const Derivative& derivative_for(const Tensor&) const { return derivative; }
   // Replaces the arguments on the stack with the outputs: from the top of the dispatcher, or from the keys `below`.
   virtual void dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below = {}) const;
+  // Whether it runs a loop with an op that may meet an infinite slope. Its gradient is then NaN, unless it gets a 0.
+  virtual bool hides_source() const { return false; }
   // Tells it from every other op.
   virtual std::string identity() const { return full_name(); }
 

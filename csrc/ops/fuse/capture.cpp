@@ -4,7 +4,9 @@
 #include "ops/fuse/pending.h"
 #include "ops/fuse/recorder.h"
 #include "ops/fuse/saved.h"
+#include "ops/fuse/trace.h"
 #include "ops/patch/intercept/offer.h"
+#include "ops/pointwise/lists.h"
 
 namespace gradops::ops::fuse {
 namespace capturing {
@@ -51,7 +53,7 @@ const Entry& entry_of(const c10::OperatorHandle& op) {
 Tensor defer_graph(Recorder& recorder, const c10::OperatorHandle& op, Arguments given) {
   const pointwise::GraphOp::Pointer graph = pointwise::GraphOp::of_text(given[2].toStringView());
   const std::optional<Translation> translation = translation_of(*graph);
-  return translation ? recorder.defer(*translation, op, graph, graph->inputs_among(given)) : Tensor();
+  return translation ? recorder.defer(*translation, op, graph, pointwise::operands_among(*graph, given)) : Tensor();
 }
 
 void prepare(Recorder& recorder, const Entry& entry, Arguments arguments) {
@@ -74,6 +76,7 @@ void prepare(Recorder& recorder, const Entry& entry, Arguments arguments) {
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (Trace::current) return Trace::current->intercept(op, *stack);
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
   if (Recorder* recorder = Recorder::current) {
     const Entry& entry = entry_of(op);
@@ -162,6 +165,13 @@ void without_fusing(const std::function<void()>& function) {
   const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
   function();
 }
+
+void with_trace(const std::function<void()>& function) {
+  Trace trace;
+  function();
+}
+
+bool is_tracing() { return Trace::current; }
 
 void fuse_blindly(bool is_on) { Recorder::is_always_blind = is_on; }
 

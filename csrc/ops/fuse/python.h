@@ -55,6 +55,9 @@ bool is_fusing();
 void settle(const char* cause);
 // Defers nothing within the function.
 void without_fusing(const std::function<void()>& function);
+// The function may then get placeholders for a loop. See trace.h.
+void with_trace(const std::function<void()>& function);
+bool is_tracing();
 // For tests: treats the CPU's tensors like a GPU's, whose numbers cannot be looked at.
 void fuse_blindly(bool is_on);
 

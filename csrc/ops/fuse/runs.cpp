@@ -111,6 +111,16 @@ void differentiate(const Tape& tape, Run& run) {
 
 }  // namespace building
 
+graph::Symbols symbols_of_values(const Tape& tape) {
+  const Formulas formulas(tape, /*stabilizes=*/true);
+  std::vector<Run::Input> inputs;
+  for (const int k : tape.inputs) inputs.push_back({k});
+  building::Translator symbol_of(tape, formulas, inputs);
+  graph::Symbols symbols;
+  for (const Value& value : tape.values) symbols.push_back(symbol_of(value.node));
+  return symbols;
+}
+
 Run run_of(const Tape& tape, const Formulas& formulas, c10::ArrayRef<int> members, std::vector<int> results,
            std::vector<Run::Input> inputs) {
   using namespace building;

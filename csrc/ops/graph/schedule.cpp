@@ -47,8 +47,11 @@ std::vector<int> values_of_inputs(const Graph& graph) {
 // Cuts the work on a simplified graph into programs, each as long as the limits allow.
 class Splitter {
  public:
-  Splitter(Graph graph, std::vector<Launch>& launches)
-      : graph_(std::move(graph)), launches_(launches), values_(values_of_inputs(graph_)) {}
+  Splitter(Graph graph, std::vector<Launch>& launches, bool only_programs = false)
+      : graph_(std::move(graph)),
+        launches_(launches),
+        only_programs_(only_programs),
+        values_(values_of_inputs(graph_)) {}
 
   const Graph& graph() const { return graph_; }
   int value_count() const { return graph_.input_count() + graph_.outputs.size() + intermediates_; }
@@ -71,7 +74,9 @@ class Splitter {
 
  private:
   int new_value() { return ++intermediates_, value_count() - 1; }
-  bool stands_alone(const Task& task) const { return task.value < 0 && graph_.nodes[task.node].rule->stands_alone; }
+  bool stands_alone(const Task& task) const {
+    return !only_programs_ && task.value < 0 && graph_.nodes[task.node].rule->stands_alone;
+  }
   c10::ArrayRef<int> reads(const Task& task) const {
     return task.value < 0 ? c10::ArrayRef<int>(graph_.nodes[task.node].arguments) : c10::ArrayRef<int>(task.node);
   }
@@ -143,6 +148,7 @@ class Splitter {
 
   const Graph graph_;
   std::vector<Launch>& launches_;
+  const bool only_programs_;
   std::vector<int> values_;  // of each node, or -1 if no launch so far has written it
   int intermediates_ = 0;
   std::vector<Task> tasks_;
@@ -204,6 +210,13 @@ Schedule schedule(const Graph& graph, c10::ArrayRef<uint64_t> dims) {
     }
   }
   return schedule;
+}
+
+std::vector<Launch> as_programs(const Graph& graph) {
+  std::vector<Launch> launches;
+  Splitter splitter(simplify(graph), launches, /*only_programs=*/true);
+  splitter.add(targets_of(splitter.graph(), outputs_by_sum(graph)[0]));
+  return launches;
 }
 
 }  // namespace gradops::ops::graph

@@ -31,4 +31,7 @@ struct Schedule {
 // `dims` is as for find_invariants, or empty to hoist nothing.
 Schedule schedule(const Graph& graph, c10::ArrayRef<uint64_t> dims);
 
+// The launches for a graph with no sums, if each has to be a program. Even a rule that stands alone is then a step.
+std::vector<Launch> as_programs(const Graph& graph);
+
 }  // namespace gradops::ops::graph

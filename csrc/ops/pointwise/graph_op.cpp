@@ -6,6 +6,7 @@
 #include "ops/pointwise/cache.h"
 #include "ops/pointwise/graph_derivatives.h"
 #include "ops/pointwise/launches.h"
+#include "ops/pointwise/lists.h"
 
 namespace gradops::ops::pointwise {
 namespace {
@@ -16,31 +17,12 @@ thread_local Cache<std::string_view, GraphOp> graphs;
 
 std::string_view text_of(const GraphOp& op) { return op.text.toStringView(); }
 
-Op descriptor_of(const graph::Graph& graph) {
-  Op op{.name = "_graph", .title = "gradops.graph", .handle = graph_handle};
-  for (const bool is_number : graph.is_number)
-    op.operands.push_back({.name = "an input", .is_python_number = is_number});
-  for (const graph::Output& output : graph.outputs) op.outputs.push_back({.name = "an output", .type = output.type});
-  return op;
-}
-
 bool exceeds_float32(at::ScalarType type) {
   return type == at::kDouble || (!isFloatingType(type) && elementSize(type) > 2);
 }
 
 bool is_summed_dim(uint64_t mask, int64_t dim, int64_t rank) {
   return rank - dim <= 64 && mask >> (rank - 1 - dim) & 1;
-}
-
-// Replaces the op's three arguments with the graph's inputs, and its outputs with their list.
-void run_on_lists(GenericKernel kernel, c10::DispatchKeySet keys, Stack& stack) {
-  const Stack given = torch::jit::pop(stack, 3);
-  const GraphOp::Pointer op = GraphOp::of_text(given[2].toStringView());
-  Stack flat = op->inputs_among(given);
-  kernel(*op, keys, flat);
-  c10::List<Tensor> outputs;
-  for (IValue& output : flat) outputs.push_back(std::move(output).toTensor());
-  stack.emplace_back(std::move(outputs));
 }
 
 }  // namespace
@@ -55,25 +37,13 @@ GraphOp::Pointer GraphOp::of(graph::Graph graph) {
 }
 
 GraphOp::GraphOp(graph::Graph given, std::string text)
-    : ElementwiseOp(descriptor_of(given), derivative_of_graph(given)),
+    : ElementwiseOp(with_slots_of(given, {.name = "_graph", .title = "gradops.graph", .handle = graph_handle}),
+                    derivative_of_graph(given)),
       graph(std::move(given)),
       text(std::move(text)),
       serial(++last_serial),
       needs_double(graph.needs_double() ||
                    std::ranges::any_of(outputs, [](const Slot& x) { return x.type && exceeds_float32(*x.type); })) {}
-
-Stack GraphOp::inputs_among(Arguments given) const {
-  Arguments lists[] = {given[0].toListRef(), given[1].toListRef()};
-  const size_t numbers = std::count(graph.is_number.begin(), graph.is_number.end(), true);
-  TORCH_CHECK_VALUE(lists[0].size() == operands.size() - numbers && lists[1].size() == numbers, title,
-                    ": the graph takes ", operands.size() - numbers, " tensors and ", numbers, " numbers, but got ",
-                    lists[0].size(), " and ", lists[1].size());
-  Stack flat;
-  flat.reserve(operands.size());
-  for (const bool is_number : graph.is_number)
-    flat.push_back(lists[is_number][0]), lists[is_number] = lists[is_number].slice(1);
-  return flat;
-}
 
 at::ScalarType GraphOp::opmath_type(const Call& call) const {
   const auto is_long = [](const IValue& x) {
@@ -104,14 +74,7 @@ KernelOp::Layouts GraphOp::lay_out(const Call& call) const {
 void GraphOp::run(const Call& call, Tensors& results) const { run_launches(*this, call, results); }
 
 void GraphOp::dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below) const {
-  c10::List<Tensor> tensors;
-  c10::List<double> numbers;
-  for (IValue& x : torch::jit::pop(stack, operands.size()))
-    x.isTensor() ? tensors.push_back(std::move(x).toTensor()) : numbers.push_back(x.toScalar().toDouble());
-  torch::jit::push(stack, std::move(tensors), std::move(numbers), text);
-  KernelOp::dispatch(stack, below);
-  const IValue outputs = torch::jit::pop(stack);
-  stack.insert(stack.end(), outputs.toListRef().begin(), outputs.toListRef().end());
+  dispatch_lists(*this, stack, below, text);
 }
 
 size_t GraphOp::reusable_output() const {
@@ -131,9 +94,9 @@ Tensors GraphOp::operator()(Stack inputs, const Tensor* reusable_grad) const {
 }
 
 void define_graph_op(torch::Library& library) {
-  graph_handle = declare(library, "_graph(Tensor[] inputs, float[] numbers, str graph) -> Tensor[]");
-  implement_generic_kernels(library, "_graph",
-                            [](GenericKernel kernel) { return std::bind_front(run_on_lists, kernel); });
+  graph_handle = define_on_lists(library, "_graph", "str graph", [](Arguments text) -> std::shared_ptr<const KernelOp> {
+    return GraphOp::of_text(text[0].toStringView());
+  });
 }
 
 }  // namespace gradops::ops::pointwise

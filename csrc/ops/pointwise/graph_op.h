@@ -1,7 +1,6 @@
 // `_graph(Tensor[] inputs, float[] numbers, str graph) -> Tensor[]`, the one op that runs any graph.
 //
-// Each graph has a descriptor of its own, whose operands are the graph's inputs, in their order. The op's kernels
-// unpack its lists, and pass them to the same generic code that serves every other op.
+// Each graph has a descriptor of its own, whose operands are the graph's inputs, in their order.
 #pragma once
 
 #include <torch/library.h>
@@ -31,8 +30,6 @@ class GraphOp final : public ElementwiseOp {
   // Skips the dispatcher where it can, since packing the lists costs as much as a small kernel.
   // An output may be written over `reusable_grad`.
   Tensors operator()(Stack inputs, const Tensor* reusable_grad = nullptr) const;
-  // The graph's inputs in their order, from the three arguments of `_graph`.
-  Stack inputs_among(Arguments given) const;
   // The type that the kernels compute in.
   at::ScalarType opmath_type(const Call& call) const;
   size_t weight() const { return 4096 + graph.nodes.size() * 2 * sizeof(graph::Node); }

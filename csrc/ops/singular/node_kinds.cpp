@@ -88,6 +88,7 @@ NodeKind kind_of_ours(const OpNode& node) {
     return kind_of(shortcut ? *shortcut : of_rule->rule);
   }
   if (is_a<pointwise::GraphOp>(op)) return traits_of(node) & kHasPole ? kWithPole : kElementwise;
+  if (!op.weak_from_this().expired()) return kOther;  // a loop, whose address may be used again
   thread_local std::unordered_map<const KernelOp*, NodeKind> known;
   const auto [found, is_new] = known.try_emplace(&op, kOther);
   if (const NodeKind* kind =

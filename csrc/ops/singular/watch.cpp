@@ -210,7 +210,8 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
   if (const pointwise::Rule* shortcut = rule ? op->shortcut_for(arguments) : nullptr) rule = shortcut;
   static constexpr Singularity kPoleOfGraph{kInfiniteValue};
   const bool is_graph_with_pole = !op && !node.is_regular && node.num_inputs() == 1 && traits_of(node) & kHasSource;
-  const Singularity* singularity = is_graph_with_pole                       ? &kPoleOfGraph
+  const bool is_loop = !op && node.op().hides_source();
+  const Singularity* singularity = is_graph_with_pole || is_loop            ? &kPoleOfGraph
                                    : rule && !is_polynomial(*op, arguments) ? singularity_of(*rule)
                                                                             : nullptr;
   if (singularity || (!op && is_watching())) note_pole(node);
@@ -222,7 +223,9 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
     watch.saturates = true, watch.may_be_exact = !follows_pole();
   }
   if ((!singularity && !is_watching()) || output.is_meta() || is_in_derivative()) return;
-  const std::optional<bool> is_singular = singularity ? has_singular_entry(*singularity, arguments, output) : false;
+  const std::optional<bool> is_singular = is_loop       ? std::nullopt
+                                          : singularity ? has_singular_entry(*singularity, arguments, output)
+                                                        : false;
   Watch* watch = saturates ? watch_of(&node) : is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
   if (is_singular != false)
     begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), output);

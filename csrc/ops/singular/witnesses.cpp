@@ -9,6 +9,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/pointwise/live.h"
 #include "ops/singular/limit.h"
+#include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
 
 namespace gradops::ops::singular {
@@ -41,6 +42,23 @@ Tensor for_edge(Tensor witness, const Edge& edge) {
   return witness.device() == operand.device() ? witness : witness.to(operand.device());
 }
 
+// A loop cannot take witnesses into its steps. So where a live entry of a gradient is 0, it runs again on ones at those
+// entries, and each result is NaN where that one is not finite.
+void probe_loop(const Derivative& derivative, const Tensors& grads, const Context& context,
+                c10::function_ref<Tensors(uint32_t)> witnesses_of, Tensors& results) {
+  Tensors probes(grads.size());
+  for (uint32_t k = 0; k < grads.size(); ++k) {
+    const Tensors witnesses = is_usable(grads[k]) ? witnesses_of(k) : Tensors();
+    if (!witnesses.empty() && has_entry(grads[k], kZero) != false)
+      probes[k] = pointwise::where_live(witnesses, 1, grads[k], grads[k].scalar_type());
+  }
+  if (std::ranges::none_of(probes, &Tensor::defined)) return;
+  const Tensors probed = derivative.backward(probes, context);
+  for (size_t k = 0; k < results.size(); ++k) {
+    if (results[k].defined() && probed[k].defined()) results[k] = results[k] + probed[k].detach() * 0;
+  }
+}
+
 // With no witnesses, any 0 may be live, and a pole may follow any op.
 struct Blind final : BackwardFilter {
   enum Role { kSource, kLength, kSaturating };
@@ -48,9 +66,15 @@ struct Blind final : BackwardFilter {
 
   Tensors backward(const Derivative& derivative, const Tensors& grads, Context& context) override {
     if (role == kSaturating) return safe_gradient(derivative, grads, context, /*may_be_exact=*/false);
-    const Liveness liveness{role == kSource ? Tensors{at::ones_like(grads[0], at::kBool)} : Tensors(), role == kLength};
+    const Liveness liveness{
+        role == kSource && grads[0].defined() ? Tensors{at::ones_like(grads[0], at::kBool)} : Tensors(),
+        role == kLength};
     context.liveness = &liveness;
-    return derivative.backward(grads, context);
+    Tensors results = derivative.backward(grads, context);
+    if (static_cast<const KernelOp&>(context.op).hides_source())
+      probe_loop(
+          derivative, grads, context, [&](uint32_t k) { return Tensors{at::ones_like(grads[k], at::kBool)}; }, results);
+    return results;
   }
 
   const Role role;
@@ -147,6 +171,8 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
   Tensors results =
       saturates ? safe_gradient(derivative, grads, context, may_be_exact) : derivative.backward(grads, context);
   context.liveness = nullptr;
+  if (static_cast<const KernelOp&>(context.op).hides_source())
+    probe_loop(derivative, grads, context, [&](uint32_t k) { return witnesses_in(inflows, k); }, results);
   if (replay && !witnesses.empty()) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
   // The last operand of a rescue is the formula as written, whose slope is not finite there.
   if (const Tensors live = origins.defined() ? witnesses_in(inflows) : Tensors();

@@ -12,6 +12,7 @@ from gradops import _compat
 from gradops._audit.composites import BACKWARD_PASSES, WITH_ARITHMETIC, call_within
 from gradops._audit.report import Report
 from gradops._audit.watching import check_results, watch, watch_roots
+from gradops._extension import _C
 from gradops._scopes.switch import Switch
 
 _ATTRIBUTES = ("__get__", "__set__", "size", "dim", "numel")
@@ -27,7 +28,7 @@ class _Mode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in _ATTRIBUTES:
             return func(*args, **kwargs)
         reports = self.inherited if self.inherited and not AUDITS.blocks_here() else AUDITS.in_force()
-        if not reports:
+        if not reports or _C.is_tracing():  # the function of a loop gets tensors with no entries
             return func(*args, **kwargs)
         if getattr(func, "__name__", "") == "_unpack_dual":  # where forward mode hands out a tangent
             check_results((), (dual := func(*args, **kwargs))[1:], reports, "jvp")

@@ -88,7 +88,7 @@ bool is_complex_source(const Route& route, Arguments arguments) {
 // gradops' own op has run.
 void follow_direct(const KernelOp& op, Arguments arguments, const Tensor& output) {
   thread_local std::unordered_map<const KernelOp*, const stabilize::Reading*> known;
-  if (Unrouted::is_in_force || stabilize::is_busy || op.operands.size() != 1 || is_a<pointwise::GraphOp>(op)) return;
+  if (Unrouted::is_in_force || stabilize::is_busy || op.operands.size() != 1 || !op.weak_from_this().expired()) return;
   const auto [found, is_new] = known.try_emplace(&op);
   if (const auto named = is_new ? stabilize::readings().find("gradops::" + op.name) : stabilize::readings().end();
       named != stabilize::readings().end())

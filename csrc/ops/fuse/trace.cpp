@@ -1,0 +1,293 @@
+#include "ops/fuse/trace.h"
+
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+
+#include "ops/core/types.h"
+#include "ops/fuse/recorder.h"
+#include "ops/fuse/runs.h"
+#include "ops/pointwise/lists.h"
+#include "ops/singular/poles.h"
+
+namespace gradops::ops::fuse {
+namespace tracing {
+
+class Placeholder final : public c10::TensorImpl {
+ public:
+  Placeholder(uint64_t trace, int value, at::ScalarType type, c10::Device device, const Layout& layout)
+      : TensorImpl(c10::DispatchKeySet(c10::computeDispatchKey(type, at::kStrided, device)),
+                   c10::scalarTypeToTypeMeta(type), device),
+        trace(trace),
+        value(value) {
+    set_sizes_and_strides(layout.sizes, layout.strides);
+    release_storage_and_set_meta_custom_data_ptr_error_msg_(
+        "gradops.scan and gradops.find_root call their function once, with tensors that have no entries. Those cannot "
+        "be read, or be used after that call");
+  }
+
+  static const Placeholder* of(const IValue& x) {
+    const c10::TensorImpl* impl = x.isTensor() ? x.toTensor().unsafeGetTensorImpl() : nullptr;
+    return impl && is_a<Placeholder>(*impl) ? static_cast<const Placeholder*>(impl) : nullptr;
+  }
+
+  // For `.data`.
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion&, bool) const override {
+    if (!Trace::current) storage();  // which raises
+    const Tensor self(
+        c10::intrusive_ptr<TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(const_cast<Placeholder*>(this)));
+    return Trace::current->alias(self, /*stops_gradient=*/true).getIntrusivePtr();
+  }
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool may_change) const override {
+    return shallow_copy_and_detach(version, may_change);
+  }
+
+  const uint64_t trace;
+  const int value;
+};
+
+bool has_placeholder(const IValue& x) {
+  return Placeholder::of(x) || (x.isList() && std::ranges::any_of(x.toListRef(), has_placeholder));
+}
+
+// They come before kKey, and must not see a placeholder.
+constexpr c10::DispatchKeySet kEarlierKeys{c10::DispatchKey::PreDispatch, c10::DispatchKey::PythonDispatcher};
+
+struct Entry {
+  std::optional<Translation> translation;
+  std::string name;
+  bool is_alias, reads_only_shapes, is_spelling;
+};
+
+// Only torch's ops and ours keep their handles for good.
+const Entry& entry_of(const c10::OperatorHandle& op) {
+  thread_local std::unordered_map<c10::OperatorHandle, Entry> entries;
+  static const Entry foreign{};
+  const std::string& full_name = op.operator_name().name;
+  if (!full_name.starts_with("aten::") && !full_name.starts_with("gradops::")) return foreign;
+  if (const auto found = entries.find(op); found != entries.end()) return found->second;
+  const std::string name = full_name.substr(full_name.find("::") + 2);
+  return entries[op] = {translation_of(op), name, name == "alias" || name == "_fw_primal" || name == "clone",
+                        name.ends_with("_like") || name.starts_with("new_"), is_spelling(op)};
+}
+
+// More lenient than torch, since all nodes compute in floats.
+std::optional<at::ScalarType> type_of(Translation::Kind kind, Arguments given, at::ScalarType promoted) {
+  const at::ScalarType type = kind == Translation::kComparison ? at::kBool
+                              : kind == Translation::kCast ? given[1].toOptional<at::ScalarType>().value_or(promoted)
+                                                           : promoted;
+  const bool may_be_bool =
+      kind == Translation::kComparison || kind == Translation::kCast || kind == Translation::kDetach;
+  const bool fits = kind == Translation::kLogic
+                        ? type == at::kBool
+                        : kind < Translation::kSum && (at::isFloatingType(type) || (may_be_bool && type == at::kBool));
+  return fits ? std::optional(type) : std::nullopt;
+}
+
+Tensor zeros_like_it(const Tensor& x, c10::SymIntArrayRef sizes) {
+  return at::zeros({}, x.options()).expand_symint(sizes);
+}
+
+}  // namespace tracing
+
+c10::SymDimVector broadcast(const char* title, c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  c10::SymDimVector sizes(a.size() > b.size() ? a : b);
+  for (size_t d = 0; d < std::min(a.size(), b.size()); ++d) {
+    const c10::SymInt &x = a.rbegin()[d], &y = b.rbegin()[d];
+    if (!equal(x, 1) && !equal(y, 1)) {
+      TORCH_SYM_CHECK(x.sym_eq(y), title, ": the shapes ", a, " and ", b, " do not broadcast");
+    }
+    sizes.rbegin()[d] = equal(x, 1) ? y : x;
+  }
+  return sizes;
+}
+
+Trace::Trace()
+    : outer_(std::exchange(current, this)),
+      outer_keys_(c10::impl::tls_local_dispatch_key_set()),
+      keys_((outer_keys_.included_ - tracing::kEarlierKeys).add(kKey), outer_keys_.excluded_.remove(kKey)),
+      autograd_(c10::AutogradState::get_tls_state()) {}
+
+Trace::~Trace() { current = outer_; }
+
+Trace::Outside::Outside(const Trace& trace)
+    : inner_(std::exchange(current, trace.outer_)),
+      keys_(c10::impl::tls_local_dispatch_key_set().included_.remove(kKey) |
+                (trace.outer_keys_.included_ & tracing::kEarlierKeys.add(kKey)),
+            c10::impl::tls_local_dispatch_key_set().excluded_ |
+                (trace.outer_keys_.excluded_ & c10::DispatchKeySet(kKey))) {}
+
+void Trace::begin(const char* title) {
+  static std::atomic<uint64_t> last_serial = 0;
+  title_ = title, serial_ = ++last_serial, added_ = 0, tape_.clear();
+}
+
+int Trace::add_value(Value value, at::ScalarType type) {
+  value.type = type, value.is_double = type == at::kDouble, value.requires_grad = at::isFloatingType(type),
+  value.is_blind = true;
+  if (value.is_input) {
+    value.node = tape_.add({.kind = Node::kInput, .constant = double(tape_.values.size())});
+    tape_.inputs.push_back(tape_.values.size());
+  }
+  tape_.values.push_back(std::move(value));
+  return tape_.values.size() - 1;
+}
+
+Tensor Trace::placeholder(int value, c10::SymIntArrayRef sizes, c10::Device device) const {
+  return at::detail::make_tensor<tracing::Placeholder>(
+      serial_, value, tape_.values[value].type, device,
+      Layout::dense(c10::SymDimVector(sizes), contiguous_order(sizes.size())));
+}
+
+Tensor Trace::add_input(const Tensor& like, c10::SymIntArrayRef sizes, std::optional<at::ScalarType> type) {
+  ++added_;
+  return placeholder(add_value({{.is_input = true}}, type.value_or(like.scalar_type())), sizes, like.device());
+}
+
+int Trace::value_of(const Tensor& x) {
+  if (const tracing::Placeholder* own = tracing::Placeholder::of(x)) {
+    TORCH_CHECK(own->trace == serial_, title_,
+                ": the function uses a tensor from the function of another loop, or from an earlier call. Loops cannot "
+                "be nested");
+    return own->value;
+  }
+  const auto found = std::ranges::find_if(tape_.inputs, [&](int k) { return tape_.values[k].tensor.is_same(x); });
+  return found != tape_.inputs.end() ? *found : add_value({{.is_input = true}, x}, x.scalar_type());
+}
+
+Tensor Trace::alias(const Tensor& x, bool stops_gradient) {
+  int value = value_of(x);
+  if (stops_gradient)
+    value = add_value({{.node = tape_.add({Node::kStopGradient, {tape_.values[value].node}})}}, x.scalar_type());
+  return placeholder(value, x.sym_sizes(), x.device());
+}
+
+Tensor Trace::record(const Translation& translation, Arguments given) {
+  c10::SmallVector<IValue, 3> arguments, tensors;
+  c10::SmallVector<Value::Operand, 3> nodes;
+  c10::SymDimVector sizes;
+  c10::Device device = at::kCPU;
+  bool has_fraction = false;
+  for (const IValue& x : given) {
+    if (x.isComplexDouble() || (x.isTensor() && x.toTensor().is_complex())) return {};
+    const bool is_operand =
+        x.isTensor() && x.toTensor().defined() && !x.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    arguments.push_back(is_operand                               ? IValue()
+                        : x.isTensor() && x.toTensor().defined() ? IValue(unwrap_number(x.toTensor()))
+                                                                 : x);
+    has_fraction |= arguments.back().isDouble();
+    if (!is_operand) continue;
+    const Tensor& tensor = tensors.emplace_back(x).toTensor();
+    const int value = value_of(tensor);
+    nodes.push_back({int(arguments.size() - 1), tape_.values[value].node});
+    sizes = broadcast(title_, sizes, tensor.sym_sizes());
+    if (!tensor.is_cpu()) device = tensor.device();
+  }
+  at::ScalarType promoted = promote(tensors);
+  if (has_fraction && at::isIntegralType(promoted, /*includeBool=*/true) &&
+      translation.kind != Translation::kComparison)
+    promoted = c10::get_default_dtype_as_scalartype();
+  const std::optional<at::ScalarType> type = tracing::type_of(translation.kind, given, promoted);
+  Step::tape = &tape_;
+  const int first = tape_.nodes.size();
+  const std::optional<Step> step =
+      type ? translation.steps({given, arguments, nodes, promoted, /*is_exact=*/false}) : std::nullopt;
+  if (!step) return {};
+  // No check can watch the steps, so a slope that would need one comes from the output, as in torch.
+  for (Node& node : std::span(tape_.nodes).subspan(first)) {
+    if (node.rule && node.rule->from_output && singular::from_output_of(pointwise::rule_op(*node.rule)))
+      node.rule = node.rule->from_output;
+  }
+  const bool is_new = !step->is_constant() && step->node() >= first && !tape_.nodes[step->node()].is_leaf();
+  return placeholder(add_value({{.node = (is_new ? *step : Step::value("mul", {*step, 1})).node()}}, *type), sizes,
+                     device);
+}
+
+void Trace::refuse(const c10::OperatorHandle& op, const char* reason) const {
+  const std::string& name = (outermost_ ? *outermost_ : op).operator_name().name;
+  TORCH_CHECK_NOT_IMPLEMENTED(false, title_, ": the function calls ",
+                              name.starts_with("aten::") ? name.substr(6) : name, ", which ", reason);
+}
+
+void Trace::run_outside(const c10::OperatorHandle& op, Stack& stack) const {
+  const Outside outside(*this);
+  op.callBoxed(stack);
+}
+
+void Trace::intercept(const c10::OperatorHandle& op, Stack& stack) {
+  using namespace tracing;
+  const Entry& entry = entry_of(op);
+  if (entry.name.starts_with("_trace") && run_marker(*this, op, stack)) return;
+  const size_t count = op.schema().arguments().size();
+  const Arguments given = torch::jit::last(stack, count);
+  const auto decompose = [&] {
+    const auto restore = c10::make_scope_exit([this, before = outermost_] { outermost_ = before; });
+    outermost_ = outermost_ ? outermost_ : &op;
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  };
+  if (op.hasTag(at::Tag::nondeterministic_seeded)) {
+    if (entry.is_spelling) return decompose();  // dropout, which may be off
+    refuse(op, "draws random numbers. Draw them for all steps beforehand, and pass them in");
+  }
+  if (op.schema().is_mutable() && entry.name != "detach_")
+    refuse(op, "writes to a tensor. Compute a new one instead, as in `v = v + x`");
+  if (std::ranges::none_of(given, has_placeholder)) return run_outside(op, stack);
+
+  const c10::AutogradState now = c10::AutogradState::get_tls_state();
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      now.get_grad_mode() >= autograd_.get_grad_mode() && now.get_fw_grad_mode() >= autograd_.get_fw_grad_mode(),
+      title_,
+      ": the function uses an autograd.Function, backward= or no_grad(), which a loop cannot follow. Use detach(), "
+      "or gradops.fuse with slope=");
+  const bool is_graph = entry.name == "_graph";
+  Tensor result;
+  if (is_graph) {
+    const pointwise::GraphOp::Pointer graph = pointwise::GraphOp::of_text(given[2].toStringView());
+    if (const std::optional<Translation> own = translation_of(*graph))
+      result = record(*own, pointwise::operands_among(*graph, given));
+  } else if (entry.is_alias) {
+    result = alias(given[0].toTensor(), /*stops_gradient=*/false);
+  } else if (entry.name == "expand") {
+    const Tensor& x = given[0].toTensor();
+    const Tensor whole = (Outside(*this), zeros_like_it(x, x.sym_sizes()).expand_symint(given[1].toSymIntVector()));
+    value_of(whole), result = placeholder(value_of(x), whole.sym_sizes(), x.device());  // the loop then has its shape
+  } else if (entry.reads_only_shapes && std::ranges::none_of(given.slice(1), has_placeholder)) {
+    const Tensor x = given[0].toTensor();
+    stack[stack.size() - count] = (Outside(*this), zeros_like_it(x, x.sym_sizes()));
+    return run_outside(op, stack);
+  } else if (entry.translation) {
+    result = record(*entry.translation, given);
+  }
+  if (result.defined()) {
+    torch::jit::drop(stack, count);
+    is_graph ? stack.emplace_back(c10::List<Tensor>{std::move(result)}) : stack.emplace_back(std::move(result));
+    return;
+  }
+  const bool is_elementwise = entry.translation && entry.translation->kind < Translation::kSum;
+  if (!is_elementwise && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return decompose();
+  refuse(op, is_elementwise ? "a loop cannot run with these types or options. Its results must be floats, or bools "
+                              "from comparisons and logic"
+             : entry.name == "_local_scalar_dense"
+                 ? "needs the entries of a tensor, as `if` and print() do. Use torch.where"
+                 : "is not among the elementwise ops that a loop can run. Apply it before or after the loop");
+}
+
+Trace::Result Trace::finish(c10::ArrayRef<Tensor> tensors, c10::ArrayRef<at::ScalarType> types) {
+  std::vector<int> values;
+  for (const Tensor& x : tensors) values.push_back(value_of(x));
+  Result result;
+  for (const int k : c10::ArrayRef(tape_.inputs).slice(added_)) result.captured.push_back(tape_.values[k].tensor);
+  result.captured.insert(result.captured.end(), tape_.numbers.begin(), tape_.numbers.end());
+  std::vector<bool> is_number(tape_.inputs.size());
+  is_number.resize(is_number.size() + tape_.numbers.size(), true);
+  graph::Builder builder(std::move(is_number));
+  const graph::Symbols symbols = symbols_of_values(tape_);
+  std::vector<graph::Output> outputs;
+  for (const int k : values)
+    outputs.push_back(
+        {symbols[k].node(), outputs.size() < types.size() ? types[outputs.size()] : tape_.values[k].type});
+  result.graph = pointwise::GraphOp::of(builder.finish(std::move(outputs)));
+  return result;
+}
+
+}  // namespace gradops::ops::fuse
