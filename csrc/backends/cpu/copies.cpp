@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "backends/cpu/halves.h"
+#include "backends/cpu/tiles.h"
 
 namespace gradops::backends::cpu::GRADOPS_TARGET {
 namespace {
@@ -79,7 +80,21 @@ template <class E, bool kGathers> void copy_strided(const StridedRows rows, char
     const int64_t lowest = gap < 0 && are_neighbours ? r + n - 1 : r, pitch = gap < 0 ? -bytes : bytes;
     char *apart = rows.first + rows.offsets[lowest], *dense = buffer + lowest * bytes;
     if (are_neighbours) {
-      for (int64_t i = 0; i < rows.length; i += n) {
+      int64_t i = 0;
+      if constexpr (size >= 4) {  // whole registers first
+        using T = std::conditional_t<size == 4, float, double>;
+        for (typename Tiles<T>::Raw tile[n]; i + Tiles<T>::kLanes <= rows.length; i += Tiles<T>::kLanes) {
+          T* lanes = reinterpret_cast<T*>(apart + i * rows.step);
+          if constexpr (kGathers) Tiles<T>::load(lanes, rows.step / size, tile);
+          GRADOPS_ALWAYS_UNROLL
+          for (int k = 0; k < n; ++k) {
+            char* row = dense + k * pitch + i * size;
+            kGathers ? store_vector(tile[k], row) : void(tile[k] = load_vector<typename Tiles<T>::Raw>(row));
+          }
+          if constexpr (!kGathers) Tiles<T>::store(tile, lanes, rows.step / size);
+        }
+      }
+      for (; i < rows.length; i += n) {
         const int64_t at = std::min(i, rows.length - n);  // the last square may overlap the one before
         if constexpr (size > 1) {
           kGathers ? transpose_square<E>(apart + at * rows.step, rows.step, dense + at * size, pitch)

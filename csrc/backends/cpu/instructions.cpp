@@ -59,11 +59,21 @@ template <class T, int kRegisters> GRADOPS_INLINE void run_at(const Instructions
 template <class T> void run_instructions(const Instructions& shared) {
   constexpr int kBytes = sizeof(math::Number<T, 1>);
   const Instructions run = shared;  // a local copy, which the stores cannot alias
-  const int64_t end = run.count * sizeof(T);
-  int64_t at = 0;
+  const int64_t row = run.count * sizeof(T);
+  if (run.times > 0 && row <= kBytes) {
+    for (int64_t t = 0; t < run.times; ++t) run_at<T, 1>(run, run.at + t * row);
+    return;
+  }
   constexpr int kRegisters = kBytes == 64 ? 16 : 8;  // half of them all: the more, the less the decoding costs
-  for (; at + kRegisters * kBytes <= end; at += kRegisters * kBytes) run_at<T, kRegisters>(run, at);
-  for (; at < end; at += 2 * kBytes) run_at<T, 2>(run, at);
+  for (int64_t t = 0; t < std::max<int64_t>(run.times, 1); ++t) {
+    int64_t at = run.at + t * row;
+    const int64_t end = at + row;
+    for (; at + kRegisters * kBytes <= end; at += kRegisters * kBytes) run_at<T, kRegisters>(run, at);
+    if constexpr (kRegisters > 8) {
+      if (at + 8 * kBytes <= end) run_at<T, 8>(run, at), at += 8 * kBytes;
+    }
+    for (; at < end; at += 2 * kBytes) run_at<T, 2>(run, at);
+  }
 }
 
 }  // namespace

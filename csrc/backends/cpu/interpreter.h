@@ -39,23 +39,43 @@ template <class T> class Interpreter {
 
   void run(const Source* inputs, char* const* outputs, int64_t count) {
     for (int64_t start = 0; start < count; start += kPiece) {
-      for (int k = 0; k < input_count_; ++k) {
-        const int64_t mask = inputs[k].advances ? ~0 : 0;
-        slots_[k] = {const_cast<char*>(inputs[k].first) + (start * sizeof(T) & mask), mask};
-      }
-      for (int k = 0; k < output_count_; ++k) slots_[Program::kFirstOutput + k] = {outputs[k] + start * sizeof(T), ~0};
+      point_at(inputs, outputs, start);
       for (const Stage& stage : std::span(stages_, stage_count_)) run(stage, std::min(kPiece, count - start));
     }
   }
 
- private:
-  static constexpr int64_t kPiece = 2048 / sizeof(T);
+  // Takes rows of `width` elements one after another, so that a row may read what the one before has written. It may
+  // write up to kGroup elements past each.
+  void run_rows(const Source* inputs, char* const* outputs, int64_t width, int64_t rows) {
+    const int64_t together = (kPiece - kGroup) / width, whole = (width + kGroup - 1) / kGroup * kGroup;
+    for (int64_t first = 0; first < rows; first += together) {
+      point_at(inputs, outputs, first * width);
+      const int64_t count = std::min(together, rows - first),
+                    times = stage_count_ == 1 && !stages_[0].kernel ? count : 1;
+      for (int64_t at = 0; at < count * width * kSize; at += times * width * kSize) {
+        for (const Stage& stage : std::span(stages_, stage_count_)) {
+          stage.kernel ? call(stage, at, whole)
+                       : target_->run_instructions({stage.begin, stage.end, slots_, {}, width, times, at}, kSize == 8);
+        }
+      }
+    }
+  }
+  static constexpr int64_t kSize = sizeof(T), kPiece = 2048 / kSize, kLongestRow = kPiece / 2;
 
+ private:
   struct Stage {
     const Program::Step *begin, *end;
     Kernel kernel;  // null for a run of instructions
     std::span<const uint8_t> fetched;
   };
+
+  void point_at(const Source* inputs, char* const* outputs, int64_t start) {
+    for (int k = 0; k < input_count_; ++k) {
+      const int64_t mask = inputs[k].advances ? ~0 : 0;
+      slots_[k] = {const_cast<char*>(inputs[k].first) + (start * kSize & mask), mask};
+    }
+    for (int k = 0; k < output_count_; ++k) slots_[Program::kFirstOutput + k] = {outputs[k] + start * kSize, ~0};
+  }
 
   void run(const Stage& stage, int64_t count) const {
     if (!stage.kernel)

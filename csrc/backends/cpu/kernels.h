@@ -58,6 +58,9 @@ struct Instructions {
   const SlotAddress* slots;
   std::span<const uint8_t> fetched;  // the slots for fetch_ahead
   int64_t count;
+  // For a scan: they run so many times, from the byte `at` on, and each time a row of `count` elements later. That
+  // count may be any, and they may write up to kGroup elements past a row.
+  int64_t times = 0, at = 0;
 };
 
 // Contiguous conversions of a 16-bit type, for a multiple of one register of floats.
@@ -98,7 +101,8 @@ struct Sums {
   void (*sum_rows)(const float* terms, double* sums, int64_t rows, int64_t length);
 };
 
-// Buffers of `count` lanes, which is a multiple of kGroup. The bounds are in a and b, and the roots end up in x.
+// Buffers of `count` lanes, which is under 64 times kGroup, and a multiple of it. The bounds are in a and b, and the
+// roots end up in x.
 struct RootTile {
   void *x, *fx, *a, *b, *room;  // the room holds two more buffers
   int64_t count;

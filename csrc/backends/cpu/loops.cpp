@@ -22,17 +22,18 @@ struct LoopTiling {
       return x.time_stride == size_of(x.type) && x.strides[0] > x.time_stride;
     };
     const bool transposes = std::ranges::any_of(plan.inputs, runs_along_time);
-    // All lanes of a tile wait for its slowest root. A transposed operand is read by whole cache lines.
-    const int64_t capacity = (plan.finds_root ? 1024 : transposes ? 8192 : 4096) / size;
+    // Some ten buffers fit the L1 cache. But a transposed operand is read by whole cache lines, for many lanes.
+    const int64_t capacity = (transposes ? 8192 : 4096) / size;
     const int64_t share = rounded_up(at::divup(outer * plan.sizes[0], at::get_num_threads()));
-    const int64_t width = std::min(transposes ? capacity * size / 64 : capacity, share);
+    const int64_t width = std::min(transposes && !plan.finds_root ? capacity * size / 64 : capacity, share);
     length = std::min(plan.sizes[0], rounded_up(at::divup(plan.sizes[0], at::divup(plan.sizes[0], width))));
     // A run of several cache lines is better followed through time, where the next run lies beside it.
     runs = length * size >= 512 && !plan.finds_root ? 1 : std::min(outer, width / length);
-    times = std::max<int64_t>(std::min(plan.length, capacity / (runs * length)), 1);
+    times = std::max<int64_t>(std::min({plan.length, capacity / (runs * length), kMostTimes}), 1);
     tiles_in_run = at::divup(plan.sizes[0], length), count = tiles_in_run * at::divup(outer, runs);
   }
 
+  static constexpr int64_t kMostTimes = 256;  // more would only lengthen the lists of offsets
   int64_t outer, length, runs, times, tiles_in_run, count;
 };
 
@@ -51,6 +52,7 @@ template <class T> class LoopWorker {
         interpreters_(new Interpreter<T>[programs_.before.size() + programs_.within.size() + programs_.after.size()]) {
     T* first = memory_.data() + -reinterpret_cast<uintptr_t>(memory_.data()) % 64 / sizeof(T);
     for (int k = 0; k < programs_.value_count; ++k) buffers_.push_back(first + k * pitch_);
+    homes_ = buffers_;
     spare_ = first + programs_.value_count * pitch_;
     Interpreter<T>* interpreter = interpreters_.get();
     for (const Parts* parts : {&programs_.before, &programs_.within, &programs_.after}) {
@@ -116,10 +118,29 @@ template <class T> class LoopWorker {
     const LoopPlan::Operand& x = *place.operand;
     const int64_t size = size_of(x.type), step = length_ > 1 ? x.strides[0] : size;
     char* first = place.first + (plan_.is_reversed ? plan_.length - done - times : done) * x.time_stride;
+    static constexpr int64_t kNoOffset = 0;
+    if (runs_ == 1 && step == size && (times == 1 || (x.time_stride == length_ * size && !plan_.is_reversed)))
+      return {first + place.furthest, place.end, &kNoOffset, 1, times * length_, size, size};
     // `gather` takes the last row for the furthest. With no room after any row, it reads none too far.
     const bool has_room = place.furthest + (times - 1) * x.time_stride + length_ * size + kSlack <= place.end - first;
     const int64_t* offsets = place.offsets.data() + (plan_.is_reversed ? (tiling_.times - times) * runs_ : 0);
     return {first, has_room ? place.end : first, offsets, times * runs_, length_, step, size};
+  }
+
+  // Lets the programs use the operand's own memory, if that is like a buffer.
+  bool borrow(const Place& place, int64_t done, int64_t times) {
+    const int value = place.operand->value;
+    const StridedRows own = rows(place, done, times);
+    const bool fits =
+        place.operand->type == kTypeOf<T> && own.count == 1 && own.step == own.size && width_ % kGroup == 0;
+    return buffers_[value] = fits ? reinterpret_cast<T*>(own.first + own.offsets[0]) : homes_[value], fits;
+  }
+
+  // Whether the value of that stack is not also an input, a state or another stack.
+  bool has_own_buffer(const Place& x) const {
+    const int value = x.operand->value;
+    return std::cmp_greater_equal(value, inputs_.size()) && !std::ranges::count(programs_.next, value) &&
+           std::ranges::count(plan_.stacks, value, &LoopPlan::Operand::value) == 1;
   }
 
   void load(const Place& place, int64_t done, int64_t times) {
@@ -139,7 +160,7 @@ template <class T> class LoopWorker {
     target_.rows.scatter(type == kTypeOf<T> ? entries : raw, rows(place, done, times));
   }
 
-  void run(const Parts& parts, size_t first_interpreter, int64_t start, int64_t count) {
+  void run(const Parts& parts, size_t first_interpreter, int64_t start, int64_t count, int64_t rows = 0) {
     for (size_t n = 0; n < parts.size(); ++n) {
       Source inputs[Program::kMostInputs];
       char* outputs[Program::kMostOutputs];
@@ -147,7 +168,8 @@ template <class T> class LoopWorker {
         inputs[k++] = {reinterpret_cast<char*>(buffers_[value] + (is_number_[value] ? 0 : start)), !is_number_[value]};
       for (size_t k = 0; const int value : parts[n].outputs)
         outputs[k++] = reinterpret_cast<char*>(buffers_[value] + start);
-      interpreters_[first_interpreter + n].run(inputs, outputs, rounded_up(count));
+      Interpreter<T>& interpreter = interpreters_[first_interpreter + n];
+      rows ? interpreter.run_rows(inputs, outputs, count, rows) : interpreter.run(inputs, outputs, rounded_up(count));
     }
   }
 
@@ -158,13 +180,23 @@ template <class T> class LoopWorker {
     for (int64_t done = 0; done < plan_.length; done += tiling_.times) {
       const int64_t times = std::min(tiling_.times, plan_.length - done);
       for (const Place& x : inputs_) {
-        if (x.operand->time_stride != 0) load(x, done, times);
+        if (x.operand->time_stride != 0 && !borrow(x, done, times)) load(x, done, times);
+      }
+      for (const Place& x : stacks_) {
+        if (has_own_buffer(x)) borrow(x, done, times);
       }
       run(programs_.before, 0, 0, times * width_);
       // What a step writes beyond its row, later steps overwrite.
-      for (int64_t t = 0; t < times; ++t) run(programs_.within, within, t * width_, width_);
+      if (programs_.within.size() == 1 && width_ <= Interpreter<T>::kLongestRow) {
+        run(programs_.within, within, 0, width_, times);
+      } else {
+        for (int64_t t = 0; t < times; ++t) run(programs_.within, within, t * width_, width_);
+      }
       run(programs_.after, within + programs_.within.size(), 0, times * width_);
-      for (const Place& x : stacks_) store(x, buffers_[x.operand->value], done, times);
+      for (const Place& x : stacks_) {
+        if (!has_own_buffer(x) || buffers_[x.operand->value] == homes_[x.operand->value])
+          store(x, buffers_[x.operand->value], done, times);
+      }
       for (size_t k = 0; k < sums_.size(); ++k) add(buffers_[plan_.sums[k].value], times, sums_[k].data());
       for (size_t k = 0; k < states; ++k) {
         tiling_.times > 1 ? void(std::copy_n(buffers_[k] + times * width_, width_, buffers_[k]))
@@ -213,7 +245,7 @@ template <class T> class LoopWorker {
   std::vector<std::vector<double>> sums_;
   std::vector<char> is_number_;
   std::unique_ptr<Interpreter<T>[]> interpreters_;
-  std::vector<T*> buffers_;
+  std::vector<T*> buffers_, homes_;  // where each value is, and its own buffer
   T* spare_;
   std::vector<Place> inputs_, lasts_, stacks_, totals_;
   int64_t runs_, length_, width_;  // of this tile

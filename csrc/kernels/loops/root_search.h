@@ -89,7 +89,8 @@ template <class V> struct Search {
 };
 
 // lanes.evaluate() computes f at x. lanes.update(visit) calls visit(search, fx) for each Search, keeps its changes, and
-// says whether any lane goes on. At the end each x is the root.
+// says whether any lane goes on. So does lanes.narrow, and from then on it and evaluate may skip the lanes that do not.
+// At the end each x is the root.
 template <class Lanes> GRADOPS_INLINE void find_roots(Lanes& lanes) {
   lanes.update([](auto& search, auto) GRADOPS_LAMBDA { return search.begin(), false; });
   // With one call of evaluate(), a GPU has its code only once.
@@ -98,10 +99,10 @@ template <class Lanes> GRADOPS_INLINE void find_roots(Lanes& lanes) {
     if (round == -2) {
       lanes.update([](auto& search, auto fx) GRADOPS_LAMBDA { return search.take_first(fx), false; });
     } else if (round >= 0) {
-      if (!lanes.update([=](auto& search, auto fx) GRADOPS_LAMBDA { return any(search.advance(fx, round)); })) break;
+      if (!lanes.narrow([=](auto& search, auto fx) GRADOPS_LAMBDA { return any(search.advance(fx, round)); })) break;
     } else if (lanes.update([](auto& search, auto fx) GRADOPS_LAMBDA { return any(search.take_second(fx)); })) {
       round = -3;
-    } else if (!lanes.update([](auto& search, auto) GRADOPS_LAMBDA { return any(search.choose_first()); })) {
+    } else if (!lanes.narrow([](auto& search, auto) GRADOPS_LAMBDA { return any(search.choose_first()); })) {
       break;
     }
   }

@@ -131,7 +131,9 @@ graph::Symbol shadow_of(const graph::Symbol& output, const std::vector<bool>& is
     for (const int k : source.operands) {
       const graph::Rule& rule = *source.node.rule;
       const Symbol slope = Symbol::times_slope(rule.output_of ? *rule.output_of : rule, k, 1, source.arguments);
-      const Symbol poison = select(source.is_met, hazards::is_not_finite(slope), 0);
+      // What overflows has a slope that does, and is_met is NaN there.
+      const bool overflows = singularity_of(rule)->sign == Singularity::kOverflow;
+      const Symbol poison = overflows ? source.is_met : select(source.is_met, hazards::is_not_finite(slope), 0);
       std::set<int> places{source.arguments[k].node()};
       if (is_forward) hazards::add_origins(*places.begin(), is_differentiated, places);
       for (const int place : places) add(Symbol::of_node(place), poison);

@@ -74,7 +74,7 @@ class _FusedMethod(Fused[..., _Result]):
         return isinstance(other, _FusedMethod) and self.__wrapped__ == other.__wrapped__
 
     def __hash__(self) -> int:
-        return hash(self.__wrapped__)
+        return hash(vars(self).get("__func__"))  # Dynamo 2.11 hashes an instance that it has not initialised
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.__func__, self.__self__)

@@ -45,9 +45,10 @@ template <Precision kPrecision> struct RepeatThread : ProgramThread<kPrecision> 
     return work.plan.unknown < work.plan.input_count ? work.plan.unknown : work.slots - 1;
   }
 
-  // These two are for find_roots.
+  // These three are for find_roots.
   GRADOPS_INLINE void evaluate() const { Base::run_steps(work.plan.program, own); }
 
+  template <class Visit> GRADOPS_INLINE bool narrow(Visit visit) const { return update(visit); }
   template <class Visit> GRADOPS_INLINE bool update(Visit visit) const {
     bool goes_on = false;
     GRADOPS_NO_UNROLL
