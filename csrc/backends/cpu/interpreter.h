@@ -12,7 +12,7 @@ template <class T> class Interpreter {
  public:
   void load(const PointwisePlan& plan, const Target& target) {
     load(*plan.program, plan.precision, plan.input_count, plan.output_count, target);
-    if (is_large<T>(plan)) share_prefetches(plan);
+    if (is_large<T>(plan)) share_prefetches([&](int k) { return plan.inputs[k].dense; }, [](int) { return true; });
   }
 
   void load(const Program& program, kernels::Precision precision, int input_count, int output_count,
@@ -34,6 +34,24 @@ template <class T> class Interpreter {
       } else {
         stages_[stage_count_++] = {&step, &step + 1, nullptr};
       }
+    }
+  }
+
+  // Each stage prefetches some of the tensors, in proportion to its cost, so that memory is never idle for long.
+  void share_prefetches(auto fetches_input, auto fetches_output) {
+    size_t count = 0;
+    for (int k = 0; k < input_count_; ++k) {
+      if (fetches_input(k)) streams_[count++] = k;
+    }
+    for (int k = 0; k < output_count_; ++k) {
+      if (fetches_output(k)) streams_[count++] = Program::kFirstOutput + k;
+    }
+    std::span<const uint8_t> left(streams_, count);
+    int cost_left = program_->cost;
+    for (Stage& stage : std::span(stages_, stage_count_)) {
+      const int cost = stage.kernel ? Program::kCostOfCall : stage.end - stage.begin;
+      stage.fetched = left.first((left.size() * cost + cost_left / 2) / cost_left);
+      left = left.subspan(stage.fetched.size()), cost_left -= cost;
     }
   }
 
@@ -100,22 +118,6 @@ template <class T> class Interpreter {
       span.inputs[k] = slot.first + (at & slot.mask), span.advances[k] = slot.mask;
     }
     stage.kernel(span);
-  }
-
-  // Each stage prefetches some of the tensors, in proportion to its cost, so that memory is never idle for long.
-  void share_prefetches(const PointwisePlan& plan) {
-    size_t count = 0;
-    for (int k = 0; k < input_count_; ++k) {
-      if (plan.inputs[k].dense) streams_[count++] = k;
-    }
-    for (int k = 0; k < output_count_; ++k) streams_[count++] = Program::kFirstOutput + k;
-    std::span<const uint8_t> left(streams_, count);
-    int cost_left = program_->cost;
-    for (Stage& stage : std::span(stages_, stage_count_)) {
-      const int cost = stage.kernel ? Program::kCostOfCall : stage.end - stage.begin;
-      stage.fetched = left.first((left.size() * cost + cost_left / 2) / cost_left);
-      left = left.subspan(stage.fetched.size()), cost_left -= cost;
-    }
   }
 
   const Program* program_;

@@ -23,13 +23,16 @@ struct LoopTiling {
     };
     const bool transposes = std::ranges::any_of(plan.inputs, runs_along_time);
     // Some ten buffers fit the L1 cache. But a transposed operand is read by whole cache lines, for many lanes.
-    const int64_t capacity = (transposes ? 8192 : 4096) / size;
+    // Whole steps need buffers only for the states, and follow each tensor through memory.
+    const int64_t capacity = (takes_whole_steps(plan) ? 32768 : transposes ? 8192 : 4096) / size;
     const int64_t share = rounded_up(at::divup(outer * plan.sizes[0], at::get_num_threads()));
     const int64_t width = std::min(transposes && !plan.finds_root ? capacity * size / 64 : capacity, share);
     length = std::min(plan.sizes[0], rounded_up(at::divup(plan.sizes[0], at::divup(plan.sizes[0], width))));
     // A run of several cache lines is better followed through time, where the next run lies beside it.
     runs = length * size >= 512 && !plan.finds_root ? 1 : std::min(outer, width / length);
-    times = std::max<int64_t>(std::min({plan.length, capacity / (runs * length), kMostTimes}), 1);
+    times = takes_whole_steps(plan)
+                ? 1
+                : std::max<int64_t>(std::min({plan.length, capacity / (runs * length), kMostTimes}), 1);
     tiles_in_run = at::divup(plan.sizes[0], length), count = tiles_in_run * at::divup(outer, runs);
   }
 
@@ -59,6 +62,7 @@ template <class T> class LoopWorker {
       for (const LoopPrograms::Part& part : *parts)
         interpreter++->load(*part.program, plan.precision, part.inputs.size(), part.outputs.size(), target);
     }
+    if (takes_whole_steps(plan)) fetch_series();
     for (const LoopPlan::Operand& x : plan.inputs)
       is_number_[x.value] = !x.data && std::cmp_greater_equal(x.value, programs_.next.size());
   }
@@ -95,6 +99,18 @@ template <class T> class LoopWorker {
     std::vector<int64_t> offsets;  // for each time and each run, in the order of the steps
     int64_t furthest;              // of the runs
   };
+
+  void fetch_series() {
+    for (size_t n = 0; n < programs_.within.size(); ++n) {
+      const LoopPrograms::Part& part = programs_.within[n];
+      const auto is_series = [&](const std::vector<LoopPlan::Operand>& among, int value) {
+        return std::ranges::any_of(among, [=](const auto& x) { return x.value == value && x.time_stride != 0; });
+      };
+      interpreters_[programs_.before.size() + n].share_prefetches(
+          [&](int k) { return is_series(plan_.inputs, part.inputs[k]); },
+          [&](int k) { return is_series(plan_.stacks, part.outputs[k]); });
+    }
+  }
 
   void locate(Place& place, const LoopPlan::Operand& x, int64_t first_run, int64_t start) const {
     place.operand = &x;
@@ -262,6 +278,13 @@ template <class T> void run_in(const LoopPlan& plan) {
 }
 
 }  // namespace looping
+
+bool takes_whole_steps(const LoopPlan& plan) {
+  const auto is_dense = [](const LoopPlan::Operand& x) {
+    return x.time_stride == 0 || x.strides[0] <= size_of(x.type);
+  };
+  return !plan.finds_root && plan.sizes[0] >= 1024 && std::ranges::all_of(plan.inputs, is_dense);
+}
 
 void run(const LoopPlan& plan) {
   plan.precision == kernels::kDouble ? looping::run_in<double>(plan) : looping::run_in<float>(plan);

@@ -11,6 +11,8 @@ void run(const MatrixPlan& plan);
 void run(const RowPlan& plan);
 void run(const PairPlan& plan);
 void run(const LoopPlan& plan);
+// Whether the lanes of one time are work enough, so that a step is best not split into stages. Reads no program.
+bool takes_whole_steps(const LoopPlan& plan);
 
 // Whether a GPU's simulator takes the plans. A loop then needs a RepeatPlan.
 bool is_simulating();

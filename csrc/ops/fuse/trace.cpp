@@ -6,6 +6,7 @@
 #include "ops/core/types.h"
 #include "ops/fuse/recorder.h"
 #include "ops/fuse/runs.h"
+#include "ops/pointwise/cache.h"
 #include "ops/pointwise/lists.h"
 #include "ops/singular/poles.h"
 
@@ -86,6 +87,19 @@ std::optional<at::ScalarType> type_of(Translation::Kind kind, Arguments given, a
 
 Tensor zeros_like_it(const Tensor& x, c10::SymIntArrayRef sizes) {
   return at::zeros({}, x.options()).expand_symint(sizes);
+}
+
+// The outputs name values.
+pointwise::Words key_of(const Tape& tape, const std::vector<graph::Output>& outputs) {
+  pointwise::Words key{tape.nodes.size(), tape.values.size(), tape.numbers.size()};
+  for (const Node& node : tape.nodes) {
+    key.append({node.arguments.size() << 8 | node.kind, uintptr_t(node.rule), std::bit_cast<uint64_t>(node.constant)});
+    key.append(node.arguments.begin(), node.arguments.end());
+  }
+  for (const Value& value : tape.values) key.push_back(uint64_t(value.node) << 8 | uint8_t(value.type));
+  for (const double number : tape.numbers) key.push_back(std::isnormal(number));  // all that a formula may ask of one
+  for (const graph::Output& output : outputs) key.push_back(uint64_t(output.node) << 8 | uint8_t(*output.type));
+  return key;
 }
 
 }  // namespace tracing
@@ -278,15 +292,18 @@ Trace::Result Trace::finish(c10::ArrayRef<Tensor> tensors, c10::ArrayRef<at::Sca
   Result result;
   for (const int k : c10::ArrayRef(tape_.inputs).slice(added_)) result.captured.push_back(tape_.values[k].tensor);
   result.captured.insert(result.captured.end(), tape_.numbers.begin(), tape_.numbers.end());
-  std::vector<bool> is_number(tape_.inputs.size());
-  is_number.resize(is_number.size() + tape_.numbers.size(), true);
-  graph::Builder builder(std::move(is_number));
-  const graph::Symbols symbols = symbols_of_values(tape_);
   std::vector<graph::Output> outputs;
   for (const int k : values)
-    outputs.push_back(
-        {symbols[k].node(), outputs.size() < types.size() ? types[outputs.size()] : tape_.values[k].type});
-  result.graph = pointwise::GraphOp::of(builder.finish(std::move(outputs)));
+    outputs.push_back({k, outputs.size() < types.size() ? types[outputs.size()] : tape_.values[k].type});
+  thread_local pointwise::CacheByWords<pointwise::GraphOp> graphs;
+  result.graph = graphs.find(tracing::key_of(tape_, outputs), [&] {
+    std::vector<bool> is_number(tape_.inputs.size());
+    is_number.resize(is_number.size() + tape_.numbers.size(), true);
+    graph::Builder builder(std::move(is_number));
+    const graph::Symbols symbols = symbols_of_values(tape_);
+    for (graph::Output& output : outputs) output.node = symbols[output.node].node();
+    return pointwise::GraphOp::of(builder.finish(std::move(outputs)));
+  });
   return result;
 }
 

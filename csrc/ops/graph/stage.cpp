@@ -10,7 +10,7 @@ namespace staging {
 
 enum Place { kBefore, kWithin, kAfter, kNowhere };
 
-std::vector<Place> places_of(const Graph& graph, size_t states) {
+std::vector<Place> places_of(const Graph& graph, size_t states, bool is_whole) {
   std::vector<bool> reads_state(graph.nodes.size()), is_needed(graph.nodes.size());
   for (size_t n = 0; n < graph.nodes.size(); ++n)
     reads_state[n] = n < states || std::ranges::any_of(graph.nodes[n].arguments, [&](int k) { return reads_state[k]; });
@@ -18,17 +18,21 @@ std::vector<Place> places_of(const Graph& graph, size_t states) {
   std::vector<Place> places(graph.nodes.size());
   for (size_t n = graph.nodes.size(); n-- > 0;) {
     for (const int argument : graph.nodes[n].arguments) is_needed[argument] = is_needed[argument] || is_needed[n];
-    places[n] = graph.nodes[n].is_leaf() ? kNowhere : !reads_state[n] ? kBefore : is_needed[n] ? kWithin : kAfter;
+    places[n] = graph.nodes[n].is_leaf() ? kNowhere
+                : is_whole               ? kWithin
+                : !reads_state[n]        ? kBefore
+                : is_needed[n]           ? kWithin
+                                         : kAfter;
   }
   return places;
 }
 
 }  // namespace staging
 
-Stages stage(const Graph& step, size_t states) {
+Stages stage(const Graph& step, size_t states, bool is_whole) {
   using namespace staging;
   const Graph graph = simplify(step);
-  const std::vector<Place> places = places_of(graph, states);
+  const std::vector<Place> places = places_of(graph, states, is_whole);
   Stages stages{.value_count = static_cast<int>(graph.input_count())};
   Stage* const all[] = {&stages.before, &stages.within, &stages.after};
   std::vector<int> values(graph.nodes.size(), -1), written[3];

@@ -18,7 +18,8 @@ struct Stages {
   int value_count;
 };
 
-// The first `states` inputs of the step are the states, and as many outputs their next values.
-Stages stage(const Graph& step, size_t states);
+// The first `states` inputs of the step are the states, and as many outputs their next values. With `is_whole`, all
+// operations are within.
+Stages stage(const Graph& step, size_t states, bool is_whole);
 
 }  // namespace gradops::ops::graph

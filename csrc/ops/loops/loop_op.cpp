@@ -6,7 +6,7 @@
 
 namespace gradops::ops::loops {
 
-Compiled::Compiled(const Graph& step, size_t states) : stages(graph::stage(step, states)) {
+Compiled::Compiled(const Graph& step, size_t states, bool is_whole) : stages(graph::stage(step, states, is_whole)) {
   programs.next.assign(stages.results.begin(), stages.results.begin() + states);
   programs.value_count = stages.value_count;
   for (const auto& [stage, parts] : {std::pair{&stages.before, &programs.before},
@@ -51,9 +51,9 @@ void LoopOp::dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below) co
   pointwise::dispatch_lists(*this, stack, below, constants);
 }
 
-const Compiled& LoopOp::compiled() const {
-  std::call_once(is_compiled_, [&] { compiled_.emplace(step->graph, states); });
-  return *compiled_;
+const Compiled& LoopOp::compiled(bool is_whole) const {
+  std::call_once(is_compiled_[is_whole], [&] { compiled_[is_whole].emplace(step->graph, states, is_whole); });
+  return *compiled_[is_whole];
 }
 
 }  // namespace gradops::ops::loops

@@ -15,7 +15,7 @@ using pointwise::GraphOp;
 
 // The stages of a step, in the form that each kind of device takes.
 struct Compiled {
-  Compiled(const Graph& step, size_t states);
+  Compiled(const Graph& step, size_t states, bool is_whole);
 
   const graph::Stages stages;
   std::vector<std::unique_ptr<const Program>> owned;
@@ -31,9 +31,9 @@ class LoopOp : public KernelOp {
   void dispatch(Stack& stack, std::optional<c10::DispatchKeySet> below) const override;
   std::string identity() const override { return key; }
   bool hides_source() const override { return has_source_; }
-  size_t weight() const { return 2 * step->weight() + 4 * sizeof(Program); }
+  size_t weight() const { return 2 * step->weight() + 5 * sizeof(Program); }
 
-  const Compiled& compiled() const;
+  const Compiled& compiled(bool is_whole) const;
   // Tells the op of that name and those constants from every other.
   static std::string key_of(const char* name, Arguments constants);
 
@@ -45,8 +45,8 @@ class LoopOp : public KernelOp {
 
  private:
   const bool has_source_;
-  mutable std::once_flag is_compiled_;
-  mutable std::optional<Compiled> compiled_;
+  mutable std::once_flag is_compiled_[2];
+  mutable std::optional<Compiled> compiled_[2];
 };
 
 }  // namespace gradops::ops::loops

@@ -15,6 +15,10 @@ kernels::Precision precision_of(const Loop& loop) {
   return loop.op.step->opmath_type(loop.call) == at::kDouble ? kernels::kDouble : kernels::kSingle;
 }
 
+int value_of(const Loop& loop, const Compiled& compiled, size_t index) {
+  return index < loop.op.states ? index : compiled.stages.results[index];
+}
+
 // With a stride for each dimension of the lanes, from the last.
 LoopPlan::Operand describe(const Series& series, int value, size_t rank, bool is_output) {
   LoopPlan::Operand operand{.value = value, .type = kernels::Type::kFloat64, .strides = std::vector<int64_t>(rank + 1)};
@@ -29,13 +33,20 @@ LoopPlan::Operand describe(const Series& series, int value, size_t rank, bool is
 }
 
 void run_on_cpu(const Loop& loop) {
-  LoopPlan plan{&loop.op.compiled().programs, precision_of(loop), loop.finds_root, loop.is_reversed, loop.length};
+  LoopPlan plan{nullptr, precision_of(loop), loop.finds_root, loop.is_reversed, loop.length};
   const size_t rank = loop.lanes.size();
-  for (size_t k = 0; k < loop.inputs.size(); ++k) plan.inputs.push_back(describe(loop.inputs[k], k, rank, false));
+  std::vector<Series> inputs = loop.inputs;
+  for (Series& x : inputs) {
+    // A bias would keep the dimensions of the lanes apart, and its copy costs less than one of the steps.
+    if (x.dims_after_time < 0 && x.entries.isTensor() && x.entries.toTensor().numel() > 1 && loop.length >= 8 &&
+        rank > 1)
+      x.entries = x.entries.toTensor().expand(loop.lanes).contiguous();
+    plan.inputs.push_back(describe(x, plan.inputs.size(), rank, false));
+  }
   std::vector<LoopPlan::Operand*> all;
   for (const auto& [outputs, operands] :
        {std::pair{&loop.lasts, &plan.lasts}, {&loop.stacks, &plan.stacks}, {&loop.sums, &plan.sums}}) {
-    for (const auto& [series, value] : *outputs) operands->push_back(describe(series, value, rank, true));
+    for (const auto& [series, index] : *outputs) operands->push_back(describe(series, index, rank, true));
   }
   for (auto* operands : {&plan.inputs, &plan.lasts, &plan.stacks, &plan.sums}) {
     for (LoopPlan::Operand& x : *operands) all.push_back(&x);
@@ -52,6 +63,10 @@ void run_on_cpu(const Loop& loop) {
     for (LoopPlan::Operand* x : all) x->strides[kept] = x->strides[d];
   }
   if (plan.sizes.empty()) plan.sizes.push_back(1);
+  const Compiled& compiled = loop.op.compiled(/*is_whole=*/backends::cpu::takes_whole_steps(plan));
+  plan.programs = &compiled.programs;
+  for (LoopPlan::Operand* x : c10::ArrayRef(all).slice(plan.inputs.size()))
+    x->value = value_of(loop, compiled, x->value);
   backends::cpu::run(plan);
 }
 
@@ -61,7 +76,7 @@ class OnGpu {
  public:
   explicit OnGpu(const Loop& loop)
       : loop_(loop),
-        compiled_(loop.op.compiled()),
+        compiled_(loop.op.compiled(/*is_whole=*/false)),
         options_(at::dtype(loop.op.step->opmath_type(loop.call)).device(loop.call.device)),
         values_(compiled_.stages.value_count) {
     for (size_t k = 0; k < loop.inputs.size(); ++k) values_[k] = by_time(loop.inputs[k]);
@@ -89,8 +104,10 @@ class OnGpu {
     run(compiled_.stages.after);
 
     for (const auto& [series, k] : loop_.lasts) by_time(series).toTensor().copy_(tracks[k][loop_.is_reversed ? 0 : -1]);
-    for (const auto& [series, k] : loop_.stacks) by_time(series).toTensor().copy_(whole(values_[k]));
-    for (const auto& [series, k] : loop_.sums) by_time(series).toTensor().copy_(whole(values_[k]).sum(0));
+    for (const auto& [series, k] : loop_.stacks)
+      by_time(series).toTensor().copy_(whole(values_[value_of(loop_, compiled_, k)]));
+    for (const auto& [series, k] : loop_.sums)
+      by_time(series).toTensor().copy_(whole(values_[value_of(loop_, compiled_, k)]).sum(0));
   }
 
  private:
@@ -195,9 +212,8 @@ class OnGpu {
 }  // namespace running
 
 void run(const Loop& loop) {
-  if (loop.call.device.is_cpu() && !backends::cpu::is_simulating()) return running::run_on_cpu(loop);
   const at::AutoDispatchBelowADInplaceOrView guard;
-  running::OnGpu(loop).run();
+  loop.call.device.is_cpu() && !backends::cpu::is_simulating() ? running::run_on_cpu(loop) : running::OnGpu(loop).run();
 }
 
 }  // namespace gradops::ops::loops

@@ -21,7 +21,7 @@ struct Loop {
 
   struct Output {
     Series series;
-    int value;  // among those of the stages
+    int index;  // of a state if it is less than their count, and else of an output of the step
   };
   std::vector<Output> lasts, stacks, sums;  // as in a LoopPlan
 };

@@ -100,15 +100,14 @@ void ScanOp::run(const Call& call, Tensors& results) const {
       *this, call, false, is_reversed, c10::DimVector(C10_AS_INTARRAYREF_SLOW(lanes)), length_of(call).expect_int()};
   for (size_t k = 0; k < roles.size(); ++k)
     loop.inputs.push_back({call.arguments[k], roles[k] == kSequence ? dims_after_time : -1});
-  const std::vector<int>& values = compiled().stages.results;
-  for (size_t k = 0, kept = values.size(); k < values.size(); ++k) {
+  for (size_t k = 0, kept = step->outputs.size(); k < step->outputs.size(); ++k) {
     if (k < states) {
       loop.lasts.push_back({{results[k]}, int(k)});
       if (roles[k] == kKeptState) loop.stacks.push_back({{results[kept++], dims_after_time}, int(k)});
     } else if (step->graph.outputs[k].sum.summed) {
-      loop.sums.push_back({{results[k]}, values[k]});
+      loop.sums.push_back({{results[k]}, int(k)});
     } else {
-      loop.stacks.push_back({{results[k], dims_after_time}, values[k]});
+      loop.stacks.push_back({{results[k], dims_after_time}, int(k)});
     }
   }
   loops::run(loop);
