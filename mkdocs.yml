@@ -25,6 +25,8 @@ nav:
       - nan.md
       - recipes.md
       - fuse.md
+      - scan.md
+      - roots.md
   - Existing models:
       - patch.md
       - audit.md

@@ -54,6 +54,8 @@ def stages(rehearses: bool) -> dict[str, Stage]:
     kernels = [
         "gpu_calls.py",
         f"fused_formulas.py --size {side * side}",
+        "loops.py scan",
+        "loops.py root",
         f"speed.py --side {side}",
         f"speed.py --side {side} --dtype bfloat16 --ops relu sigmoid tanh silu gelu gelu-tanh mish softplus exp mul",
         f"speed.py --side {side} --layout row --ops add mul div",

@@ -225,6 +225,13 @@ def test_bad_input(call, message):
         call()
 
 
+def test_freed_storage():
+    (freed := X.clone()).untyped_storage().resize_(0)
+    for call in (lambda: gradops.scan(add, 0, freed), lambda: gradops.find_root(lambda x: x - freed, 0, 9)):
+        with pytest.raises(RuntimeError, match=r"gradops\..* It was freed"):
+            call()
+
+
 def test_a_placeholder_that_escapes_is_loud():
     kept = []
     gradops.scan(lambda h, x: (kept.append(x) or h, None), 0, X)

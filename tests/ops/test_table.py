@@ -38,6 +38,8 @@ def test_ops_functions_and_rows_match():
         "audit",
         "patch",
         "fuse",
+        "scan",
+        "find_root",
     }
     assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)
 
@@ -94,7 +96,7 @@ def argument_for(schema, argument, grad):
     return torch.eye(3, dtype=dtype, requires_grad=grad).repeat(200, 1, 1).clone()  # no leaf, so it may be overwritten
 
 for schema in torch._C._jit_get_all_schemas():
-    if not schema.name.startswith("gradops::"):
+    if not schema.name.startswith("gradops::") or schema.name == "gradops::_traced_root":  # a marker, with no kernel
         continue
     op = getattr(getattr(torch.ops.gradops, schema.name[9:]), schema.overload_name or "default")
     tensors = [k for k, argument in enumerate(schema.arguments) if str(argument.type) in ("Tensor", "Optional[Tensor]")]

@@ -105,6 +105,24 @@ def test_fused_formula_benchmark_runs(device):
     assert "| geometric mean |" in output_of("benchmarks/fused_formulas.py", *arguments)
 
 
+@pytest.mark.parametrize("kind", ["scan", "root"])
+def test_loop_benchmark_runs(device, kind):
+    assert "| geometric mean |" in output_of("benchmarks/loops.py", kind, "--seconds", "0", "--device", device)
+
+
+def test_spiking_neurons_learn_as_in_a_loop():
+    pytest.importorskip("sklearn")
+    output = output_of("examples/spiking_digits.py", "--epochs", "3", "--times", "12")
+    loop, scan = map(float, re.findall(r"([\d.]+)% of", output))
+    assert scan == pytest.approx(loop, abs=3) and scan > 80
+
+
+def test_draws_through_a_quantile_have_unbiased_gradients():
+    rows = output_of("examples/mixture_draws.py", "--draws", "200000").splitlines()[1:]
+    exact, by_quantile, by_component = ([float(x) for x in row.split()[-9:]] for row in rows)
+    assert by_quantile == pytest.approx(exact, abs=0.01) and by_component != pytest.approx(exact, abs=0.1)
+
+
 def test_overhead_benchmark_runs():
     assert "under audit()" in output_of("benchmarks/patch_overhead.py", "--rounds", "1")
 
