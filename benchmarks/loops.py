@@ -109,7 +109,8 @@ def root_by_bisection(f: Job, low: float, high: float, *args: Tensor) -> Tensor:
             x = x + width * ((f(x + width, *args) < 0) == is_rising)
     residual = f(x.requires_grad_(), *args)
     slope = torch.autograd.grad(residual.sum(), x, retain_graph=True)[0]
-    return x.detach() - (residual - residual.detach()) / slope
+    root: Tensor = x.detach() - (residual - residual.detach()) / slope
+    return root
 
 
 def with_gradients(function: Callable[[], Tensor], inputs: list[Tensor]) -> Step:

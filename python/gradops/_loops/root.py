@@ -37,8 +37,9 @@ def find_root(f: Callable[..., Tensor], low: Tensor | float, high: Tensor | floa
     have_types = [isinstance(low, Tensor), isinstance(high, Tensor)]
 
     def body() -> Tensor:
-        x, *given = ops._trace_root.default(bounds, tensors, have_types)
-        fx = f(x, *[given.pop(0) if isinstance(a, Tensor) else a for a in args])
+        given = iter(ops._trace_root.default(bounds, tensors, have_types))
+        x = next(given)
+        fx = f(x, *[next(given) if isinstance(a, Tensor) else a for a in args])
         if not isinstance(fx, Tensor):
             raise TypeError(f"gradops.find_root: f must return one tensor, but returned {type(fx).__name__}")
         root: Tensor = ops._traced_root.default(bounds, tensors, x, fx)[0]
