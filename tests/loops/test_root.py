@@ -79,6 +79,11 @@ def test_the_sign_changes_between_neighbours_anywhere_in_the_range(target, dtype
         (lambda x: x.sqrt() + 2, -9, 9, NAN),  # the edge of the domain is no root
         (lambda x: x**3 - 3 * x - 18, -INF, INF, 3),  # NaN at both
         (lambda x: torch.ones_like(x), 0, 1, NAN),
+        (lambda x: (3**x - 1) / x - 2, -2, 2, 1),  # NaN at the first midpoint
+        (lambda x: (3**-x - 1) / x + 2, -2, 2, -1),
+        (lambda x: torch.where(x.abs() < 5, NAN, x - 8), -9, 9, 8),
+        (lambda x: torch.where(x.abs() < 5, NAN, x + 8), -9, 9, -8),
+        (lambda x: torch.where(x.abs() < 5, NAN, x), -9, 9, NAN),
     ],
 )
 def test_hard_brackets(target, f, low, high, root):
@@ -87,6 +92,18 @@ def test_hard_brackets(target, f, low, high, root):
     is_first = torch.tensor([True, False], device=target)
     found = gradops.find_root(lambda x: torch.where(is_first, f(x), (x - 5).sign()), low, high)
     assert_close(found, torch.tensor([root, 5.0], device=target), rtol=2e-7, atol=0, equal_nan=True)
+
+
+def test_the_yield_of_an_annuity_is_not_the_noise_around_0(target):
+    price = torch.tensor([6.0, 7.0, 8.0, 9.0], dtype=torch.float64, device=target)
+    rate = gradops.find_root(lambda r, price: (1 - (1 + r) ** -10) / r - price, -0.5, 0.5, price)
+    assert_close(sum((1 + rate) ** -k for k in range(1, 11)), price)
+
+
+def test_a_gradient_whose_slopes_are_tiny(target):
+    y = torch.tensor(1e-10, device=target, requires_grad=True)
+    root = gradops.find_root(lambda x, y: x.exp() - y * 1e-30, -200, 0, y)
+    assert_close(torch.autograd.grad(root, y)[0], 1 / y, rtol=1e-3, atol=0)
 
 
 def test_every_mode(device):
@@ -144,8 +161,14 @@ def test_an_entry_with_no_root_spoils_no_other(target):
         torch.ones((), device=target, requires_grad=True),
     )
     root = gradops.find_root(lambda x, a: b * x * x - a, 0, 9, a)
-    of_a, of_b = torch.autograd.grad(root[0], (a, b), retain_graph=True)
+    of_a, of_b = torch.autograd.grad(root[0], (a, b), create_graph=True)
     assert of_a.tolist() == [0.25, 0, 0] and of_b == -1
+    assert torch.autograd.grad(of_b, b, retain_graph=True)[0] == 1.5
+    assert torch.autograd.grad(gradops.find_root(torch.sub, 0, 9, a).sum(), a)[0].isnan().tolist() == [
+        False,
+        True,
+        True,
+    ]
     assert torch.autograd.grad(root.sum(), a)[0].isnan().tolist() == [False, True, True]
 
 

@@ -146,13 +146,18 @@ def test_a_state_may_start_as_a_number_and_grow(device):
     assert_close(last, x.sum(0))
 
 
+def test_a_number_keeps_its_digits_in_the_wider_type(device):
+    mask, x = torch.zeros(2, device=device), torch.zeros(2, dtype=torch.float64, device=device)
+    assert gradops.scan(lambda h, mask, x: (h + mask * x, None), 0.1, mask, x)[0].item() == 0.1
+
+
 def test_bool_states_and_integer_inputs(target):
     (x,) = leaves((6, 4), device=target)
     times, lengths = torch.arange(6, device=target), torch.tensor([0, 2, 5, 9], device=target)
 
     def step(state, x, t):
         total, has_fired = state
-        total = torch.where((t < lengths) & ~has_fired, total + x * t, total)
+        total = torch.where((t < lengths) & ~has_fired, total + x * (t / 2), total)
         return (total, has_fired | (total > 3)), (total, has_fired)
 
     first = torch.zeros_like(x[0]), torch.zeros(4, dtype=torch.bool, device=target)

@@ -11,7 +11,7 @@ namespace gradops::kernels::loops {
 // In the first rounds a bisection halves the interval, which suits a tight bracket. Later it halves the count of the
 // floats in it, which needs at most a round for each bit. Interpolation takes some ten rounds at a simple root, and
 // some twenty in doubles after bisecting the exponent. After that it is not working, and stops.
-constexpr int kLinearRounds = 8, kInterpolatingRounds = 40;
+constexpr int kLinearRounds = 12, kInterpolatingRounds = 44;
 
 template <class V> struct Search {
   using Mask = typename V::Mask;
@@ -44,22 +44,29 @@ template <class V> struct Search {
   }
 
   GRADOPS_INLINE Mask advance(V fx, int round) {
+    if (round >= kInterpolatingRounds + 2 * V::width) return V(0) != 0;  // only a stretch of NaN takes so long
+    // Between ends that have signs, a NaN says nothing, as at the 0 / 0 of sin(x) / x. The next try is nearer to b.
+    const Mask has_missed = is_nan(fx) & ~is_nan(fa) & ~is_nan(fb);
+    const V retry = select(has_missed, x * 0.375 + b * 0.625, math::kNan);
+    x = select(has_missed, a, x);
+
     // An end where f is NaN counts as the opposite of the other end, so the search leaves it behind if it can.
     const V side = select(is_nan(fa), -fb, fa);
     const Mask replaces_a = ((fx < 0) & (side < 0)) | ((fx > 0) & (side > 0)) | (is_nan(fx) & is_nan(fa)) | (x == a);
     const V c = select(replaces_a, a, b), fc = select(replaces_a, fa, fb);
     b = select(replaces_a, b, a), fb = select(replaces_a, fb, fa), fa = select(x == a, fa, fx), a = x;
-    if (round >= kInterpolatingRounds) return choose(a, round);
+    if (round >= kInterpolatingRounds) return choose(retry, round);
 
     const V share = (a - b) / (c - b), share_of_f = (fa - fb) / (fc - fb), rest = 1 - share_of_f;
     const Mask is_monotone = (share_of_f * share_of_f < share) & (rest * rest < 1 - share);
     const V step = fa / (fc - fb) * ((c - a) * (fb / (fc - fa)) - (b - a) * (fc / (fb - fa)));
     // The least step rounds to one ulp. It crosses a root that has been reached, and so closes the bracket.
-    return choose(select(is_monotone, a + copysign(max(abs(a) * (0.6 * V::epsilon), abs(step)), b - a), a), round);
+    return choose(select(is_monotone, a + copysign(max(abs(a) * (0.6 * V::epsilon), abs(step)), b - a), retry), round);
   }
 
   GRADOPS_INLINE V root() const {
-    const Mask changes_sign = (fa == 0) | (fb == 0) | ((fa < 0) & (fb > 0)) | ((fa > 0) & (fb < 0));
+    const Mask is_closed = abs(a - b) <= abs(a) * (4 * V::epsilon) + 2 * V::tiny;
+    const Mask changes_sign = (fa == 0) | (fb == 0) | (is_closed & (((fa < 0) & (fb > 0)) | ((fa > 0) & (fb < 0))));
     const V nearer = select((fb == 0) | (abs(fb) < abs(fa)), b, a);
     return select(changes_sign, select(abs(nearer) == V::huge, nearer * 2, nearer), math::kNan);
   }

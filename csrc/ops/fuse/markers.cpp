@@ -97,7 +97,8 @@ List end_scan(Trace* trace, Arguments given) {
   for (size_t k = 0; k < operands.size() && at::GradMode::is_enabled(); ++k) {
     if (operands[k].isTensor() && operands[k].toTensor().requires_grad()) wanted.set(k);
   }
-  if (wanted.end() > 0) op = loops::keeping_states(*op, wanted);
+  // torch.jit.trace checks that it records the same op without gradients.
+  if (wanted.end() > 0 && !torch::jit::tracer::isTracing()) op = loops::keeping_states(*op, wanted);
   const Tensors computed = op->call(std::move(operands));
 
   for (size_t k = 0; k < results.size(); ++k) {

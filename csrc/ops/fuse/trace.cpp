@@ -23,7 +23,7 @@ class Placeholder final : public c10::TensorImpl {
     set_sizes_and_strides(layout.sizes, layout.strides);
     release_storage_and_set_meta_custom_data_ptr_error_msg_(
         "gradops.scan and gradops.find_root call their function once, with tensors that have no entries. Those cannot "
-        "be read, or be used after that call");
+        "be read, go through NumPy or torch.func, or be used after that call");
   }
 
   static const Placeholder* of(const IValue& x) {
@@ -51,8 +51,9 @@ bool has_placeholder(const IValue& x) {
   return Placeholder::of(x) || (x.isList() && std::ranges::any_of(x.toListRef(), has_placeholder));
 }
 
-// They come before kKey, and must not see a placeholder.
-constexpr c10::DispatchKeySet kEarlierKeys{c10::DispatchKey::PreDispatch, c10::DispatchKey::PythonDispatcher};
+// They come before kKey or within Python, and must not see a placeholder.
+constexpr c10::DispatchKeySet kEarlierKeys{c10::DispatchKey::PreDispatch, c10::DispatchKey::PythonDispatcher,
+                                           c10::DispatchKey::Tracer};
 
 struct Entry {
   std::optional<Translation> translation;
@@ -120,20 +121,24 @@ Trace::Trace()
     : outer_(std::exchange(current, this)),
       outer_keys_(c10::impl::tls_local_dispatch_key_set()),
       keys_((outer_keys_.included_ - tracing::kEarlierKeys).add(kKey), outer_keys_.excluded_.remove(kKey)),
-      autograd_(c10::AutogradState::get_tls_state()) {}
+      autograd_(c10::AutogradState::get_tls_state()) {
+  torch::jit::tracer::setTracingState(nullptr);
+}
 
-Trace::~Trace() { current = outer_; }
+Trace::~Trace() { current = outer_, torch::jit::tracer::setTracingState(script_); }
 
 Trace::Outside::Outside(const Trace& trace)
     : inner_(std::exchange(current, trace.outer_)),
       keys_(c10::impl::tls_local_dispatch_key_set().included_.remove(kKey) |
                 (trace.outer_keys_.included_ & tracing::kEarlierKeys.add(kKey)),
             c10::impl::tls_local_dispatch_key_set().excluded_ |
-                (trace.outer_keys_.excluded_ & c10::DispatchKeySet(kKey))) {}
+                (trace.outer_keys_.excluded_ & c10::DispatchKeySet(kKey))) {
+  torch::jit::tracer::setTracingState(trace.script_);
+}
 
 void Trace::begin(const char* title) {
   static std::atomic<uint64_t> last_serial = 0;
-  title_ = title, serial_ = ++last_serial, added_ = 0, tape_.clear();
+  title_ = title, serial_ = ++last_serial, added_ = 0, tape_.clear(), differentiable_.clear();
 }
 
 int Trace::add_value(Value value, at::ScalarType type) {
@@ -147,15 +152,18 @@ int Trace::add_value(Value value, at::ScalarType type) {
   return tape_.values.size() - 1;
 }
 
-Tensor Trace::placeholder(int value, c10::SymIntArrayRef sizes, c10::Device device) const {
-  return at::detail::make_tensor<tracing::Placeholder>(
-      serial_, value, tape_.values[value].type, device,
-      Layout::dense(c10::SymDimVector(sizes), contiguous_order(sizes.size())));
+Tensor Trace::placeholder(int value, c10::SymIntArrayRef sizes, c10::Device device, bool requires_grad) {
+  const at::ScalarType type = tape_.values[value].type;
+  const Tensor x = at::detail::make_tensor<tracing::Placeholder>(
+      serial_, value, type, device, Layout::dense(c10::SymDimVector(sizes), contiguous_order(sizes.size())));
+  if (requires_grad && autograd_.get_grad_mode() && at::isFloatingType(type) && !x.is_inference())
+    differentiable_.push_back(x.set_requires_grad(true));
+  return x;
 }
 
-Tensor Trace::add_input(const Tensor& like, c10::SymIntArrayRef sizes, std::optional<at::ScalarType> type) {
+Tensor Trace::add_input(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType type) {
   ++added_;
-  return placeholder(add_value({{.is_input = true}}, type.value_or(like.scalar_type())), sizes, like.device());
+  return placeholder(add_value({{.is_input = true}}, type), sizes, like.device(), /*requires_grad=*/true);
 }
 
 int Trace::value_of(const Tensor& x) {
@@ -173,15 +181,15 @@ Tensor Trace::alias(const Tensor& x, bool stops_gradient) {
   int value = value_of(x);
   if (stops_gradient)
     value = add_value({{.node = tape_.add({Node::kStopGradient, {tape_.values[value].node}})}}, x.scalar_type());
-  return placeholder(value, x.sym_sizes(), x.device());
+  return placeholder(value, x.sym_sizes(), x.device(), x.requires_grad() && !stops_gradient);
 }
 
-Tensor Trace::record(const Translation& translation, Arguments given) {
+Tensor Trace::record(const Translation& translation, Arguments given, bool gives_floats) {
   c10::SmallVector<IValue, 3> arguments, tensors;
   c10::SmallVector<Value::Operand, 3> nodes;
   c10::SymDimVector sizes;
   c10::Device device = at::kCPU;
-  bool has_fraction = false;
+  bool has_fraction = gives_floats, has_gradient = false;
   for (const IValue& x : given) {
     if (x.isComplexDouble() || (x.isTensor() && x.toTensor().is_complex())) return {};
     const bool is_operand =
@@ -195,6 +203,7 @@ Tensor Trace::record(const Translation& translation, Arguments given) {
     const int value = value_of(tensor);
     nodes.push_back({int(arguments.size() - 1), tape_.values[value].node});
     sizes = broadcast(title_, sizes, tensor.sym_sizes());
+    has_gradient |= tensor.requires_grad();
     if (!tensor.is_cpu()) device = tensor.device();
   }
   at::ScalarType promoted = promote(tensors);
@@ -214,7 +223,7 @@ Tensor Trace::record(const Translation& translation, Arguments given) {
   }
   const bool is_new = !step->is_constant() && step->node() >= first && !tape_.nodes[step->node()].is_leaf();
   return placeholder(add_value({{.node = (is_new ? *step : Step::value("mul", {*step, 1})).node()}}, *type), sizes,
-                     device);
+                     device, has_gradient && translation.kind != Translation::kDetach);
 }
 
 void Trace::refuse(const c10::OperatorHandle& op, const char* reason) const {
@@ -264,13 +273,14 @@ void Trace::intercept(const c10::OperatorHandle& op, Stack& stack) {
   } else if (entry.name == "expand") {
     const Tensor& x = given[0].toTensor();
     const Tensor whole = (Outside(*this), zeros_like_it(x, x.sym_sizes()).expand_symint(given[1].toSymIntVector()));
-    value_of(whole), result = placeholder(value_of(x), whole.sym_sizes(), x.device());  // the loop then has its shape
+    value_of(whole), result = placeholder(value_of(x), whole.sym_sizes(), x.device(),
+                                          x.requires_grad());  // the loop then has its shape
   } else if (entry.reads_only_shapes && std::ranges::none_of(given.slice(1), has_placeholder)) {
     const Tensor x = given[0].toTensor();
     stack[stack.size() - count] = (Outside(*this), zeros_like_it(x, x.sym_sizes()));
     return run_outside(op, stack);
   } else if (entry.translation) {
-    result = record(*entry.translation, given);
+    result = record(*entry.translation, given, /*gives_floats=*/entry.name == "div");
   }
   if (result.defined()) {
     torch::jit::drop(stack, count);
@@ -279,14 +289,22 @@ void Trace::intercept(const c10::OperatorHandle& op, Stack& stack) {
   }
   const bool is_elementwise = entry.translation && entry.translation->kind < Translation::kSum;
   if (!is_elementwise && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return decompose();
-  refuse(op, is_elementwise ? "a loop cannot run with these types or options. Its results must be floats, or bools "
-                              "from comparisons and logic"
-             : entry.name == "_local_scalar_dense"
-                 ? "needs the entries of a tensor, as `if` and print() do. Use torch.where"
-                 : "is not among the elementwise ops that a loop can run. Apply it before or after the loop");
+  if (is_elementwise)
+    refuse(op,
+           "a loop cannot run with these types or options. It has no arithmetic on integers, so convert those with "
+           "float()");
+  if (entry.name == "_local_scalar_dense")
+    refuse(op, "needs the entries of a tensor, as `if` and print() do. Use torch.where");
+  if (entry.name == "_is_all_true")
+    refuse(op, "needs the entries of a tensor. Give a distribution validate_args=False");
+  refuse(op, "is not among the elementwise ops that a loop can run. Apply it before or after the loop");
 }
 
 Trace::Result Trace::finish(c10::ArrayRef<Tensor> tensors, c10::ArrayRef<at::ScalarType> types) {
+  for (const Tensor& x : differentiable_) {
+    TORCH_CHECK_NOT_IMPLEMENTED(torch::autograd::impl::hooks(x).empty(), title_,
+                                ": the function registers a hook, but a loop has no gradient of its own for each step");
+  }
   std::vector<int> values;
   for (const Tensor& x : tensors) values.push_back(value_of(x));
   Result result;

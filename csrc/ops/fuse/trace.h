@@ -3,6 +3,7 @@
 #pragma once
 
 #include <c10/core/AutogradState.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 
 #include "ops/fuse/translations.h"
 
@@ -18,8 +19,8 @@ class Trace {
 
   // Forgets all placeholders so far. `title` begins each error.
   void begin(const char* title);
-  // For the next input of the graph. It has the type and the device of `like`.
-  Tensor add_input(const Tensor& like, c10::SymIntArrayRef sizes, std::optional<at::ScalarType> type = {});
+  // For the next input of the graph, on the device of `like`.
+  Tensor add_input(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType type);
 
   struct Result {
     pointwise::GraphOp::Pointer graph;
@@ -32,7 +33,7 @@ class Trace {
   class Outside {
    public:
     explicit Outside(const Trace& trace);
-    ~Outside() { current = inner_; }
+    ~Outside() { current = inner_, torch::jit::tracer::setTracingState(nullptr); }
 
    private:
     Trace* const inner_;
@@ -46,21 +47,23 @@ class Trace {
 
  private:
   void run_outside(const c10::OperatorHandle& op, Stack& stack) const;
-  Tensor record(const Translation& translation, Arguments given);
+  Tensor record(const Translation& translation, Arguments given, bool gives_floats = false);
   int value_of(const Tensor& x);
   int add_value(Value value, at::ScalarType type);
-  Tensor placeholder(int value, c10::SymIntArrayRef sizes, c10::Device device) const;
+  Tensor placeholder(int value, c10::SymIntArrayRef sizes, c10::Device device, bool requires_grad);
   [[noreturn]] void refuse(const c10::OperatorHandle& op, const char* reason) const;
 
   Trace* const outer_;
   const c10::impl::LocalDispatchKeySet outer_keys_;
   const c10::impl::ForceDispatchKeyGuard keys_;
   const c10::AutogradState autograd_;
+  const std::shared_ptr<torch::jit::tracer::TracingState> script_ = torch::jit::tracer::getTracingState();
   const char* title_ = "gradops";
   const c10::OperatorHandle* outermost_ = nullptr;  // the composite op that the function itself has called
   uint64_t serial_ = 0;
   size_t added_ = 0;
   Tape tape_;
+  std::vector<Tensor> differentiable_;  // the placeholders that can get a hook
 };
 
 // The shape that two broadcast to. An error begins with `title`.

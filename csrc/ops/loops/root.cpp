@@ -63,35 +63,40 @@ std::shared_ptr<const KernelOp> find(Arguments constants) {
 
 // It takes the root in the place of x, and returns it. Its derivative in any other input a is -(df/da) / (df/dx), which
 // holds along the roots. So the derivatives of that, with the root's own, are the higher ones.
-Graph as_implicit_function(const Graph& f, const std::vector<bool>& is_differentiated, bool is_forward) {
-  const graph::Derived slope = graph::reverse_mode(f, {0}, {{0}}, std::nullopt);
+Graph as_implicit_function(const Graph& f, std::vector<bool> is_differentiated) {
   graph::Builder builder(f.is_number);
-  Symbols inputs, of_slope;
+  Symbols inputs, arguments{Symbol::of_node(0)}, partials;
   for (size_t k = 0; k < f.input_count(); ++k) inputs.push_back(Symbol::of_node(k));
-  for (const int source : slope.sources) of_slope.push_back(source == 0 ? Symbol(1) : inputs[source - 1]);
-  const Symbol df_dx = slope.inputs.empty() ? 0 : outputs_on(slope.graph, of_slope)[0];
-  const Symbol factor = -1 / df_dx, poison = Symbol::value("sub", {factor, factor, 1});
-  Symbol root = Symbol::like({.kind = graph::Node::kCustom}, {inputs[0], outputs_on(f, inputs)[0], factor});
-  // Where both slopes vanish, the tangent of f is 0, and would pass for a mask's.
+  is_differentiated[0] = true;
+  const Graph loud =
+      builder.finish({{singular::loud_where_singular(outputs_on(f, inputs)[0], is_differentiated).node()}});
+  std::vector<graph::Wanted> wanted;
   for (size_t k = 0; k < inputs.size(); ++k) {
-    if (is_forward && is_differentiated[k])
-      root = Symbol::like({.kind = graph::Node::kCustom}, {root, root, inputs[k], 1, poison});
+    if (is_differentiated[k]) wanted.push_back({int(k)});
   }
-  return builder.finish(
-      {{singular::loud_where_singular(root, is_differentiated, {}, is_forward).node(), f.outputs[0].type}});
+  const graph::Derived derived = graph::reverse_mode(loud, {0}, wanted, std::nullopt);
+  Symbols given;
+  for (const int source : derived.sources) given.push_back(source == 0 ? Symbol(1) : inputs[source - 1]);
+  const Symbols slopes = outputs_on(derived.graph, given);
+  // The difference is NaN where there is no root, even if the slopes of f are constants.
+  const Symbol df_dx = (!derived.inputs.empty() && derived.inputs[0] == 0 ? slopes[0] : 0) + (inputs[0] - inputs[0]);
+  for (size_t k = 0; k < slopes.size(); ++k) {
+    if (derived.inputs[k] != 0) arguments.push_back(inputs[derived.inputs[k]]), partials.push_back(-slopes[k] / df_dx);
+  }
+  arguments.insert(arguments.end(), partials.begin(), partials.end());
+  return builder.finish({{Symbol::like({.kind = graph::Node::kCustom}, arguments).node(), f.outputs[0].type}});
 }
 
 struct Implicit {
-  Implicit(const Context& c, bool is_forward) : inputs(c.arguments.begin(), c.arguments.end()) {
+  explicit Implicit(const Context& c) : inputs(c.arguments.begin(), c.arguments.end()) {
     thread_local pointwise::CacheByWords<GraphOp> known;
     const auto& root = static_cast<const RootOp&>(c.op);
-    pointwise::Words key{root.serial, is_forward};
+    pointwise::Words key{root.serial};
     std::vector<bool> is_differentiated(inputs.size());
     for (size_t k = kBounds; k < inputs.size(); ++k) {
       if (c.wants(k)) wanted.set(k), key.push_back(k), is_differentiated[k] = true;
     }
-    op = known.find(key,
-                    [&] { return GraphOp::of(as_implicit_function(root.step->graph, is_differentiated, is_forward)); });
+    op = known.find(key, [&] { return GraphOp::of(as_implicit_function(root.step->graph, is_differentiated)); });
     inputs[0] = inputs[1] = c.outputs[0];
   }
 
@@ -102,7 +107,7 @@ struct Implicit {
 
 // A bound that requires grad gets zeros, as from any op that is flat in it.
 Tensors gradients(const Tensors& grads, const Context& c) {
-  const Implicit implicit(c, false);
+  const Implicit implicit(c);
   Tensors results =
       pointwise::graph_gradients(*implicit.op, implicit.inputs, grads, implicit.wanted, nullptr, {}, nullptr);
   for (size_t k = 0; k < kBounds; ++k) {
@@ -112,7 +117,7 @@ Tensors gradients(const Tensors& grads, const Context& c) {
 }
 
 Tensors tangents(const Tensors& given, const Context& c) {
-  const Implicit implicit(c, true);
+  const Implicit implicit(c);
   if (implicit.wanted.end() == 0) return {at::zeros_like(c.outputs[0])};
   Tensors of_others = given;
   of_others[0].reset(), of_others[1].reset();

@@ -1,5 +1,6 @@
 #include "ops/loops/running.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
@@ -213,6 +214,12 @@ class OnGpu {
 
 void run(const Loop& loop) {
   const at::AutoDispatchBelowADInplaceOrView guard;
+  const std::string message =
+      loop.op.title + ": an integer is beyond 2^53, where float64 would round it. Subtract an offset first";
+  for (const IValue& x : loop.call.operands()) {
+    if (x.isTensor() && !x.toTensor().is_floating_point() && x.toTensor().element_size() == 8)
+      at::_assert_async(x.toTensor().to(at::kDouble).abs().lt(0x1p53).all(), message);  // a GPU need not be waited for
+  }
   loop.call.device.is_cpu() && !backends::cpu::is_simulating() ? running::run_on_cpu(loop) : running::OnGpu(loop).run();
 }
 

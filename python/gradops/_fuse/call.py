@@ -28,6 +28,8 @@ def call_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
 @_compat.never_compiled_alone
 def _run_backward(stock: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if _C.is_tracing():
+        raise NotImplementedError("gradops.scan and gradops.find_root: their function cannot run a backward pass")
     if not _C.is_fusing():
         return stock(outputs, *args, **kwargs)
 

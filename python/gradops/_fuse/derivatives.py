@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradops import _compat
-from gradops._extension import ops
+from gradops._extension import _C, ops
 from gradops._fuse.call import call_fused
 
 Function = Callable[..., Any]
@@ -100,6 +100,7 @@ class WithSlope(Rule):
         value = self.value(args, kwargs)
         # A recorded program may be differentiated later.
         is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        is_recorded = is_recorded or (not is_dynamo_compiling() and _C.is_tracing())
         if not (torch.is_grad_enabled() or _compat.may_have_tangents() or is_recorded):
             return value
         tensors = self.tensors_at(self.places_of_tensors(args, kwargs), args, kwargs)

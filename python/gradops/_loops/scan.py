@@ -1,6 +1,7 @@
 """`scan`."""
 
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,12 +38,11 @@ def _tensors(tree: Any, what: str) -> list[Tensor]:
     return leaves
 
 
-def _first_state(x: Any, inputs: Sequence[Tensor]) -> Any:
-    if not isinstance(x, (int, float)):
+def _first_state(x: Any) -> Any:
+    """A number keeps all its digits, whatever type the state turns out to have."""
+    if not isinstance(x, (int, float, numbers.Real)):
         return x
-    floats = [y.dtype for y in inputs if y.is_floating_point()]
-    dtype = torch.bool if isinstance(x, bool) else floats[0] if floats else torch.get_default_dtype()
-    return torch.full((), x, dtype=dtype, device=inputs[0].device)
+    return torch.scalar_tensor(x, dtype=torch.bool if isinstance(x, bool) else torch.float64, device="cpu")
 
 
 def _joined(state: Tensor, following: Tensor) -> Tensor:
@@ -70,12 +70,14 @@ def scan(step: Callable[..., Any], state: Any, *inputs: Tensor, dim: int = 0, re
     check_function("gradops.scan", "step", step)
     if not inputs or not all(isinstance(x, Tensor) for x in inputs):
         raise TypeError("gradops.scan: the state must be followed by one or more inputs, and each must be a tensor")
-    if not isinstance(dim, int) or isinstance(dim, bool):
+    if not isinstance(dim, (int, numbers.Integral)) or isinstance(dim, bool):
         raise TypeError(f"gradops.scan: dim must be an integer, but got {type(dim).__name__}")
-    first = _tensors([_first_state(x, inputs) for x in _leaves(state)], "the state")
+    first = _tensors([_first_state(x) for x in _leaves(state)], "the state, unless it is a number,")
+    dtype = [*(x.dtype for x in inputs if x.is_floating_point()), torch.get_default_dtype()][0]
+    typed = [y if isinstance(x, (Tensor, bool)) else y.to(dtype) for x, y in zip(_leaves(state), first, strict=True)]
 
     def body() -> tuple[Any, Any]:
-        states = first
+        states = typed
         while True:  # again if a step broadcasts or promotes its state
             given = ops._trace_scan.default(states, inputs, dim)
             states = given[: len(first)]
