@@ -23,6 +23,7 @@ nav:
   - index.md
   - Getting started:
       - nan.md
+      - wrong.md
       - recipes.md
       - fuse.md
       - scan.md

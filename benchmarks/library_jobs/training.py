@@ -10,6 +10,7 @@ from torch import Tensor
 class Training(NamedTuple):
     weights: list[Tensor]
     step: Callable[[], float]  # returns the loss, and leaves the gradients in the weights
+    loss: Callable[[], Tensor] | None = None  # unless the library hides it
 
 
 class Job(NamedTuple):
@@ -36,4 +37,4 @@ def descent(
         optimizer.step()
         return value.item()
 
-    return Training(weights, step)
+    return Training(weights, step, loss)

@@ -28,6 +28,7 @@ from gradops._loops import find_root as find_root
 from gradops._loops import scan as scan
 from gradops._ops import exports as _exports
 from gradops._patch import patch as patch
+from gradops._verify import verify as verify
 
 __version__ = "0.2.0.dev0"
 

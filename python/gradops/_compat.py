@@ -307,6 +307,28 @@ def wrapped_after_dynamo(wrapper: Callable[[Callable[..., Any]], Any], body: Cal
 
 
 @_explained
+def dispatch_mode_class() -> type:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    # Otherwise its first call would import the compiler.
+    return type("DispatchMode", (TorchDispatchMode,), {"_should_skip_dynamo": classmethod(lambda _: False)})
+
+
+@_explained
+def arguments_of(op: Any) -> list[tuple[str, bool]]:
+    """The name of each, and whether the op writes to it."""
+    return [(x.name, x.alias_info is not None and x.alias_info.is_write) for x in op._schema.arguments]
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    return x._base
+
+
+def running_node() -> Any:
+    return _C._current_autograd_node()
+
+
+@_explained
 def has_dispatch_mode() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 

@@ -42,32 +42,32 @@ def gradient_of(y, x):
 
 # A function, its input, and the one finding: the op, the problem, the sample, and words of the remedy.
 FAULTS = [
-    (lambda x: x.sqrt(), [4, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
+    (lambda x: x.sqrt(), [4, 0], "sqrt", "infinite gradient", [0], "knows no cure"),
     (lambda x: (x * x).sum().sqrt().tanh(), [0, 0], "sqrt", "infinite gradient", [0], "gradops.norm"),
-    (lambda x: x**0.5, [4, 0], "pow", "infinite gradient", [0, 0.5], "gradops.sqrt_with_gradeps"),
-    (lambda x: x.clone().sqrt_(), [4, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
-    (lambda x: x.clone()[1:].sqrt_(), [4, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
-    (lambda x: torch.arccos(x), [0, 1], "acos", "infinite gradient", [1], "gradops.acos_with_gradeps"),
-    (lambda x: gradient_of(x**1.5, x), [0], "pow", "infinite gradient", [0], "away from 0"),
+    (lambda x: x**0.5, [4, 0], "pow", "infinite gradient", [0, 0.5], "knows no cure"),
+    (lambda x: x.clone().sqrt_(), [4, 0], "sqrt", "infinite gradient", [0], "knows no cure"),
+    (lambda x: x.clone()[1:].sqrt_(), [4, 0], "sqrt", "infinite gradient", [0], "knows no cure"),
+    (lambda x: torch.arccos(x), [0, 1], "acos", "infinite gradient", [1], "knows no cure"),
+    (lambda x: gradient_of(x**1.5, x), [0], "pow", "infinite gradient", [0], "knows no cure"),
     (lambda x: torch.hypot(x, 2 * x), [1, 0], "hypot", "NaN gradient", [0, 0], "gradops.patch()"),
     (lambda x: torch.logaddexp(x, x), [-inf], "logaddexp", "NaN gradient", [-inf, -inf], "gradops.patch()"),
     (lambda x: torch.linalg.svd(x.diag())[0], [1, 1], "svd", "NaN gradient", [1], "gradops.linalg.polar"),
     (lambda x: where(x > 0, x.sqrt(), 0), [4, -9], "sqrt", "NaN from a zero gradient", [-9], "gradops.patch()"),
     (lambda x: where(x > 0, x.log() ** 2, 0), [4, -9], "log", "NaN from a zero gradient", [-9], "gradops.patch()"),
-    (lambda x: 1 / (1 + x.exp()), [100], "exp", "NaN from a zero gradient", [100], "gradops.sigmoid"),
+    (lambda x: 1 / (1 + x.exp()), [100], "exp", "zero times an infinite slope", [100], "gradops.sigmoid"),
     (lambda x: ((x - GAPS) ** 2)[0], [0, 0], "pow", "NaN from a zero gradient", [nan, 2], "gradops.patch()"),
     (lambda x: (x * GAPS).nansum(), [2], "mul", "NaN from a zero gradient", [2, nan], "gradops.patch()"),
     (lambda x: (2 * x.sqrt()).cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "the limit"),
     (lambda x: gradops.sqrt(x)[None].cos(), [1, 0], "sqrt", "zero times an infinite slope", [0], "the limit"),
     (lambda x: gradops.cbrt(x)[None] ** 3, [1, 0], "cbrt", "zero times an infinite slope", [0], "the limit"),
-    (lambda x: gradops.inplace.sqrt_(x + 0), [1, 0], "sqrt", "infinite gradient", [0], "gradops.sqrt_with_gradeps"),
+    (lambda x: gradops.inplace.sqrt_(x + 0), [1, 0], "sqrt", "infinite gradient", [0], "knows no cure"),
     (lambda x: x.logsumexp(0).exp(), [-inf, -inf], "logsumexp", "NaN gradient", [-inf], "gradops.patch()"),
     (lambda x: x.norm(), [2**100, 0], "norm", "infinite value", [2**100], "gradops.norm"),
     (lambda x: x.norm(), [2**-100, 0], "norm", "gradient saturated to 0", [2**-100], "gradops.norm"),
-    (lambda x: x.log(), [2, -1], "log", "NaN value", [-1], "positive"),
-    (lambda x: (x.log() * x).tanh() @ x, [2, -1], "log", "NaN value", [-1], "positive"),
+    (lambda x: x.log(), [2, -1], "log", "NaN value", [-1], "0 or negative"),
+    (lambda x: (x.log() * x).tanh() @ x, [2, -1], "log", "NaN value", [-1], "0 or negative"),
     (lambda x: x * tensor([-1.0]).sqrt(), [2], "sqrt", "NaN value", [-1], "negative"),
-    (lambda x: 3 / x, [1, 0], "div", "infinite value", [3, 0], "away from 0"),
+    (lambda x: 3 / x, [1, 0], "div", "infinite value", [3, 0], "knows no cure"),
     (lambda x: (y := x.exp()) / y.sum(), [1, 100], "exp", "infinite value", [100], "gradops.softmax"),
     (lambda x: x.masked_fill(x > 0, -inf).softmax(0) * x, [1, 2], "softmax", "NaN value", [-inf], "gradops.patch()"),
     (lambda x: (x - GAPS).exp() ** 2, [0, 0], "sub", "NaN or infinite input", [0, nan], "check the data"),
@@ -151,7 +151,7 @@ def test_on_each_device(device):
 def test_harmless_code_has_no_findings(function, at):
     report = audited(function, at)
     assert report.findings == []
-    assert str(report) == "gradops.audit: no findings"
+    assert str(report).startswith("gradops.audit: no findings") and "gradops.verify" in str(report)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -204,7 +204,7 @@ def test_faults_in_series_are_told_apart_and_tabulated():
     )
     head, *rows = str(report).splitlines()
     assert head.split() == ["where", "op", "problem", "count", "sample", "remedy"]
-    assert re.match(rf"\S*test_audit.py:{lines[1]} +sqrt +infinite gradient +1 +0 +use gradops.sqrt_with", rows[1])
+    assert re.match(rf"\S*test_audit.py:{lines[1]} +sqrt +infinite gradient +1 +0 +the slope of sqrt", rows[1])
 
 
 def test_a_long_run_is_grouped_and_keeps_nothing():

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import math
 import pickle
 
@@ -187,3 +188,24 @@ def test_the_remedies_of_the_special_functions(function, point, cure):
     with gradops.audit() as report:
         function(x).sum().backward()
     assert cure in report.findings[0].remedy
+
+
+def test_a_saturated_slope_is_no_mask():
+    assert [x.problem for x in findings_of(lambda w: w.log().exp(), [0])] == ["zero times an infinite slope"]
+
+
+@pytest.mark.parametrize(
+    "function", [torch.sqrt, torch.log, torch.rsqrt, lambda x: (x + 1).acos(), lambda x: (x - 1).sqrt()]
+)
+def test_no_remedy_changes_a_value_or_a_slope(function):
+    (finding,) = findings_of(function, [0])
+    assert "knows no cure" in finding.remedy and "gradeps" not in finding.remedy and "clip" not in finding.remedy
+
+
+def test_a_missing_derivative_is_blamed_on_its_forward_line():
+    a = torch.ones(2, requires_grad=True)
+    with gradops.audit() as report:
+        y, line = torch.igamma(a, a.detach()), inspect.currentframe().f_lineno
+        with pytest.raises(NotImplementedError, match=f"test_trust.py:{line}"):
+            y.sum().backward()
+    assert [(x.line, x.problem) for x in report.findings] == [(line, "gradient dropped")]

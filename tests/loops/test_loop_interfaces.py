@@ -167,7 +167,7 @@ COUNT = torch.zeros(())
         (lambda h: h + torch.ones(4), "broadcast"),
         (lambda h: h.requires_grad and h.register_hook(torch.neg) and h, "registers a hook"),
         (lambda h: torch.autograd.grad(h * h, h, h)[0], "backward pass"),
-        (lambda h: torch.distributions.Normal(h, 1).mean, "validate_args"),
+        (lambda h: torch.distributions.Normal(h, 1, validate_args=True).mean, "validate_args"),
         (Reverse.apply, "autograd.Function"),
         (Doubled.apply, "autograd.Function"),
         (torch.no_grad()(torch.sin), "no_grad"),

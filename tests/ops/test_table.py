@@ -39,6 +39,7 @@ def test_ops_functions_and_rows_match():
         "patch",
         "fuse",
         "scan",
+        "verify",
         "find_root",
     }
     assert {name for name in vars(gradops) if not name.startswith("_")} == set(gradops.__all__)

@@ -122,10 +122,15 @@ Trace::Trace()
       outer_keys_(c10::impl::tls_local_dispatch_key_set()),
       keys_((outer_keys_.included_ - tracing::kEarlierKeys).add(kKey), outer_keys_.excluded_.remove(kKey)),
       autograd_(c10::AutogradState::get_tls_state()) {
-  torch::jit::tracer::setTracingState(nullptr);
+  let_script_record(false);
 }
 
-Trace::~Trace() { current = outer_, torch::jit::tracer::setTracingState(script_); }
+Trace::~Trace() { current = outer_, let_script_record(true); }
+
+void Trace::let_script_record(bool is_on) const {
+  if (script_ && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Tracer))
+    torch::jit::tracer::setTracingState(is_on ? script_ : nullptr);
+}
 
 Trace::Outside::Outside(const Trace& trace)
     : inner_(std::exchange(current, trace.outer_)),
@@ -133,7 +138,7 @@ Trace::Outside::Outside(const Trace& trace)
                 (trace.outer_keys_.included_ & tracing::kEarlierKeys.add(kKey)),
             c10::impl::tls_local_dispatch_key_set().excluded_ |
                 (trace.outer_keys_.excluded_ & c10::DispatchKeySet(kKey))) {
-  torch::jit::tracer::setTracingState(trace.script_);
+  trace.let_script_record(true);
 }
 
 void Trace::begin(const char* title) {

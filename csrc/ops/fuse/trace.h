@@ -33,7 +33,7 @@ class Trace {
   class Outside {
    public:
     explicit Outside(const Trace& trace);
-    ~Outside() { current = inner_, torch::jit::tracer::setTracingState(nullptr); }
+    ~Outside() { current = inner_, inner_->let_script_record(false); }
 
    private:
     Trace* const inner_;
@@ -46,6 +46,7 @@ class Trace {
   static inline thread_local Trace* current = nullptr;
 
  private:
+  void let_script_record(bool is_on) const;  // for torch.jit.trace
   void run_outside(const c10::OperatorHandle& op, Stack& stack) const;
   Tensor record(const Translation& translation, Arguments given, bool gives_floats = false);
   int value_of(const Tensor& x);

@@ -54,7 +54,8 @@ def _judge_entries(record: CallRecord, made: Tensor, grad: Tensor, slopes: list[
     problem = problem_of([slope.expand(where.shape)[where] for slope in slopes])
     if is_masked and is_cured:
         zeros = record.evidence.smooth_zeros
-        problem = Problem.SINGULARITY if zeros is not None and (zeros & where).any() else Problem.ZERO_RULE
+        has_vanished = record.evidence.is_swallowed or (zeros is not None and (zeros & where).any())
+        problem = Problem.SINGULARITY if has_vanished else Problem.ZERO_RULE
     return record.report(problem, record.call.sample(where), is_cured)
 
 

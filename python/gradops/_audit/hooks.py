@@ -4,6 +4,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from gradops._scopes.sites import is_in_torch
 
 _RECORD, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
 Gradients = Sequence[Tensor | None]
+running = SimpleNamespace(record=None)  # the call whose node has begun and not ended, in any of the engine's threads
 
 
 def roots_of(results: Iterable[Tensor]) -> dict[Any, int | None]:
@@ -114,11 +116,12 @@ class _Hooks:
 
     @never_compiled_alone
     def _before(self, incoming: object) -> None:
+        running.record = self.record
         self.first_node, self.known = _compat.next_node_number(), self._nested_findings()
 
     @never_compiled_alone
     def _after(self, emitted: Gradients, incoming: Gradients) -> None:
-        record = self.record
+        record, running.record = self.record, None
         with _compat.without_torch_functions():
             next_order = self._hook_next_order(emitted) if torch.is_grad_enabled() else None
             is_plain = all(x is None or is_readable(x) for x in (*emitted, *incoming))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from gradops import _compat
 from gradops._audit.composites import BACKWARD_PASSES, WITH_ARITHMETIC, call_within
 from gradops._audit.report import Report
-from gradops._audit.watching import check_results, watch, watch_roots
+from gradops._audit.watching import blame_missing_derivative, check_results, watch, watch_roots
 from gradops._extension import _C
 from gradops._scopes.switch import Switch
 
@@ -38,7 +38,11 @@ class _Mode(TorchFunctionMode):
         if func in WITH_ARITHMETIC:
             return call_within(self, func, args, kwargs)
         watch_roots(args, reports)
-        returned = call_within(_Mode(reports), func, args, kwargs)
+        try:
+            returned = call_within(_Mode(reports), func, args, kwargs)
+        except RuntimeError as error:
+            blame_missing_derivative(error)
+            raise
         check_results(args, returned, reports)
         return returned
 

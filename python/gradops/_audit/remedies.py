@@ -9,31 +9,29 @@ def _for_each(advice: dict[str, str]) -> dict[str, str]:
     return {op: text for ops, text in advice.items() for op in ops.split()}
 
 
+# What has happened. None of these is a cure that the audit could try, so none changes a value or a slope.
 _OF_VALUE = _for_each(
     {
-        "log log2 log10": "keep the input positive with gradops.clip, or use log1p, log_sigmoid or logsumexp",
-        "sqrt": "keep the input from going negative with gradops.clip, and use gradops.sqrt_with_gradeps",
-        "asin acos": "keep the input within [-1, 1] with gradops.clip, and use gradops.{op}_with_gradeps",
-        "exp expm1 sinh cosh": "stay in log space with gradops.softplus, logaddexp or logsumexp",
-        "div reciprocal rsqrt": "keep the divisor away from 0 with gradops.clip; for x / |x| use gradops.normalize",
-        "softmax log_softmax": "use gradops.{op}, which takes a row of -inf",
-        "square pow mul": "{widen}scale the input down; for a length use gradops.norm, which does not overflow",
-        "i0 i1": "use gradops.{op}e, which is scaled, or gradops.log_iv for the logarithm",
-        "norm": "use gradops.patch() or gradops.norm, which does not overflow on the way",
+        "log log2 log10": "the input is 0 or negative",
+        "sqrt": "the input is negative",
+        "asin acos": "the input is outside [-1, 1]",
+        "exp expm1 sinh cosh": "the result overflows; gradops.softplus, logaddexp and logsumexp stay in log space",
+        "div reciprocal rsqrt": "the divisor is 0 or tiny",
+        "softmax log_softmax": "a row has no finite maximum",
+        "square pow mul": "the result overflows{widen}, which a length from gradops.norm would not",
+        "i0 i1": "the result overflows; gradops.{op}e is scaled, and gradops.log_iv gives the logarithm",
     }
 )
 _OF_SLOPE = _for_each(
     {
-        "sqrt asin acos acosh": "use gradops.{op}_with_gradeps, whose slope is bounded",
-        "pow": "for a square root use gradops.sqrt_with_gradeps; else keep the base away from 0 with gradops.clip",
-        "abs angle": "use gradops.patch() or gradops.{op}, whose slope has no square that could underflow",
-        "std": "use gradops.sqrt_with_gradeps of the variance",
-        "eigh": "eigenvalues repeat, so the vectors have no derivative: use a function of the whole matrix, such as "
-        "gradops.linalg.sym_sqrtm, sym_logm, sym_expm or sym_powm",
-        "svd": "singular values repeat or are 0, so the vectors have no derivative: use a function of the whole "
-        "matrix, such as gradops.linalg.polar or nearest_rotation",
+        "abs angle": "torch's slope has a square that underflows, which that of gradops.{op} lacks",
+        "eigh": "eigenvalues repeat, so the vectors have no derivative, though a function of the whole matrix may "
+        "have one, as gradops.linalg.sym_sqrtm, sym_logm, sym_expm and sym_powm do",
+        "svd": "singular values repeat or are 0, so the vectors have no derivative, though a function of the whole "
+        "matrix may have one, as gradops.linalg.polar and nearest_rotation do",
     }
 )
+_NO_CURE = ". The audit knows no cure, but gradops.verify may find one on the whole loss"
 
 
 def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) -> str:
@@ -53,10 +51,10 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
     if problem is Problem.BAD_INPUT:
         return "check the data and the weights that reach this line; torch.nan_to_num fills gaps"
     if problem in (Problem.NAN_VALUE, Problem.INFINITE_VALUE):
-        advice = _OF_VALUE.get(op, "keep the input within the domain and the range of {op}, as with gradops.clip")
+        advice = _OF_VALUE.get(op, "the input is outside the domain of {op}, or the result overflows")
     else:
-        advice = _OF_SLOPE.get(op, "keep the input away from where the slope of {op} is not finite")
-    return advice.format(op=op, widen="widen the type, or " * can_widen)
+        advice = _OF_SLOPE.get(op, "the slope of {op} is not finite here")
+    return advice.format(op=op, widen=", unless you widen the type" * can_widen) + _NO_CURE
 
 
 def for_formula(formula: str, cure: str) -> str:

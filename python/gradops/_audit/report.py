@@ -20,11 +20,21 @@ class Problem(str, enum.Enum):
     INACCURATE = "gradient lost its digits"
     KINK = "a kink decides a second derivative"
     DROPPED = "gradient dropped"
+    WRONG_BACKWARD = "wrong backward"
+    DETACHED = "gradient cut off"
+    DELIBERATE = "gradient changed on purpose"
+    GUARDED = "a guard hides a slope"
+    KINKS_CANCEL = "kinks that cancel"
+    UNDECIDED = "could not decide"
     ROUNDED_VALUE = "exact slope meets a rounded value"  # only in reports that were pickled in format 2
 
 
 _FINITE_PROBLEMS = (Problem.SATURATED, Problem.INACCURATE, Problem.KINK, Problem.DROPPED, Problem.ROUNDED_VALUE)
 _HEADINGS = ("where", "op", "problem", "count", "sample", "remedy")
+_EMPTY = (
+    "gradops.audit: no findings. It looked for NaN, infinities, dropped gradients, and lost digits in the ops and "
+    "formulas that gradops knows. A gradient may still be finite and wrong: gradops.verify(loss, tensors) checks that."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Finding:
     """One problem of one op at one line. `sample` has a number for each operand, from the first call that had it.
 
     If that line is in an installed library, `called_from` has the file and the line of the program that led there.
+    A finding of `verify` has no sample, but the gradient that it `found`, and the one that it `expected`.
     """
 
     op: str
@@ -42,6 +53,8 @@ class Finding:
     sample: tuple[float, ...]
     remedy: str
     called_from: tuple[str, int] | None = None
+    found: float | None = None
+    expected: float | None = None
 
 
 def _key(finding: Finding) -> tuple[object, ...]:
@@ -51,8 +64,8 @@ def _key(finding: Finding) -> tuple[object, ...]:
 class Report:
     """`findings` lists what went wrong, in the order in which it was found. `str()` gives a table of them."""
 
-    def __init__(self, min_share: float) -> None:
-        self._min_share = min_share
+    def __init__(self, min_share: float, if_empty: str = _EMPTY) -> None:
+        self._min_share, self._if_empty = min_share, if_empty
         self._findings: dict[tuple[object, ...], Finding] = {}
         self._lock = threading.Lock()
 
@@ -82,7 +95,7 @@ class Report:
     def __repr__(self) -> str:
         findings = self.findings
         if not findings:
-            return "gradops.audit: no findings"
+            return self._if_empty
         rows = [_HEADINGS, *map(_row, findings)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -94,10 +107,10 @@ class Report:
         return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>" if rows[1:] else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"min_share": self._min_share, "findings": self.findings}
+        return {"min_share": self._min_share, "findings": self.findings, "if_empty": self._if_empty}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Report.__init__(self, state["min_share"])
+        Report.__init__(self, state["min_share"], state.get("if_empty", _EMPTY))
         self._findings = {_key(finding): finding for finding in state["findings"]}
 
 
@@ -110,4 +123,6 @@ def _row(finding: Finding) -> tuple[str, ...]:
     if finding.called_from:
         where = f"{_place(*finding.called_from)} > {where.rpartition('-packages' + os.sep)[2]}"
     sample = ", ".join(f"{number:.6g}" for number in finding.sample)
+    if finding.found is not None:
+        sample = f"found {finding.found:.4g}, expected {finding.expected:.4g}"
     return where, finding.op, finding.problem, str(finding.count), sample, finding.remedy

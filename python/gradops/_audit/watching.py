@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradops import _compat
+from gradops._audit import hooks
 from gradops._audit.call_record import CallRecord
 from gradops._audit.formulas import Formula
 from gradops._audit.gradients import problem_of
 from gradops._audit.hooks import hook_new_nodes, records_of, roots_of
 from gradops._audit.recording import Recording, is_finite, is_plain, is_readable, numbers_of, overwrites, tensors_in
 from gradops._audit.remedies import FOR_FORWARD_MODE, FOR_LOST_SIGHT
-from gradops._audit.report import Report
+from gradops._audit.report import Problem, Report
 from gradops._audit.values import check_dropped, origin_of
 from gradops._compat import bare
 from gradops._extension import _C
@@ -91,6 +92,15 @@ def watch_roots(args: tuple[Any, ...], reports: Sequence[Report]) -> None:
     with _compat.without_torch_functions():
         roots = roots_of(tensors_in(args[:1]))
     hook_new_nodes(CallRecord.here(Recording.named(""), reports), roots, _compat.next_node_number())
+
+
+def blame_missing_derivative(error: Exception) -> None:
+    """torch names only its own kernel."""
+    record, hooks.running.record = hooks.running.record, None
+    if record and "derivative for" in str(error) and "not implemented" in str(error):
+        record.verdict.advise(f"torch raised an error here, since it lacks this derivative of {record.call.op}")
+        record.report(Problem.DROPPED, ())
+        error.args = (f"{error}. gradops.audit: the forward call is at {':'.join(map(str, record.verdict.site))}",)
 
 
 def check_results(args: tuple[Any, ...], returned: Any, reports: Sequence[Report], op: str = "backward") -> None:

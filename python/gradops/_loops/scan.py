@@ -42,7 +42,7 @@ def _first_state(x: Any) -> Any:
     """A number keeps all its digits, whatever type the state turns out to have."""
     if not isinstance(x, (int, float, numbers.Real)):
         return x
-    return torch.scalar_tensor(x, dtype=torch.bool if isinstance(x, bool) else torch.float64, device="cpu")
+    return torch.scalar_tensor(float(x), dtype=torch.bool if isinstance(x, bool) else torch.float64, device="cpu")
 
 
 def _joined(state: Tensor, following: Tensor) -> Tensor:

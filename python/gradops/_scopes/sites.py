@@ -20,6 +20,7 @@ def is_in_torch(file: str) -> bool:
     return file.startswith(_OURS) or os.path.basename(file) == "contextlib.py"
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_in_library(file: str) -> bool:
     return file.startswith(_OURS + _STANDARD) or any(folder in file for folder in _INSTALLED)
 

@@ -1,0 +1,1 @@
+from gradops._verify.front import verify as verify
