@@ -1,5 +1,6 @@
 """verify finds each kind of wrong gradient at the line that ends in an arrow, and is quiet on right ones."""
 
+import contextlib
 import itertools
 import linecache
 import pickle
@@ -300,3 +301,107 @@ X = torch.ones(2, requires_grad=True)
 def test_bad_input(arguments, message):
     with pytest.raises((TypeError, ValueError), match=f"gradops.verify: .*{message}"):
         gradops.verify(*arguments)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.is_ready, self.seen = nn.Linear(4, 4), False, [0]
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("scale", torch.ones(1))
+        self.register_buffer("empty", torch.ones(0))
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.scale.resize_(4).copy_(1 / x.std(0))
+            self.empty.resize_(2).zero_()
+            self.is_ready = True
+        self.seen.append(1)
+        self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        self.layer.bias.data = self.layer.bias.data + 1
+        self.zero_grad()
+        return self.layer((x - self.mean) * self.scale).tanh().sum()
+
+
+@pytest.mark.parametrize("fails_at", [None, 0, 1, 2, 3, 4])
+def test_state_that_is_replaced_or_resized_comes_back(fails_at):
+    model, x, calls = Stateful(), torch.randn(8, 4), itertools.count()
+    model.layer(x).sum().backward()
+    before = pickle.loads(pickle.dumps([model.state_dict(), [y.grad for y in model.parameters()]]))
+
+    def loss():
+        value = model(x)
+        if next(calls) == fails_at:
+            raise KeyboardInterrupt
+        return value
+
+    with pytest.raises(KeyboardInterrupt) if fails_at is not None else contextlib.nullcontext():
+        assert not gradops.verify(loss, model.parameters()).findings
+    assert_close([model.state_dict(), [y.grad for y in model.parameters()]], before, rtol=0, atol=0)
+    assert (model.is_ready, model.seen) == (False, [0])
+
+
+def test_a_carried_state_keeps_its_type():
+    cell, state = nn.GRUCell(2, 3), {"h": None}
+
+    def loss():
+        h = cell(torch.ones(2), state["h"])
+        state["h"] = h.detach()
+        return h.sum()
+
+    assert "two runs" in str(gradops.verify(loss, cell.parameters())) and state["h"].dtype == torch.float32
+
+
+def test_a_lazy_module_is_refused_unharmed():
+    model, x = nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(4, 1)), torch.randn(5, 4)
+    with pytest.raises(ValueError, match="lazy"):
+        gradops.verify(lambda: model(x).sum(), model[1].parameters())
+    assert model(x).isfinite().all()
+
+
+def negated_by_a_hook(y):
+    y.register_hook(torch.neg)
+    return y
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("loss_of", "problem"),
+    [
+        (lambda first, last, x: last(first(x).detach()).mean(), "gradient cut off"),
+        (
+            lambda first, last, x: last(torch.distributions.Normal(first(x), 1).sample()).square().mean(),
+            "gradient cut off",
+        ),
+        (lambda first, last, x: last(x).mean(), "could not decide"),
+        (
+            lambda first, last, x: last(torch.FloatTensor(first(x).tolist())).square().mean(),
+            "wrong backward|could not decide",
+        ),
+        (lambda first, last, x: last(Cube.apply(first(x))).square().mean() + 1e7, "wrong backward"),
+        (lambda first, last, x: negated_by_a_hook(last(first(x)).mean()), "gradient changed on purpose"),
+    ],
+)
+def test_it_is_never_silent_on_what_it_has_not_checked(loss_of, problem, seed):
+    torch.manual_seed(seed)
+    first, last, x = nn.Linear(4, 4), nn.Linear(4, 1), torch.randn(16, 4)
+    findings = gradops.verify(lambda: loss_of(first, last, x), first.parameters()).findings
+    assert findings and findings[0].problem in problem.split("|")
+
+
+def test_an_optimum_autocast_and_forward_mode_are_healthy():
+    w, layer, x = torch.ones(3, requires_grad=True), nn.Linear(4, 4), torch.randn(8, 4)
+    assert not gradops.verify(lambda: (w - 1).square().sum(), w).findings
+    assert not gradops.verify(
+        lambda: torch.func.jacfwd(lambda x: layer(x).tanh())(x).square().sum(), layer.parameters()
+    ).findings
+    with torch.autocast("cpu"):
+        assert not gradops.verify(lambda: layer(x).float().square().mean(), layer.parameters()).findings
+
+
+def test_layers_that_change_their_gradients_by_design():
+    model = nn.Sequential(
+        nn.Embedding(5, 30, padding_idx=0), nn.utils.parametrizations.spectral_norm(nn.Linear(30, 30))
+    )
+    report = gradops.verify(lambda: model(torch.arange(5)).tanh().sum(), model.parameters())
+    assert {x.problem for x in report.findings} == {"gradient changed on purpose"}

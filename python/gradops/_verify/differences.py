@@ -19,6 +19,7 @@ from gradops._verify.graph import Edge, Gradients, Graph, Place, place_of
 from gradops._verify.runs import Result, Run
 
 _ROUNDING = 16 * torch.finfo(torch.float64).eps  # of one op
+_ON_PURPOSE = ("graph", "embedding", "embedding_bag", "BackwardHookFunction")  # slope=, padding_idx and a module's hook
 _GUARDS = ("where", "masked_fill", "masked_scatter", "index_put", "nan_to_num")
 # Their gradients move a draw, which the runs hold still.
 _IMPLICIT = ("standard_gamma", "sample_dirichlet", "gamma_path", "log_gamma_path", "beta_path", "rows_dirichlet_path")
@@ -57,6 +58,7 @@ class Differences:
         self.hooked: defaultdict[Edge, Account] = defaultdict(Account)
         self._changes: dict[Edge, Tensor | None] = {}
         self._merged: dict[Any, Any] = {}
+        self.at_kinks = 0.0  # the defects that `faults` has excused
 
     def _moved_values(self, result: Result) -> list[Tensor]:
         twins = [run.results.get(result.key) for run in (self.ahead, self.behind)]
@@ -115,8 +117,10 @@ class Differences:
             node = self._merged[node]
         return node
 
-    def faults(self, gradients: list[Tensor], even: float) -> Iterator[tuple[Place | None, Problem, Account]]:
-        """`even` is that part of the change of the loss."""
+    def faults(
+        self, gradients: list[Tensor], odd: float, even: float
+    ) -> Iterator[tuple[Place | None, Problem, Account]]:
+        """`odd` and `even` are those parts of the change of the loss."""
         groups: defaultdict[Any, Account] = defaultdict(Account)
         for node, account in self.accounts.items():
             groups[self._group_of(node)].add(account)
@@ -138,6 +142,11 @@ class Differences:
                 smooth[place, problem].add(account)
         for (x, move), grad in zip(self.moves.items(), gradients, strict=True):
             self.hooked[torch.autograd.graph.get_gradient_edge(x).node, 0].sent = float(_real(move) @ _real(grad))
+        if (root := self.accounts.get(self.graph.loss.grad_fn)) and self.graph.loss.grad_fn in self.graph.makers:
+            self.hooked[self.graph.loss.grad_fn, 0] = Account(
+                odd, root.got, noise=_ROUNDING * abs(self.graph.loss.item())
+            )
+        self.at_kinks = kinks["all"].defect
         for edge, account in self.hooked.items():
             if abs(account.defect) > self.least and (edge[0] in self.accounts or not edge[0].next_functions):
                 place = self.graph.place_of(edge[0])
@@ -164,12 +173,12 @@ class Differences:
         custom = [node for node in account.nodes if isinstance(self.graph.origin_of(node), BackwardCFunction)]
         node = next((x for x in custom + account.nodes if self.graph.place_of(x)), account.nodes[0])
         place, maker = self.graph.place_of(node), self.graph.makers.get(node)
-        is_flat = abs(account.got) <= 1e-6 * abs(account.sent)  # as for a spike, or for rounding with a slope of 1
+        is_flat = abs(account.got) <= 1e-6 * abs(account.sent)  # as for rounding with a slope of 1
         if maker and maker.cut and not custom:
             cut = place_of(maker.cut)
             place = cut if maker.cut.made_for is None else cut._replace(op="grad")  # one without create_graph
-            return place, Problem.DELIBERATE if is_flat else Problem.DETACHED
-        if (custom and is_flat) or (place and place.op == "graph"):  # that of slope=
+            return place, Problem.DELIBERATE if is_flat or maker.cut.is_meant else Problem.DETACHED
+        if (custom and account.got == 0) or (place and place.op in _ON_PURPOSE):
             return place, Problem.DELIBERATE
         if place and place.op in _GUARDS:
             return place, Problem.GUARDED

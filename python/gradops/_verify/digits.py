@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradops import _compat
@@ -17,12 +16,12 @@ def error_of(got: Tensor | None, truth: Tensor | None) -> float | None:
     return float((got - truth).nan_to_num(0, 0, 0).norm() / truth.nan_to_num(0, 0, 0).norm().clamp_min(1e-300))
 
 
-def least_accurate(gradients: list[Tensor], truths: list[Tensor], sizes: list[float]) -> int | None:
+def least_accurate(gradients: list[Tensor], truths: list[Tensor], sizes: list[float], eps: float) -> int | None:
     """Among the tensors whose gradients are off by over 1%, or by over 30 roundings of a half type."""
     weights = [float(truth.norm()) * size for truth, size in zip(truths, sizes, strict=True)]
     errors = {}
     for k, (got, truth) in enumerate(zip(gradients, truths, strict=True)):
-        eps, error = torch.finfo(got.dtype).eps, float((got - truth).norm()) * sizes[k]
+        error = float((got - truth).norm()) * sizes[k]
         # A gradient that should be 0, as that of a bias before a normalisation, has the rounding of the others.
         if (
             error > max(0.01, 30 * eps) * weights[k]

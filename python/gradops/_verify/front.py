@@ -40,7 +40,7 @@ def _leaves(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     for x in given:
         if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_meta:
-            raise TypeError("gradops.verify: tensors must hold only dense tensors with entries")
+            raise TypeError("gradops.verify: tensors must hold only dense tensors, as model.parameters() does")
         if not x.is_leaf:
             raise ValueError(
                 "gradops.verify: one of the tensors was computed from others. Pass those, and compute it within loss()"

@@ -55,7 +55,9 @@ class Graph:
 
         hooks = [node.register_hook(partial(after, node)) for node in self.readers if node.next_functions]
         try:
-            return gradients_of(self.loss, tensors)
+            # With the other leaves, a node also runs if all the tensors are cut off before it.
+            others = {x for node in self.readers if (x := getattr(node, "variable", None)) is not None} - set(tensors)
+            return gradients_of(self.loss, [*tensors, *others])[: len(tensors)]
         finally:
             for hook in hooks:
                 hook.remove()

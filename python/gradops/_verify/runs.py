@@ -1,5 +1,6 @@
-"""One run of a loss, with the result of every op on record. It leaves the program's tensors as it found them."""
+"""One run of a loss, with the result of every op on record. It tells its State of all that it touches."""
 
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 from gradops import _compat
 from gradops._audit.recording import tensors_in
 from gradops._scopes.sites import Line, call_site, own_line
+from gradops._verify.state import State
 
 WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64) | {
     torch.complex64: torch.complex128
@@ -39,12 +41,20 @@ def _describe(func: Any) -> _Op:
     return _Op(name, written, is_draw, is_view, not name.endswith("_like") and not name.startswith("new_"))
 
 
-def _has_numbers(x: Tensor) -> bool:
-    return x.layout is torch.strided and not (x.is_nested or x.is_meta) and (x.is_floating_point() or x.is_complex())
-
-
 def _memory_of(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr() if x.layout is torch.strided else 0
+    try:
+        return x.untyped_storage().data_ptr()
+    except RuntimeError:  # a sparse tensor, or a tangent of zeros
+        return 0
+
+
+def _has_numbers(x: Tensor) -> bool:
+    return (x.is_floating_point() or x.is_complex()) and not x.is_nested and _memory_of(x) != 0
+
+
+def _is_spectral_norm() -> bool:
+    """Its power iteration has no gradient, by design."""
+    return any(frame.f_code.co_name in ("_power_method", "compute_weight") for frame, _ in traceback.walk_stack(None))
 
 
 def _widened(x: Any) -> Any:
@@ -68,6 +78,7 @@ class Result:
     cut: "Result | None"  # where an operand that depends on the tensors lost its history
     edge: tuple[Any, int] | None = None  # its place in autograd's graph
     gradient: Tensor | None = None
+    is_meant: bool = False  # as a cut
 
 
 class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
@@ -77,26 +88,28 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
         super().__init__()
         self.leader, self.has_same_draws = leader, True
         self.results: dict[Hashable, Result] = {}  # those that autograd knows
-        self.given: dict[int, Tensor] = {}  # the tensors that were there before, by their ids
+        self.state, self.epsilon = State(), 0.0  # that of the narrowest type
+        self.read: set[Tensor] = set()  # of the tensors that were there before
         self._draws: dict[Hashable, Tensor] = {}
         self._counts: Counter[Hashable] = Counter()
         self._open: defaultdict[int, list[Result]] = defaultdict(list)  # by their memory, until that is written to
         self._made: dict[int, Tensor] = {}  # it keeps each address taken
         self._cuts: dict[Hashable, Result] = {}
-        self._overwritten: dict[int, tuple[Any, Any]] = {}
-        self._generators: dict[torch.Generator, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs, site = _describe(func), kwargs or {}, call_site()
         inputs = list(tensors_in([args, list(kwargs.values())]))
         written = list(tensors_in([args[k] if k < len(args) else kwargs.get(name) for k, name in op.written]))
-        for x in inputs if self.leader is None else []:
-            if _memory_of(x) not in self._made and op.name != "lift_fresh":
-                self.given[id(x)] = x
+        for x in inputs:
+            if (memory := _memory_of(x)) and memory not in self._made and op.name != "lift_fresh":
+                self.state.keep(x)
+                self.read.add(x)
         for x in written:
+            if x.numel() == 0 and x.layout is torch.strided:  # as an observer's buffer is, until its first call
+                self.state.keep(x)
             self._before_write(x)
-        if (generator := kwargs.get("generator")) is not None and generator not in self._generators:
-            self._generators[generator] = generator.get_state()
+        if (generator := kwargs.get("generator")) is not None:
+            self.state.generators.setdefault(generator, generator.get_state())
         if self.leader and not op.is_view and not any(x.dtype in WIDER for x in written):
             args, kwargs = [_widened(x) for x in args], {name: _widened(x) for name, x in kwargs.items()}
         returned = func(*args, **kwargs)
@@ -104,7 +117,7 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
         self._counts[site, func] += 1
         key, outputs = (site, func, self._counts[site, func]), list(tensors_in([returned]))
         if op.is_draw:
-            self._draw(key, outputs, args)
+            self._draw(key, outputs, args, has_mean=op.name == "normal" and not written and bool(inputs))
         for y in outputs if not (op.is_view or written) else []:
             self._made[_memory_of(y)] = y
         bases = [base for x in written if (base := _compat.base_of(x)) is not None]
@@ -123,12 +136,18 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
             result = Result((key, k), op.name, site, called_from, y, node, cut)
             self._open[_memory_of(y)].append(result)
             if is_attached and (op.name == "detach" or not torch.is_grad_enabled()):
-                self._cuts[place_of(y)] = result
+                self._cuts[place_of(y)], result.is_meant = result, op.name == "mv" and _is_spectral_norm()
             elif cut and not is_attached:
                 self._cuts[place_of(y)] = cut
 
-    def _draw(self, key: Hashable, outputs: list[Tensor], args: Any) -> None:
-        if self.leader is None:
+    def _draw(self, key: Hashable, outputs: list[Tensor], args: Any, has_mean: bool) -> None:
+        if has_mean:  # only the noise stays, so that sample() in place of rsample() shows
+            mean, spread = args[0], args[1] if len(args) > 1 else 1
+            noise = ((outputs[0] - mean) / spread).nan_to_num(0, 0, 0)
+            self._draw(key, [noise], args, has_mean=False)
+            if self.leader:
+                outputs[0].copy_(mean + spread * noise)
+        elif self.leader is None:
             self._draws[key] = outputs[-1].clone()
         elif (drawn := self.leader._draws.get(key)) is None or drawn.shape != outputs[-1].shape:
             self.has_same_draws = False
@@ -139,8 +158,8 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
 
     def _before_write(self, x: Tensor) -> None:
         memory = _memory_of(x)
-        if memory and memory not in self._made and memory not in self._overwritten:
-            self._overwritten[memory] = x.untyped_storage(), x.untyped_storage().clone()
+        if memory and memory not in self._made and memory not in self.state.memory:
+            self.state.memory[memory] = x.untyped_storage(), x.untyped_storage().clone()
         for result in self._open.pop(memory, []):
             if self._close(result):
                 result.value = result.value.clone()
@@ -152,7 +171,7 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
             return False
         if node is not None:
             result.edge, self.results[result.key] = (node, result.value.output_nr), result
-            result.value = result.value.detach()
+            result.value, self.epsilon = result.value.detach(), max(self.epsilon, torch.finfo(result.value.dtype).eps)
         return node is not None
 
     def finish(self) -> None:
@@ -161,11 +180,3 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
                 self._close(result)
         self._open.clear()
         self._made, self._cuts = {}, {}
-
-    def undo_writes(self) -> None:
-        for storage, before in self._overwritten.values():
-            if storage.nbytes() != before.nbytes():
-                storage.resize_(before.nbytes())
-            storage.copy_(before)
-        for generator, state in self._generators.items():
-            generator.set_state(state)

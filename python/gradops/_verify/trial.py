@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 import statistics
 import sys
 import time
@@ -38,6 +37,8 @@ class Comparison(NamedTuple):
     graph: Graph
     leaves: list[Any]  # the tensors' nodes in that
     has_same_draws: bool
+    at_kinks: float = 0  # the excused defects per length of the move, if they are large
+    retry: float | None = None  # the share to take, if the differences were of no use
 
 
 def _agree(a: Finding, b: Finding) -> bool:
@@ -59,20 +60,10 @@ class Trial:
         self.runs += 1
         if time.monotonic() - self.start > _PATIENCE:
             print(f"gradops.verify: run {self.runs}, {purpose}", file=sys.stderr, flush=True)
-        numpy, grads = sys.modules.get("numpy"), [x.grad for x in self.tensors]
-        states = random.getstate(), numpy and numpy.random.get_state()
-        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
-        try:
-            with torch.random.fork_rng(devices), torch.enable_grad():
-                yield
-        finally:
-            run.undo_writes()
-            random.setstate(states[0])
-            if numpy:
-                numpy.random.set_state(states[1])
-            for x, grad in zip(self.tensors, grads, strict=True):
-                if x.grad is not grad:
-                    x.grad = None if grad is None or grad.dtype != x.dtype else grad
+        for x in self.tensors:
+            run.state.keep(x)
+        with run.state.restored(), torch.enable_grad():
+            yield
 
     def _record(self, run: Run) -> Tensor:
         with run:
@@ -93,57 +84,52 @@ class Trial:
 
     @contextlib.contextmanager
     def _in_float64(self) -> Iterator[None]:
-        given = self.first.given | {id(x): x for x in self.tensors}
-        narrow = [(x, x.data) for x in given.values() if x.dtype in WIDER or any(x is y for y in self.tensors)]
-        default = torch.get_default_dtype()
+        given, listed, default = self.first.state.tensors.values(), set(self.tensors), torch.get_default_dtype()
+        narrow = [(x, data, grad) for x, data, grad in given if x.dtype in WIDER or x in listed]
         try:
             torch.set_default_dtype(torch.float64)
-            for x, data in narrow:
+            for x, data, _ in narrow:
                 x.data = data.to(WIDER.get(data.dtype, data.dtype), copy=True)
+                x.grad = None
             yield
         finally:
             torch.set_default_dtype(default)
-            for x, data in narrow:
+            for x, data, grad in narrow:
                 x.data = data
+                x.grad = grad
 
     def findings(self) -> list[Finding]:
         with self._repeatable(self.first, "as it is"):
-            value = self._record(self.first)
-            gradients = Graph(self.first, value).backward(self.tensors)
-        if not _are_finite(value, *gradients):  # the patch rescues more while no mode is watching
-            with self._repeatable(self.first, "as it is"):
-                gradients = gradients_of(value := self.loss(), self.tensors)
+            first = self._record(self.first)
+            Graph(self.first, first).backward(self.tensors)
+        with self._repeatable(self.first, "as it is"):  # with no mode, torch and the patch take their usual paths
+            gradients = gradients_of(value := self.loss(), self.tensors)
         if not _are_finite(value, *gradients):
             with self._repeatable(self.first, "under audit()"), audit() as report:
                 gradients_of(self.loss(), self.tensors)
             return report.findings or [self._undecided("the loss or its gradient is not finite")]
-        self.first.given = {k: x for k, x in self.first.given.items() if x.is_leaf}
+        tolerance = min(1000 * self.first.epsilon, 0.02)
+        if first.isfinite() and not math.isclose(first.item(), value.item(), rel_tol=tolerance, abs_tol=1e-12):
+            losses = f"{first.item():.7g} and {value.item():.7g}"
+            return [self._undecided(f"two runs gave the losses {losses}. Give each the same data and state")]
         try:
             with self._in_float64():
-                found = (wide := self._differences(gradients)).findings
+                wide = self._differences(gradients)
         except Undecided as reason:
-            found, wide = [self._undecided(str(reason))], None
+            return [self._undecided(str(reason))]
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            cause = str(error).partition("\n")[0]
-            found, wide = [self._undecided(f"the loss does not run in float64: {cause}")], None
+            return [self._undecided("the loss does not run in float64: " + str(error).partition("\n")[0])]
 
-        # With no mode, torch takes its usual paths. This run also renews what the model has cached in float64.
-        with self._repeatable(self.first, "as it is"):
-            gradients = gradients_of(again := self.loss(), self.tensors)
-        if not math.isclose(
-            again.item(), value.item(), rel_tol=min(1000 * torch.finfo(value.dtype).eps, 0.02), abs_tol=1e-12
-        ):
-            losses = f"{value.item():.7g} and {again.item():.7g}"
-            return [self._undecided(f"two runs gave the losses {losses}. Give each the same data and state")]
-        if wide and not wide.has_same_draws:
+        found = wide.findings
+        if not wide.has_same_draws:
             found.append(self._undecided("float64 drew other random numbers, so lost digits would not show"))
-        elif wide and (k := digits.least_accurate(gradients, wide.truths, self._sizes())) is not None:
+        elif (k := digits.least_accurate(gradients, wide.truths, self._sizes(), self.first.epsilon)) is not None:
             got, truth = gradients[k].flatten(), wide.truths[k].flatten()
-            place, worst = (
-                digits.place_of_loss(wide.graph, self.first, wide.leaves[k], digits.error_of(got, truth) or 1),
-                (got - truth).abs().argmax(),
-            )
+            place = digits.place_of_loss(wide.graph, self.first, wide.leaves[k], digits.error_of(got, truth) or 1)
+            worst = (got - truth).abs().argmax()
             found.append(self._finding(place, Problem.INACCURATE, float(got[worst].real), float(truth[worst].real)))
+        if wide.retry:
+            found.append(self._undecided("the loss jumps or is noisy at this point, so its differences show no slope"))
         return found
 
     def _sizes(self) -> list[float]:
@@ -175,52 +161,54 @@ class Trial:
             result.edge = result.made_for = result.cut = None
         return run, value
 
-    def _compare(self, gradients: list[Tensor], share: float) -> "Comparison | float":
-        """Or the share to try instead."""
+    def _compare(self, gradients: list[Tensor], share: float) -> Comparison:
         moves = self._moves(gradients, share)
         (ahead, up), (behind, down), centre = self._moved(moves, 1), self._moved(moves, -1), Run(self.first)
         fluxes = [float((x * move).norm()) for x, move in zip(gradients, moves.values(), strict=True)]
-        usual = statistics.median([x for x in fluxes if x > 1e-4 * max(fluxes)] or [abs(up - down) / 2])
         with self._repeatable(centre, "in float64"):
             graph = Graph(centre, value := self._record(centre))
-            odd, even, rounding = (up - down) / 2, (up + down) / 2 - value.item(), 16 * math.ulp(value.item())
+            odd, even, rounding = (up - down) / 2, (up + down) / 2 - value.item(), 1000 * math.ulp(value.item())
             if not math.isfinite(even):
                 raise Undecided("the loss is not finite right beside this point")
-            if abs(even) > max(30 * math.hypot(*fluxes) + 64 * rounding, abs(odd) / 100):
-                return _SHORT
-            differences = Differences(graph, ahead, behind, moves, _LEAST_DEFECT * usual + rounding)
+            if value.grad_fn not in graph.makers or (
+                up == down == value.item() and not centre.read & set(self.tensors)
+            ):
+                raise Undecided("loss() does not compute its result from these tensors")
+            is_curved = abs(even) < share**1.5 * max(abs(value.item()), 1)  # and no more, as at an optimum
+            usual = statistics.median([x for x in fluxes if x > 1e-4 * max(fluxes)] or [abs(odd)])
+            usual = max(usual, 30 * abs(even) * is_curved)
+            differences = Differences(graph, ahead, behind, moves, _LEAST_DEFECT * usual)
             truths = graph.backward(self.tensors, differences.visit)
         if not _are_finite(*truths):
             raise Undecided("the point is singular, and the gradient of the ops as written is not finite")
-        if differences.is_drowned:
-            return _LONG
-        length = math.hypot(*(float(x.norm()) for x in moves.values()))
-        found = [
-            self._finding(place, problem, x.sent / length, x.got / length, len(x.nodes))
-            for place, problem, x in differences.faults(truths, even)
-        ]
         leaves = [torch.autograd.graph.get_gradient_edge(x).node for x in self.tensors]
-        return Comparison(found, truths, graph, leaves, centre.has_same_draws)
+        comparison = Comparison([], truths, graph, leaves, centre.has_same_draws)
+        if not is_curved and abs(even) > max(30 * math.hypot(*fluxes) + rounding, abs(odd) / 100):
+            return comparison._replace(retry=_SHORT)
+        if differences.is_drowned:
+            return comparison._replace(retry=_LONG)
+        length = math.hypot(*(float(x.norm()) for x in moves.values()))
+        for place, problem, x in differences.faults(truths, odd, even):
+            comparison.findings.append(self._finding(place, problem, x.sent / length, x.got / length, len(x.nodes)))
+        return comparison._replace(at_kinks=differences.at_kinks / length * (abs(differences.at_kinks) > usual / 10))
 
     def _differences(self, gradients: list[Tensor]) -> Comparison:
-        share = _USUAL
-        for _ in range(2):
-            first = self._compare(gradients, share)
-            if not isinstance(first, Comparison):
-                share = first
-                continue
-            if all(x.problem == Problem.DELIBERATE for x in first.findings):
-                return first
-            # A true defect grows with the move. One from rounding within an op does not.
-            second = self._compare(gradients, 2.7 * share)
-            again = second.findings if isinstance(second, Comparison) else first.findings
-            if confirmed := [x for x in first.findings if any(_agree(x, y) for y in again)]:
-                return first._replace(findings=confirmed)
-            share = _LONG
-        raise Undecided("the loss jumps or is noisy at this point, so its differences show no slope")
+        first = self._confirmed(gradients, _USUAL)
+        return self._confirmed(gradients, first.retry) if first.retry else first
+
+    def _confirmed(self, gradients: list[Tensor], share: float) -> Comparison:
+        """A true defect grows with the move, and so does that of a kink at the point. One from rounding does not."""
+        first = self._compare(gradients, share)
+        if first.retry or (not first.at_kinks and all(x.problem == Problem.DELIBERATE for x in first.findings)):
+            return first
+        second = self._compare(gradients, 2.7 * share)
+        found = [x for x in first.findings if second.retry or any(_agree(x, y) for y in second.findings)]
+        is_noisy = len(found) < len(first.findings) or not math.isclose(first.at_kinks, second.at_kinks, rel_tol=0.1)
+        has_fault = any(x.problem != Problem.DELIBERATE for x in found)
+        return first._replace(findings=found, retry=_LONG if is_noisy and not has_fault else None)
 
     def _finding(self, place: Place | None, problem: Problem, found: float, expected: float, count: int = 1) -> Finding:
-        op, site, called_from = place or ("loss", self.site, None)
+        op, site, called_from = place or ("hook" if problem is Problem.DELIBERATE else "loss", self.site, None)
         return Finding(op, *site, problem.value, max(count, 1), (), "", called_from, found, expected)
 
     def _undecided(self, reason: str) -> Finding:
