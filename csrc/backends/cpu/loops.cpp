@@ -12,7 +12,7 @@ namespace looping {
 
 using kernels::loops::LoopPrograms;
 
-constexpr int64_t rounded_up(int64_t count, int64_t unit = kGroup) { return (count + unit - 1) / unit * unit; }
+constexpr int64_t rounded_up(int64_t count) { return (count + kGroup - 1) / kGroup * kGroup; }
 
 // A tile has up to `runs` runs of `length` lanes that are neighbours along dimension 0, at up to `times` times.
 struct LoopTiling {

@@ -251,9 +251,7 @@ Tensor Recorder::defer(const Translation& translation, const c10::OperatorHandle
   }
   if (translation.kind == Translation::kMean)
     step = *step * Step::of_node(tape.run_time_number(double(c10::multiply_integers(sizes)) / terms));
-  // Each value has a node of its own.
-  const bool is_new = !step->is_constant() && step->node() >= first && !tape.nodes[step->node()].is_leaf();
-  result.node = (is_new ? *step : Step::value("mul", {*step, 1})).node();
+  result.node = step->own_node(first);
   result.shape = is_sum ? tape.shape(sizes, device) : result.domain;
   result.op = op, result.graph = std::move(graph);
 

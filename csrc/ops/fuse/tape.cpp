@@ -49,6 +49,11 @@ Step Step::of_node(int node) {
   return step;
 }
 
+int Step::own_node(int first) const {
+  const bool is_new = !is_constant() && node_ >= first && !tape->nodes[node_].is_leaf();
+  return is_new ? node_ : value("mul", {*this, 1}).node();
+}
+
 Step Step::value(const graph::Rule& rule, c10::ArrayRef<Step> arguments) {
   Node node{.kind = Node::kRule, .rule = &rule};
   node.arguments.reserve(arguments.size());

@@ -84,6 +84,8 @@ class Step : public graph::Arithmetic<Step> {
   Step(double number) : Arithmetic(number) {}
   static Step of_node(int node);
   int node() const { return is_constant() ? tape->number(constant()) : node_; }
+  // For a call whose nodes begin at `first`. Each value has a node of its own, so any other gets a copy.
+  int own_node(int first) const;
 
   // Takes the rule's operands, and then its parameters.
   static Step value(const graph::Rule& rule, c10::ArrayRef<Step> arguments);

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "ops/core/types.h"
+#include "ops/fuse/entry.h"
 #include "ops/fuse/recorder.h"
 #include "ops/fuse/runs.h"
 #include "ops/pointwise/cache.h"
@@ -55,24 +56,6 @@ bool has_placeholder(const IValue& x) {
 constexpr c10::DispatchKeySet kEarlierKeys{c10::DispatchKey::PreDispatch, c10::DispatchKey::PythonDispatcher,
                                            c10::DispatchKey::Tracer};
 
-struct Entry {
-  std::optional<Translation> translation;
-  std::string name;
-  bool is_alias, reads_only_shapes, is_spelling;
-};
-
-// Only torch's ops and ours keep their handles for good.
-const Entry& entry_of(const c10::OperatorHandle& op) {
-  thread_local std::unordered_map<c10::OperatorHandle, Entry> entries;
-  static const Entry foreign{};
-  const std::string& full_name = op.operator_name().name;
-  if (!full_name.starts_with("aten::") && !full_name.starts_with("gradops::")) return foreign;
-  if (const auto found = entries.find(op); found != entries.end()) return found->second;
-  const std::string name = full_name.substr(full_name.find("::") + 2);
-  return entries[op] = {translation_of(op), name, name == "alias" || name == "_fw_primal" || name == "clone",
-                        name.ends_with("_like") || name.starts_with("new_"), is_spelling(op)};
-}
-
 // More lenient than torch, since all nodes compute in floats.
 std::optional<at::ScalarType> type_of(Translation::Kind kind, Arguments given, at::ScalarType promoted) {
   const at::ScalarType type = kind == Translation::kComparison ? at::kBool
@@ -86,9 +69,7 @@ std::optional<at::ScalarType> type_of(Translation::Kind kind, Arguments given, a
   return fits ? std::optional(type) : std::nullopt;
 }
 
-Tensor zeros_like_it(const Tensor& x, c10::SymIntArrayRef sizes) {
-  return at::zeros({}, x.options()).expand_symint(sizes);
-}
+Tensor zeros_like_it(const Tensor& x) { return at::zeros({}, x.options()).expand_symint(x.sym_sizes()); }
 
 // The outputs name values.
 pointwise::Words key_of(const Tape& tape, const std::vector<graph::Output>& outputs) {
@@ -226,9 +207,8 @@ Tensor Trace::record(const Translation& translation, Arguments given, bool gives
     if (node.rule && node.rule->from_output && singular::from_output_of(pointwise::rule_op(*node.rule)))
       node.rule = node.rule->from_output;
   }
-  const bool is_new = !step->is_constant() && step->node() >= first && !tape_.nodes[step->node()].is_leaf();
-  return placeholder(add_value({{.node = (is_new ? *step : Step::value("mul", {*step, 1})).node()}}, *type), sizes,
-                     device, has_gradient && translation.kind != Translation::kDetach);
+  return placeholder(add_value({{.node = step->own_node(first)}}, *type), sizes, device,
+                     has_gradient && translation.kind != Translation::kDetach);
 }
 
 void Trace::refuse(const c10::OperatorHandle& op, const char* reason) const {
@@ -267,29 +247,28 @@ void Trace::intercept(const c10::OperatorHandle& op, Stack& stack) {
       title_,
       ": the function uses an autograd.Function, backward= or no_grad(), which a loop cannot follow. Use detach(), "
       "or gradops.fuse with slope=");
-  const bool is_graph = entry.name == "_graph";
   Tensor result;
-  if (is_graph) {
+  if (entry.is_graph) {
     const pointwise::GraphOp::Pointer graph = pointwise::GraphOp::of_text(given[2].toStringView());
     if (const std::optional<Translation> own = translation_of(*graph))
       result = record(*own, pointwise::operands_among(*graph, given));
-  } else if (entry.is_alias) {
+  } else if (entry.name == "alias" || entry.name == "_fw_primal" || entry.name == "clone") {
     result = alias(given[0].toTensor(), /*stops_gradient=*/false);
   } else if (entry.name == "expand") {
     const Tensor& x = given[0].toTensor();
-    const Tensor whole = (Outside(*this), zeros_like_it(x, x.sym_sizes()).expand_symint(given[1].toSymIntVector()));
-    value_of(whole), result = placeholder(value_of(x), whole.sym_sizes(), x.device(),
-                                          x.requires_grad());  // the loop then has its shape
+    const Tensor whole = (Outside(*this), zeros_like_it(x).expand_symint(given[1].toSymIntVector()));
+    value_of(whole);  // so that the loop has its shape
+    result = placeholder(value_of(x), whole.sym_sizes(), x.device(), x.requires_grad());
   } else if (entry.reads_only_shapes && std::ranges::none_of(given.slice(1), has_placeholder)) {
     const Tensor x = given[0].toTensor();
-    stack[stack.size() - count] = (Outside(*this), zeros_like_it(x, x.sym_sizes()));
+    stack[stack.size() - count] = (Outside(*this), zeros_like_it(x));
     return run_outside(op, stack);
   } else if (entry.translation) {
     result = record(*entry.translation, given, /*gives_floats=*/entry.name == "div");
   }
   if (result.defined()) {
     torch::jit::drop(stack, count);
-    is_graph ? stack.emplace_back(c10::List<Tensor>{std::move(result)}) : stack.emplace_back(std::move(result));
+    entry.is_graph ? stack.emplace_back(c10::List<Tensor>{std::move(result)}) : stack.emplace_back(std::move(result));
     return;
   }
   const bool is_elementwise = entry.translation && entry.translation->kind < Translation::kSum;

@@ -42,10 +42,11 @@ Tensor for_edge(Tensor witness, const Edge& edge) {
   return witness.device() == operand.device() ? witness : witness.to(operand.device());
 }
 
-// A loop cannot take witnesses into its steps. So where a live entry of a gradient is 0, it runs again on ones at those
+// A loop cannot take witnesses into its steps. So if a gradient has a 0, it runs again on ones at the live
 // entries, and each result is NaN where that one is not finite.
 void probe_loop(const Derivative& derivative, const Tensors& grads, const Context& context,
                 c10::function_ref<Tensors(uint32_t)> witnesses_of, Tensors& results) {
+  if (!static_cast<const KernelOp&>(context.op).hides_source()) return;
   Tensors probes(grads.size());
   for (uint32_t k = 0; k < grads.size(); ++k) {
     const Tensors witnesses = is_usable(grads[k]) ? witnesses_of(k) : Tensors();
@@ -71,9 +72,8 @@ struct Blind final : BackwardFilter {
         role == kLength};
     context.liveness = &liveness;
     Tensors results = derivative.backward(grads, context);
-    if (static_cast<const KernelOp&>(context.op).hides_source())
-      probe_loop(
-          derivative, grads, context, [&](uint32_t k) { return Tensors{at::ones_like(grads[k], at::kBool)}; }, results);
+    probe_loop(
+        derivative, grads, context, [&](uint32_t k) { return Tensors{at::ones_like(grads[k], at::kBool)}; }, results);
     return results;
   }
 
@@ -171,8 +171,7 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
   Tensors results =
       saturates ? safe_gradient(derivative, grads, context, may_be_exact) : derivative.backward(grads, context);
   context.liveness = nullptr;
-  if (static_cast<const KernelOp&>(context.op).hides_source())
-    probe_loop(derivative, grads, context, [&](uint32_t k) { return witnesses_in(inflows, k); }, results);
+  probe_loop(derivative, grads, context, [&](uint32_t k) { return witnesses_in(inflows, k); }, results);
   if (replay && !witnesses.empty()) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
   // The last operand of a rescue is the formula as written, whose slope is not finite there.
   if (const Tensors live = origins.defined() ? witnesses_in(inflows) : Tensors();

@@ -21,7 +21,7 @@ from gradops._audit.remedies import for_hidden_call
 from gradops._audit.values import check_masking
 from gradops._compat import never_compiled_alone
 from gradops._extension import _C
-from gradops._scopes.sites import is_in_torch
+from gradops._scopes.sites import line_of_backward
 
 _RECORD, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
 Gradients = Sequence[Tensor | None]
@@ -78,8 +78,7 @@ def _record_of_hidden_call(node: Any, consumer: CallRecord) -> CallRecord:
     site, name = None, re.sub(r"^.*::|^Gradops|Backward\d*$", "", node.name())
     if isinstance(node, BackwardCFunction):
         function = _compat.function_of_node(node)
-        code, name = getattr(function.backward, "__code__", None), function.__name__
-        site = (code.co_filename, code.co_firstlineno) if code and not is_in_torch(code.co_filename) else None
+        site, name = line_of_backward(function), function.__name__
     else:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().removeprefix("linalg_")
     record = consumer.successor(Recording.named(name), site)

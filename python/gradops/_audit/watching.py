@@ -145,5 +145,5 @@ def _trace_origins(
         _origins.pop(y, None)
     for y in bad if origin else []:
         _origins[y] = origin
-        if is_in_place and y._base is not None:
-            _origins[y._base] = origin
+        if is_in_place and (base := _compat.base_of(y)) is not None:
+            _origins[base] = origin

@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -23,6 +24,12 @@ def is_in_torch(file: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_in_library(file: str) -> bool:
     return file.startswith(_OURS + _STANDARD) or any(folder in file for folder in _INSTALLED)
+
+
+def line_of_backward(function: Any) -> Line | None:
+    """That of an autograd.Function, unless it is torch's or ours."""
+    code = getattr(function.backward, "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code and not is_in_torch(code.co_filename) else None
 
 
 def call_site() -> Line:

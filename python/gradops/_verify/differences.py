@@ -142,7 +142,7 @@ class Differences:
                 smooth[place, problem].add(account)
         for (x, move), grad in zip(self.moves.items(), gradients, strict=True):
             self.hooked[torch.autograd.graph.get_gradient_edge(x).node, 0].sent = float(_real(move) @ _real(grad))
-        if (root := self.accounts.get(self.graph.loss.grad_fn)) and self.graph.loss.grad_fn in self.graph.makers:
+        if root := self.accounts.get(self.graph.loss.grad_fn):
             self.hooked[self.graph.loss.grad_fn, 0] = Account(
                 odd, root.got, noise=_ROUNDING * abs(self.graph.loss.item())
             )

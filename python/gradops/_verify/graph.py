@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradops import _compat
-from gradops._scopes.sites import Line, is_in_torch
+from gradops._scopes.sites import Line, line_of_backward
 from gradops._verify.runs import Result, Run
 
 Edge = tuple[Any, int]
@@ -73,11 +73,8 @@ class Graph:
         maker = self.makers.get(node)
         if isinstance(node, BackwardCFunction):
             function = _compat.function_of_node(node)
-            code = getattr(function.backward, "__code__", None)
-            if code and not is_in_torch(code.co_filename):
-                return Place(
-                    function.__name__, (code.co_filename, code.co_firstlineno), maker.called_from if maker else None
-                )
+            if line := line_of_backward(function):
+                return Place(function.__name__, line, maker.called_from if maker else None)
             return Place(function.__name__, maker.site, maker.called_from) if maker else None
         return place_of(maker) if maker else None
 
