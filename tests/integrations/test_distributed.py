@@ -189,6 +189,9 @@ def worker(rank, checks, store):
         check(rank)
         dist.barrier()
     dist.destroy_process_group()
+    # A device mesh keeps gloo's threads alive. One that frees a tensor while Python shuts down aborts the process, with
+    # or without gradops (pytorch/pytorch#190489).
+    os._exit(0)
 
 
 def test_two_processes(tmp_path):

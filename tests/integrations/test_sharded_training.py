@@ -123,6 +123,7 @@ def worker(rank, store):
     assert all(call in remaining for call in patched), (stock, patched)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # test_distributed.py says why
 
 
 def test_patch_keeps_the_losses_and_adds_no_collective(tmp_path):
