@@ -27,7 +27,7 @@ ROUTED = """
     logit sinc erfc special.erfcx special.ndtr special.log_ndtr xlogy
     i0 special.i1 special.i0e special.i1e special.ndtri angle
     diag tril triu trace cross linalg.cross linalg.inv linalg.inv_ex linalg.solve linalg.solve_ex cholesky
-    linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet
+    linalg.cholesky linalg.cholesky_ex cholesky_solve linalg.det linalg.slogdet
     linalg.eigh linalg.eigvalsh linalg.svd linalg.svdvals svd bmm
     logsumexp norm linalg.norm linalg.vector_norm linalg.matrix_norm
     softmax log_softmax softmin logcumsumexp cosine_similarity cdist cross_entropy binary_cross_entropy_with_logits

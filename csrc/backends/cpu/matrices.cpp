@@ -1,5 +1,6 @@
 // Runs the matrix kernels with one matrix a SIMD lane. Compiled once for each instruction set.
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/single_matrix.h"
 #include "backends/cpu/tiles.h"
 #include "kernels/matrices/launch.h"
 
@@ -192,7 +193,9 @@ struct MatrixLoop {
 }  // namespace
 
 void run_matrices(const MatrixPlan& plan, int64_t begin, int64_t end) {
-  matrices::launch<MatrixLoop>(plan, begin, end);
+  if (!plan.runs_singly) return matrices::launch<MatrixLoop>(plan, begin, end);
+  plan.is_double ? matrices::AllAlgorithms::launch<single::Loop<double>>(plan.algorithm, plan, begin, end)
+                 : matrices::AllAlgorithms::launch<single::Loop<float>>(plan.algorithm, plan, begin, end);
 }
 
 }  // namespace gradops::backends::cpu::GRADOPS_TARGET

@@ -21,6 +21,8 @@ namespace gradops::kernels::matrices {
 struct AnySize {};
 // The base of those that take rectangular matrices. n is the largest size of any operand; n.resized() gives the others.
 struct AnyShape {};
+// The base of those that the CPU also runs on one larger matrix at a time, where LAPACK's overhead outweighs its speed.
+struct RunsSingly {};
 
 // How many matrices an algorithm holds at once (default 2). A GPU reserves memory for those and kMostVectors vectors.
 template <class Algorithm>

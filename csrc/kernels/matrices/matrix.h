@@ -20,22 +20,29 @@ template <class V, class A, class B> GRADOPS_INLINE V add_products(V start, int 
   return start;
 }
 
-// Adds the sum of a(m) b(m, j) over m in [begin, end) to each entry j of a row. Four at a time share the loads of a,
-// and hide each other's latency.
+// As add_rows, for kWidth entries at a time from j on. They share the loads of a, and hide each other's latency.
+template <int kWidth, class V, class A, class B>
+GRADOPS_INLINE void add_blocks(V* row, int& j, int columns, int begin, int end, A a, B b) {
+  for (; j + kWidth <= columns; j += kWidth) {
+    V sums[kWidth];
+    GRADOPS_ALWAYS_UNROLL
+    for (int k = 0; k < kWidth; ++k) sums[k] = row[j + k];
+    for (int m = begin; m < end; ++m) {
+      const V factor = a(m);
+      GRADOPS_ALWAYS_UNROLL
+      for (int k = 0; k < kWidth; ++k) sums[k] = fma(factor, b(m, j + k), sums[k]);
+    }
+    GRADOPS_ALWAYS_UNROLL
+    for (int k = 0; k < kWidth; ++k) row[j + k] = sums[k];
+  }
+}
+
+// Adds the sum of a(m) b(m, j) over m in [begin, end) to each entry j of a row.
 template <class S, class V, class A, class B>
 GRADOPS_INLINE void add_rows(S n, V* row, int columns, int begin, int end, A a, B b) {
   int j = 0;
-  for (; !S::kIsShared && S::kCapacity > 4 && j + 4 <= columns; j += 4) {
-    V s0 = row[j], s1 = row[j + 1], s2 = row[j + 2], s3 = row[j + 3];
-    for (int m = begin; m < end; ++m) {
-      const V factor = a(m);
-      s0 = fma(factor, b(m, j), s0);
-      s1 = fma(factor, b(m, j + 1), s1);
-      s2 = fma(factor, b(m, j + 2), s2);
-      s3 = fma(factor, b(m, j + 3), s3);
-    }
-    row[j] = s0, row[j + 1] = s1, row[j + 2] = s2, row[j + 3] = s3;
-  }
+  if constexpr (S::kCapacity > kLargestSize) add_blocks<8>(row, j, columns, begin, end, a, b);
+  if constexpr (!S::kIsShared && S::kCapacity > 4) add_blocks<4>(row, j, columns, begin, end, a, b);
   for (const int k : n.share(j, columns)) row[k] = add_products(row[k], begin, end, a, [&](int m) { return b(m, k); });
 }
 

@@ -8,6 +8,7 @@
 namespace gradops::kernels::matrices {
 
 constexpr int kLargestSize = 16;
+constexpr int kLargestSingle = 48;  // on the CPU, for an algorithm of RunsSingly
 constexpr int kMostMatrices = 8;  // the inputs and the outputs of a call
 
 // A rectangular part of an operand. A kernel holds it in row-major order.
@@ -43,6 +44,7 @@ struct MatrixPlan {
   int input_count;
   int64_t side;    // the rows of the first operand, or for an algorithm of AnyShape the largest size of any
   bool is_oblong;  // for AnyShape: the operands' sizes are not all equal
+  bool runs_singly;
 
   GRADOPS_INLINE int64_t size() const { return side; }
   int64_t width() const { return by_columns ? operands[std::countr_zero<unsigned>(by_columns)].columns : 1; }

@@ -97,14 +97,15 @@ class MatrixOp final : public KernelOp {
   void run(const Call& call, Tensors& results) const override {
     const auto [least, size] = sides_of(call);
     Tensors computed;
-    if (method_.algorithm < 0 || (!method_.takes_any_size && size > kernels::matrices::kLargestSize)) {
+    const bool runs_singly = method_.runs_singly && suits_single_kernel(call.operand(0));
+    if (method_.algorithm < 0 || (!method_.takes_any_size && !runs_singly && size > kernels::matrices::kLargestSize)) {
       TORCH_CHECK_NOT_IMPLEMENTED(method_.large, title, ": takes sizes up to ", kernels::matrices::kLargestSize,
                                   ", but got ", size);
       const FullPrecision guard;
       computed = method_.large(call);
       take_outputs(computed, results);
     }
-    if (computed.empty()) run_kernel(call, results, size, least < size);
+    if (computed.empty()) run_kernel(call, results, size, least < size, runs_singly);
     if (method_.failure) raise_on_failure(call.options()[0].toStringRef(), method_.failure, results.back());
   }
 
@@ -119,7 +120,7 @@ class MatrixOp final : public KernelOp {
     return {least, most};
   }
 
-  void run_kernel(const Call& call, Tensors& results, int64_t side, bool is_oblong) const {
+  void run_kernel(const Call& call, Tensors& results, int64_t side, bool is_oblong, bool runs_singly) const {
     const c10::IntArrayRef batch = results[0].sizes().slice(0, results[0].dim() - rank_of(outputs[0]));
     kernels::matrices::MatrixPlan plan{method_.algorithm, call.type == at::kDouble, c10::multiply_integers(batch)};
     Tensors inputs = tensors_of(call.operands()), written = results;
@@ -128,7 +129,7 @@ class MatrixOp final : public KernelOp {
       plan.operands[inputs.size() + k] = describe(written[k], rank_of(outputs[k]), batch);
     }
     plan.by_columns = method_.by_columns;
-    plan.side = side, plan.is_oblong = is_oblong;
+    plan.side = side, plan.is_oblong = is_oblong, plan.runs_singly = runs_singly;
     plan.input_count = static_cast<int>(inputs.size());
     read_options(call.options(), plan.options);
     launch(plan, call.device);
@@ -141,6 +142,12 @@ class MatrixOp final : public KernelOp {
 };
 
 }  // namespace
+
+bool suits_single_kernel(const Tensor& x) {
+  constexpr int64_t kLargest = kernels::matrices::kLargestSingle;
+  return is_readable(x) && x.size(-1) > kernels::matrices::kLargestSize &&
+         x.numel() * x.size(-1) <= kLargest * kLargest * kLargest;
+}
 
 void check_shapes(const Call& call) {
   for (size_t k = 0; k < call.op.operands.size(); ++k) {

@@ -16,7 +16,7 @@ inline const Slot kLu{"lu", "nn", {}, Slot::kByColumns}, kPivots{"pivots", "n", 
 
 struct Method {
   int algorithm;
-  bool takes_any_size, takes_any_shape;
+  bool takes_any_size, takes_any_shape, runs_singly;
   int by_columns;
   // The ATen fallback for sizes over kLargestSize. If it returns no tensors, the kernel runs instead. If it is null,
   // such sizes are an error.
@@ -33,6 +33,7 @@ template <class Algorithm> Method by(Tensors (*large)(const Call&) = nullptr, co
   Method method{kernels::matrices::AllAlgorithms::index_of<Algorithm>(),
                 std::is_base_of_v<kernels::matrices::AnySize, Algorithm>,
                 std::is_base_of_v<kernels::matrices::AnyShape, Algorithm>,
+                std::is_base_of_v<kernels::matrices::RunsSingly, Algorithm>,
                 0,
                 large,
                 failure};
@@ -63,5 +64,8 @@ void check_shapes(const Call& call);
 inline bool is_small(const Tensor& x) {
   return x.sym_size(-2) <= kernels::matrices::kLargestSize && x.sym_size(-1) <= kernels::matrices::kLargestSize;
 }
+
+// Whether an algorithm of RunsSingly beats LAPACK on these square matrices, which are not small.
+bool suits_single_kernel(const Tensor& x);
 
 }  // namespace gradops::ops::matrices

@@ -39,7 +39,7 @@ struct Cholesky {
 };
 
 // grad, lower factor -> the symmetric gradient of a (Murray 2016, arXiv:1602.07527)
-struct CholeskyBackward {
+struct CholeskyBackward : RunsSingly {
   GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
     Matrix<V, S> g(n), l(n);
     io.load(0, g.block(), g.at);
@@ -65,6 +65,60 @@ struct CholeskyBackward {
   }
 };
 
-using cholesky_algorithms = List<Cholesky, CholeskyBackward>;
+// x <- (l l^T)^-1 x
+template <class V, class S, class C> GRADOPS_INLINE void solve_with_factor(Matrix<V, S>& l, Matrix<V, S, C>& x) {
+  substitute<true, false>([&](int i, int j) { return l(i, j); }, x);
+  substitute<false, false>([&](int i, int j) { return l(j, i); }, x);
+}
+
+// lower factor, b -> x
+struct CholeskySolve : RunsSingly {
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    Matrix<V, S> l(n);
+    io.load(0, l.block(), l.at);
+    for_each_run(n, io.columns(1), [&](int64_t first, auto columns) {
+      Matrix<V, S, decltype(columns)> x(n, columns);
+      io.load(1, x.block(first), x.at);
+      solve_with_factor(l, x);
+      io.store(2, x.block(first), x.at);
+    });
+  }
+};
+
+// lower factor, grad, x -> the gradient h of b, and that of the factor, which is -(h x^T + x h^T) l
+struct CholeskySolveBackward : RunsSingly {
+  static constexpr int kMatrices = 5;
+
+  GRADOPS_MATRIX_ALGORITHM run(S n, Io& io) {
+    Matrix<V, S> l(n), by_l(n);
+    io.load(0, l.block(), l.at);
+    by_l.fill([](int, int) { return V(0); });
+    auto live = V(0) != 0;
+    for_each_run(n, io.columns(1), [&](int64_t first, auto columns) {
+      Matrix<V, S, decltype(columns)> h(n, columns), x(n, columns);
+      io.load(1, h.block(first), h.at);
+      io.load(2, x.block(first), x.at);
+      const auto is_live = h.is_nonzero();
+      live = live | is_live;
+      solve_with_factor(l, h);
+      h.keep(is_live), x.keep(is_live);
+      io.store(3, h.block(first), h.at);
+      Matrix<V, S> product(n);  // a row for each column
+      for (int term = 0; term < 2; ++term) {
+        auto &left = term ? x : h, &right = term ? h : x;
+        for (int i = 0; i < columns; ++i) {
+          for (const int j : n.share(0, n)) product(i, j) = 0;
+          add_rows(n, &product(i, 0), n, 0, n, [&](int m) { return right(m, i); }, [&](int m, int j) { return l(m, j); });
+        }
+        for (int i = 0; i < n; ++i)
+          add_rows(n, &by_l(i, 0), n, 0, columns, [&](int m) { return -left(i, m); }, [&](int m, int j) { return product(m, j); });
+      }
+    });
+    by_l.keep(live);
+    io.store(4, by_l.block(), by_l.at);
+  }
+};
+
+using cholesky_algorithms = List<Cholesky, CholeskyBackward, CholeskySolve, CholeskySolveBackward>;
 
 }  // namespace gradops::kernels::matrices

@@ -6,6 +6,7 @@
 #include <ATen/ops/_to_copy.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/cholesky_solve.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/linalg_cholesky_ex.h>
@@ -195,7 +196,7 @@ torch::CppFunction kernel_for(Interceptor interceptor) {
                     squeeze_dims, expand, transpose_int, permute, split_Tensor, split_with_sizes, unbind_int, cat,
                     stack, index_select, gather, at::_ops::clone, _to_copy, sum, sum_dim_IntList, mean, mean_dim,
                     where_self, clamp, gelu, _softmax, _log_softmax, linalg_vector_norm, mse_loss, cross_entropy_loss,
-                    scaled_dot_product_attention, linalg_cholesky_ex>(interceptor);
+                    scaled_dot_product_attention, linalg_cholesky_ex, cholesky_solve>(interceptor);
   return common ? std::move(*common) : boxed(interceptor.key, std::bind_front(run_boxed, interceptor));
 }
 

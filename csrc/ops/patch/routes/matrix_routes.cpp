@@ -10,12 +10,12 @@ namespace {
 
 // A larger matrix would only go back to torch's LAPACK. Asking a symbolic size would bind an exported program to the
 // answer.
-bool takes_square(const Request& r) {
+bool takes_square(const Request& r, bool has_single_backward = false) {
   const Tensor& a = r.tensor(0);
   const IValue checks = r.find("check_errors");
   return is_full_precision(a) && a.dim() >= 2 && !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_ne(a.sym_size(-2))) &&
          !(checks.isBool() && checks.toBool()) &&
-         (r.settings.is_named || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
+         (r.settings.is_named || (has_single_backward && r.is_differentiated && r.is_ordinary && matrices::suits_single_kernel(a)) || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
 }
 
 Tensors inverse(const Request& r) {
@@ -33,7 +33,7 @@ Tensors solve(const Request& r) {
 }
 
 Tensors cholesky(const Request& r) {
-  if (!takes_square(r)) return declined();
+  if (!takes_square(r, /*has_single_backward=*/true)) return declined();
   return matrices::call("cholesky", {r.tensor(0), r.find("upper"), /*fails_as_torch=*/true, /*by_columns=*/true});
 }
 
@@ -42,6 +42,17 @@ Tensors cholesky_or_raise(const Request& r) {
   if (results.empty()) return declined();
   at::_linalg_check_errors(results[1], "cholesky", r.tensor(0).dim() == 2);
   return {results[0]};
+}
+
+// It gains only speed, and has been timed only on the CPU.
+Tensors cholesky_solve(const Request& r) {
+  const Tensor &b = r.tensor(0), &factor = r.tensor(1);
+  if (!r.is_ordinary || !b.is_cpu() || !is_full_precision(b) || b.dtype() != factor.dtype() || b.dim() < 2 ||
+      b.dim() != factor.dim() || b.numel() == 0 || factor.size(-2) != factor.size(-1) || b.size(-1) > std::min<int64_t>(b.size(-2), 16) ||
+      b.sizes().slice(0, b.dim() - 1) != factor.sizes().slice(0, b.dim() - 1) ||
+      !(matrices::is_small(factor) || matrices::suits_single_kernel(factor)))
+    return declined();
+  return matrices::call("cholesky_solve", {r.arguments[2].toBool() ? factor.mT() : factor, b});
 }
 
 // torch's op also returns the LU factors and the pivots, and puts a sign before its logarithm.
@@ -90,6 +101,7 @@ void add_matrix_routes(Table& table) {
   table.add({"solve", "linalg_solve linalg_solve_ex"}, {"_linalg_solve_ex"}, solve);
   table.add({"cholesky", "linalg_cholesky linalg_cholesky_ex"}, {"linalg_cholesky_ex"}, cholesky);
   table.add_more({"cholesky"}, cholesky_or_raise);
+  table.add({"cholesky_solve"}, {"cholesky_solve"}, cholesky_solve);
   table.add({"det", "linalg_det"}, {"_linalg_det"}, det);
   table.add({"slogdet", "linalg_slogdet logdet"}, {"_linalg_slogdet"}, slogdet);
   table.add({"cross", "linalg_cross"}, {"linalg_cross"}, cross);
