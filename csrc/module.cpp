@@ -38,7 +38,7 @@ constexpr patch::Interpreter kInterpreter{
     },
     [](const char* formula, const char* cure) {
       const py::gil_scoped_acquire gil;
-      on_rewrite(formula, cure);
+      on_rewrite(formula, cure, patch::has_dispatch_mode());
     }};
 
 void add_patch(py::module_& module) {

@@ -20,9 +20,9 @@ class Rewrite(NamedTuple):
         return f"{self.file}:{self.line}: {self.formula} -> {self.cure} (calls: {self.count})"
 
 
-def count(counts: Counts | None, formula: str, cure: str) -> None:
+def count(counts: Counts | None, formula: str, cure: str, may_be_traced: bool) -> None:
     """Compiled code counts once, as Dynamo traces it."""
-    lines = _compat.lines_being_compiled() if "torch._dynamo" in sys.modules else None
+    lines = _compat.lines_being_compiled() if may_be_traced and "torch._dynamo" in sys.modules else None
     if counts is None or lines == []:
         return
     site = call_site() if lines is None else next((line for line in lines if not is_in_torch(line[0])), lines[0])

@@ -77,8 +77,8 @@ def start() -> None:
 
 
 @_compat.never_compiled_alone
-def _note_rewrite(formula: str, cure: str) -> None:
-    rewrites.count(getattr(_owner_of(PATCHES.innermost()[0]), "_rewrites", None), formula, cure)
+def _note_rewrite(formula: str, cure: str, may_be_traced: bool) -> None:
+    rewrites.count(getattr(_owner_of(PATCHES.innermost()[0]), "_rewrites", None), formula, cure, may_be_traced)
 
 
 # Register the kernels at import: by the first patch, other threads may be calling these ops.

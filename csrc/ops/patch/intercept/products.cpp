@@ -36,12 +36,22 @@ constexpr int64_t kLeastWork = 1 << 21, kWorkThatPaysAtOnce = 1 << 27;
 // The libraries either tie, or one has vectors twice as wide. The margin keeps noise from deciding.
 constexpr double kLeastGain = 1.3;
 
+// glibc asks a freed block for up to 96 bytes more than an aligned request takes. Without the spare bytes, the next
+// layer's activation could not reuse a product's memory, and a deep network would take up to twice as much.
+Tensor allocate(c10::IntArrayRef shape) {
+  const int64_t count = c10::multiply_integers(shape);
+  const Tensor result = at::detail::empty_cpu({count + 32}, at::kFloat);
+  result.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  result.storage().set_nbytes(count * sizeof(float));
+  return result;
+}
+
 // `addend` is null, or broadcasts to the result.
 Tensor in_onednn(const Tensor& a, const Tensor& b, const Tensor* addend) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   c10::DimVector shape(a.sizes());
   shape.back() = b.size(-1);
-  const Tensor result = at::detail::empty_cpu(shape, at::kFloat);
+  const Tensor result = allocate(shape);
   if (addend) result.copy_(*addend);
   at::native::mkldnn_matmul(a, b, result, /*beta=*/addend != nullptr, /*alpha=*/1);
   return result;

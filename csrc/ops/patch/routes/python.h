@@ -57,6 +57,7 @@ void count_python_call(size_t op, bool is_routed);
 void count_recomputation(int change);
 
 bool is_compiler_tracing();
+bool has_dispatch_mode();
 
 // Under a compiler, only rows up to these lengths are routed. Inductor's norms overtake ours sooner than its softmax.
 constexpr int kLongestCompiledSoftmax = 16, kLongestCompiledNorm = 4;

@@ -32,6 +32,7 @@ Tensor Request::private_copy(const Tensor& x) const {
 }
 
 bool is_compiler_tracing() { return is_compiling(); }
+bool has_dispatch_mode() { return c10::impl::dispatch_mode_enabled(); }
 
 // Inductor fuses torch's op with its neighbours, saves less for it, and finds attention by it. Our kernel is faster
 // only where the CPU's vectors are longer than the rows, which Inductor then takes element by element.

@@ -94,6 +94,7 @@ RecordPointer make_record(const Followed& call, const Reading& reading, const Op
   record->output = output, record->is_last = holds_all;
   const bool is_function = reading.role == Reading::kFunction;
   record->has_function = is_function || reading.role == Reading::kMarks || given.has_function;
+  record->has_unsummed_function = is_function;
   mix(record->hash, uintptr_t(&reading) + output);
   for (const IValue& x : call.arguments)
     record->arguments.push_back(
@@ -116,6 +117,7 @@ RecordPointer make_record(const Followed& call, const Reading& reading, const Op
                                : x.requires_grad() || has_tangent(x) || is_within_transform() ? Operand::kDifferentiable
                                                                                               : Operand::kConstant;
     record->operands.push_back({position, kind, RecordPointer::reclaim_copy(origin), holds ? Held(x) : Held()});
+    record->has_unsummed_function |= origin && origin->has_unsummed_function && !reading.is_sum;
     record->size += origin ? origin->size : 0, record->rank = std::max(record->rank, x.dim());
     mix(record->hash, (origin ? origin->hash : 1) + 8 * position + kind);
   }
@@ -173,8 +175,9 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
     const RecordPointer record = make_record(call, reading, given, k, /*holds_all=*/false);
     if (reading.only_moves_first) mix(record->hash, record->matrix_change = matrix_change_of(call, outputs[k]));
     record->serial = serial;
-    if (reading.may_complete && given.has_origin &&
-        !(reading.only_scales && given.tensors.size() == 1 && given.tensors[0].position == 0)) {
+    const bool is_futile = reading.only_scales ? given.tensors.size() == 1 && given.tensors[0].position == 0
+                                               : reading.role == Reading::kScales && !record->has_unsummed_function;
+    if (reading.may_complete && given.has_origin && !is_futile) {
       if (const Suspicion suspicion = suspicion_of(*record); suspicion.identity)
         complete(call, reading, given, suspicion, outputs[0]);
     }

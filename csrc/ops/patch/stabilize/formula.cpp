@@ -73,18 +73,13 @@ std::shared_ptr<Formula> Formula::of(RecordPointer call, c10::function_ref<bool(
 }
 
 Suspicion suspicion_of(const Record& call) {
-  struct Entry {
-    uint64_t hash = 0;
-    Suspicion suspicion;
-  };
-  thread_local std::vector<Entry> cache(4096);
-  Entry& entry = cache[call.hash % cache.size()];
-  if (entry.hash == call.hash) return entry.suspicion;
+  thread_local std::unordered_map<uint64_t, Suspicion> known;
+  if (const auto found = known.find(call.hash); found != known.end()) return found->second;
+  if (known.size() >= 4096) known.clear();  // a number that changes at each step makes a new formula each time
   Comparison same{.is_hopeful = true};
   const std::optional<Rewrite> found =
       rewrite(term_of(call, [](const Operand&) { return true; }, Depth::kHopeful), same);
-  entry = {call.hash, found ? Suspicion{found->identity, found->scale, found->is_shifted} : Suspicion{}};
-  return entry.suspicion;
+  return known[call.hash] = found ? Suspicion{found->identity, found->scale, found->is_shifted} : Suspicion{};
 }
 
 }  // namespace gradops::ops::stabilize

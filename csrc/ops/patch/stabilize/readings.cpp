@@ -164,6 +164,7 @@ std::map<std::string, Reading> make_all() {
 
   for (auto& [name, reading] : all) {
     reading.only_scales = name.starts_with("mul.") || name.starts_with("div.");
+    reading.is_sum = name.starts_with("sum") || name.starts_with("mean");
     reading.has_pole = name == "binary_cross_entropy";
     reading.is_square = name == "square" || name == "_square_of_vector";
     reading.reduces =

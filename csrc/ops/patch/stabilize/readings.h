@@ -39,6 +39,7 @@ struct Reading {
   bool takes_products = false;  // it is recorded after a plain product too
   bool reduces = false;         // an entry of its result depends on many of its operands'
   bool only_moves_first = false, is_view = false, joins = false;
+  bool is_sum = false;  // or a mean
   bool is_square = false, has_pole = false;
   bool needs_patch = false;  // of an op of gradops: it begins a formula only under a patch
   bool has_outputs = false;  // several, which all get records

@@ -11,10 +11,10 @@ namespace gradops::ops::stabilize {
 namespace {
 
 // A record lets go of its operands once so much has been recorded after it. A call counts 1, and a held tensor more by
-// its size: at most six of 64 KiB, or three of 32 MiB, are held. The count must not depend on what else is alive, or a
-// checkpoint would compute another formula the second time.
+// its size: at most 288 KiB of small ones, which leaves the cache to the model, or six large ones, or three of 32 MiB.
+// The count must not depend on what else is alive, or a checkpoint would compute another formula the second time.
 constexpr uint64_t kLifetime = 72;
-uint64_t weight_of(size_t bytes) { return bytes < 64 << 10 ? 0 : bytes < 32 << 20 ? 11 : 23; }
+uint64_t weight_of(size_t bytes) { return bytes < 32 << 20 ? std::min<size_t>(bytes / 4096, 11) : 23; }
 
 struct Recent {
   struct Entry {

@@ -34,7 +34,8 @@ bool Term::is_number() const { return is(heads::number); }
 Term Term::with(Terms arguments) const { return apply(*node_->head, std::move(arguments), node_->along, node_->call); }
 
 std::pair<double, Term> Term::factored() const {
-  if (is_number() && std::isnormal(node_->number)) return {node_->number, 1};
+  static const Term& one = *new Term(1);
+  if (is_number() && std::isnormal(node_->number)) return {node_->number, one};
   if (is(heads::mul) && (*this)[0].is_number() && std::isnormal((*this)[0]->number))
     return {(*this)[0]->number, (*this)[1]};
   return {1, *this};
