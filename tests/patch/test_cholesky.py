@@ -50,7 +50,9 @@ def test_every_mode(n):
     a, b = system((), n, 2)
     with gradops.patch():
         function = lambda a, b: solved(a + a.mT, b, False)  # noqa: E731
-        assert torch.autograd.gradcheck(function, (a, b), check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+        assert torch.autograd.gradcheck(
+            function, (a, b), check_forward_ad=True, check_batched_grad=True, fast_mode=True
+        )
         assert torch.autograd.gradgradcheck(function, (a, b), check_fwd_over_rev=True, fast_mode=True)
 
 

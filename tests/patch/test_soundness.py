@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import random
 
 import pytest
@@ -256,3 +257,26 @@ def test_random_formulas_agree_with_stock(first_seed):
         )
         rescued += bool(patch.rewrites)
     assert rescued > 200
+
+
+@pytest.mark.parametrize("size", [8, 5000])
+def test_formulas_that_look_alike_are_mended_each_in_its_own_way(size):
+    x = torch.linspace(1, 2, size)
+    x[::8] = 1e-5
+    near, wide = x * 1.001, x.double()
+    with gradops.patch():
+        for _ in range(2):
+            remainders = [(x.exp() - 1 - y)[0].item() for y in (x, near)]
+            scaled = [(k * x.exp() - k)[0].item() for k in (2, 3)]
+            in_double = (wide.exp() - 1)[0].item()
+    assert remainders == pytest.approx([5e-11, 5e-11 - 1e-8], rel=1e-3, abs=0)
+    assert scaled == pytest.approx([k * math.expm1(1e-5) for k in (2, 3)], rel=1e-6, abs=0)
+    assert in_double == pytest.approx(math.expm1(wide[0]), rel=1e-15, abs=0)
+
+
+def test_the_log_of_a_scale_near_one_needs_no_node_of_a_rescue():
+    log_scale = tensor([1e-9, 0.5], requires_grad=True)
+    with gradops.patch():
+        y = torch.distributions.Normal(0, log_scale.exp()).scale.log()
+    assert y[0] == log_scale[0] and "Log" in y.grad_fn.name()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), log_scale)[0], torch.ones(2))

@@ -66,7 +66,8 @@ bool has_magnitude(const MagnitudeRange& range, const void* elements, int64_t co
 }
 
 void run(const MatrixPlan& plan) {
-  if (plan.runs_singly) return (is_simulating() ? available_targets()[0] : current_target()).run_matrices(plan, 0, plan.count);
+  if (plan.runs_singly)
+    return (is_simulating() ? available_targets()[0] : current_target()).run_matrices(plan, 0, plan.count);
   const Target& target = current_target();
   if (target.substitute) return target.substitute->run_matrices(plan);
   // A lane for each matrix would leave lanes idle, or fetch each entry of a wide one by itself.

@@ -9,7 +9,7 @@ namespace gradops::kernels::matrices {
 
 constexpr int kLargestSize = 16;
 constexpr int kLargestSingle = 48;  // on the CPU, for an algorithm of RunsSingly
-constexpr int kMostMatrices = 8;  // the inputs and the outputs of a call
+constexpr int kMostMatrices = 8;    // the inputs and the outputs of a call
 
 // A rectangular part of an operand. A kernel holds it in row-major order.
 struct Block {

@@ -46,7 +46,8 @@ Tensor usable_factor(const Tensor& direction, const Tensor& l) {
 Tensors backward(const Tensors& grads, const Context& c) {
   const bool upper = c.option("upper").toBool();
   const Tensor grad = transposed_if(upper, grads[0]), lower = transposed_if(upper, c["factor"]);
-  if (is_final_backward({grad, lower}) && (is_small(grad) || suits_single_kernel(grad))) return call("cholesky_backward", {grad, lower});
+  if (is_final_backward({grad, lower}) && (is_small(grad) || suits_single_kernel(grad)))
+    return call("cholesky_backward", {grad, lower});
   const Tensor l = usable_factor(grad, lower), product = l.mT().matmul(grad).tril();
   return {solve_both_sides(l.mT(), (product + product.tril(-1).mT()).mul(0.5), /*upper=*/true)};
 }

@@ -1,5 +1,7 @@
 #include "ops/singular/peek.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include "backends/cpu/run.h"
 #include "ops/autograd/modes.h"
 #include "ops/core/call.h"
@@ -62,6 +64,16 @@ void unwrap(c10::DispatchKey key, Stack& stack) {
   unwrap_op->callBoxed(stack);
 }
 
+template <bool kGathers> void copy_entries(const Tensor& whole, c10::IntArrayRef places, const Tensor& vector) {
+  const auto copy = [&]<class Word>(Word) {
+    Word *const all = static_cast<Word*>(const_cast<void*>(whole.const_data_ptr())),
+                *next = static_cast<Word*>(vector.data_ptr());
+    for (const int64_t place : places) kGathers ? * next++ = all[place] : all[place] = *next++;
+  };
+  const int64_t size = whole.element_size();
+  size == 4 ? copy(uint32_t{}) : size == 8 ? copy(uint64_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint8_t{});
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
@@ -115,6 +127,15 @@ std::optional<std::vector<int64_t>> find_entries(const Tensor& x, Magnitudes ran
     if (places.size() > most) return std::nullopt;
   }
   return places;
+}
+
+Tensor gather_entries(const Tensor& x, c10::IntArrayRef places) {
+  const Tensor vector = at::detail::empty_cpu({std::ssize(places)}, x.scalar_type());
+  return copy_entries</*kGathers=*/true>(x, places, vector), vector;
+}
+
+void scatter_entries(const Tensor& vector, c10::IntArrayRef places, const Tensor& x) {
+  copy_entries</*kGathers=*/false>(x, places, vector);
 }
 
 }  // namespace gradops::ops::singular

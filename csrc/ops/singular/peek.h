@@ -21,5 +21,8 @@ std::optional<bool> has_entry(const Tensor& x, Magnitudes range);
 
 // The places of those entries in a readable, contiguous tensor. None if there are over `most`.
 std::optional<std::vector<int64_t>> find_entries(const Tensor& x, Magnitudes range, size_t most);
+// Between the entries of such a tensor and a vector. torch's ops would take microseconds to begin.
+Tensor gather_entries(const Tensor& x, c10::IntArrayRef places);
+void scatter_entries(const Tensor& vector, c10::IntArrayRef places, const Tensor& x);
 
 }  // namespace gradops::ops::singular

@@ -108,10 +108,13 @@ struct CholeskySolveBackward : RunsSingly {
         auto &left = term ? x : h, &right = term ? h : x;
         for (int i = 0; i < columns; ++i) {
           for (const int j : n.share(0, n)) product(i, j) = 0;
-          add_rows(n, &product(i, 0), n, 0, n, [&](int m) { return right(m, i); }, [&](int m, int j) { return l(m, j); });
+          add_rows(
+              n, &product(i, 0), n, 0, n, [&](int m) { return right(m, i); }, [&](int m, int j) { return l(m, j); });
         }
         for (int i = 0; i < n; ++i)
-          add_rows(n, &by_l(i, 0), n, 0, columns, [&](int m) { return -left(i, m); }, [&](int m, int j) { return product(m, j); });
+          add_rows(
+              n, &by_l(i, 0), n, 0, columns, [&](int m) { return -left(i, m); },
+              [&](int m, int j) { return product(m, j); });
       }
     });
     by_l.keep(live);

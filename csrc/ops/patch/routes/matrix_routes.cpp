@@ -15,7 +15,9 @@ bool takes_square(const Request& r, bool has_single_backward = false) {
   const IValue checks = r.find("check_errors");
   return is_full_precision(a) && a.dim() >= 2 && !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_ne(a.sym_size(-2))) &&
          !(checks.isBool() && checks.toBool()) &&
-         (r.settings.is_named || (has_single_backward && r.is_differentiated && r.is_ordinary && matrices::suits_single_kernel(a)) || !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
+         (r.settings.is_named ||
+          (has_single_backward && r.is_differentiated && r.is_ordinary && matrices::suits_single_kernel(a)) ||
+          !TORCH_STATICALLY_KNOWN_TRUE(a.sym_size(-1).sym_gt(kernels::matrices::kLargestSize)));
 }
 
 Tensors inverse(const Request& r) {
@@ -48,7 +50,8 @@ Tensors cholesky_or_raise(const Request& r) {
 Tensors cholesky_solve(const Request& r) {
   const Tensor &b = r.tensor(0), &factor = r.tensor(1);
   if (!r.is_ordinary || !b.is_cpu() || !is_full_precision(b) || b.dtype() != factor.dtype() || b.dim() < 2 ||
-      b.dim() != factor.dim() || b.numel() == 0 || factor.size(-2) != factor.size(-1) || b.size(-1) > std::min<int64_t>(b.size(-2), 16) ||
+      b.dim() != factor.dim() || b.numel() == 0 || factor.size(-2) != factor.size(-1) ||
+      b.size(-1) > std::min<int64_t>(b.size(-2), 16) ||
       b.sizes().slice(0, b.dim() - 1) != factor.sizes().slice(0, b.dim() - 1) ||
       !(matrices::is_small(factor) || matrices::suits_single_kernel(factor)))
     return declined();

@@ -4,6 +4,7 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
+#include "ops/patch/stabilize/mend.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/watch.h"
 
@@ -50,6 +51,15 @@ bool is_square(const Followed& call) {
   if (!y.isTensor()) return (y.isDouble() || y.isInt()) && y.toScalar().equal(2);
   const Tensor &a = call.arguments[0].toTensor(), &b = y.toTensor();
   return a.is_same(b) || (a.is_view() && b.is_view() && a._base().is_same(b._base()) && Held(a).is_same(Held(b)));
+}
+
+// torch.distributions expands each parameter, mostly to the shape that it has. Such a call is no move.
+const Reading& reading_of(const Followed& call, const Tensor& output) {
+  static const Reading &expand = readings().at("expand"), &alias = readings().at("alias");
+  if (call.reading.of_square && is_square(call)) return *call.reading.of_square;
+  return &call.reading == &expand && is_readable(output) && output.sizes() == call.arguments[0].toTensor().sizes()
+             ? alias
+             : call.reading;
 }
 
 struct Found {
@@ -141,6 +151,10 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   if (!tries && !is_observed) return;
   const Busy busy;
   const RecordPointer whole = make_record(call, reading, given, 0, /*holds_all=*/true);
+  if (tries && mend(whole, suspicion, call.arguments, output)) {
+    note_rewrite(suspicion.identity->formula, suspicion.identity->cure);
+    return is_observed ? observe(whole, /*was_rescued=*/true) : void();
+  }
   const Depth depth = suspicion.identity->flags & Identity::kOnlyValue ? Depth::kShallow : Depth::kFull;
   const std::shared_ptr<Formula> formula =
       tries ? Formula::of(whole, [](const Operand&) { return true; }, depth) : nullptr;
@@ -155,7 +169,7 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
 [[gnu::hot]] void follow(const Followed& call, Tensors& outputs) {
   using namespace following;
   if (call.reading.accepts && !call.reading.accepts(call.op, call.arguments)) return;
-  const Reading& reading = call.reading.of_square && is_square(call) ? *call.reading.of_square : call.reading;
+  const Reading& reading = reading_of(call, outputs[0]);
   const Operands given(call);
   const bool is_product = reading.of_square && reading.role == Reading::kScales;
   const bool begins =

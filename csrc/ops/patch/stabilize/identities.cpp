@@ -164,7 +164,7 @@ std::vector<Identity> make_identities() {
        [](Match& m) { return m.same(m[y], -m[x]); }},
 
       {"log(1 + exp(x))", "softplus", log(1 + exp(x)), softplus(x), kLogOfTail},
-      {"log(exp(x))", "logaddexp", log(exp(x)), x, kLogOutOrCancelled},
+      {"log(exp(x))", "logaddexp", log(exp(x)), x, kLogOutOrCancelled, kOnlyValueInRange},
       {"log(sigmoid(x))", "log_sigmoid", log(sigmoid(x)), log_sigmoid(x), kLogOfTail},
       {"log(cosh(x))", "log_cosh", log(cosh(x)), log_cosh(x), kLogOfTail},
       {"log(1 - tanh(x)^2)", "log_cosh, times -2", log(sech_squared(x)), -2 * log_cosh(x), kLogOfTail},

@@ -27,13 +27,14 @@ struct Match;
 
 struct Identity {
   enum Flags {
-    kOnlyAtSymptoms = 1,  // elsewhere the result is worse than the formula as written, or wrong
-    kNeedsDouble = 2,     // its result is an exponential of a difference of large numbers
-    kOnlyIfSeen = 4,      // it is not worth its cost where the numbers cannot be looked at
-    kIsLength = 8,        // an exact 0 is left to the root itself, which can take a limit
-    kIsDirection = 16,    // its slope of 0 is a convention
-    kUnchecked = 32,      // its value is that of the operands, which need not be computed again
-    kOnlyValue = 64,      // the formula as written has the right derivatives
+    kOnlyAtSymptoms = 1,      // elsewhere the result is worse than the formula as written, or wrong
+    kNeedsDouble = 2,         // its result is an exponential of a difference of large numbers
+    kOnlyIfSeen = 4,          // it is not worth its cost where the numbers cannot be looked at
+    kIsLength = 8,            // an exact 0 is left to the root itself, which can take a limit
+    kIsDirection = 16,        // its slope of 0 is a convention
+    kUnchecked = 32,          // its value is that of the operands, which need not be computed again
+    kOnlyValue = 64,          // the formula as written has the right derivatives
+    kOnlyValueInRange = 128,  // likewise, unless the operand of its logarithm has overflowed or underflowed
   };
 
   const char *formula, *cure;

@@ -204,13 +204,17 @@ const std::map<std::string, Reading>& readings() {
   return *all;
 }
 
+bool looks_behind(const Record& record, const Operand& operand, bool is_held, Depth depth) {
+  const bool stops =
+      depth == Depth::kShallow && is_held && record.reading->role == Reading::kFunction && !record.is_last;
+  return operand.origin && !stops &&
+         (depth == Depth::kHopeful || (!operand.origin->was_overwritten() && operand.origin->is_alive()));
+}
+
 Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps, Depth depth) {
   const bool is_hopeful = depth == Depth::kHopeful;
   const bool is_held = is_hopeful ? operand.held.bytes() > 0 : operand.held.is_intact();
-  const bool stops =
-      depth == Depth::kShallow && is_held && record.reading->role == Reading::kFunction && !record.is_last;
-  const bool is_known =
-      operand.origin && !stops && (is_hopeful || (!operand.origin->was_overwritten() && operand.origin->is_alive()));
+  const bool is_known = looks_behind(record, operand, is_held, depth);
   TermNode node = is_known ? *term_of(*operand.origin, keeps, depth) : TermNode{&heads::tensor};
   // A term that lacks a tensor is of no use where this one can stand in. The result of a kMarks op is all that a
   // pattern takes.

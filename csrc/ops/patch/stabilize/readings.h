@@ -59,5 +59,7 @@ enum class Depth { kFull, kHopeful, kShallow };
 // The call as a term. An operand that has a record is a held node only if `keeps` says so.
 Term term_of(const Record& record, c10::function_ref<bool(const Operand&)> keeps, Depth depth);
 Term term_of(const Record& record, const Operand& operand, c10::function_ref<bool(const Operand&)> keeps, Depth depth);
+// Whether such a term goes on into the operand's own record.
+bool looks_behind(const Record& record, const Operand& operand, bool is_held, Depth depth);
 
 }  // namespace gradops::ops::stabilize

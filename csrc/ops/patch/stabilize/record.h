@@ -102,10 +102,10 @@ class Record final : public c10::BackendMeta {
   // Whether a function such as exp is among the calls. If not, they are only products and sums with numbers.
   bool has_function = false;
   bool has_unsummed_function = false;  // only such a one can cancel against an addend
-  uint64_t hash = 0;                  // of the formula, whatever its tensors
-  uint64_t born = ~uint64_t{0};       // when the oldest operand that it needs was held
-  Edge edge;                          // of the result
-  at::ScalarType type = at::kDouble;  // likewise
+  uint64_t hash = 0;                   // of the formula, whatever its tensors
+  uint64_t born = ~uint64_t{0};        // when the oldest operand that it needs was held
+  Edge edge;                           // of the result
+  at::ScalarType type = at::kDouble;   // likewise
 
  private:
   friend Record* record_of(const Tensor& x);

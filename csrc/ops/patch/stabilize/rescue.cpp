@@ -2,9 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include <span>
-
 #include "ops/autograd/modes.h"
+#include "ops/patch/stabilize/checks.h"
 #include "ops/patch/stabilize/detour.h"
 #include "ops/patch/stabilize/readings.h"
 #include "ops/patch/stabilize/symptoms.h"
@@ -14,48 +13,16 @@
 namespace gradops::ops::stabilize {
 namespace rescuing {
 
-using heads::where, heads::is_less, heads::equals, heads::as_is;
+using heads::where, heads::equals, heads::as_is;
 
 // Gathering costs some ten calls, and an entry as much as a few dozen in a pass over the whole.
 constexpr int64_t kLeastToGather = 8192, kGatherOneIn = 32;
-
-// Of two numbers, and of a relative and an absolute tolerance. NaN is close to itself.
-const Head is_close{"is_close", nullptr, [](const Terms& x) {
-                      const Term &actual = x[0], &recorded = x[1], allowed = as_is(heads::abs(actual) * x[2]) + x[3];
-                      const Term is_near = is_less(heads::abs(actual - recorded),
-                                                   where(is_less(heads::abs(actual), math::kInfinity), allowed, 0));
-                      return where(equals(actual, actual), where(equals(actual, recorded), 1, is_near),
-                                   where(equals(recorded, recorded), 0, 1));
-                    }};
-
-// 1 where an operand is what its record says. Rounding, and a rescue on the way, may move its last few digits.
-Term is_as_recorded(const Term& actual, const Term& recorded, at::ScalarType type, bool has_cancelled) {
-  const bool is_half = c10::elementSize(type) == 2;
-  const double eps = type == at::kDouble  ? 0x1p-52
-                     : type == at::kFloat ? 0x1p-23
-                     : type == at::kHalf  ? 0x1p-10
-                                          : 0x1p-7;
-  const double tiny = type == at::kDouble ? 0x1p-1022 : type == at::kHalf ? 0x1p-14 : 0x1p-126;
-  return is_close(actual, recorded, is_half ? 16 * eps : 1024 * eps, has_cancelled ? 8 * eps : tiny);
-}
 
 bool broadcasts_to(const Tensor& x, const Tensor& result) {
   bool fits = x.dim() <= result.dim();
   for (int64_t d = -x.dim(); fits && d < 0; ++d)
     fits = equal(x.sym_size(d), 1) || equal(x.sym_size(d), result.sym_size(d));
   return fits;
-}
-
-// Between the entries of a contiguous tensor at some places, and a vector. torch's ops take microseconds to begin.
-template <bool kGathers> void copy_entries(const Tensor& whole, const Tensor& places, const Tensor& vector) {
-  const auto copy = [&]<class Word>(Word) {
-    Word *const all = static_cast<Word*>(const_cast<void*>(whole.const_data_ptr())),
-                *next = static_cast<Word*>(vector.data_ptr());
-    for (const int64_t place : std::span(places.const_data_ptr<int64_t>(), places.numel()))
-      kGathers ? * next++ = all[place] : all[place] = *next++;
-  };
-  const int64_t size = whole.element_size();
-  size == 4 ? copy(uint32_t{}) : size == 8 ? copy(uint64_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint8_t{});
 }
 
 class Rescue {
@@ -74,7 +41,6 @@ class Rescue {
     };
     if (is_compiling() && formula_.rewrite.result.has(is_log_of_weight)) return {};
     choose_places();
-    if (places_.defined() && identity_.flags & Identity::kOnlyValue) return mend_in_place();
     const bool widens = identity_.flags & Identity::kNeedsDouble && written_.is_cpu();
     const Tensor stable =
         evaluate(formula_.rewrite.result, widens ? at::kDouble : written_.scalar_type(), [&](const TermNode& x) {
@@ -104,42 +70,24 @@ class Rescue {
   }
 
  private:
-  // No one has seen the result yet, and its node serves as it is.
-  Tensor mend_in_place() {
-    const at::NoGradGuard no_grad;
-    const Term result = given(gathered(written_)),
-               value = given(value_of(formula_.rewrite.result, written_.scalar_type()));
-    const std::optional<Term> mask = entries_to_rescue(result, value);
-    if (mask)
-      copy_entries</*kGathers=*/false>(written_, places_,
-                                       value_of(where(*mask, value, result), written_.scalar_type()));
-    return mask ? written_ : Tensor();
-  }
-
-  Term recorded(const Operand& operand) const {
-    return term_of(*formula_.call, operand, [&](const Operand& x) { return formula_.is_input(x); }, formula_.depth);
-  }
-
   // An elementwise formula on the CPU is computed only at the few entries that have the symptom.
   void choose_places() {
-    const bool is_only_value = identity_.flags & Identity::kOnlyValue;
     const auto is_flat = [&](const Tensor& x) {
       return is_readable(x) && !has_tangent(x) && x.is_contiguous() &&
              (x.sizes() == written_.sizes() || x.numel() == 1);
     };
-    if (!is_readable(written_) || (written_.numel() < kLeastToGather && !is_only_value) ||
-        identity_.flags & Identity::kIsDirection || !sign_.subject.defined() ||
-        sign_.subject.sizes() != written_.sizes() || !is_flat(written_) || !is_flat(sign_.subject))
+    if (!is_readable(written_) || written_.numel() < kLeastToGather || identity_.flags & Identity::kIsDirection ||
+        !sign_.subject.defined() || sign_.subject.sizes() != written_.sizes() || !is_flat(written_) ||
+        !is_flat(sign_.subject))
       return;
     const auto spoils = [&](const Term& x) {
       return x->is_held ? !is_flat(x->operand->held.tensor()) : x->head->compute != nullptr;
     };
     const auto is_spoilt = [&](const Operand& x) {
-      return !is_flat(arguments_[x.position].toTensor()) || recorded(x).has(spoils);
+      return !is_flat(arguments_[x.position].toTensor()) || recorded(formula_, x).has(spoils);
     };
     if (formula_.rewrite.result.has(spoils) || std::ranges::any_of(formula_.call->operands, is_spoilt)) return;
-    if (const auto found =
-            singular::find_entries(sign_.subject, sign_.range, written_.numel() / (is_only_value ? 1 : kGatherOneIn))) {
+    if (const auto found = singular::find_entries(sign_.subject, sign_.range, written_.numel() / kGatherOneIn)) {
       places_ = at::detail::empty_cpu({std::ssize(*found)}, at::kLong);
       std::ranges::copy(*found, places_.data_ptr<int64_t>());
     }
@@ -149,8 +97,7 @@ class Rescue {
     if (!places_.defined()) return x;
     if (x.numel() == 1) return x.view({1}).clone();
     if (is_recorded(x)) return x.view({-1}).index_select(0, places_);
-    const Tensor entries = at::detail::empty_cpu(places_.sizes(), x.scalar_type());
-    return copy_entries</*kGathers=*/true>(x, places_, entries), entries;
+    return singular::gather_entries(x, {places_.const_data_ptr<int64_t>(), size_t(places_.numel())});
   }
 
   // Where torch's op did not save it, the model may overwrite it before the backward pass.
@@ -178,7 +125,6 @@ class Rescue {
     });
   }
 
-  // A write that nothing has noticed shows as an operand that its record does not give.
   std::optional<Term> entries_to_rescue(const Term& result, const Term& value) {
     const bool is_entrywise = !formula_.call->reading->reduces;
     Term mask = where(heads::flat(result), 0, equals(value, value));  // the first input gives the mask its layout
@@ -191,34 +137,22 @@ class Rescue {
         singular::has_entry(value_of(mask, written_.scalar_type()), {1, 1}) == false)
       return {};
 
-    // An intermediate overflows and rounds in its own type.
-    at::ScalarType narrowest = written_.scalar_type();
-    for (const Record* record : formula_.bypassed) {
-      if (c10::elementSize(record->type) < c10::elementSize(narrowest)) narrowest = record->type;
-    }
+    const at::ScalarType narrowest = narrowest_type(formula_, written_.scalar_type());
     // A compiler's graph has no writes that it does not see.
     for (const Operand& operand : formula_.call->operands) {
       if (identity_.flags & Identity::kUnchecked || is_compiling() || formula_.is_input(operand)) continue;
-      Comparison same;
-      const Term as_written = recorded(operand), again = stable_form(as_written, same);
-      const auto is_lost = [](const Term& x) { return x.is(heads::tensor) && !x->is_held; };
       // Within the mask's own graph, these would be computed in another type.
       const auto has_other_type = [&](const Term& x) {
         return x->is_held ? x->operand->held.tensor().scalar_type() != narrowest : x->head->compute != nullptr;
       };
-      if (again.has(is_lost)) return {};
       const Term actual = given(gathered(arguments_[operand.position].toTensor()));
-      const auto agrees_with = [&](const Term& term) {
+      const std::optional<Term> agrees = is_as_recorded(formula_, operand, actual, narrowest, [&](const Term& term) {
         const bool can_join = is_entrywise && narrowest == written_.scalar_type() && written_.element_size() > 2 &&
                               !term.has(has_other_type);
-        return is_as_recorded(actual, can_join ? as_is(term) : given(value_of(term, narrowest)), narrowest,
-                              identity_.symptom == Symptom::kOperandSmall);
-      };
-      // With no patch, the operand itself may not have been rescued.
-      Term agrees = agrees_with(again);
-      if (formula_.call->is_direct && &*again != &*as_written && !as_written.has(is_lost))
-        agrees = where(agrees, 1, agrees_with(as_written));
-      mask = where(mask, is_entrywise ? agrees : given(value_of(agrees, at::kBool).all()), 0);
+        return can_join ? as_is(term) : given(value_of(term, narrowest));
+      });
+      if (!agrees) return {};
+      mask = where(mask, is_entrywise ? *agrees : given(value_of(*agrees, at::kBool).all()), 0);
     }
     return mask;
   }

@@ -10,9 +10,7 @@ using namespace kernels::matrices;
 Tensor solve(const Tensor& lower, const Tensor& b) { return call("cholesky_solve", {lower, b})[0]; }
 
 // Only vmap makes a batch that the kernel does not take.
-Tensors large(const Call& call) {
-  return {at::cholesky_solve(call["b"], call["lower"])};
-}
+Tensors large(const Call& call) { return {at::cholesky_solve(call["b"], call["lower"])}; }
 
 Tensors backward(const Tensors& grads, const Context& c) {
   const Tensor &grad = grads[0], &lower = c["lower"];
@@ -31,7 +29,8 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   Tensor change = tangents[1];
   if (tangents[0].defined()) {
     const ZeroRule finite(tangents[0], c["x"]);
-    const Tensor half = tangents[0].matmul(finite(c["lower"]).mT()), from_lower = (half + half.mT()).matmul(finite(c["x"]));
+    const Tensor half = tangents[0].matmul(finite(c["lower"]).mT()),
+                 from_lower = (half + half.mT()).matmul(finite(c["x"]));
     change = change.defined() ? change - from_lower : from_lower.neg();
   }
   return {solve(ZeroRule(change, c["x"])(c["lower"]), change)};
