@@ -9,6 +9,9 @@
 #include "rules/arithmetic.h"
 #include "rules/from_output.h"
 #include "rules/logic.h"
+#include "rules/piecewise.h"
+#include "rules/roots.h"
+#include "rules/rounding.h"
 
 namespace gradops::kernels::pointwise {
 
@@ -16,6 +19,12 @@ namespace gradops::kernels::pointwise {
 template <class R, rules::GradMask kMask = rules::kForward> struct Inline {
   using Rule = R;
   static constexpr rules::GradMask kGradMask = kMask;
+  static constexpr bool kTakesAnyOrder = true;
+};
+
+// The accumulator can hold only its first input, as it mostly does. That keeps the interpreters short.
+template <class R, rules::GradMask kMask = rules::kForward> struct InOrder : Inline<R, kMask> {
+  static constexpr bool kTakesAnyOrder = false;
 };
 
 using InlineKernels =
@@ -23,7 +32,11 @@ using InlineKernels =
                Inline<rules::Sub>, Inline<rules::Div>, Inline<rules::Neg>, Inline<rules::Abs>, Inline<rules::Select>,
                Inline<rules::Less>, Inline<rules::LessEqual>, Inline<rules::Equal>, Inline<rules::Maximum>,
                Inline<rules::Minimum>, Inline<rules::TanhFromOutput, rules::kBackwardX>,
-               Inline<rules::SigmoidFromOutput, rules::kBackwardX>>;
+               Inline<rules::SigmoidFromOutput, rules::kBackwardX>, Inline<rules::Sqrt>, Inline<rules::Round>,
+               Inline<rules::Relu>, InOrder<rules::Relu, rules::kBackwardX>, InOrder<rules::AtLeast>,
+               InOrder<rules::AtLeast, rules::kBackwardX>, InOrder<rules::AtMost>,
+               InOrder<rules::AtMost, rules::kBackwardX>, InOrder<rules::Maximum, rules::kBackwardX>,
+               InOrder<rules::Minimum, rules::kBackwardX>>;
 
 // There is one for each input that an inline kernel reads, with that input in the accumulator.
 struct Instruction {
@@ -41,8 +54,8 @@ struct InstructionSet {
 inline constexpr InstructionSet kInstructions = []<class... Kernels>(std::tuple<Kernels...>) {
   InstructionSet set{};
   int kernel = 0;
-  const auto add = [&](const char* rule, int grad_mask, int read) {
-    for (int first = 0; read >> first; ++first) {
+  const auto add = [&](const char* rule, int grad_mask, int read, bool takes_any_order) {
+    for (int first = 0; read >> first && (first == 0 || takes_any_order); ++first) {
       if (!(read >> first & 1)) continue;
       Instruction& instruction = set.all[set.count++] = {kernel, rule, grad_mask, 1, {first}};
       for (int k = 0; read >> k; ++k) {
@@ -51,7 +64,9 @@ inline constexpr InstructionSet kInstructions = []<class... Kernels>(std::tuple<
     }
     ++kernel;
   };
-  (add(Kernels::Rule::info.name, Kernels::kGradMask, Kernels::Rule::info.inputs_read(Kernels::kGradMask)), ...);
+  (add(Kernels::Rule::info.name, Kernels::kGradMask, Kernels::Rule::info.inputs_read(Kernels::kGradMask),
+       Kernels::kTakesAnyOrder),
+   ...);
   return set;
 }(InlineKernels{});
 

@@ -53,6 +53,16 @@ Symbol sum(const Symbol& a, const Symbol& b, bool subtracts) {
   return Symbol::value("sub", {subtracts ? x : y, subtracts ? y : x, 1});
 }
 
+// From the arguments x, low and high, or from a gradient and those.
+Result clipped(const Symbols& x) {
+  return Symbol::value("_clip_max", {Symbol::value("_clip_min", {x[0], x[1]}), x[2]});
+}
+Result gradient_of_clipped(const Symbols& x) {
+  const Symbol inner =
+      Symbol::kernel(rule_named("_clip_max"), kBackwardX, {x[0], Symbol::value("_clip_min", {x[1], x[2]}), x[3]});
+  return Symbol::kernel(rule_named("_clip_min"), kBackwardX, {inner, x[1], x[2]});
+}
+
 // A kernel, and what takes its place. That gets the kernel's arguments, and may decline.
 struct Rewrite {
   const Rule& rule;
@@ -77,6 +87,12 @@ const std::vector<Rewrite>& rewrites() {
       {rule("mul"), kBackwardY, [](auto& x) -> Result { return times(x[0], x[1]); }},
       {rule("_times"), kBackwardY,
        [](auto& x) -> Result { return Symbol::kernel(rule_named("_times"), kBackwardX, {x[0], 1, x[1]}); }},
+      {rule("_clip_between"), kForward, clipped},
+      {rule("_clip_between"), kBackwardX, gradient_of_clipped},
+      {rule("_maximum"), kBackwardY,
+       [](auto& x) -> Result { return Symbol::kernel(rule_named("_maximum"), kBackwardX, {x[0], x[2], x[1]}); }},
+      {rule("_minimum"), kBackwardY,
+       [](auto& x) -> Result { return Symbol::kernel(rule_named("_minimum"), kBackwardX, {x[0], x[2], x[1]}); }},
       {rule("_select"), kBackwardY, [](auto& x) -> Result { return select(x[1], x[0], 0); }},
       {rule("_select"), kBackwardZ, [](auto& x) -> Result { return select(x[1], 0, x[0]); }},
   };
