@@ -153,8 +153,14 @@ endif()
 include(cmake/cuda.cmake)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp)
-target_include_directories(_C SYSTEM PRIVATE ${GRADOPS_PYBIND11_INCLUDE})
-target_link_libraries(_C PRIVATE ops ${kernel_libraries})
+set(auditing csrc/audit/calls.cpp csrc/audit/sentries.cpp)
+Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp ${auditing})
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${auditing} PROPERTIES UNITY_GROUP auditing)
+target_include_directories(_C SYSTEM PRIVATE ${GRADOPS_PYBIND11_INCLUDE} ${GRADOPS_TORCH_DIR}/include
+                           ${GRADOPS_TORCH_DIR}/include/torch/csrc/api/include)
+target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)
+target_compile_options(_C PRIVATE -fopenmp-simd)
+target_link_libraries(_C PRIVATE ops ${kernel_libraries} torch_python)
 # `import torch` comes first and loads its libraries, so the module names no folder of the build machine.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "audit/audit.h"
 #include "backends/cpu/targets.h"
 #include "backends/simulator/grid.h"
 #include "ops/core/python.h"
@@ -75,6 +76,7 @@ void add_formulas(py::module_& module) {
       .def_readonly("formula", &Observed::formula)
       .def_readonly("cure", &Observed::cure)
       .def_readonly("was_rewritten", &Observed::was_rewritten)
+      .def_readonly("may_spoil_gradient", &Observed::may_spoil_gradient)
       .def_readonly("nodes", &Observed::nodes)
       .def("select", &Observed::select);
   module.def("begin_observing", &begin_observing);
@@ -221,6 +223,8 @@ PYBIND11_MODULE(_C, module) {
   add_formulas(module);
   add_rules(module);
   add_fuse(module);
+  audit::add_calls(module);
+  audit::add_sentries(module);
 #ifdef GRADOPS_CUDA_SIMULATOR
   add_simulator(module);
 #endif

@@ -96,11 +96,6 @@ def is_traced(x: Tensor) -> bool:
 
 
 @_explained
-def backward_keeps_graph() -> bool:
-    return bool(_C._autograd._get_current_graph_task_keep_graph())
-
-
-@_explained
 def wrap_backward_passes(around: Callable[..., Any]) -> None:
     """`around` gets the function that starts a backward pass, and its arguments. No op tells of that start."""
     torch.autograd._engine_run_backward = partial(around, torch.autograd._engine_run_backward)  # type: ignore[attr-defined]

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from gradops._audit.call_record import CallRecord
-from gradops._audit.recording import MOVES, PIECEWISE_LINEAR, Slopes
+from gradops._audit.recording import MOVES, Slopes
 from gradops._audit.remedies import for_rounded_value
 from gradops._audit.report import Problem
+from gradops._audit.traits import PIECEWISE_LINEAR, POLES
 
-_POLES = "log log1p log2 log10 xlogy div reciprocal pow sqrt rsqrt atanh logit acos asin binary_cross_entropy"
 _CARRIERS = PIECEWISE_LINEAR | MOVES | {"square", "pow", "where", "gather"}
 _SATURATING = ("sigmoid", "tanh", "expm1", "softmax")
 
@@ -42,11 +42,11 @@ def follow_pole(record: CallRecord, grad: Tensor, emitted: Sequence[Tensor]) -> 
     A gradient above that level means that the input of the op was within about sqrt(eps) of its pole.
     """
     level = record.evidence.pole_level if record.call.op in _CARRIERS else None
-    if record.call.op in _POLES.split() and emitted and grad.numel() and emitted[0].numel():
+    if record.call.op in POLES and emitted and grad.numel() and emitted[0].numel():
         share = min(grad.numel() / emitted[0].numel(), 1)  # a mean has divided the gradient by this ratio
         own = float(grad.abs().max()) * share / torch.finfo(emitted[0].dtype).eps ** 0.5 / 4
         level = own if any(x.numel() and x.abs().max() > own for x in emitted) else level
-    for producer in record.evidence.producers if level is not None else []:
+    for producer in record.producers if level is not None else []:
         producer.evidence.pole_level = level
 
 
@@ -57,7 +57,7 @@ def near_pole(record: CallRecord, grad: Tensor) -> Tensor:
 
 def check_digits(record: CallRecord) -> None:
     """Compares torch's gradients with those of gradops."""
-    call, grad = record.call, record.evidence.grad
+    call, grad = record.call, record.grad
     if record.verdict.problem or grad is None or not call.may_lose_digits or record.evidence.is_in_formula:
         return
     truths = call.gradients(grad, Slopes.EXACT) or []

@@ -18,7 +18,7 @@ def check_finite(record: CallRecord, incoming: Sequence[Tensor], emitted: Sequen
     """Takes the gradients into and out of one node. If it made a non-finite one, returns the call to blame."""
     if all(map(is_finite, emitted)):
         return None
-    call, grad = record.call, record.evidence.grad
+    call, grad = record.call, record.grad
     if grad is not None and call.is_elementwise:
         slopes = call.gradients(grad, Slopes.EXACT if call.ran_on_gradops else Slopes.STOCK) or []
         made = anywhere(~slope.isfinite() for slope in slopes) & grad.isfinite()
@@ -60,7 +60,7 @@ def _judge_entries(record: CallRecord, made: Tensor, grad: Tensor, slopes: list[
 
 
 def _patched_gradients(record: CallRecord) -> list[Tensor] | None:
-    call, grad = record.call, record.evidence.grad
+    call, grad = record.call, record.grad
     return None if grad is None or call.ran_on_gradops else call.gradients(grad, Slopes.PATCHED)
 
 

@@ -1,10 +1,9 @@
 """Hooks the autograd nodes of a call, to check the gradients that pass through them."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,37 +24,19 @@ from gradops._scopes.sites import line_of_backward
 
 _RECORD, _CULPRITS = "gradops.record", "gradops.culprits"  # keys in a node's metadata
 Gradients = Sequence[Tensor | None]
-running = SimpleNamespace(record=None)  # the call whose node has begun and not ended, in any of the engine's threads
 
 
-def roots_of(results: Iterable[Tensor]) -> dict[Any, int | None]:
-    """Maps each result's grad_fn to its output_nr. Each torch.func level has its own graph; inner ones map to None."""
-    layers = [(y, depth) for result in results for depth, y in enumerate(_compat.layers_of(result))]
-    return {y.grad_fn: None if depth else y.output_nr for y, depth in layers if y.grad_fn and not _compat.is_traced(y)}
+def hook_new_nodes(record: CallRecord, results: Iterable[Tensor], first: int, formula: Formula | None = None) -> bool:
+    """Hooks the call's nodes, whose numbers start at `first`. Each torch.func level has its own graph."""
+    with _compat.without_torch_functions():
+        layers = [_compat.layers_of(y) for y in results]
+        outer = [y for y, *_ in layers if not _compat.is_traced(y)]
+        inner = [y for _, *within in layers for y in within if not _compat.is_traced(y)]
+    return _C.post_sentries(record, outer, inner, first, 0, formula)
 
 
-def hook_new_nodes(
-    record: CallRecord, output_of: dict[Any, int | None], first: int, formula: Formula | None = None
-) -> None:
-    """Hooks the call's nodes, whose sequence numbers start at `first`, and those of hidden calls that feed them."""
-    last = _compat.next_node_number()
-    pending = [(node, record) for node in output_of]
-    while pending:
-        node, consumer = pending.pop()
-        if node is None or not node.next_functions:
-            continue
-        if _RECORD in node.metadata:
-            if node.metadata[_RECORD] is not consumer:
-                consumer.evidence.producers.append(node.metadata[_RECORD])
-            continue
-        if first <= _compat.number_of_node(node) < last:
-            record.call.note_node(node.name())
-            _Hooks(node, owner := record, output_of.get(node), formula)
-        else:
-            _Hooks(node, owner := _record_of_hidden_call(node, record), None, None)
-        pending += [(edge, owner) for edge, _ in node.next_functions]
-    if record.nodes_to_run == 0:
-        record.release()
+def has_nodes(results: Iterable[Tensor]) -> bool:
+    return any(y.grad_fn and not _compat.is_traced(y) for result in results for y in _compat.layers_of(result))
 
 
 def records_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[CallRecord]:
@@ -70,18 +51,24 @@ def records_of(numbers: Iterable[int], nodes: Iterable[Any]) -> list[CallRecord]
     return found
 
 
+@lru_cache(maxsize=1024)
+def _op_of(node_name: str) -> str:
+    name = re.sub(r"^.*::|^Gradops|Backward\d*$", "", node_name)
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().removeprefix("linalg_")
+
+
 def _record_of_hidden_call(node: Any, consumer: CallRecord) -> CallRecord:
     """A record for a call that no mode sees: a custom Function, or TorchScript.
 
     Its site is the line that uses the result, or for a user's custom Function its `backward`.
     """
-    site, name = None, re.sub(r"^.*::|^Gradops|Backward\d*$", "", node.name())
     if isinstance(node, BackwardCFunction):
         function = _compat.function_of_node(node)
         site, name = line_of_backward(function), function.__name__
     else:
-        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().removeprefix("linalg_")
+        site, name = None, _op_of(node.name())
     record = consumer.successor(Recording.named(name), site)
+    record.nodes_to_run = 1
     if site is None:
         record.verdict.hint = for_hidden_call(name)
     return record
@@ -95,88 +82,81 @@ def _culprits_at(node: Any) -> "Counter[CallRecord] | None":
     return culprits
 
 
-class _Hooks:
-    """The hooks on one node. They hold no node after it, which would keep the graph alive."""
+def _count_findings(record: CallRecord) -> int:
+    """A checkpoint's node runs a nested backward pass, whose faults are not its own."""
+    return sum(finding.count for finding in record.verdict.reports[0].findings)
 
-    def __init__(self, node: Any, record: CallRecord, output: int | None, formula: Formula | None) -> None:
-        self.record, self.output = record, output  # the node's output that is the call's result, if any
-        self.formula = None if output is None else formula
-        self.arrived, self.onward = _culprits_at(node), [_culprits_at(edge) for edge, _ in node.next_functions]
-        self.may_nest = isinstance(node, BackwardCFunction)
-        self.first_node = self.known = 0
-        record.nodes_to_run += 1
-        node.metadata[_RECORD] = record
-        node.register_prehook(self._before)
-        node.register_hook(self._after)
 
-    def _nested_findings(self) -> int:
-        """Counts the findings so far. A checkpoint's node runs a nested backward pass, whose faults are not its own."""
-        return sum(finding.count for finding in self.record.verdict.reports[0].findings) if self.may_nest else 0
+@never_compiled_alone
+def _judge_node(
+    node: Any,
+    record: CallRecord,
+    output: int | None,
+    formula: Formula | None,
+    emitted: Gradients,
+    incoming: Gradients,
+    is_calm: bool,
+    first_node: int,
+    findings: int,
+) -> None:
+    """A sentry calls it after its node has run, unless all is calm and the gradient has no graph.
 
-    @never_compiled_alone
-    def _before(self, incoming: object) -> None:
-        running.record = self.record
-        self.first_node, self.known = _compat.next_node_number(), self._nested_findings()
-
-    @never_compiled_alone
-    def _after(self, emitted: Gradients, incoming: Gradients) -> None:
-        record, running.record = self.record, None
-        with _compat.without_torch_functions():
-            next_order = self._hook_next_order(emitted) if torch.is_grad_enabled() else None
-            is_plain = all(x is None or is_readable(x) for x in (*emitted, *incoming))
-        if self._nested_findings() == self.known:
-            with _compat.unobserved():
-                emitted, incoming = ([x if x is None else numbers_of(x) for x in xs] for xs in (emitted, incoming))
-                self._follow(self._judge(emitted, incoming, is_plain), emitted)
-                if next_order:
-                    next_order.if_differentiated = singularities.kink_of(record)
-        if not _compat.backward_keeps_graph():
-            self.formula = None
-            record.nodes_to_run -= 1
-            if record.nodes_to_run == 0:
-                record.release()
-                _C.release_records()
-
-    def _judge(self, emitted: Gradients, incoming: Gradients, is_plain: bool) -> CallRecord | None:
-        """A batch of gradients, as in jacrev, is only checked for being finite."""
-        record, grad = self.record, incoming[self.output] if is_plain and self.output is not None else None
-        results, given = ([x for x in xs if x is not None] for xs in (emitted, incoming))
+    `output` is the node's output that is the call's result. The last two arguments are from before the run.
+    """
+    next_order = record.of_gradient() if torch.is_grad_enabled() else None
+    if next_order and is_calm:
+        _C.post_sentries(next_order, emitted, (), first_node, 0, None)
+    elif next_order:
+        hook_new_nodes(next_order, (x for x in emitted if x is not None), first_node)
+    if is_calm or (findings >= 0 and _count_findings(record) != findings):
+        return
+    with _compat.without_torch_functions():
+        is_plain = all(x is None or is_readable(x) for x in (*emitted, *incoming))
+    with _compat.unobserved():
+        emitted, incoming = ([x if x is None else numbers_of(x) for x in xs] for xs in (emitted, incoming))
+        grad = incoming[output] if is_plain and output is not None else None
         if not is_plain or (grad is not None and record.call.can_replay):
-            record.evidence.grad = grad
-        if record.if_differentiated and given:
-            record.report(*record.if_differentiated)
-        if grad is None:
-            return check_finite(record, given, results)
-        if self.formula:
-            self.formula.judge(record, grad)
-        check_masking(record, grad)
-        singularities.keep_own_zeros(record, grad)
-        culprit = check_finite(record, given, results)
-        singularities.follow_zeros(record, results)
-        digits.follow_pole(record, grad, results)
-        digits.check_digits(record)
-        return culprit
+            record.grad = grad  # a batch of gradients, as in jacrev, is only checked for being finite
+        results, given = ([x for x in xs if x is not None] for xs in (emitted, incoming))
+        _follow(node, _judge(record, formula, grad, given, results), emitted)
+        if next_order and (kink := singularities.kink_of(record)):
+            next_order.if_differentiated, next_order.is_awake = kink, True
 
-    def _follow(self, culprit: CallRecord | None, emitted: Gradients) -> None:
-        """Tracks non-finite gradients through this node. Withdraws a call's finding once all of its are dropped."""
-        arrived = self.arrived or Counter()
-        if not arrived and culprit is None:
-            return
-        onward = [at for at, x in zip(self.onward, emitted, strict=True) if x is not None and not is_finite(x)]
-        for record in {*arrived, *([culprit] if culprit else [])}:
-            record.bad_edges += len(onward) - arrived[record]
-            for culprits in onward:
-                if culprits is not None:
-                    culprits[record] += 1
-            if record.bad_edges == 0:
-                record.verdict.withdraw_if_of_gradient()
-        arrived.clear()
 
-    def _hook_next_order(self, emitted: Gradients) -> CallRecord:
-        """Under `create_graph`, hooks the gradient's new nodes, and attributes them to the line of the forward call."""
-        call = copy.copy(self.record.call)
-        call.forbid_replay()
-        call.ran_on_gradops = call.is_direct
-        successor = self.record.successor(call)
-        hook_new_nodes(successor, roots_of(x for x in emitted if x is not None), self.first_node)
-        return successor
+def _judge(
+    record: CallRecord, formula: Formula | None, grad: Tensor | None, given: list[Tensor], results: list[Tensor]
+) -> CallRecord | None:
+    """Returns the call to blame for a non-finite gradient that this node made."""
+    if record.if_differentiated and given:
+        record.report(*record.if_differentiated)
+    if grad is None:
+        return check_finite(record, given, results)
+    if formula:
+        formula.judge(record, grad)
+    check_masking(record, grad)
+    singularities.keep_own_zeros(record, grad)
+    culprit = check_finite(record, given, results)
+    singularities.follow_zeros(record, results)
+    digits.follow_pole(record, grad, results)
+    digits.check_digits(record)
+    return culprit
+
+
+def _follow(node: Any, culprit: CallRecord | None, emitted: Gradients) -> None:
+    """Tracks non-finite gradients through this node. Withdraws a call's finding once all of its are dropped."""
+    arrived = node.metadata.get(_CULPRITS) or Counter()
+    if not arrived and culprit is None:
+        return
+    edges = zip(node.next_functions, emitted, strict=True)
+    onward = [_culprits_at(edge) for (edge, _), x in edges if x is not None and not is_finite(x)]
+    for record in {*arrived, *([culprit] if culprit else [])}:
+        record.bad_edges += len(onward) - arrived[record]
+        for culprits in onward:
+            if culprits is not None:
+                culprits[record] += 1
+        if record.bad_edges == 0:
+            record.verdict.withdraw_if_of_gradient()
+    arrived.clear()
+
+
+_C.start_sentries(_record_of_hidden_call, _count_findings, _judge_node, _RECORD, _CULPRITS)

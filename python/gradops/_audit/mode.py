@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from gradops import _compat
@@ -15,7 +15,9 @@ from gradops._audit.watching import blame_missing_derivative, check_results, wat
 from gradops._extension import _C
 from gradops._scopes.switch import Switch
 
-_ATTRIBUTES = ("__get__", "__set__", "size", "dim", "numel")
+_ATTRIBUTES = frozenset(
+    ["__get__", "__set__", "__len__", "size", "dim", "numel", "item", "is_floating_point", "is_complex"]
+)
 
 
 class _Mode(TorchFunctionMode):
@@ -25,12 +27,12 @@ class _Mode(TorchFunctionMode):
     @_compat.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in _ATTRIBUTES:
+        if is_dynamo_compiling() or (name := getattr(func, "__name__", "")) in _ATTRIBUTES:
             return func(*args, **kwargs)
         reports = self.inherited if self.inherited and not AUDITS.blocks_here() else AUDITS.in_force()
         if not reports or _C.is_tracing():  # the function of a loop gets tensors with no entries
             return func(*args, **kwargs)
-        if getattr(func, "__name__", "") == "_unpack_dual":  # where forward mode hands out a tangent
+        if name == "_unpack_dual":  # where forward mode hands out a tangent
             check_results((), (dual := func(*args, **kwargs))[1:], reports, "jvp")
             return dual
         if func not in BACKWARD_PASSES and func not in WITH_ARITHMETIC:

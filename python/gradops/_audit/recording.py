@@ -4,7 +4,7 @@ import enum
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, reduce
 from typing import Any
 
@@ -12,19 +12,14 @@ import torch
 from torch import Tensor
 
 from gradops import _compat
+from gradops._audit.traits import traits_of
 from gradops._compat import bare, is_batched_or_functional
 from gradops._patch import patch
 from gradops._patch.coverage import FLOATS
-from gradops._patch.names import ELEMENTWISE, OP_NAMED, OPS, name_of
-from gradops._patch.switch import PATCHES
+from gradops._patch.names import OPS
 
-# Their slopes cannot lose digits, and differ from torch's only by the convention at a kink.
-PIECEWISE_LINEAR = frozenset(
-    {"add", "sub", "neg", "mul", "abs", "relu", "leaky_relu", "clip", "copysign", "mod", "rad2deg", "deg2rad"}
-)
 _MOVES = "getitem get view reshape flatten squeeze unsqueeze t transpose permute contiguous clone to float double half"
 MOVES = frozenset(_MOVES.split())
-_MAY_OVERWRITE = "_if_safe"  # the ops behind gradops.inplace
 
 
 class Slopes(enum.Enum):
@@ -89,31 +84,22 @@ def anywhere(masks: Iterable[Tensor]) -> Tensor:
     return reduce(operator.or_, masks, torch.tensor(False))  # unlike logical_or, it lets a CPU scalar come first
 
 
-def overwrites(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    name = getattr(func, "__name__", "").split(".")[0]
-    is_operator = name == "__setitem__" or (name.startswith("__i") and name_of(func) in OP_NAMED)
-    is_named_so = is_operator or (name.endswith(("_", _MAY_OVERWRITE)) and not name.endswith("__"))
-    return bool(args) and isinstance(args[0], Tensor) and (is_named_so or bool(kwargs.get("inplace")))
+def overwrites(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and (traits_of(func).overwrites or bool(kwargs.get("inplace")))
 
 
 class Recording:
     """A call's function and arguments. Its tensors are detached, so the graph can hold it without a cycle."""
 
-    def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> None:
-        self.func, self.patch = func, PATCHES.in_force()
-        self.is_direct = getattr(func, "namespace", None) == "gradops"  # the model calls gradops itself
-        self.ran_on_gradops = self.is_direct
-        has_route = not self.is_direct and not isinstance(func, type) and name_of(func) in OP_NAMED
-        self.op = OP_NAMED[name_of(func)] if has_route else name_of(func).removesuffix(_MAY_OVERWRITE)
-        # Running any other call again might draw random numbers.
-        is_own_elementwise = self.is_direct and (
-            self.op in ELEMENTWISE or torch.Tag.pointwise in getattr(func, "tags", ())
-        )
-        self.can_replay = in_graph and (self.op != "rsample" if has_route else is_own_elementwise)
-        self.is_elementwise = self.can_replay and (is_own_elementwise or self.op in ELEMENTWISE)
-        self.may_lose_digits = (self.can_replay and not self.is_direct) and (
-            self.op not in PIECEWISE_LINEAR if self.is_elementwise else self.op in ("norm", "logsumexp", "det")
-        )
+    def __init__(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_graph: bool, patch: str, is_safe: bool = False
+    ) -> None:
+        """`is_safe` says that the operands are within the op's safe range."""
+        traits = traits_of(func)
+        self.func, self.patch, self.op = func, patch, traits.op
+        self.is_direct = self.ran_on_gradops = traits.is_direct
+        self.can_replay, self.is_elementwise = in_graph and traits.can_replay, in_graph and traits.is_elementwise
+        self.may_lose_digits = in_graph and traits.may_lose_digits and not is_safe
         self.wants_gradient: set[int] = set()
         overwritten = args[0] if overwrites(func, args, kwargs) else None
         self.args = [self._keep(x, overwritten) for x in args]
@@ -123,7 +109,7 @@ class Recording:
     @classmethod
     def named(cls, op: str) -> "Recording":
         """A recording with only a name, for a call that the mode did not see."""
-        call = cls(None, (), {}, in_graph=False)
+        call = cls(None, (), {}, in_graph=False, patch="")
         call.op = op
         return call
 
@@ -141,10 +127,9 @@ class Recording:
         return kept
 
     def note_node(self, name: str) -> None:
-        """Takes the name of an autograd node that the call made."""
-        if name.startswith("Gradops"):
-            self.ran_on_gradops = True
-            self.may_lose_digits &= "FromOutput" in name  # these nodes use torch's formula for the slope
+        """Takes the name of a node of gradops' that the call made."""
+        self.ran_on_gradops = True
+        self.may_lose_digits &= "FromOutput" in name  # these nodes use torch's formula for the slope
 
     def forbid_replay(self) -> None:
         self.can_replay = self.is_elementwise = self.may_lose_digits = False

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradops._audit.call_record import CallRecord, Fault
-from gradops._audit.recording import MOVES, PIECEWISE_LINEAR, Recording, Slopes, anywhere
+from gradops._audit.recording import MOVES, Recording, Slopes, anywhere
 from gradops._audit.report import Problem
+from gradops._audit.traits import PIECEWISE_LINEAR
 
 _SUMS = ("sum", "mean", "expand", "expand_as")
 _KINKED_AT_ZERO = ("abs", "hypot", "norm", "cdist")
@@ -27,20 +28,20 @@ def keep_own_zeros(record: CallRecord, grad: Tensor) -> None:
 def follow_zeros(record: CallRecord, emitted: Sequence[Tensor]) -> None:
     """Passes zero gradients that no mask explains on to the producers."""
     call, evidence = record.call, record.evidence
-    grad, smooth_zeros = evidence.grad, evidence.smooth_zeros
-    has_one_producer = len(emitted) == len(evidence.producers) == 1
+    grad, smooth_zeros = record.grad, evidence.smooth_zeros
+    has_one_producer = len(emitted) == len(record.producers) == 1
     if smooth_zeros is not None and has_one_producer and _masks_nothing(call, smooth_zeros, emitted[0]):
-        evidence.producers[0].evidence.smooth_zeros = emitted[0] == 0
+        record.producers[0].evidence.smooth_zeros = emitted[0] == 0
     if grad is None or not call.is_elementwise:
         return
     is_product = call.op == "mul" and len(call.wants_gradient) == 2  # a mask would have no gradient
     is_smooth = call.op not in PIECEWISE_LINEAR or is_product
-    if not evidence.producers or not (is_smooth or smooth_zeros is not None):
+    if not record.producers or not (is_smooth or smooth_zeros is not None):
         return
     zeros = anywhere(slope == 0 for slope in emitted if slope.shape == grad.shape and not slope.all())
     zeros = zeros & anywhere(([grad != 0] if is_smooth else []) + ([] if smooth_zeros is None else [smooth_zeros]))
     if zeros.any():
-        for producer in evidence.producers:
+        for producer in record.producers:
             producer.evidence.smooth_zeros = zeros
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from gradops._audit.call_record import CallRecord, Fault
-from gradops._audit.recording import PIECEWISE_LINEAR, Slopes, is_finite, is_readable
+from gradops._audit.recording import Slopes, is_finite, is_readable
 from gradops._audit.report import Problem
+from gradops._audit.traits import PIECEWISE_LINEAR, traits_of
 
 # Where these overflow, the true value is so large that a quotient by it is correctly 0.
 _EXPONENTIALS = ("exp", "expm1", "sinh", "cosh")
@@ -73,10 +73,5 @@ def _check_overflow(record: CallRecord, grad: Tensor) -> None:
 
 def check_dropped(record: CallRecord, outputs: Sequence[Tensor]) -> None:
     """Reports a call whose input requires grad but whose output does not, as with much of torch.special."""
-    name = getattr(record.call.func, "__name__", "")
-    aten = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("_") else None
-    is_function = name.startswith("special_") or torch.Tag.pointwise in getattr(
-        getattr(aten, "default", None), "tags", ()
-    )
-    if is_function and not any(y.requires_grad for y in outputs if is_readable(y)):
+    if traits_of(record.call.func).needs_derivative and not any(y.requires_grad for y in outputs if is_readable(y)):
         record.report(Problem.DROPPED, record.call.sample())

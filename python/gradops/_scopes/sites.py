@@ -2,14 +2,16 @@
 
 import functools
 import os
-import sys
 import sysconfig
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
 
+from gradops._extension import _C
+
 Line = tuple[str, int]
+Frame = tuple[CodeType, int]  # with the offset of an instruction
 _OURS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "dist-packages"))
@@ -32,17 +34,19 @@ def line_of_backward(function: Any) -> Line | None:
     return (code.co_filename, code.co_firstlineno) if code and not is_in_torch(code.co_filename) else None
 
 
+def _rank_of(file: str) -> int:
+    return 0 if is_in_torch(file) else 1 if _is_in_library(file) else 2
+
+
+def calling_frames() -> tuple[Frame, Frame | None]:
+    """The innermost outside torch and gradops. If that is in an installed library, also the innermost outside all."""
+    return _C.calling_frames(_rank_of)
+
+
+def line_of(frame: Frame) -> Line:
+    return frame[0].co_filename, _C.line_at(*frame)
+
+
 def call_site() -> Line:
     """The innermost line outside torch and gradops."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back and is_in_torch(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-def own_line(site: Line) -> Line | None:
-    """If `site` is in an installed library: the innermost calling line outside all libraries."""
-    frame: FrameType | None = sys._getframe() if _is_in_library(site[0]) else None
-    while frame and _is_in_library(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame and (frame.f_code.co_filename, frame.f_lineno)
+    return line_of(calling_frames()[0])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradops import _compat
 from gradops._audit.recording import tensors_in
-from gradops._scopes.sites import Line, call_site, own_line
+from gradops._scopes.sites import Line, call_site, calling_frames, line_of
 from gradops._verify.state import State
 
 WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64) | {
@@ -131,7 +131,8 @@ class Run(_compat.dispatch_mode_class()):  # type: ignore[misc]
 
         cuts = [self._cuts.get(place_of(x)) for x in inputs if not x.requires_grad] if self._cuts else []
         cut, is_attached = next(filter(None, cuts), None), any(x.requires_grad for x in inputs)
-        called_from, node = own_line(site), _compat.running_node()
+        own, node = calling_frames()[1], _compat.running_node()
+        called_from = own and line_of(own)
         for k, y in enumerate(outputs):
             result = Result((key, k), op.name, site, called_from, y, node, cut)
             self._open[_memory_of(y)].append(result)

@@ -153,7 +153,7 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   const RecordPointer whole = make_record(call, reading, given, 0, /*holds_all=*/true);
   if (tries && mend(whole, suspicion, call.arguments, output)) {
     note_rewrite(suspicion.identity->formula, suspicion.identity->cure);
-    return is_observed ? observe(whole, /*was_rescued=*/true) : void();
+    return is_observed ? observe(whole, /*was_rescued=*/true, /*may_spoil_gradient=*/false) : void();
   }
   const Depth depth = suspicion.identity->flags & Identity::kOnlyValue ? Depth::kShallow : Depth::kFull;
   const std::shared_ptr<Formula> formula =
@@ -161,7 +161,9 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   const Tensor rescued = formula ? rescue(*formula, call.arguments, output) : Tensor();
   if (rescued.defined())
     output = rescued, note_rewrite(formula->rewrite.identity->formula, formula->rewrite.identity->cure);
-  if (is_observed) observe(whole, rescued.defined());
+  if (is_observed)
+    observe(whole, rescued.defined(),
+            shows_symptom(suspicion, call.arguments, output) != false && !needs_only_value(suspicion, output));
 }
 
 }  // namespace following

@@ -29,6 +29,6 @@ inline bool may_begin(const Reading& reading) {
 void follow(const Followed& call, Tensors& outputs);
 
 // Tells audit() of a formula.
-void observe(const RecordPointer& call, bool was_rescued);
+void observe(const RecordPointer& call, bool was_rescued, bool may_spoil_gradient);
 
 }  // namespace gradops::ops::stabilize

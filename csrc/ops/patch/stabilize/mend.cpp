@@ -79,7 +79,10 @@ Plan make_plan(const RecordPointer& call, const Identity& identity, const Operan
   return plan;
 }
 
-bool needs_only_value(const Identity& identity, const Suspicion& suspicion, const Tensor& written) {
+}  // namespace mending
+
+bool needs_only_value(const Suspicion& suspicion, const Tensor& written) {
+  const Identity& identity = *suspicion.identity;
   if (identity.flags & Identity::kOnlyValue) return true;
   if (identity.flags & Identity::kOnlyValueInRange) {
     const auto far = range_of(Symptom::kLogOutOfRange, suspicion.scale, suspicion.is_shifted, written.scalar_type());
@@ -89,13 +92,11 @@ bool needs_only_value(const Identity& identity, const Suspicion& suspicion, cons
   return identity.symptom == Symptom::kCancelled && !written.requires_grad() && written.element_size() > 2;
 }
 
-}  // namespace mending
-
 bool mend(const RecordPointer& call, const Suspicion& suspicion, Arguments arguments, const Tensor& written) {
   using namespace mending;
   const Identity& identity = *suspicion.identity;
   const auto is_usable = [](const Tensor& x) { return is_readable(x) && !has_tangent(x); };
-  if (!is_usable(written) || !written.is_non_overlapping_and_dense() || !needs_only_value(identity, suspicion, written))
+  if (!is_usable(written) || !written.is_non_overlapping_and_dense() || !needs_only_value(suspicion, written))
     return false;
   Operands seen;
   pointwise::Words key{uint64_t(written.scalar_type()), uintptr_t(&identity)};

@@ -5,6 +5,9 @@
 
 namespace gradops::ops::stabilize {
 
+// Whether the derivatives of the formula as written are right, or are not wanted.
+bool needs_only_value(const Suspicion& suspicion, const Tensor& written);
+
 // No one has seen `written` yet. Returns false if the formula needs a full rescue instead.
 bool mend(const RecordPointer& call, const Suspicion& suspicion, Arguments arguments, const Tensor& written);
 

@@ -20,9 +20,7 @@ thread_local std::shared_ptr<const Completion> selected;
 // Equal views become one input. Returns whether every input is still there.
 bool find_inputs(const Record& call, Completion& completion) {
   return std::ranges::all_of(call.operands, [&](const Operand& operand) {
-    const Formula& formula = *completion.formula;
-    if (!formula.inputs.contains(&operand) && std::ranges::count(formula.bypassed, operand.origin.get()))
-      return find_inputs(*operand.origin, completion);
+    if (!completion.formula->is_input(operand)) return find_inputs(*operand.origin, completion);
     const auto found = std::ranges::find_if(completion.places, [&](const auto& x) {
       return (operand.origin && operand.origin == x.first->origin) || x.first->held.is_same(operand.held);
     });
@@ -31,6 +29,12 @@ bool find_inputs(const Record& call, Completion& completion) {
     if (place == completion.inputs.size()) completion.inputs.push_back(operand.held.tensor());
     return completion.places[&operand] = place, true;
   });
+}
+
+// Whether the operand is an input, or can be computed from the inputs.
+bool can_replay(const Operand& operand, const Completion& completion) {
+  const auto can = [&](const Operand& x) { return can_replay(x, completion); };
+  return completion.places.contains(&operand) || (operand.origin && std::ranges::all_of(operand.origin->operands, can));
 }
 
 Tensor as_written(const Record& call, const Completion& completion, const std::vector<Tensor>& inputs) {
@@ -67,16 +71,18 @@ Stack replay_formula(const Stack& arguments) {
 
 }  // namespace observing
 
-void observe(const RecordPointer& call, bool was_rescued) {
+void observe(const RecordPointer& call, bool was_rescued, bool may_spoil_gradient) {
   std::shared_ptr<Formula> formula = Formula::of(call, [](const Operand&) { return true; });
   // Two tensors that are equal only by their records must not become two inputs.
   if (formula && !formula->twins.empty() && !was_rescued)
     formula = Formula::of(call, [](const Operand&) { return false; });
   if (!formula) return;
   const auto completion = std::make_shared<Completion>(Completion{formula});
-  if (!was_rescued && !observing::find_inputs(*call, *completion)) return;
+  const auto is_lost = [&](const Term& x) { return x->is_held && !observing::can_replay(*x->operand, *completion); };
+  if (!was_rescued && (!observing::find_inputs(*call, *completion) || formula->rewrite.result.has(is_lost))) return;
   const Identity& identity = *formula->rewrite.identity;
-  observing::last = std::make_shared<Observed>(Observed{identity.formula, identity.cure, was_rescued, {}, completion});
+  observing::last = std::make_shared<Observed>(
+      Observed{identity.formula, identity.cure, was_rescued, {}, completion, may_spoil_gradient});
   for (const Record* record : formula->bypassed) {
     if (record->edge.is_valid()) observing::last->nodes.push_back(record->edge.function->sequence_nr());
   }

@@ -19,6 +19,7 @@ struct Observed {
   bool was_rewritten;
   std::vector<uint64_t> nodes;  // the numbers of its intermediates' autograd nodes
   std::shared_ptr<const Completion> completion;
+  bool may_spoil_gradient;  // or else it is healthy here, or only its value is wrong
 
   // Selects this formula for this thread's next call of _formula_inputs or _replay_formula.
   // Not valid for a formula that was rewritten.

@@ -1,0 +1,12 @@
+// The audit's first look at each call and each gradient. Python sees only what may be wrong. These are the only files
+// that use torch's Python bindings.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace gradops::audit {
+
+void add_calls(pybind11::module_& module);
+void add_sentries(pybind11::module_& module);
+
+}  // namespace gradops::audit
