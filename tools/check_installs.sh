@@ -72,6 +72,7 @@ for way in "$@"; do
   ls "$package/py.typed" "$package/include/gradops/formulas.h" >/dev/null
   venv/bin/python -c 'import gradops; print(open("/proc/self/maps").read())' | grep -oE '/\S*/lib(g|i|)omp\S*' | sort -u >openmp
   [ "$(wc -l <openmp)" = 1 ] || fail "not one OpenMP runtime: $(cat openmp)"
+  venv/bin/python -m gradops selftest >selftest.log || fail "$(cat selftest.log)"
   venv/bin/python "$root/examples/digits.py" --steps 200 --rounds 1 2>example.log | grep 'gradops  *finite' ||
     fail "$(cat example.log)"
 done

@@ -72,7 +72,7 @@ def stages(rehearses: bool) -> dict[str, Stage]:
 
     return {
         "tests": Stage(
-            ["python tools/cuda_binary.py build/gpu"]
+            [f"python -m gradops selftest --device {device}", "python tools/cuda_binary.py build/gpu"]
             + [f"{PYTEST} {x}" for x in (["-k cuda tests"] if rehearses else selections_of_tests())],
             share=0.55,
         ),

@@ -10,14 +10,10 @@ namespace calls {
 py::object detached(py::handle x, py::handle overwritten, bool may_replay) {
   if (is_tensor(x)) {
     const Tensor& given = THPVariable_Unpack(x.ptr());
-    Tensor kept;
-    {
-      const at::AutoDispatchBelowADInplaceOrView guard;  // outside an op, a shallow copy counts as `.data`
-      kept = given.tensor_data();
-      if (x.is(overwritten) && !may_replay)
-        kept.unsafeGetTensorImpl()->set_allow_tensor_metadata_change(true),
-            kept.unsafeGetTensorImpl()->set_sizes_contiguous({std::min<int64_t>(given.numel(), 1)});
-      if (x.is(overwritten)) kept = kept.clone();
+    Tensor kept = without_history(given);
+    if (x.is(overwritten)) {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      kept = (may_replay ? kept : kept.as_strided({std::min<int64_t>(kept.numel(), 1)}, {1})).clone();
     }
     if (given.requires_grad() && !kept.is_inference()) kept.set_requires_grad(true);
     return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(kept)));
@@ -41,7 +37,8 @@ py::object glance_at_arguments(py::tuple args, py::dict kwargs, bool overwrites,
   if (ops::fuse::is_fusing() || !std::ranges::all_of(operands, is_legible)) return py::none();
   if (std::ranges::none_of(operands, &Tensor::is_floating_point)) return py::make_tuple(false, py::none(), py::none());
   if (overwrites && !is_finite(operands[0])) return py::none();
-  const bool in_graph = at::GradMode::is_enabled() && std::ranges::any_of(operands, &Tensor::requires_grad);
+  const bool in_graph = at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() &&
+                        std::ranges::any_of(operands, &Tensor::requires_grad);
   if (!in_graph && !overwrites) return py::make_tuple(false, args, kwargs);
 
   const auto is_extreme = [=](const Tensor& x) {
@@ -94,6 +91,11 @@ py::tuple calling_frames(py::handle rank_of) {
 void add_calls(py::module_& module) {
   module.def("glance_at_arguments", &calls::glance_at_arguments);
   module.def("are_finite", &calls::are_finite);
+  module.def("has_lost_memory", [](py::handle tensor) {
+    ops::Tensors x;
+    find_tensors(tensor, x);
+    return x.size() == 1 && !ops::is_wrapped(x[0]) && x[0].has_storage() && x[0].numel() > 0 && !ops::has_memory(x[0]);
+  });
   module.def("calling_frames", &calls::calling_frames);
   module.def("line_at", [](py::handle code, int offset) {
     return PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(code.ptr()), offset);

@@ -100,9 +100,9 @@ struct Sentry {
       judge_node(to_python(node), record, output < 0 ? py::object(py::none()) : py::int_(output), formula,
                  to_python(results), to_python(grads), is_calm, first_node, findings);
     }
-    // The other nodes of the call may need its gradient for a replay.
+    // The other nodes of the call may need its gradient for a replay. Its history would keep this node alive.
     const py::object grad = is_calm && output >= 0 && !is_alone && concerns & kReplay
-                                ? py::reinterpret_steal<py::object>(THPVariable_Wrap(grads[output]))
+                                ? py::reinterpret_steal<py::object>(THPVariable_Wrap(without_history(grads[output])))
                                 : py::none();
     if (record.attr(end_node)(grad, is_last).cast<bool>()) ops::stabilize::release_records();
     if (is_last) formula = py::none();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "ops/autograd/modes.h"
@@ -21,7 +22,16 @@ inline c10::ArrayRef<PyObject*> items_of(py::handle sequence) {
 // Also those within tuples and lists.
 inline void find_tensors(py::handle x, ops::Tensors& found) {
   if (is_tensor(x)) return found.push_back(THPVariable_Unpack(x.ptr()));
-  for (PyObject* item : is_sequence(x) ? items_of(x) : c10::ArrayRef<PyObject*>()) find_tensors(item, found);
+  if (!is_sequence(x)) return;
+  if (Py_EnterRecursiveCall(" in the arguments of an audited call")) throw py::error_already_set();
+  const auto leave = c10::make_scope_exit(Py_LeaveRecursiveCall);
+  for (PyObject* item : items_of(x)) find_tensors(item, found);
+}
+
+inline Tensor without_history(const Tensor& x) {
+  if (!x.defined()) return x;
+  const at::AutoDispatchBelowADInplaceOrView guard;  // outside an op, a shallow copy counts as `.data`
+  return x.tensor_data();
 }
 
 // Whether its numbers can be read here.

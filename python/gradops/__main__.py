@@ -1,4 +1,4 @@
-"""Run a script under gradops.patch() or gradops.audit(), or describe this build."""
+"""Run a script under gradops.patch() or gradops.audit(), or describe or test this build."""
 
 import argparse
 import atexit
@@ -70,6 +70,8 @@ def _make_parser() -> argparse.ArgumentParser:
         command.add_argument("-m", dest="is_module", action="store_true", help="the script is a module's name")
         command.add_argument("script", nargs=argparse.PARSER, help="the script, and its own arguments")
     commands.add_parser("info", help="print the build, the instruction set and CUDA support, for a bug report")
+    selftest = commands.add_parser("selftest", help="check each family of kernels against torch, and time a few")
+    selftest.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes the current GPU")
     return parser
 
 
@@ -132,6 +134,15 @@ def _main(arguments: list[str]) -> None:
     if options.command == "info":
         print(_describe_build())
         return
+    if options.command == "selftest":
+        from gradops._selftest.running import selftest  # it fuses and patches as it loads
+
+        print(f"```\n{_describe_build()}\n```\n")
+        if options.device == "cuda" and not torch.cuda.is_available():
+            parser.error("--device cuda: torch sees no GPU")
+        if options.device == "cuda" and not _build_info.CUDA:
+            parser.error("--device cuda: gradops was built without its CUDA kernels")
+        raise SystemExit(not selftest(torch.device(options.device)))
     if not options.is_module and not os.path.exists(options.script[0]):
         parser.error(f"there is no script {options.script[0]!r}")
     try:

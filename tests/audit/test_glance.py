@@ -76,8 +76,9 @@ def test_a_finished_step_keeps_no_operand():
     assert memory() is None and loss.grad_fn is not None
 
 
+UNARY = "sqrt exp log tanh sigmoid cos acos abs relu square reciprocal expm1 log1p"
 STEPS = [
-    *(f"a.{name}()" for name in ["sqrt", "exp", "log", "tanh", "sigmoid", "cos", "acos", "abs", "relu", "square", "reciprocal", "expm1", "log1p"]),
+    *(f"a.{name}()" for name in UNARY.split()),
     *("a * b", "a + b", "a - b", "a / b", "1 - a", "a + 1", "a * 30", "a ** 1.5", "a.clamp(min=0.5)", "a.flip(0)"),
     *("a.where(b > 0.5, 0)", "a / a.norm()", "a.softmax(0)", "a.clone().mul_(b)", "a.sum() * b", "(a + 0).exp_()"),
 ]
@@ -104,3 +105,46 @@ def test_a_closer_look_at_every_call_finds_the_same(monkeypatch):
     assert sum(map(bool, at_a_glance)) > len(seeds) / 4
     for seed in seeds:
         assert findings_of(seed) == at_a_glance[seed], seed
+
+
+def test_a_graph_of_a_gradient_is_freed():
+    with gradops.audit():
+        x = torch.full((3,), 2.0, requires_grad=True)
+        memory = weakref.ref(x.untyped_storage())
+        torch.autograd.grad((1 / x).square().sum(), x, create_graph=True)
+        del x
+        _C.release_records()
+    gc.collect()
+    assert memory() is None
+
+
+def test_arguments_that_cannot_be_read():
+    endless, freed = [], torch.ones(100_000)
+    endless.append(endless)
+    freed.untyped_storage().resize_(0)
+    with gradops.audit() as report:
+        assert freed.view(-1, 2).shape == (50_000, 2)
+        with pytest.raises(RecursionError):
+            torch.tensor(endless)
+    assert not report.findings
+
+
+def test_inference_mode_drops_no_gradient():
+    weight = torch.tensor([1.0, 50.0], requires_grad=True)
+    with gradops.audit() as report, torch.inference_mode(), torch.enable_grad():
+        weight.exp(), weight.sin()
+    assert not report.findings
+
+
+def test_a_nan_that_outlasts_a_rescue_has_one_origin():
+    x = torch.tensor([0.5, -1.0], requires_grad=True)
+    with gradops.patch(), gradops.audit() as report:
+        (x.log() * x).sum().backward()
+    assert [finding.op for finding in report.findings] == ["log"]
+
+
+def test_an_infinite_gradient_is_no_loss_of_digits():
+    x = torch.tensor([1e-20, 2.0**31], requires_grad=True)  # the second is outside the safe range
+    with gradops.audit() as report:
+        ((1 / x) * 1e-10).sum().backward()
+    assert [finding.problem for finding in report.findings] == ["infinite gradient"]

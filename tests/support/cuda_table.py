@@ -87,6 +87,18 @@ def solve(a, b):
     return call(torch.ops.gradops._matrices_solve, a, b)
 
 
+def snake(x, alpha):
+    return x + (alpha * x).sin() ** 2 / 2
+
+
+def decay(state, x):
+    return (state := 0.9 * state + x), state
+
+
+def cubic(x, y):
+    return x * x * x + x - y
+
+
 N = 2**17  # fills the simulator's small GPU as 8M elements fill an H100
 ACTIVATIONS = {
     "relu": gradops.relu,
@@ -139,4 +151,19 @@ MATRICES = [
     Case("solve, 8 x 8, one column", lambda: solve(square(512, 8), rand(512, 8, 1))),
     Case("solve, one 16 x 16, 16,384 columns", lambda: solve(square(1, 16), rand(1, 16, 16384))),
 ]
-CASES = ELEMENTWISE + ROWS + MATRICES
+LAYERS = [
+    Case("layer_norm, rows of 1,024", lambda: call(gradops.layer_norm, rand(128, 1024), normalized_shape=[1024])),
+    Case(
+        "layer_norm, rows of 1,024, backward",
+        lambda: gradients(partial(gradops.layer_norm, normalized_shape=[1024]), rand(128, 1024)),
+    ),
+    Case("rms_norm, rows of 1,024, bfloat16", lambda: call(gradops.rms_norm, half(128, 1024), normalized_shape=[1024])),
+]
+# A scan writes its states as well as its outputs, and a search reads both bounds for each root.
+OWN_OPS = [
+    Case("fused snake", lambda: call(gradops.fuse(snake), rand(N), rand(N))),
+    Case("fused snake, backward", lambda: gradients(gradops.fuse(snake), rand(N), rand(N))),
+    Case("scan, 16 steps", lambda: call(lambda x: gradops.scan(decay, 0.0, x)[1], rand(16, N // 4)), traffic=1.5),
+    Case("find_root of a cubic", lambda: call(lambda y: gradops.find_root(cubic, 0, 2, y), rand(N // 4)), traffic=2),
+]
+CASES = ELEMENTWISE + ROWS + MATRICES + LAYERS + OWN_OPS

@@ -64,6 +64,7 @@ def check_digits(record: CallRecord) -> None:
     stocks = call.gradients(grad, Slopes.STOCK) if truths else None
     for truth, stock in zip(truths, stocks or [], strict=False):
         lost, counts = lost_entries(stock, truth)
+        lost &= stock.isfinite()  # gradients.py reports any other
         if call.op == "det":  # small cofactors are noise in both; flag only torch's all-zero singular case
             lost &= (stock == 0).all(-1, True).all(-2, True)
         if call.op in _SATURATING and (divides := lost & near_pole(record, grad)).any():

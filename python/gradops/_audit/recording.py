@@ -14,6 +14,7 @@ from torch import Tensor
 from gradops import _compat
 from gradops._audit.traits import traits_of
 from gradops._compat import bare, is_batched_or_functional
+from gradops._extension import _C
 from gradops._patch import patch
 from gradops._patch.coverage import FLOATS
 from gradops._patch.names import OPS
@@ -54,6 +55,7 @@ def is_dense(x: Tensor) -> bool:
         and not (x.is_meta or x.is_nested)
         and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not is_batched_or_functional(x)
+        and not _C.has_lost_memory(bare(x))  # as FSDP leaves a weight
     )
 
 

@@ -58,7 +58,8 @@ def remedy(op: str, problem: Problem, is_cured_by_patch: bool, can_widen: bool) 
 
 
 def for_formula(formula: str, cure: str) -> str:
-    return f"this is {formula}: use {'gradops.' * (cure != 'x itself')}{cure}, or gradops.patch()"
+    names_op = not cure.startswith(("x ", "a ", "the "))
+    return f"this is {formula}: use {'gradops.' * names_op}{cure}, or gradops.patch()"
 
 
 def for_rounded_value(op: str) -> str:

@@ -72,7 +72,7 @@ def _is_harmless(observed: _C.ObservedFormula, args: tuple[Any, ...]) -> bool:
 
 def _watch_closely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Sequence[Report]) -> Any:
     inputs = list(tensors_in([args, list(kwargs.values())]))
-    is_recording = torch.is_grad_enabled()
+    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     with _compat.without_torch_functions():
         is_watched = all(map(is_plain, inputs)) and any(map(is_readable, inputs))
         in_graph = is_recording and any(x.requires_grad for x in inputs)
@@ -124,7 +124,8 @@ def _formula_of(
     if not observed.was_rewritten:
         return Formula(observed, members) if len(outputs) == 1 else None
     last.call.forbid_replay()
-    last.upstream = None if last.upstream in members else last.upstream
+    if last.upstream in members and all(is_finite(bare(y)) for y in outputs):
+        last.upstream = None
     for member in members:
         member.verdict.withdraw_proposal()
     return None
