@@ -95,7 +95,7 @@ template <class T> class Interpreter {
     for (int k = 0; k < output_count_; ++k) slots_[Program::kFirstOutput + k] = {outputs[k] + start * kSize, ~0};
   }
 
-  void run(const Stage& stage, int64_t count) const {
+  void run(const Stage& stage, int64_t count) {
     if (!stage.kernel)
       return target_->run_instructions({stage.begin, stage.end, slots_, stage.fetched, count}, sizeof(T) == 8);
     if (stage.fetched.empty()) return call(stage, 0, count);
@@ -106,12 +106,11 @@ template <class T> class Interpreter {
     }
   }
 
-  void call(const Stage& stage, int64_t at, int64_t count) const {
+  void call(const Stage& stage, int64_t at, int64_t count) {
     const Program::Step& step = *stage.begin;
-    Span span{.count = count,
-              .outputs = {slots_[step.output].first + at},
-              .parameters = program_->constants + step.parameters,
-              .type = kTypeOf<T>};
+    Span& span = span_;
+    span.count = count, span.outputs[0] = slots_[step.output].first + at;
+    span.parameters = program_->constants + step.parameters;
 #pragma GCC unroll 4
     for (int k = 0; k < rules::kMostInputs; ++k) {
       const SlotAddress slot = slots_[step.inputs[k]];
@@ -126,6 +125,7 @@ template <class T> class Interpreter {
   SlotAddress slots_[Program::kSlots];
   Stage stages_[Program::kMostSteps];
   int stage_count_;
+  Span span_{.type = kTypeOf<T>};  // kept, since clearing one for each call shows in a profile
   uint8_t streams_[Program::kFirstTemporary];
   alignas(64) T constants_[Program::kMostConstants][kGroup];
   alignas(64) T temporaries_[Program::kMostTemporaries][kPiece];
