@@ -37,9 +37,10 @@ def main() -> None:
     for case in (case for case in cuda_table.CASES if options.only in case.name):
         launches, traffic, least_bytes, elements = case.count()
         used = [kernels[name] for name in plain_names([launch.kernel for launch in launches])]
-        instructions, allowed = sum(map(instructions_of, launches, used)), least_bytes * INSTRUCTIONS_A_BYTE
+        instructions = "-" if case.loops_on_data else f"{sum(map(instructions_of, launches, used)) / elements:.0f}"
+        allowed = least_bytes * INSTRUCTIONS_A_BYTE
         print(
-            f"| {case} | {len(launches)} | {traffic:.2f} | {instructions / elements:.0f} | {allowed / elements:.0f} "
+            f"| {case} | {len(launches)} | {traffic:.2f} | {instructions} | {allowed / elements:.0f} "
             f"| {max(x.registers for x in used)} | {max(x.stack_bytes for x in used)} |",
             flush=True,
         )

@@ -35,6 +35,7 @@ class Case:
     prepare: Callable  # gives a function of no arguments, and the tensors that it has to read
     launches: int = 1
     traffic: float = 1.1  # at most, over the least possible
+    loops_on_data: bool = False  # so that its instructions cannot be counted
 
     def __str__(self):
         return self.name
@@ -164,6 +165,11 @@ OWN_OPS = [
     Case("fused snake", lambda: call(gradops.fuse(snake), rand(N), rand(N))),
     Case("fused snake, backward", lambda: gradients(gradops.fuse(snake), rand(N), rand(N))),
     Case("scan, 16 steps", lambda: call(lambda x: gradops.scan(decay, 0.0, x)[1], rand(16, N // 4)), traffic=1.5),
-    Case("find_root of a cubic", lambda: call(lambda y: gradops.find_root(cubic, 0, 2, y), rand(N // 4)), traffic=2),
+    Case(
+        "find_root of a cubic",
+        lambda: call(lambda y: gradops.find_root(cubic, 0, 2, y), rand(N // 4)),
+        traffic=2,
+        loops_on_data=True,
+    ),
 ]
 CASES = ELEMENTWISE + ROWS + MATRICES + LAYERS + OWN_OPS
