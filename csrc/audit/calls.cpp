@@ -59,9 +59,9 @@ bool are_finite(py::handle results) {
   return std::ranges::all_of(outputs, is_finite);
 }
 
-// The code and the instruction of the innermost frame whose file has each rank or more, from 1 to 2. Python looks up
-// their lines only for a finding. `rank_of` takes the name of a file.
-py::tuple calling_frames(py::handle rank_of) {
+// The innermost frame whose file has a rank over 0. If that rank is below `wanted`, also the innermost that reaches it.
+// Each is a code and an instruction, whose line Python looks up only for a finding. `rank_of` takes a file's name.
+py::tuple calling_frames(py::handle rank_of, int wanted) {
   static const py::handle last_instruction = py::str("f_lasti").release();
   static const py::handle ranks = py::dict().release();
   if (py::len(ranks) > 4096) PyDict_Clear(ranks.ptr());  // generated code has ever new names
@@ -77,8 +77,8 @@ py::tuple calling_frames(py::handle rank_of) {
     auto outer = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(own)));
     if (!found[0] && (rank > 0 || !outer)) {
       found[0] = py::make_tuple(code, frame.attr(last_instruction));
-      if (rank == 2) break;
-    } else if (rank == 2) {
+      if (rank >= wanted) break;
+    } else if (rank >= wanted) {
       found[1] = py::make_tuple(code, frame.attr(last_instruction));
     }
     frame = std::move(outer);

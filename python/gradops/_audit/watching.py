@@ -42,9 +42,7 @@ def watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reports: Seq
         if not in_graph:
             return result
         record = CallRecord((func, _C.settings_in_force(), calling_frames(), reports), (kept_args, kept_kwargs))
-        if _C.post_sentries(record, results, (), first, traits.concerns, None):
-            return result
-        if not traits.needs_derivative:
+        if _C.post_sentries(record, results, (), first, traits.concerns, None) or not traits.needs_derivative:
             return result
     with _compat.unobserved():
         call = Recording(func, kept_args, kept_kwargs, in_graph, PATCHES.in_force(), is_safe=True)

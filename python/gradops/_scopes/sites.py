@@ -23,7 +23,6 @@ def is_in_torch(file: str) -> bool:
     return file.startswith(_OURS) or os.path.basename(file) == "contextlib.py"
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_in_library(file: str) -> bool:
     return file.startswith(_OURS + _STANDARD) or any(folder in file for folder in _INSTALLED)
 
@@ -34,13 +33,16 @@ def line_of_backward(function: Any) -> Line | None:
     return (code.co_filename, code.co_firstlineno) if code and not is_in_torch(code.co_filename) else None
 
 
+_OF_TORCH, _OF_LIBRARY, _OF_USER = range(3)
+
+
 def _rank_of(file: str) -> int:
-    return 0 if is_in_torch(file) else 1 if _is_in_library(file) else 2
+    return _OF_TORCH if is_in_torch(file) else _OF_LIBRARY if _is_in_library(file) else _OF_USER
 
 
 def calling_frames() -> tuple[Frame, Frame | None]:
     """The innermost outside torch and gradops. If that is in an installed library, also the innermost outside all."""
-    return _C.calling_frames(_rank_of)
+    return _C.calling_frames(_rank_of, _OF_USER)
 
 
 def line_of(frame: Frame) -> Line:
@@ -49,4 +51,4 @@ def line_of(frame: Frame) -> Line:
 
 def call_site() -> Line:
     """The innermost line outside torch and gradops."""
-    return line_of(calling_frames()[0])
+    return line_of(_C.calling_frames(_rank_of, _OF_LIBRARY)[0])

@@ -145,9 +145,10 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   // With no patch, 1 - sigmoid(x) keeps its value. Only a tangent cannot wait to see whether a pole follows.
   const bool is_harmless =
       !call.is_patched && suspicion.identity->symptom == Symptom::kCancelled && !has_tangent(output);
-  const std::optional<bool> is_wrong =
-      call.rescues && !is_harmless ? shows_symptom(suspicion, call.arguments, output) : false;
-  const bool tries = is_wrong.value_or(!(suspicion.identity->flags & Identity::kOnlyIfSeen));
+  const bool may_rescue = call.rescues && !is_harmless;
+  if (!may_rescue && !is_observed) return;
+  const std::optional<bool> is_wrong = shows_symptom(suspicion, call.arguments, output);
+  const bool tries = may_rescue && is_wrong.value_or(!(suspicion.identity->flags & Identity::kOnlyIfSeen));
   if (!tries && !is_observed) return;
   const Busy busy;
   const RecordPointer whole = make_record(call, reading, given, 0, /*holds_all=*/true);
@@ -161,9 +162,7 @@ GRADOPS_RARE void complete(const Followed& call, const Reading& reading, const O
   const Tensor rescued = formula ? rescue(*formula, call.arguments, output) : Tensor();
   if (rescued.defined())
     output = rescued, note_rewrite(formula->rewrite.identity->formula, formula->rewrite.identity->cure);
-  if (is_observed)
-    observe(whole, rescued.defined(),
-            shows_symptom(suspicion, call.arguments, output) != false && !needs_only_value(suspicion, output));
+  if (is_observed) observe(whole, rescued.defined(), is_wrong != false && !needs_only_value(suspicion, output));
 }
 
 }  // namespace following
