@@ -6,55 +6,24 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions: [pymdownx.superfences]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [python]
-          options:
-            allow_inspection: false
-            filters: ["!^_"]
-            heading_level: 3
-            show_root_toc_entry: false
-            show_signature_annotations: true
-            show_source: false
 nav:
   - index.md
-  - Getting started:
-      - nan.md
-      - wrong.md
-      - recipes.md
-      - fuse.md
-      - scan.md
-      - roots.md
-  - Existing models:
+  - Guides:
+      - debugging.md
       - patch.md
-      - audit.md
-      - formulas.md
+      - fuse.md
       - compile.md
-  - The ops:
-      - behaviour.md
-      - reductions.md
-      - layers.md
-      - linalg.md
-      - spectral.md
-      - gamma.md
-      - special.md
-      - inplace.md
-      - jacobians.md
-      - headers.md
+      - building.md
+      - cuda.md
   - Reference:
-      - speed.md
-      - accuracy.md
-      - limits.md
       - api.md
-      - libraries.md
-      - benchmarks.md
+      - ops.md
+      - linalg.md
+      - special.md
+      - accuracy.md
+      - speed.md
       - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md
-      - building.md
-      - cuda.md
       - architecture.md
-      - adding-an-op.md
+      - extending.md

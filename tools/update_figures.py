@@ -1,4 +1,4 @@
-"""Measure again every table and plot in the docs. Run it while nothing else does.
+"""Make again every table, plot and list that a script wrote into the docs. Run it while nothing else does.
 
 In a page, what stands between `<!-- python SCRIPT ARGUMENTS -->` and `<!-- end -->` is that command's output.
 """

@@ -46,6 +46,11 @@ def test_code_in_the_docs(page):
     assert assert_runs(code).splitlines() == expected
 
 
+def test_the_api_page_is_current():
+    listed = (ROOT / "docs" / "api.md").read_text().split("`python tools/api_page.py`:\n")[1]
+    assert listed == output_of("tools/api_page.py") + "\n<!-- end -->\n", "run ./dev figures api_page"
+
+
 def test_gamma_factors_fit():
     pytest.importorskip("sklearn")
     output = output_of("examples/gamma_factors.py", "--steps", "150")

@@ -40,7 +40,7 @@ int main() {{ {"".join(f"show({call(function, op)});" for op in OPS for function
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 def test_the_kernel_in_the_docs_compiles(tmp_path, pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "headers.md").read_text()
+    page = (pytestconfig.rootpath / "docs" / "building.md").read_text()
     (tmp_path / "kernel.cu").write_text(page.split("```cpp\n")[1].split("```")[0])
     subprocess.run(
         ["nvcc", *INCLUDE, "--fmad=false", "-Werror=all-warnings", "-c", "kernel.cu"], cwd=tmp_path, check=True
