@@ -1,4 +1,4 @@
-// The functions that are applied to eigenvalues, and their divided differences. docs/spectral.md has the formulas.
+// The functions that are applied to eigenvalues, and their divided differences. docs/linalg.md has the formulas.
 #pragma once
 
 #include "math/exp.h"

@@ -1,4 +1,4 @@
-// Euclidean distances and their derivatives. docs/reductions.md has the formulas. An algorithm reaches its operands
+// Euclidean distances and their derivatives. docs/ops.md has the formulas. An algorithm reaches its operands
 // through a back end's Io, which knows the task:
 //   row(), plan()            its row, and the sizes;
 //   number(k, row, column)   one entry, for all lanes. address(k, row, column) points to it;

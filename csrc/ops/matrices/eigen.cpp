@@ -1,4 +1,4 @@
-// Eigenvalues and eigenvectors of a symmetric matrix. docs/spectral.md has the formulas.
+// Eigenvalues and eigenvectors of a symmetric matrix. docs/linalg.md has the formulas.
 #include "ops/matrices/spectral.h"
 
 namespace gradops::ops::matrices::eigen {

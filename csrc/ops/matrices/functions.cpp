@@ -1,4 +1,4 @@
-// Functions of a symmetric matrix. docs/spectral.md has the formulas.
+// Functions of a symmetric matrix. docs/linalg.md has the formulas.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/stack.h>
 

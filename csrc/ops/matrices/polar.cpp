@@ -1,4 +1,4 @@
-// The polar decomposition and the nearest rotation. docs/spectral.md has the formulas.
+// The polar decomposition and the nearest rotation. docs/linalg.md has the formulas.
 #include <ATen/ops/linalg_det.h>
 
 #include "ops/matrices/spectral.h"

@@ -1,4 +1,4 @@
-// The singular value decomposition. docs/spectral.md has the formulas.
+// The singular value decomposition. docs/linalg.md has the formulas.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_svdvals.h>
 #include <ATen/ops/zeros_like.h>

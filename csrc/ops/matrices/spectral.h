@@ -1,4 +1,4 @@
-// What the factorisations and the functions of matrices share. docs/spectral.md has the formulas.
+// What the factorisations and the functions of matrices share. docs/linalg.md has the formulas.
 #pragma once
 
 #include "kernels/matrices/scalar_function.h"

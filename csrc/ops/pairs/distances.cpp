@@ -1,5 +1,5 @@
 // The Euclidean distances between all pairs of points. cdist, cdist_backward and pair_products are differentiated in
-// terms of each other, and none materialises x(i) - y(j). docs/reductions.md has the formulas.
+// terms of each other, and none materialises x(i) - y(j). docs/ops.md has the formulas.
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/matrices/matrix_op.h"

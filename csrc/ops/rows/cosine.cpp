@@ -1,4 +1,4 @@
-// The cosine of the angle between two vectors. docs/reductions.md has the formulas.
+// The cosine of the angle between two vectors. docs/ops.md has the formulas.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::cosine {

@@ -1,4 +1,4 @@
-// The cross-entropy of each row. losses.cpp adds torch's options. docs/reductions.md has the formulas.
+// The cross-entropy of each row. losses.cpp adds torch's options. docs/ops.md has the formulas.
 #include <ATen/ops/arange.h>
 
 #include "ops/rows/softmax.h"

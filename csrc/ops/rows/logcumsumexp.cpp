@@ -1,5 +1,5 @@
 // logcumsumexp. Its Jacobian ("mean") averages each prefix under that prefix's softmax, and "spread" is the transpose.
-// The derivatives of both are again made of the two. docs/reductions.md has the formulas.
+// The derivatives of both are again made of the two. docs/ops.md has the formulas.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::logcumsumexp {

@@ -1,4 +1,4 @@
-// The logarithm of a sum of exponentials. docs/reductions.md has the formulas.
+// The logarithm of a sum of exponentials. docs/ops.md has the formulas.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::logsumexp {

@@ -1,4 +1,4 @@
-// The Euclidean length, and the unit vector. docs/reductions.md has the formulas.
+// The Euclidean length, and the unit vector. docs/ops.md has the formulas.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::norm {

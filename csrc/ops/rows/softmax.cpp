@@ -1,4 +1,4 @@
-// softmax and its logarithm. docs/reductions.md has the formulas.
+// softmax and its logarithm. docs/ops.md has the formulas.
 #include "ops/rows/softmax.h"
 
 namespace gradops::ops::rows::softmax {

@@ -1,5 +1,5 @@
 // The core of the normalisation layers. Its Jacobian J is symmetric, and so is its second derivative, so both modes
-// take the same formulas. docs/layers.md has them.
+// take the same formulas. docs/ops.md has them.
 #include "ops/rows/along.h"
 
 namespace gradops::ops::rows::standardize {

@@ -48,7 +48,7 @@ def judge_of(name):
 @pytest.mark.parametrize("name", sorted({op.name for op in STOCK_OPS}))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_samples(device, name, dtype):
-    """The exceptions are rows of "Where gradops differs from torch" in docs/behaviour.md."""
+    """The exceptions are rows of "Where gradops differs from torch" in docs/ops.md."""
     info, ours = judge_of(name), ADAPTERS.get(name) or getattr(gradops, name)
     samples = list(samples_of(info, device, dtype, requires_grad=True))
     assert samples

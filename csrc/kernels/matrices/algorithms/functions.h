@@ -1,4 +1,4 @@
-// Functions of a symmetric matrix. The first two options name the function. docs/spectral.md has the formulas.
+// Functions of a symmetric matrix. The first two options name the function. docs/linalg.md has the formulas.
 #pragma once
 
 #include "kernels/matrices/algorithms/eigen.h"

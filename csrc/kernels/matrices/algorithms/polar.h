@@ -1,4 +1,4 @@
-// The polar decomposition. docs/spectral.md has the formulas.
+// The polar decomposition. docs/linalg.md has the formulas.
 #pragma once
 
 #include "kernels/matrices/algorithms/singular.h"

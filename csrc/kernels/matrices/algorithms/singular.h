@@ -1,4 +1,4 @@
-// The singular value decomposition. docs/spectral.md has the formulas.
+// The singular value decomposition. docs/linalg.md has the formulas.
 #pragma once
 
 #include "kernels/matrices/basis.h"

@@ -1,4 +1,4 @@
-// The angle between two vectors, and its slopes. docs/reductions.md has the formulas.
+// The angle between two vectors, and its slopes. docs/ops.md has the formulas.
 #pragma once
 
 #include "kernels/rows/algorithms/norm.h"

@@ -1,4 +1,4 @@
-// The cosine of the angle between two vectors, and its slopes. docs/reductions.md has the formulas.
+// The cosine of the angle between two vectors, and its slopes. docs/ops.md has the formulas.
 #pragma once
 
 #include "kernels/rows/algorithms/angle.h"

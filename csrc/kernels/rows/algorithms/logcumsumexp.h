@@ -1,4 +1,4 @@
-// The running logarithm of a sum of exponentials, and its derivative. docs/reductions.md has the formulas.
+// The running logarithm of a sum of exponentials, and its derivative. docs/ops.md has the formulas.
 #pragma once
 
 #include "kernels/rows/algorithm.h"

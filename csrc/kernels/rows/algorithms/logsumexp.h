@@ -1,4 +1,4 @@
-// The logarithm of a sum of exponentials, and its slope. docs/reductions.md has the formulas.
+// The logarithm of a sum of exponentials, and its slope. docs/ops.md has the formulas.
 #pragma once
 
 #include "kernels/rows/exponentials.h"

@@ -1,4 +1,4 @@
-// softmax, log_softmax and cross-entropy. docs/reductions.md has the formulas.
+// softmax, log_softmax and cross-entropy. docs/ops.md has the formulas.
 #pragma once
 
 #include "kernels/rows/exponentials.h"

@@ -1,4 +1,4 @@
-// The core of the normalisation layers: y = r (x - mean), with r = 1 / sqrt(variance + eps). docs/layers.md has the
+// The core of the normalisation layers: y = r (x - mean), with r = 1 / sqrt(variance + eps). docs/ops.md has the
 // derivatives. The options are eps, and whether the mean is subtracted at all.
 #pragma once
 
