@@ -1,4 +1,4 @@
-// How a quantile x of the Gamma(a, 1) distribution moves with a: g = -(dP/da) / (dP/dx). docs/special.md has the method.
+// How a quantile x of the Gamma(a, 1) distribution moves with a: g = -(dP/da) / (dP/dx). See docs/special.md.
 // N is a Number for g itself, and a Dual in a and log x for its partials.
 #pragma once
 
