@@ -189,8 +189,13 @@ def test_a_run_saves_only_the_inputs_that_its_gradient_reads():
 WRITES = {
     "in place": lambda x: x.add_(1),
     "data": lambda x: x.data.mul_(2),
-    "unseen": lambda x: x.data.lerp_(2 * x.data, 0.5),
+    "with no route": lambda x: x.data.lerp_(2 * x.data, 0.5),
     "by index": lambda x: x.__setitem__(0, 5),
+    "the middle of its data": lambda x: x.data[1:-1].zero_(),
+    "out": lambda x: torch.cumsum(torch.ones(1).double(), 0, out=x.data[1:2]),
+    "a list": lambda x: torch._foreach_add_([x.data[1:2]], 1),
+    "our own op": lambda x: gradops.inplace.add_(x.data[1:2], 1),
+    "numpy": lambda x: x.detach().numpy().__setitem__(1, 5),
 }
 
 
@@ -201,11 +206,15 @@ def test_an_input_that_torch_would_not_save_may_be_overwritten(write, size, is_i
     (x,) = leaves((size,))
     y = gradops.fuse(lambda h: (h + 1).tanh())(h := x * 1)
     (gradops.fuse(WRITES[write]) if is_inside else WRITES[write])(h)
-    if size > 3 and not is_inside and write in ("unseen", "by index"):
-        with pytest.raises(RuntimeError, match=r"gradops\.fuse.*modified by an inplace operation.*clone"):
-            y.sum().backward()
-    else:
-        torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x + 1).tanh())))
+    assert not torch.equal(h, x)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x + 1).tanh())))
+
+
+def test_a_write_from_another_thread_raises():
+    y = gradops.fuse(lambda h: (h + 1).tanh())(h := leaves((5000,))[0] * 1)
+    concurrent.futures.ThreadPoolExecutor(1).submit(h.data.add_, 1).result()
+    with pytest.raises(RuntimeError, match=r"gradops\.fuse.*modified by an inplace operation.*clone"):
+        y.sum().backward()
 
 
 def test_overwriting_an_input_raises_as_in_torch_and_under_hooks():

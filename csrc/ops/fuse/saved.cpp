@@ -4,18 +4,14 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/call.h"
-#include "ops/patch/intercept/eager.h"
+#include "ops/patch/intercept/writes.h"
 
 namespace gradops::ops::fuse {
 namespace saving {
 
-struct Alias {
-  const c10::StorageImpl* storage;
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
-};
-thread_local std::vector<Alias> aliases;
-
-bool is_gone(const Alias& x) { return x.tensor.expired(); }
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+thread_local std::unordered_multimap<const c10::StorageImpl*, WeakTensor> aliases;
+thread_local size_t next_purge = 0;
 
 }  // namespace saving
 
@@ -37,30 +33,31 @@ Tensor copy_of(const Tensor& x, const torch::autograd::Edge& edge) {
 }
 
 Tensor copy_on_write(const Tensor& x, const torch::autograd::Edge& edge) {
-  if (saving::aliases.size() == saving::aliases.capacity()) std::erase_if(saving::aliases, saving::is_gone);
+  using namespace saving;
+  if (aliases.size() >= next_purge) {
+    std::erase_if(aliases, [](const auto& entry) { return entry.second.expired(); });
+    next_purge = 2 * aliases.size() + 4;
+  }
   Tensor alias = alias_of(x, edge);
-  saving::aliases.push_back(
-      {x.storage().unsafeGetStorageImpl(), decltype(saving::Alias::tensor)(alias.getIntrusivePtr())});
-  patch::before_write.store(note_write, std::memory_order_relaxed);
+  aliases.emplace(x.storage().unsafeGetStorageImpl(), WeakTensor(alias.getIntrusivePtr()));
+  patch::listen_to_writes(note_write);
   return alias;
 }
 
 bool has_copies_on_write() { return !saving::aliases.empty(); }
 
 void note_write(const Tensor& x) {
-  if (saving::aliases.empty() || !x.has_storage()) return;
+  if (saving::aliases.empty() || !x.defined()) return;
   const c10::StorageImpl* storage = x.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  std::erase_if(saving::aliases, [&](const saving::Alias& entry) {
-    if (entry.storage != storage) return saving::is_gone(entry);
-    const Tensor alias = Tensor::wrap_tensor_impl(entry.tensor.lock());
-    if (!alias.defined() || !has_memory(alias)) return true;
+  while (const auto entry = saving::aliases.extract(storage)) {
+    const Tensor alias = Tensor::wrap_tensor_impl(entry.mapped().lock());
+    if (!alias.defined() || !has_memory(alias)) continue;
     const Tensor copy = copy_of(alias, {});
     c10::TensorImpl& own = *alias.unsafeGetTensorImpl();
     own.set_storage_keep_dtype(copy.storage());
     own.set_sizes_and_strides(copy.sizes(), copy.strides(), 0);
     own.set_version_counter(c10::VariableVersion(own.version_counter().current_version()));
-    return true;
-  });
+  }
 }
 
 }  // namespace gradops::ops::fuse

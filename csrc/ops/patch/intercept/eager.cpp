@@ -19,6 +19,7 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
+#include "ops/patch/intercept/writes.h"
 #include "ops/singular/poles.h"
 
 namespace gradops::ops::patch {
@@ -64,10 +65,6 @@ struct Interceptor {
 
 void note_pole(const Tensor& result) {
   if (result.requires_grad() && result.grad_fn()) singular::note_pole(*result.grad_fn());
-}
-
-void announce_write(const Tensor& x) {
-  if (const auto listener = before_write.load(std::memory_order_relaxed)) listener(x);
 }
 
 // Runs a call on gradops or in torch, and then lets the formulas and the watches see it. `in_torch` gives torch's

@@ -7,9 +7,6 @@
 
 namespace gradops::ops::patch {
 
-// Sees the operand of each op in place that has a route, with or without a patch.
-inline std::atomic<void (*)(const Tensor&)> before_write = nullptr;
-
 // For an autograd key, or for BackendSelect, which serves inference mode.
 torch::CppFunction eager_kernel(c10::DispatchKey key, const Route& route);
 

@@ -5,6 +5,7 @@
 #include "ops/core/registration.h"
 #include "ops/patch/intercept/eager.h"
 #include "ops/patch/intercept/products.h"
+#include "ops/patch/intercept/writes.h"
 #include "ops/patch/routes/coverage.h"
 
 namespace gradops::ops::patch {
@@ -27,26 +28,6 @@ void offer_boxed(const Route& route, Occasion occasion, Stack& stack, c10::funct
   }
   torch::jit::drop(stack, count);
   push_outputs(route, std::move(outcome.outputs), stack);
-}
-
-// A collective writes to its tensors, and counts no version.
-void add_for_collectives() {
-  auto& library = *new torch::Library(torch::Library::IMPL, "c10d", std::nullopt, __FILE__, __LINE__);  // for good
-  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-    const auto op = name.name.starts_with("c10d::") && name.name.ends_with("_")
-                        ? c10::Dispatcher::singleton().findSchema(name)
-                        : std::nullopt;
-    if (!op || op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) continue;
-    library.impl(
-        toString(name).c_str(), boxed(DispatchKey::BackendSelect, [op = *op](DispatchKeySet keys, Stack& stack) {
-          for (const IValue& argument : torch::jit::last(stack, op.schema().arguments().size())) {
-            argument.visit([](const IValue& x) {
-              return x.isTensor() ? (stabilize::note_write(x.toTensor()), true) : !x.isList();
-            });
-          }
-          op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), &stack);
-        }));
-  }
 }
 
 // torch.jit.trace and torch.export record a call before autograd sees it.
@@ -133,7 +114,7 @@ std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Inte
     for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutogradMeta})
       library.impl(followed.back().c_str(), eager_kernel(key, route));
   }
-  add_for_collectives();
+  listen_to_collectives();
   add_for_products(library);
   return {names, followed};
 }
