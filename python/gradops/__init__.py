@@ -1,6 +1,6 @@
 """PyTorch ops whose derivatives are as accurate as their values, and stay finite where stock ones turn to NaN.
 
-Every op `f` has a public `f_backward(grad, *args)`. A gradient of exactly zero stays zero through every op.
+Every op `f` has a public `f_backward(grad, *args)`. A masked entry gets the gradient 0 through every op.
 """
 
 import typing as _typing
@@ -30,7 +30,7 @@ from gradops._ops import exports as _exports
 from gradops._patch import patch as patch
 from gradops._verify import verify as verify
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
     from gradops._ops.exports import *  # noqa: F403

@@ -17,5 +17,7 @@ std::vector<Description> describe_kernel_ops();
 
 // That of the innermost vmap. torch's C++ function for it is declared in a header that includes one it does not ship.
 inline int64_t (*vmap_level)() = nullptr;
+// Makes Python pass the outputs of each later backward pass to the op `_watch`.
+inline void (*watch_outputs)() = nullptr;
 
 }  // namespace gradops::ops::inline core

@@ -2,9 +2,11 @@
 // terms of each other, and none materialises x(i) - y(j). docs/ops.md has the formulas.
 #include <ATen/ops/zeros_like.h>
 
+#include "ops/autograd/modes.h"
 #include "ops/matrices/matrix_op.h"
 #include "ops/pairs/distance_kernels.h"
 #include "ops/pointwise/expression.h"
+#include "ops/singular/lengths.h"
 
 namespace gradops::ops::pairs {
 
@@ -33,7 +35,13 @@ Tensors pulls(const Tensor& weights, const Tensor& x, const Tensor& y) {
 }
 
 Tensors backward(const Tensors& grads, const Context& c) {
-  return call("cdist_backward", {grads[0], c["x"], c["y"], c["distances"], c.wants(0), c.wants(1)});
+  Tensors results = call("cdist_backward", {grads[0], c["x"], c["y"], c["distances"], c.wants(0), c.wants(1)});
+  if (!is_recorded(grads[0])) return results;
+  return ops::singular::with_curvature_at_origin(
+      std::move(results), grads[0], c, [&] { return c["distances"]; },
+      [x = c["x"], y = c["y"]](const Tensor& curvatures, const Tensors& changes) {
+        return pulls(curvatures, or_zeros(changes[0], x), or_zeros(changes[1], y));
+      });
 }
 
 Tensors tangent(const Tensors& tangents, const Context& c) {

@@ -1,5 +1,6 @@
 // The Euclidean length, and the unit vector. docs/ops.md has the formulas.
 #include "ops/rows/along.h"
+#include "ops/singular/lengths.h"
 
 namespace gradops::ops::rows::norm {
 
@@ -11,7 +12,12 @@ Tensors norm_backward(const Tensors& grads, const Context& c) {
   if (is_final_backward({grads[0], c["x"]})) return along.kernel("norm_backward", {c["x"], grads[0]}, {drops_at_zero});
   Expression grad = along.from_numbers(grads[0]);
   if (drops_at_zero.toBool()) grad = select(along("norm", {to_opmath(c["x"].detach())}) == 0, 0, grad);
-  return {chain(grad, along("normalize", {to_opmath(c["x"])})).tensor()};
+  return ops::singular::with_curvature_at_origin(
+      {chain(grad, along("normalize", {to_opmath(c["x"])})).tensor()}, grads[0], c,
+      [&] { return along.kernel("norm", {c["x"]})[0]; },
+      [along](const Tensor& curvatures, const Tensors& changes) {
+        return Tensors{chain(along.from_numbers(curvatures), to_opmath(changes[0])).tensor()};
+      });
 }
 
 Tensors norm_tangent(const Tensors& tangents, const Context& c) {

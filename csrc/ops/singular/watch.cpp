@@ -9,6 +9,8 @@
 
 #include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
+#include "ops/core/python.h"
+#include "ops/core/registration.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/singular/peek.h"
@@ -24,6 +26,8 @@ using enum Singularity::Sign;
 // Then only roots and logarithms, which meet an exact 0 in ordinary use, look past an op that is not elementwise.
 constexpr int kReachIfKnown = 40, kReachOfRoot = 12, kReachOfOthers = 6;
 constexpr int kCostOfMove = 2, kCostOfRows = 7, kCostOfLinearMap = 13;
+// The reach of a lasting watch sinks no lower. It then only hands on witnesses, which costs little.
+constexpr int kLastingReach = kCostOfMove;
 // Nodes of ops that gradops does not see, in a row.
 constexpr int kMostUnseen = 3;
 
@@ -63,18 +67,22 @@ GRADOPS_RARE bool is_in_derivative() {
   return true;
 }
 
+// Goes on behind each watch for which `visit` is true. A chain may be too long for recursion.
+void walk_back(Watch& first, bool (*visit)(Watch&)) {
+  for (c10::SmallVector<Watch*, 8> open{&first}; !open.empty();) {
+    if (Watch* watch = open.pop_back_val(); watch && visit(*watch))
+      open.append(watch->producers.begin(), watch->producers.end());
+  }
+}
+
 // At the origin r cos(angle) has a slope, though neither factor has one. It is then NaN, as in torch.
 void restore_lengths(Watch& watch) {
-  if (!std::exchange(watch.follows_length, false)) return;
-  watch.is_flat_at_zero = false;
-  for (Watch* producer : watch.producers) {
-    if (producer) restore_lengths(*producer);
-  }
+  walk_back(watch, [](Watch& x) { return std::exchange(x.follows_length, false) && !(x.is_flat_at_zero = false); });
 }
 
 void note_vanishing(const Watch& follower) {
   for (Watch* producer : follower.producers) {
-    if (producer && !std::exchange(producer->precedes_vanishing, true)) note_vanishing(*producer);
+    if (producer) walk_back(*producer, [](Watch& x) { return !std::exchange(x.precedes_vanishing, true); });
   }
 }
 
@@ -88,6 +96,8 @@ bool scales_by_number(Arguments arguments) {
     return !(x.isTensor() ? unwrap_number(x.toTensor()) : x.toScalar()).equal(0);
   });
 }
+
+bool is_spent(const Watch& watch) { return watch.is_lasting && watch.reach == kLastingReach; }
 
 Watch* follow(Node& node, Arguments arguments, int unseen);
 
@@ -104,49 +114,57 @@ Watch* find_or_follow(Node* node, int unseen) {
 GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen) {
   c10::SmallVector<Watch*, 2> producers;
   int watched = 0, connected = 0, reach = 0;
-  bool follows_direction = false;
+  bool follows_direction = false, is_lasting = false;
   for (const Edge& edge : node.next_edges()) {
     Watch* producer = producers.emplace_back(find_or_follow(edge.function.get(), unseen));
     connected += edge.is_valid();
     if (!producer) continue;
     ++watched, reach = std::max(reach, producer->reach), follows_direction |= producer->follows_direction;
+    is_lasting |= producer->is_lasting;
   }
   const NodeKind kind = reach > 0 ? kind_of(node) : kOpaque;
-  if (kind == kOpaque) return nullptr;
+  if (kind == kOpaque && !is_lasting) return nullptr;
 
   // A smooth factor that vanishes does so like x, which outweighs the slope of any finite value. So it counts as a
   // mask.
   const bool is_product = kind == kProduct || kind == kMatrixProduct;
-  const bool is_linear = is_product ? (follows_direction ? connected : watched) < 2
-                                    : kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1]));
-  const bool is_elementwise = kind <= kSubtract || kind == kMask || kind == kProduct || kind == kQuotient ||
-                              kind == kSquare || kind == kElementwise || kind == kWithPole;
+  const bool is_linear =
+      is_product
+          ? (follows_direction ? connected : watched) < 2
+          : kind != kOpaque && (kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1])));
+  const bool is_elementwise = (kind != kOpaque && kind <= kSubtract) || kind == kMask || kind == kProduct ||
+                              kind == kQuotient || kind == kSquare || kind == kElementwise || kind == kWithPole;
   const bool keeps_places = is_elementwise && kind != kMask && !(traits_of(node) & kMovesGradients) &&
                             (kind != kProduct || !is_linear || scales_by_number(arguments));
-  const int cost = is_elementwise ? 1 : kind == kMove ? kCostOfMove : is_linear ? kCostOfLinearMap : kCostOfRows;
+  const int cost = is_elementwise                     ? 1
+                   : kind == kMove || kind == kOpaque ? kCostOfMove
+                   : is_linear                        ? kCostOfLinearMap
+                                                      : kCostOfRows;
   // A checkpoint hands out each saved tensor only once, so a node of torch's cannot run again.
-  const bool can_probe = keeps_places || kind == kMove || as_ours(node) || !at::SavedTensorDefaultHooks::get_hooks();
+  const bool can_probe =
+      keeps_places || kind == kMove || kind == kOpaque || as_ours(node) || !at::SavedTensorDefaultHooks::get_hooks();
   // A subclass may hold shards, and the witnesses of any other op would have to travel between them.
   const bool is_local = is_elementwise || !node.input_metadata(0).is_tensor_subclass() || is_compiling();
   if (cost > reach || !can_probe || !is_local) return nullptr;
 
   Watch& watch = add_watch(node);
-  watch.producers = producers, watch.reach = reach - cost;
+  watch.producers = producers, watch.is_lasting = is_lasting;
+  watch.reach = std::max(reach - cost, is_lasting ? kLastingReach : 0);
   watch.may_vanish = !is_linear, watch.keeps_places = keeps_places, watch.follows_direction = follows_direction;
   for (const Watch* producer : producers) {
     if (!producer) continue;
     watch.is_known |= producer->is_known, watch.wants_witnesses |= producer->wants_witnesses;
     watch.follows_length |= producer->follows_length;
   }
-  watch.lacks_zero_rule =
-      watch.is_known && is_elementwise && kind > kMask && !as_ours(node);  // its operand may be infinite
+  watch.lacks_zero_rule = watch.is_known && !is_spent(watch) && is_elementwise && kind > kMask &&
+                          !as_ours(node);  // its operand may be infinite
   if (watch.may_vanish) note_vanishing(watch);
   if (watch.follows_direction && watched > 1) restore_lengths(watch);
   return &watch;
 }
 
 GRADOPS_RARE void keep_replay(Watch& watch, const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
-  if (!watch.is_known || rule.info.selects || !is_readable(output)) return;
+  if (!watch.is_known || is_spent(watch) || rule.info.selects || !is_readable(output)) return;
   const at::AutoDispatchBelowAutograd guard;  // outside an op, a shallow copy counts as `.data`
   Replay replay{
       rule.output_of ? rule.output_of : &rule, arguments.vec(), {}, {}, output.tensor_data(), output._version()};
@@ -192,6 +210,8 @@ GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singula
   watch.singularity = &singularity, watch.is_known |= is_known;
   watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
+  watch.is_lasting |= is_known && !takes_length && !is_angle;
+  if (static std::atomic<bool> has_asked; watch.is_lasting && !has_asked.exchange(true)) watch_outputs();
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !takes_length);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
@@ -222,6 +242,13 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
     // A reentrant checkpoint has a backward pass of its own, which cannot see what follows the checkpoint. Ask now.
     watch.saturates = true, watch.may_be_exact = !follows_pole();
   }
+  static const pointwise::Rule& hypot = graph::rule_named("hypot");
+  if (rule == &hypot && is_readable(output) && *has_entry(output, kZero) && !is_in_derivative()) {
+    Watch* found = is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
+    (found ? *found : add_watch(node)).is_hypot = true;
+    if (found) keep_replay(*found, hypot, arguments, output);
+    return;
+  }
   if ((!singularity && !is_watching()) || output.is_meta() || is_in_derivative()) return;
   const std::optional<bool> is_singular = is_loop       ? std::nullopt
                                           : singularity ? has_singular_entry(*singularity, arguments, output)
@@ -250,6 +277,14 @@ void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arg
   if (!node || as_ours(*node) || watch_of(node) || output.is_meta() || is_in_derivative()) return;
   Watch* watch = follow(*node, arguments, kMostUnseen);
   if (watch && rule) keep_replay(*watch, *rule, arguments, output);
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  define_composite(library, "_watch(Tensor output) -> ()", [](const Stack& given) {
+    const at::AutoGradMode grad_mode(true);
+    if (is_watching()) watch_call(given[0].toTensor(), nullptr, {});
+    return Stack();
+  });
 }
 
 bool may_be_singular(const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {

@@ -61,6 +61,7 @@ class Watch final : public BackwardFilter {
   c10::SmallVector<Watch*, 2> producers;  // behind each edge, or null. The edges keep them alive
   int reach = 0;                          // what the nodes that follow may cost, together
   bool is_known = false;                  // a source up to here was seen to have singular entries
+  bool is_lasting = false;                // it is no length or angle, so a 0 that is taken for a mask would be wrong
   bool wants_witnesses = false;           // for itself, or to hand them on
   bool may_vanish = false;                // so its own incoming gradient is a witness
   bool precedes_vanishing = false;        // a node that follows it may vanish
@@ -70,6 +71,7 @@ class Watch final : public BackwardFilter {
 
   const Singularity* singularity = nullptr;      // of a source
   bool is_length = false;                        // the root of a squared length
+  bool is_hypot = false;                         // with an entry at the origin
   bool is_flat_at_zero = false;                  // then its slope counts as 0 there
   bool lacks_zero_rule = false;                  // a node of torch's, which is to get it
   bool saturates = false, may_be_exact = false;  // see poles.h
@@ -78,7 +80,7 @@ class Watch final : public BackwardFilter {
 
  private:
   using Probe = c10::function_ref<Tensors(const Tensors&)>;
-  Flows take_inflows();
+  Flows take_inflows(c10::ArrayRef<Tensor> grads);
   void hand_on(const Tensors& grads, const Tensors& results, Flows inflows, Probe probe);
 
   std::mutex mutex_;  // several backward passes may run at once

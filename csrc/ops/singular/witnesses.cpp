@@ -5,9 +5,11 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <ranges>
+#include <unordered_set>
 
 #include "ops/autograd/modes.h"
 #include "ops/pointwise/live.h"
+#include "ops/singular/lengths.h"
 #include "ops/singular/limit.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
@@ -42,6 +44,34 @@ Tensor for_edge(Tensor witness, const Edge& edge) {
   return witness.device() == operand.device() ? witness : witness.to(operand.device());
 }
 
+// A custom Function cannot run again to show what it masks. An entry that it has passed on in another tensor may have
+// met a vanishing slope, and in a tensor of another shape may have gone anywhere.
+Tensors through_function(const Tensors& grads, c10::ArrayRef<Tensors> witnesses, const Tensor& result) {
+  const auto same = std::ranges::find_if(grads, [&](const Tensor& x) { return x.is_same(result); });
+  if (same != grads.end()) return witnesses[same - grads.begin()];
+  Tensors all;
+  for (size_t input = 0; input < grads.size(); ++input) {
+    for (const Tensor& x : witnesses[input])
+      all.push_back((x.sym_sizes() == result.sym_sizes() ? x : x.any().expand_as(result)).to(result.device()));
+  }
+  return all;
+}
+
+// A Function gets its Watch from an op that follows it, and has none if gradops saw no such op.
+bool precedes_unwatched_function(const Node& node) {
+  const int now = torch::autograd::get_current_graph_task_id();
+  thread_local std::pair<int, std::unordered_set<const Node*>> known{-1, {}};
+  if (now < 0) return false;
+  if (std::exchange(known.first, now) != now) {
+    known.second.clear();
+    for (const Node* other : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+      if (kind_of(*other) != NodeKind::kOpaque || watch_of(other)) continue;
+      for (const Edge& edge : other->next_edges()) known.second.insert(edge.function.get());
+    }
+  }
+  return known.second.contains(&node);
+}
+
 // A loop cannot take witnesses into its steps. So if a gradient has a 0, it runs again on ones at the live
 // entries, and each result is NaN where that one is not finite.
 void probe_loop(const Derivative& derivative, const Tensors& grads, const Context& context,
@@ -58,6 +88,16 @@ void probe_loop(const Derivative& derivative, const Tensors& grads, const Contex
   for (size_t k = 0; k < results.size(); ++k) {
     if (results[k].defined() && probed[k].defined()) results[k] = results[k] + probed[k].detach() * 0;
   }
+}
+
+Tensors with_curvature_of_hypot(Tensors results, const Tensor& grad, const Context& context) {
+  return with_curvature_at_origin(
+      std::move(results), grad, context,
+      [&] { return static_cast<const KernelOp&>(context.op).call(Arguments(context.arguments).vec())[0]; },
+      [](const Tensor& curvatures, Tensors changes) {
+        for (Tensor& x : changes) x = x.defined() ? curvatures.mul(x) : x;
+        return changes;
+      });
 }
 
 // With no witnesses, any 0 may be live, and a pole may follow any op.
@@ -99,13 +139,17 @@ Tensors witnesses_in(const Flows& flows, uint32_t input) {
   return all.size() > kMostWitnesses ? Tensors{pointwise::where_live(all, 1, all[0], at::kBool)} : all;
 }
 
-Flows Watch::take_inflows() {
+Flows Watch::take_inflows(c10::ArrayRef<Tensor> grads) {
   const int now = torch::autograd::get_current_graph_task_id();
   const std::lock_guard lock(mutex_);
   const auto taken =
       std::partition(inflows_.begin(), inflows_.end(), [=](const Flow& x) { return x.backward_pass != now; });
   Flows flows(std::make_move_iterator(taken), std::make_move_iterator(inflows_.end()));
   inflows_.erase(taken, inflows_.end());
+  for (uint32_t input = 0; is_lasting && input < grads.size() && precedes_unwatched_function(node); ++input) {
+    if (is_usable(grads[input]))
+      flows.push_back({now, input, grads[input], {at::ones_like(grads[input], at::kBool)}, /*is_covered=*/true});
+  }
   return flows;
 }
 
@@ -131,7 +175,7 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
   // Any other node shows what it masks by running again. A slope of 0 cannot stop a NaN, but must stop a product's
   // probe.
   Tensors probed;
-  if (has_any && !keeps_places) {
+  if (has_any && !keeps_places && kind != NodeKind::kOpaque) {
     Tensors probes(grads.size());
     for (size_t input = 0; input < grads.size(); ++input) {
       if (witnesses[input].empty()) continue;
@@ -150,7 +194,9 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
     if (!is_wanted(k) || (!has_any && !visit)) continue;
     const Edge& edge = node.next_edge(k);
     Flow flow{torch::autograd::get_current_graph_task_id(), edge.input_nr, results[k], {}, is_covered, visit};
-    if (keeps_places) {
+    if (kind == NodeKind::kOpaque) {
+      flow.witnesses = through_function(grads, witnesses, results[k]), flow.is_covered = false;
+    } else if (keeps_places) {
       for (const Tensor& witness : witnesses[0]) flow.witnesses.push_back(for_edge(witness, edge));
     } else if (k < probed.size() && is_usable(probed[k])) {
       flow.witnesses.push_back(for_edge(as_witness(probed[k]), edge));
@@ -161,7 +207,7 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
 }
 
 Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Context& context) {
-  Flows inflows = take_inflows();
+  Flows inflows = take_inflows(grads);
   if (is_known || std::ranges::any_of(producers, [](const Watch* x) { return x && x->wants_witnesses; }))
     context.reusable_grad = nullptr;  // it may become a witness
   const Tensors witnesses =
@@ -173,6 +219,7 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
   context.liveness = nullptr;
   probe_loop(derivative, grads, context, [&](uint32_t k) { return witnesses_in(inflows, k); }, results);
   if (replay && !witnesses.empty()) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
+  if (is_hypot) results = with_curvature_of_hypot(std::move(results), grads[0], context);
   // The last operand of a rescue is the formula as written, whose slope is not finite there.
   if (const Tensors live = origins.defined() ? witnesses_in(inflows) : Tensors();
       !live.empty() && results.back().defined()) {
@@ -185,7 +232,7 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
 }
 
 void Watch::after(const variable_list& grads, variable_list& results) {
-  Flows inflows = take_inflows();
+  Flows inflows = take_inflows(grads);
   if (lacks_zero_rule && is_usable(grads[0])) {
     Tensor is_masked = grads[0].eq(0);
     for (const Tensor& witness : witnesses_in(inflows)) is_masked = is_masked.logical_and(witness.logical_not());

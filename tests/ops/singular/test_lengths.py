@@ -1,0 +1,48 @@
+"""The Hessian of a smooth function of a length, at the origin."""
+
+import math
+
+import pytest
+import torch
+from torch.autograd.functional import hessian
+
+import gradops
+
+LENGTHS = {
+    "norm": lambda r: r.norm(dim=-1),
+    "norm with keepdim": lambda r: torch.linalg.vector_norm(r.mT, dim=0, keepdim=True),
+    "our norm": lambda r: gradops.norm(r, -1),
+    "hypot": lambda r: torch.hypot(*r.unbind(-1)),
+    "hypot that broadcasts": lambda r: torch.stack([torch.hypot(x[0].expand(2), x[1]).mean() for x in r]),
+    "cdist": lambda r: torch.cdist(r, r.new_zeros(1, 2)),
+    "cdist in y": lambda r: gradops.cdist(r.new_zeros(1, 2), r),
+}
+# Each with its Taylor series in the squared length, which is exact near the origin.
+FUNCTIONS = {
+    "cos": (torch.cos, lambda q: sum((-q) ** k / math.factorial(2 * k) for k in range(9))),
+    "sinc": (lambda n: torch.sinc(n / math.pi), lambda q: sum((-q) ** k / math.factorial(2 * k + 1) for k in range(9))),
+    "fused": (gradops.fuse(lambda n: (-(3 * n) * (n / 2)).exp()), lambda q: (-1.5 * q).exp()),
+    "masked": (lambda n: n.cos().where(n > 0, 0), lambda q: (q + (q == 0)).sqrt().cos().where(q > 0, 0)),
+}
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+@pytest.mark.parametrize(("function", "of_square"), FUNCTIONS.values(), ids=FUNCTIONS)
+@pytest.mark.parametrize("length", LENGTHS.values(), ids=LENGTHS)
+def test_the_hessian_is_its_limit(length, function, of_square, vectorize):
+    r = torch.tensor([[0, 0], [0.3, -0.4], [0, 0]], dtype=torch.float64)
+    weights = torch.tensor([1.0, 2.0, -4.0])
+    expected = hessian(lambda r: (weights * of_square(r.square().sum(-1))).sum().square(), r)
+    with gradops.patch():
+        got = hessian(lambda r: (weights * function(length(r)).flatten()).sum().square(), r, vectorize=vectorize)
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("distances", [lambda x: gradops.cdist(x, x), lambda x: gradops.norm(x[:, None] - x, -1)])
+def test_the_diagonal_of_a_distance_matrix_takes_no_further_pass(distances):
+    x, passes = torch.randn(5, 3, requires_grad=True), []
+    d = distances(x)
+    d.register_hook(lambda grad: grad.register_hook(passes.append) and None if grad.requires_grad else None)
+    (forces,) = torch.autograd.grad(d.cos().sum(), x, create_graph=True)
+    forces.square().sum().backward()
+    assert len(passes) == 1 and x.grad.isfinite().all()
