@@ -1,8 +1,14 @@
-"""Time forward + backward of torch's own calls with and without patch(), in sizes that fill a GPU and in tiny ones."""
+"""Time forward + backward of torch's own calls with and without patch(), in sizes that fill a GPU and in tiny ones.
+
+The patch is made to route every class of call. The last table says whether these timings bear out which classes it
+routes by default, and the exit status is 1 if it routes one that is too slow.
+"""
 
 import argparse
 import re
 import statistics
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +18,10 @@ import torch
 import torch.nn.functional as F
 from patched_calls import Shape, batch_norm, group_norm, layer_norm, race, rms_norm
 from speed import Step, training_step
-from table import describe_machine
+from table import cuda_table, describe_machine
 from torch import Tensor
+
+from gradops import _C
 
 TYPES = [torch.float32, torch.bfloat16]
 
@@ -116,6 +124,9 @@ def elementwise() -> Iterator[Call]:
         for pair in pairs:
             yield Call(f"{op.__name__}, {spelled(pair[0])} by {spelled(pair[1]) or 'one number'}", op, list(pair))
     yield Call("mul by a transpose, 8,192 x 8,192", lambda x, y: x * y.mT, [(8192, 8192)] * 2)
+    yield Call("maximum, 8,192 x 8,192", torch.maximum, [(8192, 8192)] * 2)
+    for name in ["exp", "log1p", "sin", "erf", "logit", "lgamma", "digamma", "i0"]:  # the costliest by the counts too
+        yield Call(f"{name}, 8,192 x 8,192", getattr(torch, name), [(8192, 8192)], near_one)
 
 
 def matrices() -> Iterator[Call]:
@@ -128,6 +139,9 @@ def matrices() -> Iterator[Call]:
             shapes: list[Shape] = [shape] * (2 if function in (torch.linalg.solve, torch.bmm) else 1)
             name = f"{function.__name__.removeprefix('linalg_')}, {spelled(shape)}"
             yield Call(name, function, shapes, definite, takes_halves=False)
+    for shape in [(1, 16, 16), (2**14, 8, 8)]:
+        yield Call(f"slogdet, {spelled(shape)}", lambda a: torch.slogdet(a)[1], [shape], definite, takes_halves=False)
+        yield Call(f"eigh, {spelled(shape)}", lambda a: torch.linalg.eigh(a)[1], [shape], definite, takes_halves=False)
     clouds: list[Shape] = [(8, 3), (256, 128), (8192, 3), (8192, 16), (8192, 128), (64, 1024, 3), (2048, 1024)]
     for points in clouds:
         yield Call(f"cdist, {spelled(points)}", torch.cdist, [points] * 2, takes_halves=False)
@@ -164,7 +178,19 @@ def layers() -> Iterator[Call]:
 CALLS = [*elementwise(), *rows(), *losses(), *layers(), *matrices(), *others()]
 
 
-def main() -> None:
+def confirm_classes(ratios: dict[str, list[float]]) -> bool:
+    print("\n| class of call | runs on | least speed-up | verdict |\n| --- | --- | ---: | --- |")
+    holds = True
+    for x in (x for x in _C.gpu_classes() if x.name in ratios):
+        least = min(ratios[x.name])
+        is_fast = least * cuda_table.most_cost(x) >= 1
+        verdict = "confirmed" if is_fast == x.is_routed else "could be routed" if is_fast else "TOO SLOW"
+        print(f"| {x.name} | {'gradops' if x.is_routed else 'torch'} | {least:.2f} | {verdict} |")
+        holds &= is_fast or not x.is_routed
+    return holds
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="time only the calls that match this")
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"], help="cpu cuts all sizes to 16")
@@ -172,15 +198,21 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{describe_machine(options.device)}\n")
     print("| call | torch in float32, us | speed-up in float32 | in bfloat16 |\n| --- | ---: | ---: | ---: |")
-    ratios = []
+    by_class = defaultdict(list)
     for call in (call for call in CALLS if re.search(options.pattern, call.name)):
-        types, most = TYPES[: 1 + call.takes_halves], 16 if options.device == "cpu" else 2**31
-        times = [race(call.step(dtype, options.device, most), options.seconds, options.device, 2) for dtype in types]
-        ratios += (row := [theirs / ours for theirs, ours in times])
-        cells = [f"{times[0][0] * 1e6:.0f}", *(f"{ratio:.2f}" for ratio in row), ""]
-        print(f"| {call.name} | {' | '.join(cells[:3])} |", flush=True)
+        cells: list[str] = []
+        for dtype in TYPES[: 1 + call.takes_halves]:
+            step = call.step(dtype, options.device, 16 if options.device == "cpu" else 2**31)
+            gpu_class = cuda_table.gpu_class_of(step)
+            _C.override_gpu_classes(routes_all=True)
+            theirs, ours = race(step, options.seconds, options.device, 2)
+            by_class[gpu_class.name].append(theirs / ours)
+            cells += [f"{theirs * 1e6:.0f}"] * (not cells) + [f"{theirs / ours:.2f}"]
+        print(f"| {call.name} | {' | '.join([*cells, ''][:3])} |", flush=True)
+    ratios = [ratio for own in by_class.values() for ratio in own]
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x. Least: {min(ratios):.2f}x.")
+    return int(not confirm_classes(by_class) and options.device == "cuda")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -48,6 +48,17 @@ void add_patch(py::module_& module) {
       .def_readonly("spellings", &patch::RoutedOp::spellings)
       .def_readonly("is_pointwise", &patch::RoutedOp::is_pointwise)
       .def_readonly("is_only_on_request", &patch::RoutedOp::is_only_on_request);
+  py::class_<patch::GpuClass>(module, "GpuClass")
+      .def_readonly("name", &patch::GpuClass::name)
+      .def_readonly("ops", &patch::GpuClass::ops)
+      .def_readonly("is_routed", &patch::GpuClass::is_routed)
+      .def_readonly("speedup", &patch::GpuClass::speedup)
+      .def_readonly("has_better_gradient", &patch::GpuClass::has_better_gradient);
+  module.def("take_gpu_class", &patch::take_gpu_class);
+  module.def("gpu_classes", &patch::gpu_classes);
+  module.def("is_routed_on_device", &patch::is_routed_on_device);
+  module.def("override_gpu_classes", &patch::override_gpu_classes, py::arg("routes_all") = false,
+             py::arg("holds_for_all_devices") = false);
   py::class_<patch::Tally, std::shared_ptr<patch::Tally>>(module, "Tally")
       .def(py::init())
       .def("counts", [](const patch::Tally& tally) {
@@ -218,6 +229,10 @@ PYBIND11_MODULE(_C, module) {
   ops::vmap_level = [] {
     const py::gil_scoped_acquire gil;
     return vmap_level().cast<int64_t>();
+  };
+  ops::watch_outputs = [] {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("gradops._integrations.outputs").attr("watch")();
   };
   add_patch(module);
   add_formulas(module);

@@ -48,6 +48,12 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
+def _route_every_class_of_call_on_a_gpu():
+    """The tests' tensors are small, and are to reach the kernels all the same."""
+    _C.override_gpu_classes(routes_all=True)
+
+
+@pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
 

@@ -166,7 +166,9 @@ class Thread:
         places = {f"stack {self.address(to) + 4 * k}": following(source, k) for k in range(self.words(modifiers))}
         return {place: self.get(x) for place, x in places.items() if x in self.known or x == "RZ"}
 
-    def mov(self, _: list[str], to: str, source: str) -> dict[str, int]:
+    def mov(self, _: list[str], to: str, source: str, *mask: str) -> dict[str, int]:
+        if mask:
+            raise UnknownError
         return {to: self.get(source)}
 
     s2r = s2ur = r2ur = vote = mov

@@ -49,6 +49,13 @@ class RoutedOp:
     is_pointwise: bool
     is_only_on_request: bool
 
+class GpuClass:
+    name: str
+    ops: str
+    is_routed: bool
+    speedup: float
+    has_better_gradient: bool
+
 class Tally:
     def counts(self) -> list[list[int]]: ...
 
@@ -81,6 +88,10 @@ class Settlement:
 LONGEST_COMPILED_NORM: int
 
 def routed_ops() -> list[RoutedOp]: ...
+def gpu_classes() -> list[GpuClass]: ...
+def take_gpu_class() -> GpuClass | None: ...
+def is_routed_on_device(is_cuda: bool, op: str, elements: int) -> bool: ...
+def override_gpu_classes(routes_all: bool = False, holds_for_all_devices: bool = False) -> None: ...
 def start_routing(
     find_settings: Callable[..., object], accepts: Callable[..., bool], note_rewrite: Callable[..., None]
 ) -> tuple[list[str], list[str]]: ...

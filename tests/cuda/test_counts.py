@@ -1,16 +1,12 @@
 """The launches and the memory traffic of the CUDA kernels, as the simulator counts them."""
 
-import re
-
 import linalg_table
 import pytest
 import reduction_table
 import torch
-from cuda_table import CASES, HAS_SIMULATOR, SECTOR, distinct_bytes, simulator
+from cuda_table import CASES, HAS_SIMULATOR, SECTOR, TorchTraffic, simulator
 from helpers import ran_on_gradops, value_and_gradients
 from op_table import STOCK_OPS
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import gradops
 from gradops import _C
@@ -31,27 +27,6 @@ def test_few_matrices_fill_the_gpu(batch, n, columns):
     with simulator():
         (launch,) = _C.count_simulated_launches(lambda: gradops.linalg.solve_ex(a, b))
     assert launch.blocks * launch.threads >= 2048
-
-
-class TorchTraffic(TorchDispatchMode):
-    """The least that torch's own ops take: one launch each, which moves each of its tensors once."""
-
-    launches = bytes = 0
-
-    def __init__(self):
-        super().__init__()
-        self._mode_key = torch._C._TorchDispatchModeKey.PROXY  # a user's mode would get torch's products
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function.namespace == "aten" and not function.is_view and "empty" not in function.name():
-            tensors = [x for x in tree_leaves([args, result]) if torch.is_tensor(x) and x.numel() > 1]
-            self.launches += bool(tensors)
-            self.bytes += distinct_bytes(tensors)
-            if re.search("inv|solve|cholesky|det", function.name()):  # cuSOLVER and cuBLAS work on a copy
-                self.launches += 1
-                self.bytes += 2 * args[0].nbytes
-        return result
 
 
 def cost_of(step):

@@ -1,11 +1,14 @@
 """One row for each class of CUDA kernel, with the launches and the traffic that the simulator must count for it."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import gradops
 from gradops import _C
@@ -27,6 +30,43 @@ def simulator():
 def distinct_bytes(tensors):
     """A broadcast element counts once."""
     return sum(x[tuple(0 if step == 0 else slice(None) for step in x.stride())].nbytes for x in tensors)
+
+
+class TorchTraffic(TorchDispatchMode):
+    """The least that torch's own ops take: one launch each, which moves each of its tensors once."""
+
+    launches = bytes = 0
+
+    def __init__(self):
+        super().__init__()
+        self._mode_key = torch._C._TorchDispatchModeKey.PROXY  # a user's mode would get torch's products
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.namespace == "aten" and not function.is_view and "empty" not in function.name():
+            tensors = [x for x in tree_leaves([args, result]) if torch.is_tensor(x) and x.numel() > 1]
+            self.launches += bool(tensors)
+            self.bytes += distinct_bytes(tensors)
+            if re.search("inv|solve|cholesky|det", function.name()):  # cuSOLVER and cuBLAS work on a copy
+                self.launches += 1
+                self.bytes += 2 * args[0].nbytes
+        return result
+
+
+def gpu_class_of(step):
+    """That of its first call which the patch looks at, or None. Its tensors may be on any device."""
+    _C.take_gpu_class()
+    _C.override_gpu_classes(holds_for_all_devices=True)
+    try:
+        gradops.patch()(step)()
+    finally:
+        _C.override_gpu_classes()
+    return _C.take_gpu_class()
+
+
+def most_cost(gpu_class):
+    """Our time over torch's, up to which a class may be routed. The last 5% are the noise of a timing."""
+    return 1.5 if gpu_class.has_better_gradient else 1 / 0.95
 
 
 @dataclass(frozen=True)

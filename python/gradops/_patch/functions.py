@@ -5,6 +5,7 @@ swapping it for each block would cost a small training step several percent. It 
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial, wraps
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.nn.parallel import parallel_apply
 from torch.overrides import has_torch_function
 
-from gradops import distributions
+from gradops import _compat, distributions
 from gradops._extension import _C, ops
 from gradops._ops.activations import softsign
 from gradops._patch import calls
@@ -30,9 +31,21 @@ def _has_plain_parameters(distribution: Any, ours: Any) -> bool:
     return all(is_plain_float(getattr(distribution, name)) for name in ours.arg_constraints)
 
 
-def _rsample(ours: Any, stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    takes_call = has_word("rsample") and _has_plain_parameters(self, ours)
-    return (ours.rsample if calls.count("rsample", takes_call) else stock)(self, *args, **kwargs)
+@_compat.constant_when_compiled
+def _is_routed_on_device(is_cuda: bool, op: str, elements: int) -> bool:
+    return _C.is_routed_on_device(is_cuda, op, elements)
+
+
+def _suits_device(distribution: Any, ours: Any, sample_shape: Any) -> bool:
+    is_cuda = getattr(distribution, next(iter(ours.arg_constraints))).is_cuda
+    draws = -1 if torch.compiler.is_compiling() else math.prod([*sample_shape, *distribution.batch_shape])
+    op = "Dirichlet" if ours is distributions.Dirichlet else "rsample"
+    return _is_routed_on_device(is_cuda, op, draws if type(draws) is int else -1)
+
+
+def _rsample(ours: Any, stock: Any, self: Any, sample_shape: Any = ()) -> Any:
+    takes_call = has_word("rsample") and _has_plain_parameters(self, ours) and _suits_device(self, ours, sample_shape)
+    return (ours.rsample if calls.count("rsample", takes_call) else stock)(self, sample_shape)
 
 
 def _missing_method(method: str, rules: dict[str, str], stock: Any, self: Any, value: Any) -> Any:
@@ -68,7 +81,8 @@ def _normalize(
 ) -> Tensor:
     are_numbers = isinstance(p, (int, float)) and isinstance(dim, int) and isinstance(eps, float)  # and no fx proxies
     is_usual = are_numbers and p == 2 and eps > 0 and out is None
-    if not calls.count("normalize", is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()):
+    fits = is_usual and _takes("normalize", input) and -input.dim() <= dim < input.dim()
+    if not calls.count("normalize", fits and _is_routed_on_device(input.is_cuda, "normalize", -1)):
         return stock(input, p, dim, eps, out)
     if _is_for_compiler(input, dim):
         in_torch: Tensor = ops._normalize_in_torch.default(input, dim, eps)

@@ -8,6 +8,7 @@
 #include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
 #include "ops/patch/routes/coverage.h"
+#include "ops/patch/routes/gpu_classes.h"
 #include "ops/pointwise/graph_op.h"
 
 namespace gradops::ops::patch {
@@ -154,6 +155,9 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occa
   if (coverage == Coverage::kNone && !is_traced && is_complex_source(route, arguments))
     return count_call(route.op, Fate::kOtherTensors), Outcome{call_on_complex(route, arguments), true};
   if (coverage == Coverage::kNone || (is_traced && awaits_autocast(route.aten))) return left(Fate::kOtherTensors);
+  if (std::ranges::any_of(tensors, [](const IValue& x) { return x.isTensor() && is_on_gpu(x.toTensor()); }) &&
+      !is_routed_on_gpu(route, settings, arguments))
+    return left(Fate::kOtherTensors);
 
   const bool is_autocast = is_under_autocast(arguments);
   if (is_autocast && route.is_made_of_pow && std::ranges::any_of(arguments, is_half))

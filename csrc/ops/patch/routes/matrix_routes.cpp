@@ -46,7 +46,6 @@ Tensors cholesky_or_raise(const Request& r) {
   return {results[0]};
 }
 
-// It gains only speed, and has been timed only on the CPU.
 Tensors cholesky_solve(const Request& r) {
   const Tensor &b = r.tensor(0), &factor = r.tensor(1);
   if (!r.is_ordinary || !b.is_cpu() || !is_full_precision(b) || b.dtype() != factor.dtype() || b.dim() < 2 ||

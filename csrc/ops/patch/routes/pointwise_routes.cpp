@@ -211,9 +211,9 @@ Tensors standard_gamma(const Request& r) {
   return apply(r, "_gamma_path", {r.arguments[0], draw});
 }
 
-// These gain only speed. A compiler fuses torch's ops as well, and on a GPU ours have not been timed.
+// These gain only speed. A compiler fuses torch's ops as well.
 bool gains_by_choice(const Request& r, const Tensor& x, const Tensor& y) {
-  return x.dtype() == y.dtype() && x.is_floating_point() && (r.settings.is_named || (r.is_ordinary && x.is_cpu()));
+  return x.dtype() == y.dtype() && x.is_floating_point() && (r.settings.is_named || (r.is_ordinary && !x.is_meta()));
 }
 
 template <bool kIsMaximum> Tensors extremum(const Request& r) {

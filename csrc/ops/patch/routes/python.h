@@ -73,4 +73,19 @@ struct RoutedOp {
 
 std::vector<RoutedOp> routed_ops();
 
+// Calls that the patch treats alike on a GPU. gpu_classes.cpp has the table.
+struct GpuClass {
+  const char *name, *ops;  // with no ops, it takes all that are left
+  bool is_routed;
+  double speedup;  // the least that was measured, or 0
+  bool has_better_gradient = false;
+};
+
+std::vector<GpuClass> gpu_classes();
+// For the routes that are written in Python. A negative count stands for a symbolic one.
+bool is_routed_on_device(bool is_cuda, const std::string& op, int64_t elements);
+// For the tests and the benchmarks: the class of this thread's first call since it last asked.
+std::optional<GpuClass> take_gpu_class();
+void override_gpu_classes(bool routes_all, bool holds_for_all_devices);
+
 }  // namespace gradops::ops::patch

@@ -1,6 +1,6 @@
 // The routes of the factorisations and of small products. torch finds the vectors, so that they keep their signs.
 #include "ops/matrices/zero_rule.h"
-#include "ops/patch/routes/route.h"
+#include "ops/patch/routes/gpu_classes.h"
 
 namespace gradops::ops::patch {
 namespace {
@@ -31,7 +31,7 @@ Tensors values_by(const char* op, const Request& r, Stack arguments) {
   if (!takes_matrices(a) || !is_known_small(a)) return declined();
   // A register costs the same with one matrix as with many. Only the fused backward pass makes up for that.
   const bool is_few = is_known_under(a.sym_numel() - 4 * a.sym_size(-2) * a.sym_size(-1), 0);
-  if (is_few && !r.is_differentiated && !r.settings.is_named) return declined();
+  if (is_few && !is_on_gpu(a) && !r.is_differentiated && !r.settings.is_named) return declined();
   const Tensors values = call_public(op, std::move(arguments));
   if (r.is_ordinary && a.is_cpu() && std::isnan(values[0].detach().sum().item<double>())) return declined();
   return values;
@@ -51,7 +51,7 @@ Tensors bmm(const Request& r) {
   const c10::SymInt products = a.sym_size(1) * a.sym_size(2) * b.sym_size(2);
   const bool gains = !is_known_under(a.sym_size(0), 32) && !is_known_under(a.sym_size(0) * products, 4096) &&
                      is_known_under(products * a.element_size(), 8192);
-  if (!gains && !r.settings.is_named) return declined();
+  if (!gains && !is_on_gpu(a) && !r.settings.is_named) return declined();
   return matrices::call("matmul", {a, b, 0});
 }
 
