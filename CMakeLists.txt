@@ -88,7 +88,7 @@ endif()
 list(TRANSFORM targets PREPEND GRADOPS_WITH_ OUTPUT_VARIABLE built)
 set_source_files_properties(csrc/backends/cpu/targets.cpp PROPERTIES COMPILE_DEFINITIONS "${built}")
 family_sources(cpu_sources backends/cpu/family.h cpu.cpp)
-foreach(name instructions matrices rows pairs copies halves sums magnitudes roots)
+foreach(name instructions matrices rows pairs copies halves sums magnitudes roots products)
   list(APPEND cpu_sources csrc/backends/cpu/${name}.cpp)
 endforeach()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT GRADOPS_SANITIZE)
@@ -117,7 +117,8 @@ if(NOT GRADOPS_TORCH_DIR)
   return()
 endif()
 
-add_library(ops OBJECT csrc/backends/cpu/run.cpp csrc/backends/cpu/loops.cpp csrc/backends/cpu/targets.cpp)
+add_library(ops OBJECT csrc/backends/cpu/run.cpp csrc/backends/cpu/loops.cpp csrc/backends/cpu/run_products.cpp
+                       csrc/backends/cpu/targets.cpp)
 # torch's headers take most of these files' time, so they are compiled in a few groups.
 set_target_properties(ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 function(compile_together group)
@@ -143,8 +144,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_G
 endif()
 target_link_directories(ops PUBLIC ${GRADOPS_TORCH_DIR}/lib)
 target_link_libraries(ops PUBLIC c10 torch_cpu)  # and through them torch's OpenMP runtime
-set_source_files_properties(csrc/backends/cpu/run.cpp csrc/backends/cpu/loops.cpp PROPERTIES
-                            COMPILE_OPTIONS -fopenmp-simd)  # needs no runtime
+set_source_files_properties(csrc/backends/cpu/run.cpp csrc/backends/cpu/loops.cpp csrc/backends/cpu/run_products.cpp
+                            PROPERTIES COMPILE_OPTIONS -fopenmp-simd)  # needs no runtime
 
 if(GRADOPS_CUDA_SIMULATOR AND LINUX)  # the build for tests
   target_sources(ops PRIVATE tests/aarch64/send_plans.cpp)

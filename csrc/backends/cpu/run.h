@@ -2,6 +2,7 @@
 
 #include "backends/backend.h"
 #include "backends/cpu/magnitudes.h"
+#include "backends/cpu/products.h"
 
 namespace gradops::backends::cpu {
 
@@ -11,6 +12,8 @@ void run(const MatrixPlan& plan);
 void run(const RowPlan& plan);
 void run(const PairPlan& plan);
 void run(const LoopPlan& plan);
+// For a batch of products like `first`, whose a and b lie so many elements apart. c is contiguous.
+template <class T> void run(const Product<T>& first, int64_t batch, int64_t a_step, int64_t b_step);
 // Whether the lanes of one time are work enough, so that a step is best not split into stages. Reads no program.
 bool takes_whole_steps(const LoopPlan& plan);
 

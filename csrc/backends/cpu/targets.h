@@ -6,6 +6,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/magnitudes.h"
+#include "backends/cpu/products.h"
 
 namespace gradops::backends::cpu {
 
@@ -21,6 +22,7 @@ struct Target {
   void (*run_instructions)(const Instructions&, bool is_double);
   void (*find_roots)(const RootTile&, bool is_double);
   FindMagnitude* has_magnitude;
+  Products products;
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 
   Kernel kernel(pointwise::KernelId id, kernels::Precision precision) const {

@@ -1,4 +1,4 @@
-// Sends large float32 products on the CPU to the oneDNN inside torch, where that is faster than torch's BLAS.
+// Takes the matrix products of the CPU from torch, where multipliers.h has something faster.
 #pragma once
 
 #include <torch/library.h>
