@@ -55,6 +55,7 @@ void add_patch(py::module_& module) {
       .def_readonly("speedup", &patch::GpuClass::speedup)
       .def_readonly("has_better_gradient", &patch::GpuClass::has_better_gradient);
   module.def("take_gpu_class", &patch::take_gpu_class);
+  module.def("multiply_anywhere", [](bool is_on) { patch::multiplies_anywhere = is_on; });
   module.def("gpu_classes", &patch::gpu_classes);
   module.def("is_routed_on_device", &patch::is_routed_on_device);
   module.def("override_gpu_classes", &patch::override_gpu_classes, py::arg("routes_all") = false,

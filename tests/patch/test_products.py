@@ -1,6 +1,6 @@
-"""Large float32 products under the patch. Only on some CPUs do they leave torch's BLAS."""
+"""Matrix products under the patch. Only on some CPUs do they leave torch's BLAS."""
 
-import json
+import random
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from helpers import assert_runs, assert_same, threads, value_and_gradients
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradops
+from gradops import _C
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -25,7 +26,7 @@ def routed_calls(function, **options):
     return patch.calls["mm"].routed
 
 
-X = torch.rand(600, 600)  # large enough to be routed however many shapes have come before
+X = torch.rand(600, 600)  # large enough for oneDNN
 PRODUCTS = {
     "linear": lambda x, w: F.linear(x, w, w[0]),
     "transposed": lambda x, w: x.T @ w,
@@ -61,8 +62,8 @@ def test_a_backward_pass_after_the_block_is_the_same_and_others_are_torchs():
 
 
 def test_what_stays_with_torch():
-    assert routed_calls(lambda: X @ X, skip="mm") == routed_calls(lambda: X.double() @ X.double()) == 0
-    assert routed_calls(lambda: X[:8] @ X) == routed_calls(lambda: X[:50, :50] @ X[:50, :50]) == 0
+    assert routed_calls(lambda: X @ X, skip="mm") == routed_calls(lambda: X.bfloat16()[:20] @ X.bfloat16()) == 0
+    assert routed_calls(lambda: X[:1] @ X) == routed_calls(lambda: X[:, :0] @ X[:0]) == 0
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert routed_calls(lambda: X @ X) == 0
     for switch, changed, usual in [
@@ -88,21 +89,70 @@ def test_errors_modes_and_bad_entries_are_those_of_torch():
     torch.testing.assert_close(got, x @ X, equal_nan=True, rtol=1e-5, atol=0)
 
 
-CHANGING_SHAPES = """
-import json, torch, gradops
-torch.set_num_threads(1)
-x, w = torch.randn(900, 128), torch.randn(128, 128)
-with gradops.patch() as probe:
-    torch.ones(600, 600) @ torch.ones(600, 600)
-with gradops.patch() as patch:
-    passes = [[x[:rows] @ w for rows in range(200, 900, 7)] for _ in range(2)]
-print(json.dumps([probe.calls["mm"].routed, patch.calls["mm"].routed, all(map(torch.equal, *passes))]))
-"""
+@pytest.fixture
+def _on_any_cpu():
+    _C.multiply_anywhere(True)
+    yield
+    _C.multiply_anywhere(False)
 
 
-def test_a_size_that_changes_generates_little_code_and_each_shape_keeps_its_bits():
-    is_faster, routed, are_equal = json.loads(assert_runs(CHANGING_SHAPES))
-    assert (routed, are_equal) == (12 * is_faster, True)
+def draw_matrix(draw, shape, dtype):
+    """Small whole numbers, whose products are exact in any order, between NaNs that a stray read would meet."""
+    is_transposed, step = draw.random() < 0.4, draw.choice([1, 1, 1, 2])
+    *batch, rows, columns = [*shape[:-2], shape[-1], shape[-2]] if is_transposed else shape
+    whole = torch.full([*batch, rows, columns * step + draw.choice([0, 0, 3])], torch.nan, dtype=dtype)
+    x = whole[..., : columns * step : step].random_(-4, 5)
+    x = x[..., :1, :].expand_as(x) if draw.random() < 0.1 else x
+    return x.mT if is_transposed else x
+
+
+@pytest.mark.usefixtures("_on_any_cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("count", [1, 3])
+def test_random_layouts_and_shapes_are_exact(target, dtype, count):
+    draw, routed = random.Random(count), 0
+    for _ in range(300):
+        sizes = [round(2 ** draw.uniform(0, most)) for most in (6, 7.5, 11.5)]
+        (m, k, n), batch = draw.sample(sizes, 3), draw.choice([[], [], [3]])
+        a, b = draw_matrix(draw, [*batch, m, k], dtype), draw_matrix(draw, [*batch, k, n], dtype)
+        addend = None if batch else draw.choice([None, [n], [1, n], [m, n], [m, 1], []])
+        operands = [a, b] if addend is None else [torch.randint(9, addend, dtype=dtype), a, b]
+        product = torch.bmm if batch else torch.mm if addend is None else torch.addmm
+        out = {"out": torch.full([*batch, m, n], torch.nan, dtype=dtype)} if draw.random() < 0.3 else {}
+        with threads(count), gradops.patch(only="mm") as patch:
+            got = product(*operands, **out)
+        assert got.is_contiguous() and torch.equal(got, product(*operands)), (m, k, n)
+        routed += patch.calls["mm"].routed
+    assert routed > 100
+
+
+@pytest.mark.usefixtures("_on_any_cpu")
+@pytest.mark.parametrize("sizes", [(3000, 20, 20), (20, 30000, 20), (20, 30000, 2), (20, 300, 3000)], ids=str)
+def test_the_number_of_threads_changes_no_bit(sizes):
+    a, b = torch.randn(sizes[1], sizes[0]).T, torch.randn(sizes[1:])
+    results = [threads(count)(gradops.patch()(torch.mm))(a, b) for count in (1, 3)]
+    assert_same(*results)
+    exact = a.double() @ b.double()
+    assert (results[0] - exact).norm() < 5 * torch.finfo(torch.float32).eps * exact.norm()
+
+
+@pytest.mark.usefixtures("_on_any_cpu")
+def test_an_out_that_does_not_fit_is_left_to_torch():
+    a, b = X[:40, :40].clone(), X[40:80, :40].clone()
+    for product in [
+        lambda: torch.mm(a, b, out=torch.empty(0)),
+        lambda: torch.mm(a, b, out=torch.empty(40, 40).T),
+        lambda: torch.addmm(c := a.clone(), a, b, out=c),
+    ]:
+        assert_same(gradops.patch()(product)(), product())
+
+
+@pytest.mark.usefixtures("_on_any_cpu")
+def test_compiled_products_are_routed_also_in_a_backward_pass_after_the_block():
+    operands = [X[:64, :300].clone(), X[:300, :64].clone()]
+    compiled = torch.compile(torch.mm)
+    expected = gradops.patch()(value_and_gradients)(torch.mm, operands, X[:64, :64].clone())
+    assert_same(value_and_gradients(gradops.patch()(compiled), operands, X[:64, :64].clone()), expected)
 
 
 @pytest.mark.parametrize("setting", [{"ONEDNN_DEFAULT_FPMATH_MODE": "BF16"}, {"ONEDNN_MAX_CPU_ISA": "AVX2"}], ids=str)

@@ -20,7 +20,8 @@ template <class T> int64_t work_of(const Product<T>& x) { return x.m * x.k * std
 // For a small c. With few columns most lanes would idle, so it then computes the transpose.
 template <class T> void share_terms(const Product<T>& x) {
   const bool turns = x.a.row_step == 1 && x.n < kMostLanes && 2 * x.n <= x.m && !x.addend.data;
-  const int64_t terms = std::max(kLeastTerms, at::divup(x.k, kMostParts)), parts = at::divup(x.k, terms), size = x.m * x.n;
+  const int64_t terms = std::max(kLeastTerms, at::divup(x.k, kMostParts)), parts = at::divup(x.k, terms),
+                size = x.m * x.n;
   const auto sums = std::make_unique_for_overwrite<T[]>(parts * size);
   parallel_for(parts, kGrain * parts / work_of(x) + 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {

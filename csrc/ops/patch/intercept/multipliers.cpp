@@ -10,6 +10,7 @@
 
 #include "backends/cpu/run.h"
 #include "ops/autograd/modes.h"
+#include "ops/patch/routes/python.h"
 
 // torch exports this, and ships no header for it. It is null if a release drops it, and large products then stay in
 // torch.
@@ -21,8 +22,8 @@ namespace at::native {
 namespace gradops::ops::patch {
 namespace multiplying {
 
-// In multiplications for each thread. From here on oneDNN's blocking beats ours, and one call repays the millisecond that
-// it takes to generate the code for a new shape.
+// In multiplications for each thread. From here on oneDNN's blocking beats ours, and one call repays the millisecond
+// that it takes to generate the code for a new shape.
 constexpr int64_t kLargeWork = 1 << 27;
 // MKL either nearly ties, or uses vectors half as wide. The margin keeps noise from deciding.
 constexpr double kLeastGain = 1.5;
@@ -65,14 +66,14 @@ bool beats_torch(Multiplier multiplier, int64_t n) {
 }
 
 bool is_own_kernel_better() {
-  static const bool is_better = beats_torch(in_own_kernel<float>, 128);
-  return is_better;
+  static const bool is_better = at::hasMKL() && beats_torch(in_own_kernel<float>, 128);
+  return is_better || multiplies_anywhere.load(std::memory_order_relaxed);
 }
 
 bool is_onednn_better() {
   static const bool is_better = [] {
     try {
-      return at::native::mkldnn_matmul && at::hasMKLDNN() && beats_torch(in_onednn, 256);
+      return at::native::mkldnn_matmul && at::hasMKLDNN() && at::hasMKL() && beats_torch(in_onednn, 256);
     } catch (const c10::Error&) {  // torch refuses on a CPU that lacks bfloat16, where the two libraries tie anyway
       return false;
     }
@@ -110,7 +111,7 @@ bool settings_allow() {
 
 Multiplier multiplier_for(const Factors& x) {
   using namespace multiplying;
-  if (x.a.numel() == 0 || x.b.numel() == 0 || !at::hasMKL()) return nullptr;
+  if (x.a.numel() == 0 || x.b.numel() == 0) return nullptr;
   const int64_t m = x.a.size(-2), k = x.a.size(-1), n = x.b.size(-1);
   if (double(x.a.numel()) * n >= double(kLargeWork) * at::get_num_threads() && suits_onednn(x, m, k, n))
     return settings_allow() && is_onednn_better() ? in_onednn : nullptr;

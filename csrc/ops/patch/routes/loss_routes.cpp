@@ -30,9 +30,11 @@ Tensors cross_entropy(const Request& r) {
   if (!x.is_floating_point() || !(has_labels || target.dtype() == x.dtype()) || !is_plain_weight(r.arguments[2], x) ||
       !ignored.isInt())
     return declined();
-  if (equal(x.sym_numel(), 0) || x.dim() == 0 ||
-      r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1), kLongestCompiledSoftmax))
-    return declined();
+  if (equal(x.sym_numel(), 0) || x.dim() == 0) return declined();
+  // On the CPU, Inductor's gradient sums a one-hot row. From this size on, that costs more than our op's own launch.
+  const bool beats_compiler =
+      has_labels && x.is_cpu() && x.dim() == 2 && TORCH_STATICALLY_KNOWN_TRUE(x.sym_numel().sym_ge(1 << 17));
+  if (!beats_compiler && r.leaves_rows_to_compiler(x.sym_size(x.dim() > 1), kLongestCompiledSoftmax)) return declined();
   const double smoothing = r.find("label_smoothing").toDouble();
   const bool is_usual = smoothing >= 0 && *reduction_of(r);
   // A label is a float in the kernels.

@@ -56,6 +56,9 @@ void count_python_call(size_t op, bool is_routed);
 // +1 as a checkpoint begins to run its forward code again in this thread, and -1 as it ends.
 void count_recomputation(int change);
 
+// For the tests: gives products to our kernel, also on a CPU where it is no faster than torch.
+inline std::atomic<bool> multiplies_anywhere = false;
+
 bool is_compiler_tracing();
 bool has_dispatch_mode();
 
