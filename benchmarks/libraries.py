@@ -131,12 +131,14 @@ def main() -> None:
     print(f"Each pair is the relative distance of the losses of {STEPS} steps, and that of the worst gradient.\n")
     print("| job | patched from stock | stock from float64 | patched from float64 | stock step, ms | speed-up |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
-    faults = []
+    faults, ratios = [], []
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         for job in jobs:
             cells, found = compare(job, options.seconds)
             print(f"| {job.name} | {' | '.join(cells)} |", flush=True)
             faults += [f"{job.name}: {fault}" for fault in found]
+            ratios.append(float(cells[-1]))
+    print(f"| geometric mean | | | | | {statistics.geometric_mean(ratios):.2f} |")
     if faults:
         sys.exit("\n".join(faults))
 

@@ -78,6 +78,10 @@ def test_alignment_trains_only_with_the_nearest_rotation():
     assert aligned > unaligned + 10
 
 
+def test_product_benchmark_runs():
+    assert "| float64 |" in output_of("benchmarks/products.py", "--count", "3")
+
+
 def test_patched_calls_benchmark_runs():
     assert "cdist, 8 x 3" in output_of("benchmarks/patched_calls.py", "cdist, 8|32 x 10", "--seconds", "0")
 
