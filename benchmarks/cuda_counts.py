@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from patched_calls import layer_norm
 from speed import Step, training_step
 from table import cuda_table, op_table
@@ -67,10 +68,18 @@ def time_in_bytes(step: Step, kernels: dict[str, Kernel]) -> float:
     return float(of_torch.bytes + sum(ours))
 
 
-def steps_of_torch() -> Iterator[tuple[str, Step]]:
+def cross_entropy(rows: int, device: str) -> Step:
+    labels = torch.arange(rows, device=device)
+    return training_step(partial(F.cross_entropy, target=labels), [torch.randn(rows, 32000, device=device)])
+
+
+def steps_of_torch() -> Iterator[tuple[str, Step, Step]]:
+    """Each with one that shows its class, at a size that may be too large to simulate."""
+    yield "32,000 classes", cross_entropy(16, "cpu"), cross_entropy(4096, "meta")
     for op in op_table.STOCK_OPS:
         for dtype in ("float32", "bfloat16"):
-            yield f"{op}, {dtype}", training_step(op.in_torch, op.operands((cuda_table.N,), getattr(torch, dtype)))
+            step = training_step(op.in_torch, op.operands((cuda_table.N,), getattr(torch, dtype)))
+            yield f"{op}, {dtype}", step, step
     near_one, square = lambda *shape: 1 + torch.randn(shape) / 500, cuda_table.square
     others: list[tuple[str, Callable[..., torch.Tensor], list[torch.Tensor]]] = [
         ("cumprod, rows of 192", partial(torch.cumprod, dim=-1), [near_one(1024, 192)]),
@@ -81,13 +90,14 @@ def steps_of_torch() -> Iterator[tuple[str, Step]]:
         ("layer_norm, rows of 1,024", layer_norm, [near_one(128, 1024), near_one(1024)]),
     ]
     for name, function, operands in others:
-        yield name, training_step(function, operands)
+        step = training_step(function, operands)
+        yield name, step, step
 
 
 def check_classes(kernels: dict[str, Kernel], only: str) -> bool:
     costs = defaultdict(list)
-    for name, step in steps_of_torch():
-        found = cuda_table.gpu_class_of(step) if only in name else None
+    for name, step, at_full_size in steps_of_torch():
+        found = cuda_table.gpu_class_of(at_full_size) if only in name else None
         if found and not found.speedup:
             _C.override_gpu_classes(routes_all=True, holds_for_all_devices=True)
             ours = time_in_bytes(gradops.patch()(step), kernels)

@@ -235,6 +235,7 @@ PYBIND11_MODULE(_C, module) {
     const py::gil_scoped_acquire gil;
     py::module_::import("gradops._integrations.outputs").attr("watch")();
   };
+  module.def("has_lasting_source", [] { return ops::lasting_sources > 0; });
   add_patch(module);
   add_formulas(module);
   add_rules(module);

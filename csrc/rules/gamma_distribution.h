@@ -104,6 +104,12 @@ struct Gammaincc : GammaTail<Gammaincc, -1> {
 };
 
 // The draw, or its logarithm, for a random counter. It has no gradient; Path below adds one.
+template <class V> GRADOPS_INLINE V gamma_draw(V a, V counter, V high, V space) {
+  const auto [base, log_factor] = math::draw_gamma(a, counter, high);
+  return space.uniform() == 0 ? base * math::exp(log_factor)
+                              : select(a == 0, -math::kInfinity, math::log(base) + log_factor);
+}
+
 struct GammaDraw {
   static constexpr Info info{.name = "_gamma_draw",
                              .operands = {"a", "counter"},
@@ -111,15 +117,28 @@ struct GammaDraw {
                              .reads = {kNeither, kNeither},
                              .has_half_kernels = false};
   GRADOPS_FORMULA V value(V a, V counter, V space) {
-    if constexpr (V::is_single) {
+    if constexpr (V::is_single)
       return math::kNan;  // unreachable: the counter is a double, which promotes the shape
-    } else {
-      const auto [base, log_factor] = math::draw_gamma(a, counter);
-      return space.uniform() == 0 ? base * math::exp(log_factor)
-                                  : select(a == 0, -math::kInfinity, math::log(base) + log_factor);
-    }
+    else
+      return gamma_draw<V>(a, counter, 0, space);
   }
   GRADOPS_FORMULA Partials<V> slope(V, V, V) { return {0, 0}; }
+};
+
+// The same in float32, in which most GPUs are many times faster.
+struct SingleGammaDraw {
+  static constexpr Info info{.name = "_single_gamma_draw",
+                             .operands = {"a", "low", "high"},
+                             .parameters = {GammaDraw::info.parameters[0]},
+                             .reads = {kNeither, kNeither, kNeither},
+                             .has_half_kernels = false};
+  GRADOPS_FORMULA V value(V a, V low, V high, V space) {
+    if constexpr (V::is_single)
+      return gamma_draw(a, low, high, space);
+    else
+      return math::kNan;
+  }
+  GRADOPS_FORMULA ThreePartials<V> slope(V, V, V, V) { return {0, 0, 0}; }
 };
 
 // Returns the draw unchanged, with the derivative d draw / da = Slope(a, draw), which holds its quantile fixed.
@@ -147,6 +166,6 @@ struct LogGammaPath : Path<LogGammaImplicitGrad> {
 };
 
 using gamma_distribution = Family<GammaImplicitGrad, LogGammaImplicitGrad, LogShapeSlope, Gammainc, Gammaincc,
-                                  GammaDraw, GammaPath, LogGammaPath>;
+                                  GammaDraw, GammaPath, LogGammaPath, SingleGammaDraw>;
 
 }  // namespace gradops::rules

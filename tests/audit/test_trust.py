@@ -9,13 +9,12 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import value_and_gradients
+from helpers import needs_jit, value_and_gradients
 from torch import func, tensor
 
 import gradops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 each_scope = pytest.mark.parametrize(
     "scope", [contextlib.nullcontext, lambda: gradops.patch(stabilize=False)], ids=["stock", "patched"]
 )

@@ -195,6 +195,9 @@ WRITES = {
     "out": lambda x: torch.cumsum(torch.ones(1).double(), 0, out=x.data[1:2]),
     "a list": lambda x: torch._foreach_add_([x.data[1:2]], 1),
     "our own op": lambda x: gradops.inplace.add_(x.data[1:2], 1),
+    "running statistics": lambda x: torch.batch_norm_update_stats(x.new_ones(2, 1), x.data[1:2], x.new_ones(1), 0.5),
+    "a change of shape first": lambda x: x.unsqueeze_(0).squeeze_(0).data[1:2].zero_(),
+    "dlpack": lambda x: torch.from_dlpack(x.detach())[1:2].zero_(),
     "numpy": lambda x: x.detach().numpy().__setitem__(1, 5),
 }
 

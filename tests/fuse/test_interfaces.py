@@ -9,7 +9,7 @@ import pickle
 import pytest
 import torch
 from fusing import assert_fuses_alike, derivatives, leaves, nodes_of
-from helpers import assert_same
+from helpers import assert_same, needs_jit
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
@@ -154,8 +154,6 @@ def test_a_module_keeps_its_own_names_and_may_change_its_class():
         both = [plain := nn.Linear(3, 3), gradops.fuse(plain)]
         nn.utils.parametrizations.weight_norm(both[changed])
         assert_same(both[1](x), copy.deepcopy(both[1])(x))
-    with pytest.raises(TypeError, match="Fuse a function that calls the module"):
-        gradops.fuse(torch.jit.script(nn.Tanh()))
 
 
 def test_a_fused_method_is_like_any_other():
@@ -173,7 +171,10 @@ def test_a_fused_method_is_like_any_other():
         gradops.fuse(classmethod(plain_snake))
 
 
+@needs_jit
 def test_torchscript_gets_the_plain_code():
+    with pytest.raises(TypeError, match="Fuse a function that calls the module"):
+        gradops.fuse(torch.jit.script(nn.Tanh()))
     cell, x = nn.GRUCell(3, 3), torch.ones(2, 3)
     assert_same(torch.jit.script(gradops.fuse(cell))(x), cell(x))
     assert_same(torch.jit.script(gradops.fuse(plain_snake))(x, x), plain_snake(x, x))

@@ -92,7 +92,7 @@ def generated_code(function, *descriptions):
 
 
 def only_kernel(code):
-    (text,) = re.findall(r"^@triton.jit\n(def triton_.*?)'''", code, re.M | re.S)
+    (text,) = re.findall(r"^@triton.jit\n(def triton_.*?)(?:'''|\n\n\n)", code, re.M | re.S)
     signature = dict(re.findall(r"'(\w+)': '([\w*]+)'", re.search(r"'signature': \{(.*?)\}", code)[1]))
     return text, signature
 

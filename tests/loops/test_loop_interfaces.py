@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import needs_jit
 from looping import leaves, with_derivatives
 from torch import nn
 from torch.testing import assert_close
@@ -96,7 +97,7 @@ def in_a_thread(model):
     [
         gradops.fuse,
         in_a_thread,
-        lambda model: torch.jit.trace(model, leaves((2, 5, 3))),
+        pytest.param(lambda model: torch.jit.trace(model, leaves((2, 5, 3))), marks=needs_jit),
         within(gradops.patch),
         within(gradops.audit),
         within(lambda: torch.autocast("cpu")),

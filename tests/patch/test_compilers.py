@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_runs, assert_same, ran_on_gradops, value_and_gradients
+from helpers import assert_runs, assert_same, needs_jit, ran_on_gradops, value_and_gradients
 from patching import SLOPE_OF_TANH_AT_10, STOCK, block, leaf
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -90,7 +90,7 @@ def test_a_custom_function_in_compiled_code():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@needs_jit
 def test_a_trace_is_the_same_with_and_without_gradients():
     with gradops.patch(exact_tails=True):
         traced = torch.jit.trace(lambda x: x.tanh(), leaf(1), check_trace=True)
@@ -188,7 +188,7 @@ print(*torch.autograd.grad(function(x), x)[0].tolist())
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+@needs_jit
 def test_torchscript_reads_a_function_that_the_patch_has_replaced():
     def unit(x):
         return F.normalize(F.softsign(x), dim=0)
@@ -210,7 +210,7 @@ def test_an_exported_program_takes_matrices_of_any_size(strict):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@needs_jit
 @pytest.mark.parametrize("function", [lambda x: x.norm(), lambda x: x.logsumexp(0), lambda x: F.normalize(x, dim=1)])
 def test_a_trace_takes_tensors_of_any_rank(function):
     with gradops.patch():
@@ -240,7 +240,7 @@ def test_a_compiler_keeps_the_cross_product_that_it_can_fuse():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+@needs_jit
 def test_torchscript_takes_the_registered_ops():
     def activation(x):
         return torch.ops.gradops.pow(torch.ops.gradops.softplus(x, 2.0), 3)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, value_and_gradients
+from helpers import assert_same, needs_jit, value_and_gradients
 from patching import STOCK
 from reduction_table import LAYER_CASES
 from torch import func, nn
@@ -140,6 +140,7 @@ def test_a_product_that_underflows(device, backend):
 @pytest.mark.parametrize(
     "layer", [nn.BatchNorm1d(3), nn.InstanceNorm1d(3), nn.LayerNorm(3), nn.RMSNorm(3), nn.GRU(3, 3)], ids=str
 )
+@needs_jit
 def test_a_layer_can_be_traced(layer):
     x = torch.randn(2, 3, 3)
     torch.testing.assert_close(gradops.patch()(torch.jit.trace)(layer, x)(x), layer(x))

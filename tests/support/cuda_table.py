@@ -128,6 +128,10 @@ def solve(a, b):
     return call(torch.ops.gradops._matrices_solve, a, b)
 
 
+def label_losses(x):
+    return gradops.cross_entropy(x, torch.arange(len(x)), reduction="none")
+
+
 def snake(x, alpha):
     return x + (alpha * x).sin() ** 2 / 2
 
@@ -182,6 +186,9 @@ ROWS = [
     Case("softmax, rows of 1,024, backward", lambda: gradients(gradops.softmax, rand(128, 1024))),
     Case("log_softmax, rows of 1,024, bfloat16", lambda: call(gradops.log_softmax, half(128, 1024))),
     Case("logcumsumexp, rows of 1,024", lambda: call(gradops.logcumsumexp, rand(128, 1024), dim=1), traffic=2),
+    Case("cross_entropy, rows of 32,000", lambda: call(label_losses, rand(16, 32000))),
+    Case("cross_entropy, rows of 32,000, bfloat16", lambda: call(label_losses, half(16, 32000))),
+    Case("cross_entropy, rows of 32,000, backward", lambda: gradients(label_losses, rand(16, 32000))),
     Case("logsumexp, rows of 50,257", lambda: call(gradops.logsumexp, rand(16, 50257), dim=1), traffic=2.5),
 ]
 MATRICES = [

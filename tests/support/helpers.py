@@ -3,7 +3,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 
 
 def assert_same(got, expected):

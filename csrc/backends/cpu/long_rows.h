@@ -51,6 +51,13 @@ template <class T> class LongRows {
     return V::load(lanes);
   }
 
+  GRADOPS_INLINE V element(V index) const {
+    T lanes[kLanes];
+    index.store(lanes);
+    mover_.load_elements(lanes);
+    return V::load(lanes);
+  }
+
   GRADOPS_INLINE void store(V y, int k) const {
     if (!plan_.operands[rows::kFirstOutput + k].data) return;
     T lanes[kLanes];

@@ -123,7 +123,7 @@ template <class T> class RowBatch {
   GRADOPS_INLINE void store_numbers(int place) const {
     const rows::RowOperand& operand = plan.operands[place];
     const Place from = places[place];
-    if (is_even_ && plan.type == kTypeOf<T> && operand.inner_stride == 1) {
+    if (is_even_ && operand.type == kTypeOf<T> && operand.inner_stride == 1) {
       T* const to = reinterpret_cast<T*>(operand.data) + plan.offset(place, row_);
       if (!along_) std::copy_n(from.first, registers * kLanes, to);
       for (int r = 0; along_ && r < registers; ++r) to[r] = *from.at(r, 0);

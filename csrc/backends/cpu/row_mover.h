@@ -54,6 +54,21 @@ template <class T> class RowMover {
       RowMover(plan_, along_, row_ + r * rows, left_ - r * rows).load(place, 0, 1, lanes + r * kLanes);
   }
 
+  // Replaces each lane's index with that element of its first row.
+  GRADOPS_OUTLINE void load_elements(T* lanes) const {
+    const rows::RowOperand& x = plan_.operands[rows::kFirstRow];
+    uint16_t halves[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int64_t at = plan_.offset(rows::kFirstRow, row_ + (!along_ && lane < left_ ? lane : 0)) +
+                         static_cast<int64_t>(lanes[lane]) * x.step;
+      is_plain() ? void(lanes[lane] = reinterpret_cast<const T*>(x.data)[at])
+                 : void(halves[lane] = reinterpret_cast<const uint16_t*>(x.data)[at]);
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      if (!is_plain()) conversions().widen(halves, lanes, kLanes);
+    }
+  }
+
   // Transposes contiguous rows for several registers, whose buffers are `pitch` apart. False if the layout is unfit.
   template <bool kLoads>
   GRADOPS_INLINE bool try_tiles(int place, int64_t first, int count, T* buffer, int registers, int pitch) const {
@@ -75,6 +90,11 @@ template <class T> class RowMover {
   }
 
   GRADOPS_OUTLINE void store(int place, int64_t first, int count, T* buffer) const {
+    if (const rows::RowOperand& operand = plan_.operands[place]; operand.type != plan_.type) {
+      for (int lane = 0; lane < (along_ ? 1 : kLanes) && lane < left_; ++lane)
+        reinterpret_cast<double*>(operand.data)[plan_.offset(place, row_ + lane)] = buffer[lane];
+      return;
+    }
     if (is_plain()) return move<false>(place, first, count, buffer);
     if constexpr (std::is_same_v<T, float>) {
       uint16_t halves[kMostSteps * kLanes];

@@ -11,6 +11,7 @@
 //                        join(a, b) for range a followed by range b. Such an algorithm derives from Scanning, and does
 //                        nothing else. A Run with kIsCompensated is accurate in any order of joins;
 //   number(k)            the k-th of the inputs that have one number per row;
+//   element(index)       the first row's element at a valid index. Only a back end for long rows has it;
 //   store(y, k)          writes the k-th output, if that has one number per row. Such outputs follow the output rows;
 //   option(k)            the call's k-th option as a double;
 //   type(), length()     the type of the tensors, and the length of the rows.

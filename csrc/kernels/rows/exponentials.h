@@ -76,8 +76,11 @@ template <class V> struct Exponentials {
     return set(sums), sums;
   }
   template <bool kKeeps = false, RowIo Io> GRADOPS_INLINE void add_up(Io& io) {
-    set(fold<Sum, kKeeps>(
-        io, [*this](Entry<V> at) GRADOPS_LAMBDA { return values(term_of(at), select(at.first != top, 0, 1)); }));
+    add_up_where<kKeeps>(io, Everywhere{});
+  }
+  template <bool kKeeps = false, RowIo Io, class Mask> GRADOPS_INLINE void add_up_where(Io& io, Mask wanted) {
+    set(io.template fold<Sum, kKeeps>(
+        wanted, [*this](Entry<V> at) GRADOPS_LAMBDA { return values(term_of(at), select(at.first != top, 0, 1)); }));
   }
   template <RowIo Io> GRADOPS_INLINE auto add_up_and_keep(Io& io) { return add_up<true>(io), kept_terms(io); }
 

@@ -15,7 +15,7 @@ constexpr int kFirstRow = 0, kFirstNumber = kFirstRow + kMostRows, kFirstOutput 
 // Strides count elements. `step` is the stride along a row, and is 0 in an operand with one number per row.
 struct RowOperand {
   char* data;  // null in a place that the call does not use
-  Type type;   // that of the plan, but an input number may have an integer type
+  Type type;   // that of the plan, but a number may be a double, and an input number an integer
   int64_t outer_stride, inner_stride, step;
 };
 

@@ -4,9 +4,9 @@
 #include "ops/fuse/entry.h"
 #include "ops/fuse/pending.h"
 #include "ops/fuse/recorder.h"
-#include "ops/fuse/saved.h"
 #include "ops/fuse/trace.h"
 #include "ops/patch/intercept/offer.h"
+#include "ops/patch/routes/saved.h"
 #include "ops/pointwise/lists.h"
 
 namespace gradops::ops::fuse {
@@ -19,7 +19,7 @@ Tensor defer_graph(Recorder& recorder, const c10::OperatorHandle& op, Arguments 
 }
 
 void prepare(Recorder& recorder, const Entry& entry, Arguments arguments) {
-  if (recorder.is_empty() && !has_copies_on_write()) return;
+  if (recorder.is_empty() && !patch::has_copies_on_write()) return;
   const c10::impl::ExcludeDispatchKeyGuard guard(kKey);
   const auto for_each_tensor = [&](auto visit) {
     for (size_t k = 0; k < arguments.size(); ++k) {

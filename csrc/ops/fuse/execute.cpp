@@ -6,7 +6,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/fuse/pending.h"
 #include "ops/fuse/plan.h"
-#include "ops/fuse/saved.h"
+#include "ops/patch/routes/saved.h"
 #include "ops/patch/routes/settings.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/watch.h"
@@ -14,6 +14,7 @@
 namespace gradops::ops::fuse {
 namespace executing {
 
+using patch::alias_of, patch::copy_of, patch::copy_on_write;
 using torch::autograd::Edge, torch::autograd::impl::gradient_edge, torch::autograd::impl::set_gradient_edge;
 
 bool has_layout_of(const Tensor& x, const Tensor& promised) {

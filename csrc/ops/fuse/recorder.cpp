@@ -9,7 +9,7 @@
 #include "ops/core/types.h"
 #include "ops/fuse/execute.h"
 #include "ops/fuse/pending.h"
-#include "ops/fuse/saved.h"
+#include "ops/patch/routes/saved.h"
 #include "ops/patch/routes/settings.h"
 #include "ops/patch/stabilize/formula.h"
 
@@ -297,7 +297,7 @@ void Recorder::prepare_write(const Tensor& x, std::string_view cause) {
   must_not_fuse_ = surroundings.saving_hooks > 0;  // what a hook has packed cannot be replaced with a copy
   if (PendingTensor::of(x) || std::ranges::any_of(tape.inputs, shares)) settle(cause);
   must_not_fuse_ = false;
-  note_write(x);
+  patch::copy_before_write(x);
 }
 
 void Recorder::settle(std::string_view cause) {

@@ -1,4 +1,5 @@
 // The cross-entropy of each row. losses.cpp adds torch's options. docs/ops.md has the formulas.
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/arange.h>
 
 #include "ops/rows/softmax.h"
@@ -10,6 +11,7 @@ using namespace kernels::rows;
 using E = Expression;
 
 bool is_mixed(const Context& c) { return c.op.operands.size() > 2; }
+bool is_long(const Context& c) { return c.op.outputs.size() > 1; }
 
 // The target distribution that the kernels derive from their operands and options, rebuilt with tensor ops.
 class Targets {
@@ -51,11 +53,16 @@ Tensors backward(const Tensors& grads, const Context& c) {
     Stack operands(c.arguments.begin(), c.arguments.begin() + count);
     operands.emplace_back(grads[0]);
     const Stack options(c.arguments.begin() + count + 2, c.arguments.end());
-    results[0] = along.kernel(is_mixed(c) ? "mixed_loss_backward" : "label_loss_backward", operands, options)[0];
+    if (is_long(c)) operands.emplace_back(c["odds"]);
+    const char* name = is_mixed(c)  ? "mixed_loss_backward"
+                       : is_long(c) ? "long_label_loss_backward"
+                                    : "label_loss_backward";
+    results[0] = along.kernel(name, operands, options)[0];
     if (c.wanted.low() == 1) return results;
   }
   const Targets targets(c);
-  const E grad = targets.counted(grads[0].dim() == 0 ? to_opmath(grads[0]) : along.from_numbers(grads[0]));
+  const Tensor given = grads[0].to(at::toOpMathType(c["x"].scalar_type()));
+  const E grad = targets.counted(given.dim() == 0 ? E(given) : along.from_numbers(given));
   if (c.wants(0) && !fuses)
     results[0] = softmax::gradient_of_log(along, chain(-grad, targets.shares()), targets.softmax()).tensor();
   if (c.wants(1)) results[1] = chain(chain(grad, targets.by_target()), targets.surprise()).tensor();
@@ -75,13 +82,17 @@ Tensors tangent(const Tensors& tangents, const Context& c) {
   return {along.to_numbers(targets.counted(along.sum(terms)))};
 }
 
-// Checks the range of the labels on the CPU only, to avoid a synchronisation. On a GPU a bad label gives NaN.
+// On a GPU a bad label stops the device, as in torch, so that the host need not wait for the answer.
 Tensors check_labels(const Call& call) {
   const c10::DimVector dims = call.option("dims").toDimVector();
   TORCH_CHECK_VALUE(dims.size() == 1, call.op.title, ": takes one dimension of classes");
   const int64_t classes = call["x"].size(dims[0]), ignored = call.option("ignored").toInt();
-  if (!call.device.is_cpu()) return {};
   const Tensor labels = call["label"].contiguous();
+  if (!call.device.is_cpu()) {
+    at::_assert_async(labels.clamp(0, classes - 1).eq(labels).logical_or_(labels.eq(ignored)).all(),
+                      "gradops.cross_entropy: a target is out of bounds");
+    return {};
+  }
   for (const int64_t label : c10::ArrayRef(labels.const_data_ptr<int64_t>(), labels.numel())) {
     TORCH_CHECK_INDEX(label == ignored || (label >= 0 && label < classes), call.op.title, ": target ", label,
                       " is out of bounds for ", classes, " classes");
@@ -98,6 +109,22 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
          {.algorithm = kAlgorithm<LabelLoss>.algorithm, .first = check_labels}, {{{"x", "label"}}, backward, tangent});
   define(library, {.name = "label_loss_backward", .operands = {x, label, grad}, .outputs = {by_x}, .options = plain},
          kAlgorithm<LabelLossBackward>);
+  // Its numbers are doubles, so that the loss of halves may be a float.
+  const Slot odds = number("odds", at::kDouble);
+  define(library,
+         {.name = "long_label_loss",
+          .operands = {x, label},
+          .outputs = {number("loss", at::kDouble), odds},
+          .options = plain,
+          .title = title},
+         {.algorithm = kAlgorithm<LongLabelLoss>.algorithm, .first = check_labels},
+         {{{"x", "label", "odds"}}, backward, tangent});
+  define(library,
+         {.name = "long_label_loss_backward",
+          .operands = {x, label, number("grad", at::kDouble), odds},
+          .outputs = {by_x},
+          .options = plain},
+         kAlgorithm<LongLabelLossBackward>);
   const std::vector all{"x", "target", "weight", "label"};
   define(library,
          {.name = "mixed_loss",

@@ -15,6 +15,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/expression.h"
+#include "ops/rows/losses.h"
 #include "ops/rows/row_op.h"
 #include "ops/rows/total.h"
 
@@ -136,10 +137,11 @@ Loss cross_entropy(const LossCall& call) {
       labels.numel() <= kMostSamples)
     shares = [=, &call] { return shares_of_labels(call, labels, weight, has_factor); };
   if (smoothing > 0) return {mixed({}, labels, ignored, 0, 1 - smoothing), {}, divisor, shares};
-  return {{op_named("label_loss"), {x, labels, std::vector{dim}, false, ignored}},
+  const bool is_long = has_long_rows(x);
+  return {{op_named(is_long ? "long_label_loss" : "label_loss"), {x, labels, std::vector{dim}, false, ignored}},
           has_factor ? std::function(of_labels) : nullptr,
           divisor,
-          shares};
+          is_long ? nullptr : shares};
 }
 
 Loss with_logits(const LossCall& call) {
@@ -161,12 +163,13 @@ struct PublicLoss {
     if (loss.shares && call.reduction != "none") return {total_of(std::move(loss.of_samples), loss.shares())};
     Tensor losses = std::move(loss.of_samples).outputs()[0];
     if (loss.factor) losses = chain(Expression(loss.factor()), Expression(losses)).tensor();
-    if (call.reduction == "none") return {losses};
+    const at::ScalarType type = gives_opmath ? at::toOpMathType(call.type) : call.type;
+    if (call.reduction == "none") return {losses.to(type)};
     // The gradient of a mean is a new tensor, but for a small one that costs less than a second op.
     if (call.reduction == "mean" && !loss.divisor && is_readable(losses) && losses.numel() <= 1 << 16)
-      return {losses.mean()};
+      return {losses.mean().to(type)};
     const Tensor sum = losses.sum(at::toOpMathType(call.type));  // a float16 sum would overflow
-    return {averaged(call, loss, sum, losses.sym_numel()).to(call.type)};
+    return {averaged(call, loss, sum, losses.sym_numel()).to(type)};
   }
 
   // A gradient for the input, and for a target of floats.
@@ -190,6 +193,7 @@ struct PublicLoss {
     check_grad(call, grad, shape);
     grad = grad.to(call.type);
     if (loss.factor) grad = chain(Expression(grad), Expression(loss.factor())).tensor();
+    grad = grad.to(kernel.op.outputs[0].type.value_or(call.type));
     const int wanted = call["target"].is_floating_point() ? 0b11 : 0b1;
     const Tensors gradients = std::move(loss.of_samples).gradients(call, {grad}, wanted);
     std::vector<Tensor> results;
@@ -203,9 +207,11 @@ struct PublicLoss {
 
   Loss (*prepare)(const LossCall&);
   Op op, within_backward;
+  bool gives_opmath = false;
 };
 
-void define_loss(torch::Library& library, const char* name, const char* options, Loss (*prepare)(const LossCall&)) {
+PublicLoss& define_loss(torch::Library& library, const char* name, const char* options,
+                        Loss (*prepare)(const LossCall&)) {
   const Op op{.name = name,
               .operands = {{"input"}, {"target"}},
               .outputs = {{"loss"}},
@@ -220,13 +226,19 @@ void define_loss(torch::Library& library, const char* name, const char* options,
   loss.within_backward = loss.op;
   loss.within_backward.title += "_backward";
   implement_autocast(library, loss.op);
+  return loss;
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define_loss(library, "cross_entropy",
-              "Tensor? weight=None, bool? size_average=None, int ignore_index=-100, bool? reduce=None, "
-              "str reduction=\"mean\", float label_smoothing=0.",
-              cross_entropy);
+  const PublicLoss& plain =
+      define_loss(library, "cross_entropy",
+                  "Tensor? weight=None, bool? size_average=None, int ignore_index=-100, bool? reduce=None, "
+                  "str reduction=\"mean\", float label_smoothing=0.",
+                  cross_entropy);
+  // For the patch under a GPU's autocast, where torch takes logits in a half type and gives a float.
+  const PublicLoss& wide = *new PublicLoss{plain.prepare, plain.op, plain.within_backward, /*gives_opmath=*/true};
+  define_composite(library, "_cross_entropy_in_opmath" + wide.op.signature(),
+                   std::bind_front(&PublicLoss::forward, &wide));
   define_loss(library, "binary_cross_entropy_with_logits",
               "Tensor? weight=None, bool? size_average=None, bool? reduce=None, str reduction=\"mean\", "
               "Tensor? pos_weight=None",

@@ -102,6 +102,8 @@ std::vector<Source> find_sources(const Symbols& outputs, std::vector<bool> is_di
     }
     const Singularity* singularity = rule ? singularity_of(*rule) : nullptr;
     if (singularity) source.is_met = chain(live[n], sign_of(*singularity, Symbol::of_node(n), source.arguments));
+    // Only its own node finds its curvature at the origin. Where that cannot run, a length has the slope 0.
+    if (rule == &graph::rule_named("hypot") && !sees_factors) source.is_met = chain(live[n], Symbol::of_node(n) == 0);
     if (!source.is_met.is_zero()) sources.push_back(std::move(source));
   }
   return sources;

@@ -42,8 +42,9 @@ class Curvature final : public Node {
     return results;
   }
 
-  // The diagonal of a distance matrix never changes, and is spared that pass.
+  // The diagonal of a distance matrix never changes, and is spared that pass. A change of 0 may yet be differentiated.
   bool matters(const Tensors& changes) const {
+    if (std::ranges::any_of(changes, [](const Tensor& x) { return x.defined() && is_recorded(x); })) return true;
     const at::NoGradGuard no_grad;
     return std::ranges::any_of(changes, &Tensor::defined) &&
            std::ranges::any_of(times_curvature(origins, changes), [](const Tensor& x) {
@@ -71,7 +72,7 @@ Tensors with_curvature_at_origin(Tensors gradients, const Tensor& grad, const Co
   node->grad = grad, node->origins = origins, node->length = origins.detach();
   node->times_curvature = std::move(times_curvature);
   set_gradient_edge(node->length, {running, 0});
-  for (const Tensor& x : gradients) node->add_next_edge(gradient_edge(x));
+  for (const Tensor& x : gradients) node->add_next_edge(x.defined() ? gradient_edge(x) : Edge());
   for (size_t k = 0; k < gradients.size(); ++k) node->add_next_edge(running->next_edge(k));
   node->add_next_edge(gradient_edge(grad));
   for (Tensor& x : gradients) {

@@ -46,7 +46,8 @@ const std::pair<NodeKind, const char*> kNodesOfTorch[] = {
 // Our ops that are not elementwise, by the start of their names.
 const std::pair<NodeKind, const char*> kOwnOps[] = {
     {kMatrixProduct, "_matrices_matmul"},
-    {kNormalising, "_rows_label_loss _rows_log_softmax _rows_logsumexp _rows_mixed_loss _rows_softmax"},
+    {kNormalising,
+     "_rows_label_loss _rows_log_softmax _rows_logsumexp _rows_long_label_loss _rows_mixed_loss _rows_softmax"},
     {kMove, "_total"},
 };
 

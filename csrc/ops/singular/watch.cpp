@@ -48,7 +48,10 @@ class Hook final : public OwnHook {
 
 GRADOPS_RARE Watch& add_watch(Node& node) {
   ++live_watches;
-  const std::shared_ptr<Watch> watch(new Watch(node), [](Watch* done) { --live_watches, delete done; });
+  const std::shared_ptr<Watch> watch(new Watch(node), [](Watch* done) {
+    --live_watches, lasting_sources -= done->is_lasting && done->singularity;
+    delete done;
+  });
   if (OpNode* ours = as_ours(node)) {
     ours->filter = watch;
   } else {
@@ -211,6 +214,7 @@ GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singula
   watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
   watch.is_lasting |= is_known && !takes_length && !is_angle;
+  lasting_sources += watch.is_lasting;
   if (static std::atomic<bool> has_asked; watch.is_lasting && !has_asked.exchange(true)) watch_outputs();
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !takes_length);

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from gradops import _compat
-from gradops._extension import ops
+from gradops._extension import _C, ops
 
 
 @_compat.never_compiled_alone
 def _run_backward(stock: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    for y in outputs:
+    for y in outputs if _C.has_lasting_source() else ():
         if type(y) is Tensor:
             ops._watch.default(y)
     return stock(outputs, *args, **kwargs)

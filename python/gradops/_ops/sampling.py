@@ -78,13 +78,20 @@ def _draw(a: Tensor, shape: torch.Size, space: str, generator: Source) -> Tensor
     """The kernel is a pure function of consecutive counters, and only their start is random.
 
     That one number is an ordinary random op of torch, so seeding, checkpointing, vmap's randomness modes
-    and the compilers treat a draw as they treat `torch.rand`. Counters under 2^53 are exact in float64.
+    and the compilers treat a draw as they treat `torch.rand`.
     """
     if not a.is_floating_point():
         raise TypeError(f"gradops.distributions: a shape parameter must have a float type, but has {a.dtype}")
-    start = torch.randint(2**52, (), device=a.device, **_keywords(generator))
-    counters = torch.arange(shape.numel(), dtype=torch.float64, device=a.device).view(shape) + start
-    return binary(ops._gamma_draw, a.detach(), counters, space).to(a.dtype if a.itemsize > 2 else torch.float32)
+    count, keywords = shape.numel(), _keywords(generator)
+    if a.itemsize == 8 or torch.jit.is_tracing() or (type(count) is int and count > 2**29):  # a trace has no bit casts
+        start = torch.randint(2**52, (), device=a.device, **keywords)  # counters under 2^53 are exact in float64
+        counters = torch.arange(count, dtype=torch.float64, device=a.device).view(shape) + start
+        return binary(ops._gamma_draw, a.detach(), counters, space).to(a.dtype if a.itemsize > 2 else torch.float32)
+    # Two words, each with the bits of a normal float.
+    start, high = torch.randint(2**23, 2**30, (2,), dtype=torch.int32, device=a.device, **keywords)
+    low = torch.arange(count, dtype=torch.int32, device=a.device).view(shape) + start
+    draw: Tensor = ops._single_gamma_draw.default(a.detach(), low.view(torch.float32), high.view(torch.float32), space)
+    return draw
 
 
 def _keywords(generator: Source) -> dict[str, Any]:

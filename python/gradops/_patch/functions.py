@@ -43,9 +43,9 @@ def _suits_device(distribution: Any, ours: Any, sample_shape: Any) -> bool:
     return _is_routed_on_device(is_cuda, op, draws if type(draws) is int else -1)
 
 
-def _rsample(ours: Any, stock: Any, self: Any, sample_shape: Any = ()) -> Any:
+def _rsample(ours: Any, stock: Any, self: Any, sample_shape: Any = (), **options: Any) -> Any:
     takes_call = has_word("rsample") and _has_plain_parameters(self, ours) and _suits_device(self, ours, sample_shape)
-    return (ours.rsample if calls.count("rsample", takes_call) else stock)(self, sample_shape)
+    return (ours.rsample if calls.count("rsample", takes_call) else stock)(self, sample_shape, **options)
 
 
 def _missing_method(method: str, rules: dict[str, str], stock: Any, self: Any, value: Any) -> Any:

@@ -33,6 +33,8 @@ def test_special_values_are_those_of_torch(target, stock_op, dtype):
     operands = special_operands(stock_op)
     if stock_op.name in ("trigamma", "polygamma"):  # torch misses the poles and the infinities
         operands = [x[(x > 0) & (x < inf) | (x == -0.5) & (stock_op.name == "trigamma") | x.isnan()] for x in operands]
+    if stock_op.name == "angle":  # since 2.16, torch takes -0 for a negative number
+        operands = [x[(x != 0) | ~x.signbit()] for x in operands]
     if stock_op.name == "ldexp":  # torch's 0 * inf
         operands = [x[operands[1].abs() != inf] for x in operands]
     expected = stock_op.in_torch(*operands).to(dtype)

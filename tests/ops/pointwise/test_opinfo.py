@@ -56,6 +56,8 @@ def test_samples(device, name, dtype):
         if name == "logit" and sample.args and sample.args[0] > 0.5:
             continue  # bounds that cross are a convention of torch's eps, which gradops lacks
         arguments = [sample.input, *sample.args]
+        if name == "ldexp":  # the terms of a broadcast gradient are up to 2^9 times their sum, so each is compared
+            arguments = list(torch.broadcast_tensors(*arguments))
         tensors = [x for x in [*arguments, *sample.kwargs.values()] if isinstance(x, torch.Tensor) and x.requires_grad]
         options = {key: value for key, value in sample.kwargs.items() if key != "threshold"}
         # torch computes in float64 here, so that its own rounding does not count against us.

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch.autograd.functional import hessian
+from torch.autograd.functional import hessian, hvp
 
 import gradops
 
@@ -14,6 +14,8 @@ LENGTHS = {
     "our norm": lambda r: gradops.norm(r, -1),
     "hypot": lambda r: torch.hypot(*r.unbind(-1)),
     "hypot that broadcasts": lambda r: torch.stack([torch.hypot(x[0].expand(2), x[1]).mean() for x in r]),
+    "dist": lambda r: torch.stack([torch.dist(x, x.new_zeros(2)) for x in r]),
+    "fused hypot": gradops.fuse(lambda r: torch.hypot(r[:, 0] * 1, r[:, 1] * 1)),
     "cdist": lambda r: torch.cdist(r, r.new_zeros(1, 2)),
     "cdist in y": lambda r: gradops.cdist(r.new_zeros(1, 2), r),
 }
@@ -46,3 +48,12 @@ def test_the_diagonal_of_a_distance_matrix_takes_no_further_pass(distances):
     (forces,) = torch.autograd.grad(d.cos().sum(), x, create_graph=True)
     forces.square().sum().backward()
     assert len(passes) == 1 and x.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "length", [lambda x: gradops.hypot(x, 0.0), lambda x: gradops.hypot(0 * x.detach(), x), gradops.norm]
+)
+def test_a_constant_operand_and_a_product_with_the_hessian(length):
+    x = torch.zeros(1)
+    assert hessian(lambda x: length(x).cos().sum(), x).item() == -1
+    assert hvp(lambda x: length(x).cos().sum(), x, x + 2)[1].item() == -2

@@ -35,9 +35,18 @@ template <class Stored, class Number, bool kInRegisters = false> class Lane {
     return V::load(&x);
   }
 
+  GRADOPS_INLINE V element(V index) const {
+    if (!is_real_) return 0;
+    const rows::RowOperand& row = work_.plan.operands[rows::kFirstRow];
+    const int64_t at = offset_in(row) + static_cast<int64_t>(index.uniform()) * row.step;
+    const T x = read_any<T>(row.data + at * size_of(row.type), row.type);
+    return V::load(&x);
+  }
+
   GRADOPS_INLINE void store(V y, int k) const {
     const int place = rows::kFirstOutput + k;
     if (member_ != 0 || part_ != 0 || !is_real_ || !work_.plan.operands[place].data) return;
+    if (work_.plan.operands[place].type != type()) return write(row_of<double>(place), double{y.uniform()});
     with_stored<Stored>(type(),
                         [&]<class Element>(Element*) { write(row_of<Element>(place), convert<Element>(y.uniform())); });
   }

@@ -27,6 +27,7 @@ struct PassCounter {
   template <class F> GRADOPS_INLINE static F kept(F f) { return f; }
   template <class F> GRADOPS_INLINE void map(F) { maps = true; }
   GRADOPS_INLINE static V number(int) { return 0; }
+  GRADOPS_INLINE static V element(V) { return 0; }
   GRADOPS_INLINE static void store(V, int) {}
   GRADOPS_INLINE static double option(int) { return 0; }
   GRADOPS_INLINE static int64_t length() { return 0; }

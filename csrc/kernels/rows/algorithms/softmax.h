@@ -104,8 +104,7 @@ struct LogSoftmaxFromOutputBackward {
   }
 };
 
-// number(0) is a row's label, and option(0) the label to ignore. A label is only compared with the element's index, and
-// never used to address memory. One that is out of range gives NaN.
+// number(0) is a row's label, and option(0) the label to ignore. One that is out of range gives NaN.
 template <class V> struct Label {
   V index;
   typename V::Mask is_ignored, is_valid;
@@ -146,6 +145,67 @@ struct LabelLossBackward : LongFormula {
   }
 };
 
+// A long row takes one pass in each direction. Its exponentials are scaled by the label's entry, which is known before
+// the pass, and not by the maximum. A row with an entry too far above that one is *far*, and takes the passes above.
+template <class V> struct LabelEntry : Label<V> {
+  // Lifted's range, in float32, then has room for 2^24 terms of exp(kReach), and for one of exp(-104), the least float.
+  static constexpr double kHeadroom = math::by_type<V>(24, 0), kReach = math::by_type<V>(48, 600);
+  V own;
+
+  template <RowIo Io> GRADOPS_INLINE explicit LabelEntry(Io& io) : Label<V>(io) {
+    const V place = select(this->is_valid, this->index, 0);
+    if constexpr (requires { io.element(place); }) {
+      own = io.element(place);
+    } else {
+      own = fold<Max>(io, [=](Entry<V> at) {
+              return values(select(at.index == place, at.first, -math::kInfinity));
+            }).at[0];
+    }
+  }
+
+  template <RowIo Io> GRADOPS_INLINE static V top_where(typename V::Mask is_far, Io& io) {
+    return io.template fold<Max>(is_far, [](V x) { return values(x); }).at[0];
+  }
+};
+
+// Gives the loss, and the odds against the label. Those are NaN for a far row.
+struct LongLabelLoss {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const LabelEntry<V> label(io);
+    const Lifted<V> lifted(label.own + label.kHeadroom);
+    const auto rest = fold<Sum>(io, [lifted, index = label.index, limit = label.own + label.kReach](Entry<V> at) {
+      return values(
+          select(at.index == index, 0, select(at.first <= limit, lifted.below_top(at.first), math::kInfinity)));
+    });
+    const V odds = rest.at[0] / lifted.below_top(label.own);
+    const auto is_far = ~((odds < math::kInfinity) & (abs(label.own) < 0x1p16));  // or the limit would be rounded
+    Exponentials<V> sum(label.top_where(is_far, io));
+    sum.add_up_where(io, is_far);
+    io.store(label.checked(select(is_far, sum.gap_to(label.own) + log_of_divisor(sum), math::log1p(odds))), 0);
+    io.store(select(is_far, math::kNan, odds), 1);
+  }
+};
+
+// Takes x, label, grad and the odds.
+struct LongLabelLossBackward {
+  GRADOPS_ROW_ALGORITHM run(Io& io) {
+    const LabelEntry<V> label(io);
+    const V odds = io.number(2);
+    const auto is_far = odds != odds;
+    Exponentials<V> sum(select(is_far, label.top_where(is_far, io), label.own + label.kHeadroom));
+    sum.add_up_where(io, is_far);
+    const V over_sum = select(is_far, sum.over_sum, 1 / (sum.lifted.below_top(label.own) * (1 + odds)));
+    const V of_top = select(is_far, sum.share_of_top(), sum.lifted.of_top * over_sum);
+    const V if_far = select(label.own == sum.top, -sum.excess * of_top, sum.lifted.below_top(label.own) * over_sum - 1);
+    const V of_label = select(is_far, if_far, -odds / (1 + odds));
+    const V grad = label.checked(io.number(1)) * select(is_far & sum.is_masked(), 0, 1);
+    io.map([=, lifted = sum.lifted, top = sum.top, index = label.index](Entry<V> at) {
+      const V p = select(at.first == top, of_top, lifted.below_top(at.first) * over_sum);
+      return values(chain(grad, select(at.index == index, of_label, p)));
+    });
+  }
+};
+
 // The coefficient of a class in a loss with label smoothing, class weights or soft targets. The rows after x are the
 // targets and the class weights. Options 1 to 3 are the factor of the target, the mass added to every class, and the
 // mass added to the label's class. If option 3 is 0, the label adds nothing.
@@ -180,8 +240,8 @@ struct MixedLossBackward {
   }
 };
 
-using softmax_algorithms =
-    List<Softmax, SoftmaxBackward, SoftmaxOfHalvesBackward, SoftmaxFromOutputBackward, LogSoftmax, LogSoftmaxBackward,
-         LogSoftmaxFromOutputBackward, LabelLoss, LabelLossBackward, MixedLoss, MixedLossBackward>;
+using softmax_algorithms = List<Softmax, SoftmaxBackward, SoftmaxOfHalvesBackward, SoftmaxFromOutputBackward,
+                                LogSoftmax, LogSoftmaxBackward, LogSoftmaxFromOutputBackward, LabelLoss,
+                                LabelLossBackward, LongLabelLoss, LongLabelLossBackward, MixedLoss, MixedLossBackward>;
 
 }  // namespace gradops::kernels::rows

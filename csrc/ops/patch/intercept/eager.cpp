@@ -19,7 +19,7 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
-#include "ops/patch/intercept/writes.h"
+#include "ops/patch/routes/writes.h"
 #include "ops/singular/poles.h"
 
 namespace gradops::ops::patch {

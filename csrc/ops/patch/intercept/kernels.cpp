@@ -5,8 +5,8 @@
 #include "ops/core/registration.h"
 #include "ops/patch/intercept/eager.h"
 #include "ops/patch/intercept/products.h"
-#include "ops/patch/intercept/writes.h"
 #include "ops/patch/routes/coverage.h"
+#include "ops/patch/routes/writes.h"
 
 namespace gradops::ops::patch {
 namespace {

@@ -10,7 +10,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/patch/intercept/multipliers.h"
 #include "ops/patch/intercept/offer.h"
-#include "ops/patch/intercept/writes.h"
+#include "ops/patch/routes/writes.h"
 
 namespace gradops::ops::patch {
 namespace products {

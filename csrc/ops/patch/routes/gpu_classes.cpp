@@ -30,6 +30,8 @@ const std::vector<Row> kRows{
     {{"other softmax", "softmax log_softmax", kRouted, 0.99}},
     {{"cross_entropy of under 2^25 logits", "cross_entropy", kInTorch, 0.49},
      [](const Operand& x) { return x.elements < 1 << 25; }},
+    {{"cross_entropy over 2,048 classes or more", "cross_entropy", kRouted, kNotTimed, kBetterGradient},
+     [](const Operand& x) { return x.length >= 2048; }},
     {{"other cross_entropy", "cross_entropy", kRouted, 0.98}},
     {{"binary cross-entropy", "binary_cross_entropy_with_logits", kRouted, 0.76, kBetterGradient}},
     {{"norms and log-sums", "norm normalize cosine_similarity logsumexp logcumsumexp", kRouted, 0.95}},

@@ -1,7 +1,11 @@
 // The routes of the losses.
 #include <ATen/ExpandUtils.h>
+#include <ATen/SavedTensorHooks.h>
 
-#include "ops/patch/routes/route.h"
+#include "ops/autograd/modes.h"
+#include "ops/patch/routes/gpu_classes.h"
+#include "ops/patch/routes/saved.h"
+#include "ops/rows/losses.h"
 
 namespace gradops::ops::patch {
 namespace {
@@ -19,6 +23,15 @@ bool is_plain_weight(const IValue& weight, const Tensor& x) {
   if (weight.isNone()) return true;
   const Tensor& given = weight.toTensor();
   return given.dtype() == x.dtype() && given.device() == x.device() && !given.requires_grad();
+}
+
+// On a GPU, large logits are copied only if the model does overwrite them. What a hook has packed could not be replaced
+// then, and memory that cannot be resized is another library's. On the CPU, too much code writes outside the
+// dispatcher.
+Tensor logits_to_save(const Request& r, const Tensor& x) {
+  const bool can_wait = is_on_gpu(x) && r.is_ordinary && is_recorded(x) && !has_tangent(x) && x.nbytes() >= 1 << 20 &&
+                        x.storage().resizable() && !at::SavedTensorDefaultHooks::get_hooks();
+  return can_wait ? copy_on_write(x, torch::autograd::impl::gradient_edge(x)) : r.private_copy(x);
 }
 
 // torch saves the log_softmax, and lets a model overwrite the logits. Under CUDA's autocast its last step is in
@@ -40,14 +53,16 @@ Tensors cross_entropy(const Request& r) {
   // A label is a float in the kernels.
   if (!is_usual || (x.scalar_type() != at::kDouble && less(1 << 24, x.sym_size(x.dim() > 1)))) return declined();
   const bool widens = r.is_autocast && x.is_cuda() && x.element_size() == 2;
-  return call_public("gradops::cross_entropy", {widens ? x.to(at::kFloat) : r.private_copy(x),
-                                                target,
-                                                r.arguments[2],
-                                                {},
-                                                ignored,
-                                                {},
-                                                reduction_of(r),
-                                                r.find("label_smoothing")});
+  const bool widens_loss = widens && r.is_ordinary && has_labels && smoothing == 0 && rows::has_long_rows(x);
+  return call_public(widens_loss ? "gradops::_cross_entropy_in_opmath" : "gradops::cross_entropy",
+                     {widens && !widens_loss ? x.to(at::kFloat) : logits_to_save(r, x),
+                      target,
+                      r.arguments[2],
+                      {},
+                      ignored,
+                      {},
+                      reduction_of(r),
+                      r.find("label_smoothing")});
 }
 
 // torch lays out the losses like the target.

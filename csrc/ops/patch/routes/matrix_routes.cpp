@@ -54,7 +54,8 @@ Tensors cholesky_solve(const Request& r) {
       b.sizes().slice(0, b.dim() - 1) != factor.sizes().slice(0, b.dim() - 1) ||
       !(matrices::is_small(factor) || matrices::suits_single_kernel(factor)))
     return declined();
-  return matrices::call("cholesky_solve", {r.arguments[2].toBool() ? factor.mT() : factor, b});
+  const Tensor lower = r.arguments[2].toBool() ? factor.mT() : factor;
+  return matrices::call("cholesky_solve", {kFactorIsTriangular && r.is_differentiated ? lower.tril() : lower, b});
 }
 
 // torch's op also returns the LU factors and the pivots, and puts a sign before its logarithm.

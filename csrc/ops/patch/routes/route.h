@@ -11,6 +11,8 @@ namespace gradops::ops::patch {
 
 // Up to 2.13, torch's clamp passed the whole gradient at a bound. Now it passes none at a number, and half at a tensor.
 constexpr bool kClampIsFlatAtBounds = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
+// Since 2.16, the other triangle of cholesky_solve's factor gets no gradient.
+constexpr bool kFactorIsTriangular = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16;
 
 struct Route;
 

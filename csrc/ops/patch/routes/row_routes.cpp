@@ -66,6 +66,12 @@ Tensors norm(const Request& r) {
   return reduce(r, "norm", type == own ? r.tensor(0) : r.tensor(0).to(type), /*drops_at_zero=*/1);
 }
 
+// torch's own derivative would lose the curvature at the distance 0.
+Tensors dist(const Request& r) {
+  if (!r.is_ordinary || !r.arguments[2].toScalar().equal(2)) return declined();
+  return reduce(r, "norm", r.tensor(0).sub(r.tensor(1)), /*drops_at_zero=*/1);
+}
+
 Tensors logsumexp(const Request& r) {
   if (r.find("dim").toListRef().empty()) return declined();
   return reduce(r, r.settings.is_exact ? "logsumexp" : "logsumexp_from_output", r.tensor(0));
@@ -123,6 +129,7 @@ void add_row_routes(Table& table) {
       {"norm", "linalg_norm linalg_vector_norm linalg_matrix_norm frobenius_norm"},
       {"linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype"},
       unless_compiled<norm, kLongestCompiledNorm>);
+  table.add_more({"dist"}, dist);
   table.add({"logsumexp", "special_logsumexp"}, {"logsumexp"}, unless_compiled<logsumexp, kLongestCompiledSoftmax>);
   table.add({"softmax", "special_softmax softmin"}, {"_softmax"}, unless_compiled<softmax, kLongestCompiledSoftmax>);
   table.add({"log_softmax", "special_log_softmax"}, {"_log_softmax"},

@@ -127,6 +127,8 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "_clip_flat_at_bounds": _clip,
     "_clip_min": torch.maximum,
     "_clip_max": torch.minimum,
+    "_maximum": torch.maximum,
+    "_minimum": torch.minimum,
     "_clip_between": torch.clamp,
     "_smooth_l1_loss": lambda x, y, sigma: _smooth_l1(x - y, sigma),
 }

@@ -1,17 +1,29 @@
-#include "ops/fuse/saved.h"
+#include "ops/patch/routes/saved.h"
 
 #include <ATen/EmptyTensor.h>
 
 #include "ops/autograd/modes.h"
 #include "ops/core/call.h"
-#include "ops/patch/intercept/writes.h"
+#include "ops/patch/routes/writes.h"
 
-namespace gradops::ops::fuse {
+namespace gradops::ops::patch {
 namespace saving {
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 thread_local std::unordered_multimap<const c10::StorageImpl*, WeakTensor> aliases;
 thread_local size_t next_purge = 0;
+
+void copy_aliases_of(const c10::StorageImpl* storage) {
+  while (const auto entry = aliases.extract(storage)) {
+    const Tensor alias = Tensor::wrap_tensor_impl(entry.mapped().lock());
+    if (!alias.defined() || !has_memory(alias)) continue;
+    const Tensor copy = copy_of(alias, {});
+    c10::TensorImpl& own = *alias.unsafeGetTensorImpl();
+    own.set_storage_keep_dtype(copy.storage());
+    own.set_sizes_and_strides(copy.sizes(), copy.strides(), 0);
+    own.set_version_counter(c10::VariableVersion(own.version_counter().current_version()));
+  }
+}
 
 }  // namespace saving
 
@@ -40,24 +52,28 @@ Tensor copy_on_write(const Tensor& x, const torch::autograd::Edge& edge) {
   }
   Tensor alias = alias_of(x, edge);
   aliases.emplace(x.storage().unsafeGetStorageImpl(), WeakTensor(alias.getIntrusivePtr()));
-  patch::listen_to_writes(note_write);
+  listen_to_writes(copy_before_write);
   return alias;
 }
 
 bool has_copies_on_write() { return !saving::aliases.empty(); }
 
-void note_write(const Tensor& x) {
-  if (saving::aliases.empty() || !x.defined()) return;
+void copy_before_write(const Tensor& x) {
+  using namespace saving;
+  if (aliases.empty() || !x.defined()) return;
   const c10::StorageImpl* storage = x.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  while (const auto entry = saving::aliases.extract(storage)) {
-    const Tensor alias = Tensor::wrap_tensor_impl(entry.mapped().lock());
-    if (!alias.defined() || !has_memory(alias)) continue;
-    const Tensor copy = copy_of(alias, {});
-    c10::TensorImpl& own = *alias.unsafeGetTensorImpl();
-    own.set_storage_keep_dtype(copy.storage());
-    own.set_sizes_and_strides(copy.sizes(), copy.strides(), 0);
-    own.set_version_counter(c10::VariableVersion(own.version_counter().current_version()));
+  copy_aliases_of(storage);
+  // Through DLPack, two storages share their memory. The second cannot be resized.
+  if (!storage || storage->resizable() || x.key_set().has(c10::DispatchKey::Python)) return;
+  const auto* first = static_cast<const char*>(storage->data());
+  c10::SmallVector<const c10::StorageImpl*, 2> shared;
+  for (const auto& [other, weak] : aliases) {
+    const auto alias = weak.lock();
+    const auto* start = alias.defined() ? static_cast<const char*>(alias->storage().data()) : nullptr;
+    if (start && start < first + storage->nbytes() && first < start + alias->storage().nbytes())
+      shared.push_back(other);
   }
+  std::ranges::for_each(shared, copy_aliases_of);
 }
 
-}  // namespace gradops::ops::fuse
+}  // namespace gradops::ops::patch

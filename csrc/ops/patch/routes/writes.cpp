@@ -1,4 +1,4 @@
-#include "ops/patch/intercept/writes.h"
+#include "ops/patch/routes/writes.h"
 
 #include <ATen/ops/resolve_conj_native.h>
 
@@ -14,19 +14,19 @@ std::atomic<WriteListener> listener = nullptr;
 
 // Each call passes BackendSelect, before its version is counted. A thread that is within the op skips that key until
 // the kernel is in place, so this needs no lock.
-void listen(const std::string& space, bool (*is_written)(const c10::FunctionSchema&, const c10::Argument&),
+void listen(const std::string& space, bool (*writes)(const c10::FunctionSchema&, const c10::Argument&),
             WriteListener tell) {
   auto& library = *new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);  // for good
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = name.getNamespace() == space ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
     if (!op || op->hasKernelForDispatchKey(DispatchKey::BackendSelect) ||
-        op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) || op->hasTag(at::Tag::inplace_view) ||
+        op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
         !op->hasComputedKernelForDispatchKey(DispatchKey::CPU))
       continue;
     const std::vector<c10::Argument>& arguments = op->schema().arguments();
     std::vector<size_t> from_end;
     for (size_t k = 0; k < arguments.size(); ++k) {
-      if (is_written(op->schema(), arguments[k])) from_end.push_back(arguments.size() - k);
+      if (writes(op->schema(), arguments[k])) from_end.push_back(arguments.size() - k);
     }
     if (from_end.empty()) continue;
     library.impl(toString(name).c_str(), boxed(DispatchKey::BackendSelect, [=](DispatchKeySet keys, Stack& stack) {
@@ -41,8 +41,9 @@ void listen(const std::string& space, bool (*is_written)(const c10::FunctionSche
   }
 }
 
-bool is_declared(const c10::FunctionSchema&, const c10::Argument& x) {
-  return x.alias_info() && x.alias_info()->isWrite();
+// batch_norm does not declare its writes.
+bool is_written(const c10::FunctionSchema&, const c10::Argument& x) {
+  return (x.alias_info() && x.alias_info()->isWrite()) || x.name().starts_with("running_");
 }
 
 // numpy() calls it.
@@ -58,7 +59,7 @@ void listen_to_collectives() {
 
 void listen_to_writes(WriteListener listener) {
   if (writing::listener.load(std::memory_order_relaxed) || writing::listener.exchange(listener)) return;
-  for (const char* space : {"aten", "gradops"}) writing::listen(space, writing::is_declared, listener);
+  for (const char* space : {"aten", "gradops"}) writing::listen(space, writing::is_written, listener);
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCPU, __FILE__, __LINE__);
   library.impl("resolve_conj", TORCH_FN(writing::resolve_conj));
 }
