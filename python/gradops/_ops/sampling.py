@@ -83,7 +83,8 @@ def _draw(a: Tensor, shape: torch.Size, space: str, generator: Source) -> Tensor
     if not a.is_floating_point():
         raise TypeError(f"gradops.distributions: a shape parameter must have a float type, but has {a.dtype}")
     count, keywords = shape.numel(), _keywords(generator)
-    if a.itemsize == 8 or torch.jit.is_tracing() or (type(count) is int and count > 2**29):  # a trace has no bit casts
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]  # TorchScript has no bit casts
+    if a.itemsize == 8 or is_traced or (type(count) is int and count > 2**29):
         start = torch.randint(2**52, (), device=a.device, **keywords)  # counters under 2^53 are exact in float64
         counters = torch.arange(count, dtype=torch.float64, device=a.device).view(shape) + start
         return binary(ops._gamma_draw, a.detach(), counters, space).to(a.dtype if a.itemsize > 2 else torch.float32)
