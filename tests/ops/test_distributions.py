@@ -8,6 +8,8 @@ import pytest
 import torch
 from helpers import assert_same, value_and_gradients
 from torch import func
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from truth import computed
 
@@ -290,3 +292,19 @@ def test_a_draw_moves_as_that_of_torch_does(device, shapes):
         slopes = torch._dirichlet_grad(x.detach(), a.detach(), a.detach().sum(-1, True).expand_as(a))
         expected = slopes * (grad - (x.detach() * grad).sum(-1, True))
         assert (torch.autograd.grad(x, a, grad)[0] - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_only_draws_in_float64_need_that_type(dtype):
+    types = set()
+
+    class Types(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            types.update(x.dtype for x in tree_leaves(result) if torch.is_tensor(x))
+            return result
+
+    a = torch.tensor([0.2, 3.0], dtype=dtype, requires_grad=True)
+    with Types():
+        dist.Gamma(a, 1.0).rsample((4,)).sum().backward()
+    assert torch.float32 in types and torch.float64 not in types
