@@ -1,6 +1,8 @@
 """Differentiable Gamma(a, 1) draws, in float32 or wider."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,17 @@ from gradops._extension import ops
 from gradops._ops.calls import binary
 
 Source = torch.Generator | None
+_wide_blocks: list[None] = []
+
+
+@contextlib.contextmanager
+def drawn_in_float64() -> Iterator[None]:
+    """Within it, a seed gives the same draws in every type."""
+    _wide_blocks.append(None)
+    try:
+        yield
+    finally:
+        _wide_blocks.pop()
 
 
 def standard_gamma(a: Tensor, shape: torch.Size, generator: Source) -> Tensor:
@@ -84,7 +97,7 @@ def _draw(a: Tensor, shape: torch.Size, space: str, generator: Source) -> Tensor
         raise TypeError(f"gradops.distributions: a shape parameter must have a float type, but has {a.dtype}")
     count, keywords = shape.numel(), _keywords(generator)
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]  # TorchScript has no bit casts
-    if a.itemsize == 8 or is_traced or (type(count) is int and count > 2**29):
+    if a.itemsize == 8 or _wide_blocks or is_traced or (type(count) is int and count > 2**29):
         start = torch.randint(2**52, (), device=a.device, **keywords)  # counters under 2^53 are exact in float64
         counters = torch.arange(count, dtype=torch.float64, device=a.device).view(shape) + start
         return binary(ops._gamma_draw, a.detach(), counters, space).to(a.dtype if a.itemsize > 2 else torch.float32)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradops._audit import audit
 from gradops._audit.report import Finding, Problem
+from gradops._ops.sampling import drawn_in_float64
 from gradops._scopes.sites import Line
 from gradops._verify import digits
 from gradops._verify.differences import Differences
@@ -62,7 +63,7 @@ class Trial:
             print(f"gradops.verify: run {self.runs}, {purpose}", file=sys.stderr, flush=True)
         for x in self.tensors:
             run.state.keep(x)
-        with run.state.restored(), torch.enable_grad():
+        with run.state.restored(), torch.enable_grad(), drawn_in_float64():
             yield
 
     def _record(self, run: Run) -> Tensor:
