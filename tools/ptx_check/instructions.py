@@ -107,6 +107,10 @@ def integer_formula(operation: list[str], kind: str) -> Formula | None:
     match operation:
         case ["add" | "sub" | "div" | "rem" | "and" | "or" | "xor" as name] | ["mul" as name, "lo"]:
             return kind, [kind] * 2, f"{{0}} {OPERATORS[name]} {{1}}"
+        case ["mul", "wide"] if kind == "u32":
+            return "u64", [kind] * 2, "(u64){0} * {1}"
+        case ["shf", "l", "wrap"] if kind == "b32":
+            return kind, [kind, kind, "u32"], "((u64){1} << 32 | {0}) << ({2} & 31) >> 32"
         case ["mad", "lo"]:
             return kind, [kind] * 3, "{0} * {1} + {2}"
         case ["neg"]:
