@@ -1,5 +1,7 @@
 #include "ops/fuse/entry.h"
 
+#include "ops/patch/routes/writes.h"
+
 namespace gradops::ops::fuse {
 
 Entry::Entry(const c10::OperatorHandle& op) : translation(translation_of(op)), is_spelling(fuse::is_spelling(op)) {
@@ -14,10 +16,9 @@ Entry::Entry(const c10::OperatorHandle& op) : translation(translation_of(op)), i
   const auto has = [&](const char* part) { return name.find(part) != name.npos; };
   may_continue = !(has("mm") || has("matmul") || has("linear") || has("conv") || has("einsum") || has("attention") ||
                    has("_norm"));
-  // batch_norm and the collectives do not declare their writes.
+  // The collectives do not declare their writes.
   for (const c10::Argument& x : op.schema().arguments())
-    writes.push_back((x.alias_info() && x.alias_info()->isWrite()) || x.name().starts_with("running_") ||
-                     (!is_known && name.ends_with("_")));
+    writes.push_back(patch::is_written(x) || (!is_known && name.ends_with("_")));
 }
 
 // Other libraries' ops may be removed, and their handles then reused.

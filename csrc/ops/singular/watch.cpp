@@ -80,7 +80,10 @@ void walk_back(Watch& first, bool (*visit)(Watch&)) {
 
 // At the origin r cos(angle) has a slope, though neither factor has one. It is then NaN, as in torch.
 void restore_lengths(Watch& watch) {
-  walk_back(watch, [](Watch& x) { return std::exchange(x.follows_length, false) && !(x.is_flat_at_zero = false); });
+  walk_back(watch, [](Watch& x) {
+    if (x.follows_length) x.is_flat_at_zero = false;
+    return std::exchange(x.follows_length, false);
+  });
 }
 
 void note_vanishing(const Watch& follower) {

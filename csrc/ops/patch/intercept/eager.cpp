@@ -19,7 +19,7 @@
 
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
-#include "ops/patch/routes/writes.h"
+#include "ops/patch/routes/saved.h"
 #include "ops/singular/poles.h"
 
 namespace gradops::ops::patch {
@@ -94,7 +94,7 @@ void run_boxed(const Interceptor& interceptor, DispatchKeySet keys, Stack& stack
     if (route.has_pole) note_pole(given.back().toTensor());
   };
   const size_t count = route.aten.schema().arguments().size();
-  if (route.overwrites) announce_write(torch::jit::peek(stack, 0, count).toTensor());
+  if (route.overwrites) copy_before_write(torch::jit::peek(stack, 0, count).toTensor());
   if (!interceptor.is_on_duty()) return pass_on(stack);
   const Arguments arguments = torch::jit::last(stack, count);
   const auto has_record = [](const IValue& x) { return x.isTensor() && stabilize::has_record(x.toTensor()); };
@@ -138,7 +138,7 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Inter
       }
       return result;
     };
-    if constexpr (std::is_reference_v<Result>) announce_write(std::get<0>(std::tie(arguments...)));
+    if constexpr (std::is_reference_v<Result>) copy_before_write(std::get<0>(std::tie(arguments...)));
     if (!interceptor.is_on_duty()) return pass_on();
     // offer() would say the same, but most calls come from a backward pass.
     const auto is_differentiated = [](const Tensor& x) { return is_recorded(x) || has_tangent(x); };

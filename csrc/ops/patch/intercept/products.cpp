@@ -10,7 +10,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/patch/intercept/multipliers.h"
 #include "ops/patch/intercept/offer.h"
-#include "ops/patch/routes/writes.h"
+#include "ops/patch/routes/saved.h"
 
 namespace gradops::ops::patch {
 namespace products {
@@ -68,7 +68,7 @@ constexpr DispatchKeySet kAfterSelect(DispatchKeySet::FULL_AFTER, DispatchKey::B
 // Undefined if the product is left to torch. Inductor's code passes `out`.
 Tensor try_product(DispatchKeySet keys, const Factors& x, int64_t rank, const Tensor* out = nullptr) {
   static const size_t op = std::ranges::find(table().ops, "mm", &RoutedOp::name) - table().ops.begin();
-  if (out) announce_write(*out);
+  if (out) copy_before_write(*out);
   if ((keys & kAfterSelect).highestPriorityTypeId() != DispatchKey::CPU) return {};
   const Settings* settings = is_idle() ? nullptr : &settings_in_force();
   const bool is_patched = settings && !settings->words.empty();
@@ -126,7 +126,7 @@ Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Ten
 Tensor& addmm_into(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b, const c10::Scalar& beta,
                    const c10::Scalar& alpha, Tensor& out) {
   if (is_one(beta) && is_one(alpha) && try_product(keys, {a, b, &bias}, 2, &out).defined()) return out;
-  return announce_write(out), at::_ops::addmm_out::redispatch(keys & kAfterSelect, bias, a, b, beta, alpha, out);
+  return copy_before_write(out), at::_ops::addmm_out::redispatch(keys & kAfterSelect, bias, a, b, beta, alpha, out);
 }
 
 }  // namespace products

@@ -52,7 +52,7 @@ Tensor copy_on_write(const Tensor& x, const torch::autograd::Edge& edge) {
   }
   Tensor alias = alias_of(x, edge);
   aliases.emplace(x.storage().unsafeGetStorageImpl(), WeakTensor(alias.getIntrusivePtr()));
-  listen_to_writes(copy_before_write);
+  listen_to_writes();
   return alias;
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/resolve_conj_native.h>
 
 #include "ops/core/registration.h"
+#include "ops/patch/routes/saved.h"
 #include "ops/patch/stabilize/record.h"
 
 namespace gradops::ops::patch {
@@ -10,12 +11,10 @@ namespace writing {
 
 using c10::DispatchKey, c10::DispatchKeySet;
 
-std::atomic<WriteListener> listener = nullptr;
-
 // Each call passes BackendSelect, before its version is counted. A thread that is within the op skips that key until
 // the kernel is in place, so this needs no lock.
 void listen(const std::string& space, bool (*writes)(const c10::FunctionSchema&, const c10::Argument&),
-            WriteListener tell) {
+            void (*tell)(const Tensor&)) {
   auto& library = *new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);  // for good
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = name.getNamespace() == space ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
@@ -41,31 +40,28 @@ void listen(const std::string& space, bool (*writes)(const c10::FunctionSchema&,
   }
 }
 
-// batch_norm does not declare its writes.
-bool is_written(const c10::FunctionSchema&, const c10::Argument& x) {
-  return (x.alias_info() && x.alias_info()->isWrite()) || x.name().starts_with("running_");
-}
-
 // numpy() calls it.
-Tensor resolve_conj(const Tensor& x) { return announce_write(x), at::native::resolve_conj(x); }
+Tensor resolve_conj(const Tensor& x) { return copy_before_write(x), at::native::resolve_conj(x); }
 
 }  // namespace writing
+
+bool is_written(const c10::Argument& x) {
+  return (x.alias_info() && x.alias_info()->isWrite()) || x.name().starts_with("running_");
+}
 
 void listen_to_collectives() {
   writing::listen(
       "c10d", [](const c10::FunctionSchema& schema, const c10::Argument&) { return schema.name().ends_with("_"); },
-      [](const Tensor& x) { announce_write(x), stabilize::note_write(x); });
+      [](const Tensor& x) { copy_before_write(x), stabilize::note_write(x); });
 }
 
-void listen_to_writes(WriteListener listener) {
-  if (writing::listener.load(std::memory_order_relaxed) || writing::listener.exchange(listener)) return;
-  for (const char* space : {"aten", "gradops"}) writing::listen(space, writing::is_written, listener);
+void listen_to_writes() {
+  static std::atomic<bool> has_begun = false;
+  if (has_begun.load(std::memory_order_relaxed) || has_begun.exchange(true)) return;
+  const auto writes = [](const c10::FunctionSchema&, const c10::Argument& x) { return is_written(x); };
+  for (const char* space : {"aten", "gradops"}) writing::listen(space, writes, copy_before_write);
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCPU, __FILE__, __LINE__);
   library.impl("resolve_conj", TORCH_FN(writing::resolve_conj));
-}
-
-void announce_write(const Tensor& x) {
-  if (const WriteListener listener = writing::listener.load(std::memory_order_relaxed)) listener(x);
 }
 
 }  // namespace gradops::ops::patch
