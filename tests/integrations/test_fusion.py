@@ -284,3 +284,24 @@ def test_what_depends_only_on_a_row_leaves_the_inner_loop():
     got, sources = compile_and_run(function, operands)
     torch.testing.assert_close(got, value_and_gradients(function, operands))
     assert "/* clip */" in "".join(sources) and not re.search(r"on_scalars<[^>]*clip", "".join(sources))
+
+
+@pytest.mark.parametrize(("shape", "dynamic"), [((3, 2050), False), ((1030, 32), False), ((7, 11), True)])
+def test_a_costly_loop_takes_several_registers_at_once(shape, dynamic):
+    def function(ops, x, y):
+        return ops.sigmoid(x - y).sum(-1) + ops.tanh(x).sum(0).mean() + ops.exp(x[:, ::2]).mean() + ops.sin(x).mean()
+
+    x, y = torch.randn(shape), torch.randn(shape[-1])
+    got, sources = compile_and_run(lambda x, y: function(gradops, x, y), [x, y], dynamic=dynamic)
+    expected = value_and_gradients(lambda x, y: function(torch, x, y), [x.double(), y.double()])
+    torch.testing.assert_close(got, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
+    assert re.search(r"VectorizedN<float, ?[24]>", sources[0])
+
+
+def test_an_operand_of_several_kernels_is_computed_once():
+    def function(x):
+        y = x + torch.eye(2)
+        return gradops.linalg.inv(y).sum((1, 2)) + gradops.linalg.det(y)
+
+    _, sources = compile_and_run(function, [torch.rand(5, 2, 2) / 4])
+    assert len(set(re.findall(r"gradops\._matrices_(?:inv|lu|det)\.default\((\w+)", sources[0]))) == 1

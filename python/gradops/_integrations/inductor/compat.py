@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch._functorch import partitioners
 from torch._inductor import cpp_builder
 from torch._inductor.codecache import AotCodeCompiler, CppCodeCache, FxGraphHashDetails
-from torch._inductor.codegen.cpp import CppOverrides, CppScheduling, CppVecOverrides
+from torch._inductor.codegen.cpp import CppOverrides, CppScheduling, CppVecOverrides, TilingSelect
+from torch._inductor.codegen.cpp_utils import _get_dtype_from_loopbodies, _get_loop_body
 from torch._inductor.ir import IndexingConstant, Pointwise, StorageBox, TensorBox
 from torch._inductor.lowering import (
     add_layout_constraint,
@@ -100,6 +102,41 @@ def store_results(is_ours: Callable[[str], bool], is_costly: Callable[[str], boo
 
     _wrap(OpCounterCSE, "inline_asm_elementwise", count)
     _wrap(StorageBox, "should_realize_on_reuse", decide)
+
+
+@dataclass
+class Loop:
+    """A C++ loop that Inductor is about to vectorise."""
+
+    lanes: int  # of one register
+    length: int | None  # None if it is symbolic
+    is_nested: bool
+    dtypes: set[torch.dtype]
+    operations: set[str]  # a reduction is named by its kind
+    assembly: list[str]
+
+
+def unroll_cpp_loops(registers_for: Callable[[Loop], int]) -> None:
+    """Each value of the loop then fills that many registers."""
+
+    def select(stock: Any, owner: Any, functions: Any, sizes: Any) -> Any:
+        factors, dims, *_ = chosen = stock(owner, functions, sizes)
+        if len(dims) == 1:
+            outer, reduced = max(sizes, key=lambda ranges: len(ranges[1]))
+            lengths, bodies = [*outer, *reduced], _get_loop_body(functions)
+            calls = [x for body in bodies for x in body.root_block.graph.nodes if x.op.startswith("call_")]
+            loop = Loop(
+                lanes=factors[0],
+                length=int(lengths[dims[0]]) if lengths[dims[0]].is_number else None,
+                is_nested=len(lengths) > 1,
+                dtypes=set(_get_dtype_from_loopbodies(bodies)),
+                operations={x.args[3] if x.target == "reduction" else x.target for x in calls},
+                assembly=[x.kwargs["asm"] for x in calls if x.target == "inline_asm_elementwise"],
+            )
+            factors[0] *= registers_for(loop)
+        return chosen
+
+    _wrap(TilingSelect, "select_tiling", select)
 
 
 def allow_recomputation(of_results: Callable[[], Iterable[Any]], of_inputs: Iterable[Any]) -> None:

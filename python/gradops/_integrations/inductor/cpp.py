@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gradops import _C
-from gradops._integrations.inductor import conditions
+from gradops._integrations.inductor import compat, conditions
 
 
 def template_arguments(rule: _C.Rule, grad_mask: int, dtype: torch.dtype) -> str:
@@ -20,6 +20,22 @@ _CHEAP = tuple({f"gradops::rules::{rule.family}," for rule in _C.rules() if rule
 
 def is_costly(template: str) -> bool:
     return not template.startswith(_CHEAP)
+
+
+# Inductor's code for these suits any number of registers.
+_MOVES = {"get_index", "load", "store", "store_reduction", "constant", "to_dtype"}
+_ARITHMETIC = {"add", "sub", "mul", "truediv", "neg", "square", "sum", "inline_asm_elementwise"}
+
+
+def registers_for(loop: compat.Loop) -> int:
+    """A polynomial is a chain of dependent instructions, so one register at a time leaves the multipliers idle."""
+    is_plain = loop.operations <= _MOVES | _ARITHMETIC and loop.dtypes == {torch.float32}
+    if not is_plain or not any(map(is_costly, loop.assembly)):
+        return 1
+    if loop.length is None:
+        return 1 if loop.is_nested else 4
+    # The idle lanes of the last iteration may add a sixteenth to the work.
+    return next((count for count in (4, 2) if -loop.length % (count * loop.lanes) <= loop.length / 16), 1)
 
 
 def call(template: str, arguments: Sequence[object], are_vectors: bool) -> str:

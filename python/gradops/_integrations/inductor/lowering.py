@@ -22,6 +22,7 @@ def attach() -> None:
     compat.edit_cpp_kernels(cpp.with_includes)
     compat.compile_as_cpp_20("gradops::compiled::")
     compat.store_results(lambda template: template.startswith("gradops::"), cpp.is_costly)
+    compat.unroll_cpp_loops(cpp.registers_for)
     all_ops = dict(elementwise_ops())
     row_ops = [overload_of(op) for op in _C.kernel_ops() if op.kind == "rows"]
     long_ops = {name for rule in RULES.values() if rule.stands_alone for name, _ in rule.ops}
@@ -29,6 +30,9 @@ def attach() -> None:
     compat.allow_recomputation(lambda: short_ops if conditions.is_wanted() else [], row_ops)
     for op, graph_of in all_ops.items():
         compat.set_lowering(op, partial(_lower, op, graph_of))
+    for other in _C.kernel_ops():  # Inductor would otherwise compute a copy of an operand for each op that reads it
+        if other.kind != "pointwise":
+            compat.set_lowering(overload_of(other), lambda _: None)
 
 
 def _lower(op: Any, graph_of: GraphOfCall, arguments: Sequence[Any]) -> Any:
