@@ -154,10 +154,10 @@ endif()
 include(cmake/cuda.cmake)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-set(auditing csrc/audit/calls.cpp csrc/audit/sentries.cpp)
-Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp ${auditing})
+set(with_tensors csrc/audit/calls.cpp csrc/audit/sentries.cpp csrc/passes/passes.cpp)
+Python_add_library(_C MODULE WITH_SOABI csrc/module.cpp ${with_tensors})
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${auditing} PROPERTIES UNITY_GROUP auditing)
+set_source_files_properties(${with_tensors} PROPERTIES UNITY_GROUP with_tensors)
 target_include_directories(_C SYSTEM PRIVATE ${GRADOPS_PYBIND11_INCLUDE} ${GRADOPS_TORCH_DIR}/include
                            ${GRADOPS_TORCH_DIR}/include/torch/csrc/api/include)
 target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)

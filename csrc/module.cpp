@@ -11,6 +11,7 @@
 #include "ops/patch/routes/python.h"
 #include "ops/patch/stabilize/python.h"
 #include "ops/pointwise/python.h"
+#include "passes/passes.h"
 
 namespace {
 
@@ -231,11 +232,7 @@ PYBIND11_MODULE(_C, module) {
     const py::gil_scoped_acquire gil;
     return vmap_level().cast<int64_t>();
   };
-  ops::watch_outputs = [] {
-    const py::gil_scoped_acquire gil;
-    py::module_::import("gradops._integrations.outputs").attr("watch")();
-  };
-  module.def("has_lasting_source", [] { return ops::lasting_sources > 0; });
+  add_passes(module);
   add_patch(module);
   add_formulas(module);
   add_rules(module);

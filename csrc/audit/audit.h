@@ -1,5 +1,4 @@
-// The audit's first look at each call and each gradient. Python sees only what may be wrong. These are the only files
-// that use torch's Python bindings.
+// The audit's first look at each call and each gradient. Python sees only what may be wrong.
 #pragma once
 
 #include <pybind11/pybind11.h>

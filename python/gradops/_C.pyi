@@ -2,6 +2,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 _Result = TypeVar("_Result")
 
 class Description:
@@ -95,7 +97,9 @@ def override_gpu_classes(routes_all: bool = False, holds_for_all_devices: bool =
 def start_routing(
     find_settings: Callable[..., object], accepts: Callable[..., bool], note_rewrite: Callable[..., None]
 ) -> tuple[list[str], list[str]]: ...
-def has_lasting_source() -> bool: ...
+def awaits_pass() -> bool: ...
+def begin_pass(outputs: list[tuple[Tensor, Tensor | None]], creates_graph: bool) -> None: ...
+def end_pass(creates_graph: bool) -> None: ...
 def release_records() -> None: ...
 def glance_at_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any], overwrites: bool, may_replay: bool, least: float, most: float

@@ -121,7 +121,7 @@ def test_freed_storage_is_an_error_in_every_op(records_an_overwrite):
 
     def expected(op, argument, left):
         name, overload = op.split(".")
-        if name in ("_constant_in", "_levels_of", "_follows_pole", "_unwrap", "_watch"):  # they read no element
+        if name in ("_constant_in", "_levels_of", "_follows_pole", "_unwrap"):  # they read no element
             return "no error"
         if name.startswith("_complex_") and argument == "z":  # torch refuses to view its parts
             return f"RuntimeError: setStorage: .* out of bounds for storage of size {left}"

@@ -14,7 +14,7 @@ LAYERS += [
     for name in ["core", "autograd", "graph", "pointwise", "singular", "loops", "rows", "matrices", "pairs", "released"]
 ]
 LAYERS += [*(f"ops/patch/{name}" for name in ["torch_variants", "stabilize", "routes", "intercept"]), "ops/fuse"]
-LAYERS += ["audit", "module.cpp"]
+LAYERS += ["audit", "passes", "module.cpp"]
 # The build writes these headers, each of which lists a folder.
 GENERATED = {"families.h": "rules", "all_rules.h": "rules", "all_rows.h": "kernels", "all_matrices.h": "kernels"}
 

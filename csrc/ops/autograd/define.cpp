@@ -57,12 +57,13 @@ GRADOPS_HOT void run_below_autograd(const KernelOp& op, c10::DispatchKeySet keys
     needs_node |= is_recorded(operand.toTensor());
     needs_tangents |= has_tangent(operand.toTensor());
   }
-  if (!needs_node && !needs_tangents) return run_below_autograd(op, keys, stack);
+  if (!needs_node && !needs_tangents && !is_in_function()) return run_below_autograd(op, keys, stack);
 
   const c10::SmallVector<IValue, 6> arguments(given.begin(), given.end());
   const NodePointer<OpNode> node = needs_node ? make_node<OpNode>(op, given) : NodePointer<OpNode>();
   run_below_autograd(op, keys, stack);
   const Arguments outputs = torch::jit::last(stack, op.outputs.size());
+  if (!needs_node && !needs_tangents) return hooks.see_in_function(op, arguments, outputs[0].toTensor());
   for (size_t k = 0; node && k < op.derivative.outputs; ++k) {
     const Tensor& output = outputs[k].toTensor();
     if (op.outputs[k].has_gradient()) {

@@ -16,6 +16,8 @@ struct Hooks {
   void (*watch)(OpNode&, Arguments, const Tensor&);
   // Sees each call that is differentiated, in either mode.
   void (*follow)(const KernelOp&, Arguments, const Tensor&);
+  // Sees each call that the forward pass of a custom Function makes, and does not record.
+  void (*see_in_function)(const KernelOp&, Arguments, const Tensor&);
   // Stands in for the derivative's own.
   Tensors (*tangents)(const KernelOp&, const Tensors&, Context&);
 };

@@ -18,6 +18,11 @@ constexpr uint64_t kLevel = 0;
 inline bool has_tangent(const Tensor& x) { return x._fw_grad(kLevel).defined(); }
 inline bool is_recorded(const Tensor& x) { return x.requires_grad() && at::GradMode::is_enabled(); }
 
+// Whether this is the forward pass of a custom Function, which turns forward mode off.
+inline bool is_in_function() {
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+}
+
 inline bool is_within_transform() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);

@@ -1,7 +1,6 @@
 // What Python needs to know of the ops that have kernels, and what they ask of it. This header needs none of torch's.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -18,8 +17,5 @@ std::vector<Description> describe_kernel_ops();
 
 // That of the innermost vmap. torch's C++ function for it is declared in a header that includes one it does not ship.
 inline int64_t (*vmap_level)() = nullptr;
-// Makes Python pass the outputs of each later backward pass to the op `_watch`, while a lasting source lives.
-inline void (*watch_outputs)() = nullptr;
-inline std::atomic<int64_t> lasting_sources = 0;
 
 }  // namespace gradops::ops::inline core

@@ -1,15 +1,31 @@
 #include "ops/singular/lengths.h"
 
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/autograd/modes.h"
-#include "ops/singular/node_kinds.h"
+#include "ops/pointwise/live.h"
+#include "ops/singular/limit.h"
 #include "ops/singular/peek.h"
 
 namespace gradops::ops::singular {
 namespace at_origin {
 
 using torch::autograd::variable_list;
+
+// The derivative of the gradient that a length gets, in that length, or undefined. A function that is even in one
+// length has no mixed derivatives at the origin, so one pass gives each entry its own.
+Tensor curvatures_at(const Tensor& origins, const Tensor& grad, const Tensor& length) {
+  const Tensor all = torch::autograd::grad({grad}, {length}, {origins}, /*retain_graph=*/true,
+                                           /*create_graph=*/false, /*allow_unused=*/true)[0];
+  return all.defined() ? all.masked_fill(origins.eq(0), 0) : all;
+}
+
+// A tensor with the history of the running node's result.
+Tensor running_length(const Tensor& like) {
+  const Tensor length = like.detach();
+  return torch::autograd::impl::set_gradient_edge(length, {torch::autograd::get_current_node(), 0}), length;
+}
 
 // Its edges lead to the gradients, to the operands, and to `grad`, whose history therefore outlasts this node's turn.
 class Curvature final : public Node {
@@ -31,11 +47,9 @@ class Curvature final : public Node {
     variable_list results = passed_on(changes);
     const Tensors given(changes.begin(), changes.end());
     if (!matters(given)) return results;
-    // A function that is even in one length has no mixed derivatives there, so one pass gives each its own.
-    const Tensor curvatures = torch::autograd::grad({grad}, {length}, {origins}, /*retain_graph=*/true,
-                                                    /*create_graph=*/false, /*allow_unused=*/true)[0];
+    const Tensor curvatures = curvatures_at(origins, grad, length);
     if (!curvatures.defined()) return results;
-    const Tensors added = times_curvature(curvatures.masked_fill(origins.eq(0), 0), given);
+    const Tensors added = times_curvature(curvatures, given);
     for (size_t k = 0; k < changes.size(); ++k) {
       if (task_should_compute_output(changes.size() + k)) results[changes.size() + k] = added[k];
     }
@@ -55,6 +69,24 @@ class Curvature final : public Node {
 
 }  // namespace at_origin
 
+Tensor with_limit_at_origin(Tensor gradient, const Tensor& grad, const Tensor& lengths, const Tensors& witnesses) {
+  if (!is_recorded(grad) || !is_readable(grad) || !gradient.defined() || !has_memory(lengths) ||
+      !torch::autograd::get_current_graph_task_keep_graph() || !std::ranges::all_of(witnesses, is_readable))
+    return gradient;
+  Tensor values;
+  {
+    const at::NoGradGuard no_grad;
+    const Tensor origins =
+        pointwise::where_live(witnesses, 1, grad, grad.scalar_type()).mul(lengths.eq(0).logical_and(grad.eq(0)));
+    if (!*has_entry(origins, kNotZero)) return gradient;
+    const Tensor curvatures = at_origin::curvatures_at(origins, grad, at_origin::running_length(origins));
+    if (!curvatures.defined()) return gradient;
+    // The first derivative multiplies it by a difference of 0, and must stay 0.
+    values = gradient.add(curvatures.nan_to_num(0, 0, 0), 0.5);
+  }
+  return with_values(gradient, values);
+}
+
 Tensors with_curvature_at_origin(Tensors gradients, const Tensor& grad, const Context& context,
                                  c10::function_ref<Tensor()> lengths, TimesCurvature times_curvature) {
   using torch::autograd::impl::gradient_edge, torch::autograd::impl::set_gradient_edge;
@@ -69,9 +101,8 @@ Tensors with_curvature_at_origin(Tensors gradients, const Tensor& grad, const Co
   }
   const auto running = torch::autograd::get_current_node();
   const auto node = make_node<at_origin::Curvature>();
-  node->grad = grad, node->origins = origins, node->length = origins.detach();
+  node->grad = grad, node->origins = origins, node->length = at_origin::running_length(origins);
   node->times_curvature = std::move(times_curvature);
-  set_gradient_edge(node->length, {running, 0});
   for (const Tensor& x : gradients) node->add_next_edge(x.defined() ? gradient_edge(x) : Edge());
   for (size_t k = 0; k < gradients.size(); ++k) node->add_next_edge(running->next_edge(k));
   node->add_next_edge(gradient_edge(grad));

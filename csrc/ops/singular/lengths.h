@@ -6,6 +6,9 @@
 
 namespace gradops::ops::singular {
 
+// For the root of a squared length, whose `gradient` in that square tends to f''(0) / 2 at the live entries.
+Tensor with_limit_at_origin(Tensor gradient, const Tensor& grad, const Tensor& lengths, const Tensors& witnesses);
+
 // From f''(0) at each length, and a change of each operand, to the change of each one's gradient.
 using TimesCurvature = std::function<Tensors(const Tensor& curvatures, const Tensors& changes)>;
 

@@ -226,30 +226,28 @@ class Approach {
 
 }  // namespace
 
+Tensor with_values(const Tensor& x, const Tensor& values) {
+  return (*pointwise::GraphOp::of_text("v1 tt; detach $1; custom $2 $0 1; return $3"))({x, values})[0];
+}
+
 void take_limits(const Visit& source, const Tensors& witnesses, Tensors& results) {
-  const Watch& watch = source.watch;
   if (!is_readable(source.grad) || !std::ranges::all_of(witnesses, is_readable)) return;
   for (size_t k = 0; k < results.size(); ++k) {
     Tensor& result = results[k];
     if (!result.defined() || result.sizes() != source.grad.sizes()) continue;
-    // The zero rule has given a length 0, which only a second derivative can tell from the limit.
-    if (watch.is_length ? is_final_backward({result}) : !*has_entry(result, kNan)) continue;
+    if (!*has_entry(result, kNan)) continue;
     Tensor values;
     {
       const at::NoGradGuard no_grad;
-      const Tensor is_singular = watch.is_length ? watch.replay->value.eq(0) : result.isnan();
       const Tensor is_live = pointwise::where_live(witnesses, 1, source.grad, at::kBool);
       const Tensor all =
-          at::nonzero(is_live.logical_and(is_singular).logical_and(source.grad.eq(0)).flatten()).flatten();
+          at::nonzero(is_live.logical_and(result.isnan()).logical_and(source.grad.eq(0)).flatten()).flatten();
       if (all.numel() == 0) continue;
       values = result.detach().clone(at::MemoryFormat::Contiguous);
-      for (const Tensor& entries : all.split(kEntriesTogether)) {
-        const Tensor limits = Approach(source, entries).limits(k);
-        values.put_(entries, (watch.is_length ? limits.nan_to_num(0) : limits).to(values.scalar_type()));
-      }
+      for (const Tensor& entries : all.split(kEntriesTogether))
+        values.put_(entries, Approach(source, entries).limits(k).to(values.scalar_type()));
     }
-    // The derivatives stay those of the result, which are NaN at a limit.
-    result = (*pointwise::GraphOp::of_text("v1 tt; detach $1; custom $2 $0 1; return $3"))({result, values})[0];
+    result = with_values(result, values);  // whose derivatives are NaN at a limit
   }
 }
 

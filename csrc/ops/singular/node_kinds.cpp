@@ -139,10 +139,22 @@ NodeKind kind_of(const pointwise::Rule& rule) {
   return rule.info.selects ? kMask : singularity && singularity->sign != kOverflow ? kWithPole : kElementwise;
 }
 
-int traits_of(const Node& node) {
-  const OpNode* ours = as_ours(node);
-  if (!ours || !is_a<pointwise::GraphOp>(ours->op())) return 0;
-  const auto& op = static_cast<const pointwise::GraphOp&>(ours->op());
+bool weighs_entries(const Node& node) {
+  const NodeKind kind = kind_of(node);
+  const std::string name = kind == kNormalising || kind == kOther ? node.name() : "";
+  const auto has = [&](const char* word) { return name.find(word) != name.npos; };
+  return (has("Softmax") && !has("LogSoftmax")) || has("Attention");
+}
+
+bool multiplies_matrices(const Node& node) {
+  return kind_of(node) == kMatrixProduct && node.name().ends_with("mBackward0");
+}
+
+int traits_of(const Node& node) { return as_ours(node) ? traits_of(as_ours(node)->op()) : 0; }
+
+int traits_of(const KernelOp& any) {
+  if (!is_a<pointwise::GraphOp>(any)) return 0;
+  const auto& op = static_cast<const pointwise::GraphOp&>(any);
   if (const int known = op.traits.load(std::memory_order_relaxed); known >= 0) return known;
   int traits = op.outputs.size() > 1 || op.graph.outputs[0].sum.summed ? kMovesGradients : 0;
   for (const graph::Node& x : op.graph.nodes) {

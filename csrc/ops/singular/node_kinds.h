@@ -41,6 +41,12 @@ enum GraphTraits {
   kMovesGradients = 4,  // or drops some: it has a mask, a sum or several outputs
 };
 int traits_of(const Node& node);
+int traits_of(const KernelOp& op);
+
+// Whether it is a softmax or attention.
+bool weighs_entries(const Node& node);
+// Whether it is torch's mm, bmm, addmm or baddbmm.
+bool multiplies_matrices(const Node& node);
 
 // Null unless the node is one of ours.
 inline OpNode* as_ours(const Node& node) {

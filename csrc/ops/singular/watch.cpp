@@ -9,10 +9,9 @@
 
 #include "ops/autograd/define.h"
 #include "ops/autograd/modes.h"
-#include "ops/core/python.h"
-#include "ops/core/registration.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
+#include "ops/singular/passes.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
 
@@ -26,8 +25,6 @@ using enum Singularity::Sign;
 // Then only roots and logarithms, which meet an exact 0 in ordinary use, look past an op that is not elementwise.
 constexpr int kReachIfKnown = 40, kReachOfRoot = 12, kReachOfOthers = 6;
 constexpr int kCostOfMove = 2, kCostOfRows = 7, kCostOfLinearMap = 13;
-// The reach of a lasting watch sinks no lower. It then only hands on witnesses, which costs little.
-constexpr int kLastingReach = kCostOfMove;
 // Nodes of ops that gradops does not see, in a row.
 constexpr int kMostUnseen = 3;
 
@@ -49,7 +46,7 @@ class Hook final : public OwnHook {
 GRADOPS_RARE Watch& add_watch(Node& node) {
   ++live_watches;
   const std::shared_ptr<Watch> watch(new Watch(node), [](Watch* done) {
-    --live_watches, lasting_sources -= done->is_lasting && done->singularity;
+    --live_watches, lasting_watches -= done->is_lasting;
     delete done;
   });
   if (OpNode* ours = as_ours(node)) {
@@ -60,6 +57,8 @@ GRADOPS_RARE Watch& add_watch(Node& node) {
   watch->producers.resize(node.num_outputs());
   return *watch;
 }
+
+void make_lasting(Watch& watch) { lasting_watches += !std::exchange(watch.is_lasting, true), listen_to_passes(); }
 
 // A checkpoint runs forward code within a custom Function's backward pass, or while it unpacks a saved tensor.
 GRADOPS_RARE bool is_in_derivative() {
@@ -103,9 +102,7 @@ bool scales_by_number(Arguments arguments) {
   });
 }
 
-bool is_spent(const Watch& watch) { return watch.is_lasting && watch.reach == kLastingReach; }
-
-Watch* follow(Node& node, Arguments arguments, int unseen);
+Watch* follow(Node& node, Arguments arguments, int unseen, bool goes_far = false);
 
 Watch* find_or_follow(Node* node, int unseen) {
   if (Watch* found = watch_of(node); found || !node || unseen == 0) return found;
@@ -116,19 +113,22 @@ Watch* find_or_follow(Node* node, int unseen) {
              : nullptr;
 }
 
-// Gives the node a Watch if it is within the reach of a source.
-GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen) {
+// Gives the node a Watch if it is within the reach of a source, or with `goes_far` anywhere behind a lasting one.
+GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen, bool goes_far) {
   c10::SmallVector<Watch*, 2> producers;
   int watched = 0, connected = 0, reach = 0;
-  bool follows_direction = false, is_lasting = false;
+  bool follows_direction = false, is_lasting = false, has_weight = false;
   for (const Edge& edge : node.next_edges()) {
     Watch* producer = producers.emplace_back(find_or_follow(edge.function.get(), unseen));
     connected += edge.is_valid();
     if (!producer) continue;
     ++watched, reach = std::max(reach, producer->reach), follows_direction |= producer->follows_direction;
-    is_lasting |= producer->is_lasting;
+    is_lasting |= producer->is_lasting, has_weight |= producer->is_weight;
   }
-  const NodeKind kind = reach > 0 ? kind_of(node) : kOpaque;
+  Watch* const found = goes_far ? watch_of(&node) : nullptr;
+  if (goes_far ? !is_lasting || (found && found->is_lasting && found->producers == producers) : reach == 0)
+    return found;
+  const NodeKind kind = kind_of(node);
   if (kind == kOpaque && !is_lasting) return nullptr;
 
   // A smooth factor that vanishes does so like x, which outweighs the slope of any finite value. So it counts as a
@@ -136,7 +136,7 @@ GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen) {
   const bool is_product = kind == kProduct || kind == kMatrixProduct;
   const bool is_linear =
       is_product
-          ? (follows_direction ? connected : watched) < 2
+          ? has_weight || (follows_direction ? connected : watched) < 2
           : kind != kOpaque && (kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1])));
   const bool is_elementwise = (kind != kOpaque && kind <= kSubtract) || kind == kMask || kind == kProduct ||
                               kind == kQuotient || kind == kSquare || kind == kElementwise || kind == kWithPole;
@@ -146,31 +146,34 @@ GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen) {
                    : kind == kMove || kind == kOpaque ? kCostOfMove
                    : is_linear                        ? kCostOfLinearMap
                                                       : kCostOfRows;
-  // A checkpoint hands out each saved tensor only once, so a node of torch's cannot run again.
-  const bool can_probe =
-      keeps_places || kind == kMove || kind == kOpaque || as_ours(node) || !at::SavedTensorDefaultHooks::get_hooks();
+  const bool has_hooks = !goes_far && at::SavedTensorDefaultHooks::get_hooks();
+  const bool reads_saved = !keeps_places && kind != kMove && kind != kOpaque && !as_ours(node);
   // A subclass may hold shards, and the witnesses of any other op would have to travel between them.
   const bool is_local = is_elementwise || !node.input_metadata(0).is_tensor_subclass() || is_compiling();
-  if (cost > reach || !can_probe || !is_local) return nullptr;
+  if ((cost > reach && !goes_far) || (reads_saved && has_hooks && !is_lasting) || !is_local) return found;
 
-  Watch& watch = add_watch(node);
-  watch.producers = producers, watch.is_lasting = is_lasting;
-  watch.reach = std::max(reach - cost, is_lasting ? kLastingReach : 0);
-  watch.may_vanish = !is_linear, watch.keeps_places = keeps_places, watch.follows_direction = follows_direction;
+  Watch& watch = found ? *found : add_watch(node);
+  if (is_lasting) make_lasting(watch);
+  watch.producers = producers, watch.reach = std::max(watch.reach, reach - cost);
+  watch.may_be_hooked = reads_saved && (has_hooks || arguments.empty());
+  watch.weighs = cost > reach && weighs_entries(node);
+  watch.is_weight =
+      watch.weighs ? node.num_outputs() == 1 : has_weight && watched == 1 && is_linear && cost < kCostOfRows;
+  watch.may_vanish = !is_linear, watch.keeps_places = keeps_places, watch.follows_direction |= follows_direction;
   for (const Watch* producer : producers) {
     if (!producer) continue;
     watch.is_known |= producer->is_known, watch.wants_witnesses |= producer->wants_witnesses;
     watch.follows_length |= producer->follows_length;
   }
-  watch.lacks_zero_rule = watch.is_known && !is_spent(watch) && is_elementwise && kind > kMask &&
-                          !as_ours(node);  // its operand may be infinite
+  watch.lacks_zero_rule |= watch.is_known && cost <= reach && is_elementwise && kind > kMask &&
+                           !as_ours(node);  // its operand may be infinite
   if (watch.may_vanish) note_vanishing(watch);
-  if (watch.follows_direction && watched > 1) restore_lengths(watch);
+  if (watch.follows_direction && watched > 1 && cost <= reach) restore_lengths(watch);
   return &watch;
 }
 
 GRADOPS_RARE void keep_replay(Watch& watch, const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {
-  if (!watch.is_known || is_spent(watch) || rule.info.selects || !is_readable(output)) return;
+  if (!watch.is_known || rule.info.selects || !is_readable(output)) return;
   const at::AutoDispatchBelowAutograd guard;  // outside an op, a shallow copy counts as `.data`
   Replay replay{
       rule.output_of ? rule.output_of : &rule, arguments.vec(), {}, {}, output.tensor_data(), output._version()};
@@ -216,9 +219,7 @@ GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singula
   watch.singularity = &singularity, watch.is_known |= is_known;
   watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
-  watch.is_lasting |= is_known && !takes_length && !is_angle;
-  lasting_sources += watch.is_lasting;
-  if (static std::atomic<bool> has_asked; watch.is_lasting && !has_asked.exchange(true)) watch_outputs();
+  if (is_known && !takes_length && !is_angle) make_lasting(watch);
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !takes_length);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
@@ -231,16 +232,25 @@ bool is_polynomial(const pointwise::RuleOp& op, Arguments arguments) {
   return exponent >= 1;
 }
 
+constexpr Singularity kPoleOfGraph{kInfiniteValue};
+
+// The rule whose value the call computes, if any, and where that is singular.
+std::pair<const pointwise::Rule*, const Singularity*> source_in(const pointwise::RuleOp* op, Arguments arguments) {
+  if (!op || op->is_backward()) return {};
+  const pointwise::Rule *shortcut = op->shortcut_for(arguments), *rule = shortcut ? shortcut : &op->rule;
+  return {rule, is_polynomial(*op, arguments) ? nullptr : singularity_of(*rule)};
+}
+
+const pointwise::RuleOp* as_rule_op(const KernelOp& op) {
+  return is_a<pointwise::RuleOp>(op) ? static_cast<const pointwise::RuleOp*>(&op) : nullptr;
+}
+
 GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& output) {
-  const auto* op = is_a<pointwise::RuleOp>(node.op()) ? static_cast<const pointwise::RuleOp*>(&node.op()) : nullptr;
-  const pointwise::Rule* rule = op && !op->is_backward() ? &op->rule : nullptr;
-  if (const pointwise::Rule* shortcut = rule ? op->shortcut_for(arguments) : nullptr) rule = shortcut;
-  static constexpr Singularity kPoleOfGraph{kInfiniteValue};
+  const pointwise::RuleOp* op = as_rule_op(node.op());
+  const auto [rule, of_rule] = source_in(op, arguments);
   const bool is_graph_with_pole = !op && !node.is_regular && node.num_inputs() == 1 && traits_of(node) & kHasSource;
   const bool is_loop = !op && node.op().hides_source();
-  const Singularity* singularity = is_graph_with_pole || is_loop            ? &kPoleOfGraph
-                                   : rule && !is_polynomial(*op, arguments) ? singularity_of(*rule)
-                                                                            : nullptr;
+  const Singularity* singularity = is_graph_with_pole || is_loop ? &kPoleOfGraph : of_rule;
   if (singularity || (!op && is_watching())) note_pole(node);
   const bool saturates = from_output_of(node.op());
   if (saturates && !is_in_derivative()) {
@@ -286,12 +296,17 @@ void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arg
   if (watch && rule) keep_replay(*watch, *rule, arguments, output);
 }
 
-TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define_composite(library, "_watch(Tensor output) -> ()", [](const Stack& given) {
-    const at::AutoGradMode grad_mode(true);
-    if (is_watching()) watch_call(given[0].toTensor(), nullptr, {});
-    return Stack();
-  });
+void follow_far(Node& node) { follow(node, {}, 0, /*goes_far=*/true); }
+
+void watch_checkpoint(Node& node) {
+  Watch* found = watch_of(&node);
+  Watch& watch = found ? *found : add_watch(node);
+  make_lasting(watch), watch.is_known = watch.wants_witnesses = true;
+}
+
+bool may_be_singular(const KernelOp& op, Arguments arguments, const Tensor& output) {
+  const auto [rule, singularity] = source_in(as_rule_op(op), arguments);
+  return singularity ? may_be_singular(*rule, arguments, output) : op.hides_source() || traits_of(op) & kHasSource;
 }
 
 bool may_be_singular(const pointwise::Rule& rule, Arguments arguments, const Tensor& output) {

@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "ops/core/layout.h"
 #include "ops/singular/node_kinds.h"
 
 namespace gradops::ops::singular {
@@ -31,6 +32,7 @@ struct Visit;
 
 // What one node hands to the node behind one of its edges.
 struct Flow {
+  static constexpr int kNextPass = -1;
   int backward_pass;
   uint32_t input;  // of the node that receives it
   Tensor gradient;
@@ -55,13 +57,20 @@ class Watch final : public BackwardFilter {
   BackwardFilter* stand_in() override;
   // The same for a node of torch's, once that has run.
   void after(const variable_list& grads, variable_list& results);
+  // Adds a flow for the backward pass that it names.
+  void receive(Flow flow);
+  // While the node runs: what shows the live entries of a tensor that it has made from its gradients.
+  Tensors witnesses_for(const Tensor& x);
 
   Node& node;
   const NodeKind kind;
   c10::SmallVector<Watch*, 2> producers;  // behind each edge, or null. The edges keep them alive
   int reach = 0;                          // what the nodes that follow may cost, together
   bool is_known = false;                  // a source up to here was seen to have singular entries
-  bool is_lasting = false;                // it is no length or angle, so a 0 that is taken for a mask would be wrong
+  bool is_lasting = false;                // it is no length or angle, so it is followed beyond its reach
+  bool may_be_hooked = false;             // its saved tensors may come from hooks
+  bool weighs = false;                    // it is a softmax or attention beyond the reach, whose weights of 0 are masks
+  bool is_weight = false;                 // its result is linear in such weights
   bool wants_witnesses = false;           // for itself, or to hand them on
   bool may_vanish = false;                // so its own incoming gradient is a witness
   bool precedes_vanishing = false;        // a node that follows it may vanish
@@ -96,14 +105,24 @@ inline bool is_watching() { return live_watches.load(std::memory_order_relaxed) 
 
 // After a call of an op of torch's, with one of its outputs. `rule` computes the same from those arguments, or is null.
 void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments);
+// Before a backward pass, for each node after those behind its edges: follows a lasting source however far it is.
+void follow_far(Node& node);
+// Makes a lasting source of a checkpoint, whose ops will be recorded only in its backward pass.
+void watch_checkpoint(Node& node);
 // Gives the zero rule to an elementwise node of torch's, for each operand that has the shape of its output.
 void lend_zero_rule(Node* node);
 // False if the rule is no source, or if this call is seen to have no singular entry.
 bool may_be_singular(const pointwise::Rule& rule, Arguments arguments, const Tensor& output);
+// The same for any op of ours.
+bool may_be_singular(const KernelOp& op, Arguments arguments, const Tensor& output);
 // If `root` is the root of a squared length and may be 0, gives it the slope 0 there. Returns whether it did.
 bool flatten_length(const Tensor& root);
 // x is the direction of a vector, and has been given the slope 0 at these entries, where the vector is 0.
 void watch_direction(const Tensor& x, const Tensor& entries);
+
+inline bool is_usable(const Tensor& grad) {
+  return grad.defined() && is_dense(grad) && !grad.is_nested() && !grad._is_zerotensor();
+}
 
 // Those of one input of a node.
 Tensors witnesses_in(const Flows& flows, uint32_t input = 0);

@@ -1,16 +1,15 @@
 // The backward pass: each Watch hands witnesses back, and a source uses them.
 #include <ATen/ops/any.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/graph_task.h>
-
-#include <ranges>
-#include <unordered_set>
 
 #include "ops/autograd/modes.h"
 #include "ops/pointwise/live.h"
 #include "ops/singular/lengths.h"
 #include "ops/singular/limit.h"
+#include "ops/singular/passes.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
 
@@ -20,10 +19,6 @@ namespace {
 // They bound the operands of a source's kernel, and the gradients that wait for a limit.
 constexpr size_t kMostWitnesses = 6;
 constexpr int kMostDepth = 24;
-
-bool is_usable(const Tensor& grad) {
-  return grad.defined() && is_dense(grad) && !grad.is_nested() && !grad._is_zerotensor();
-}
 
 Tensor as_witness(const Tensor& grad) {
   return grad.is_complex()                                                    ? grad.detach().ne(0)
@@ -44,32 +39,64 @@ Tensor for_edge(Tensor witness, const Edge& edge) {
   return witness.device() == operand.device() ? witness : witness.to(operand.device());
 }
 
-// A custom Function cannot run again to show what it masks. An entry that it has passed on in another tensor may have
-// met a vanishing slope, and in a tensor of another shape may have gone anywhere.
-Tensors through_function(const Tensors& grads, c10::ArrayRef<Tensors> witnesses, const Tensor& result) {
+// An entry may have stayed in its place, or in a tensor of another shape may have gone anywhere.
+void add_blindly(const Tensors& witnesses, const Tensor& result, Tensors& all) {
+  for (const Tensor& x : witnesses)
+    all.push_back((x.sym_sizes() == result.sym_sizes() ? x : x.any().expand_as(result)).to(result.device()));
+}
+
+// For a node that cannot run again to show what it masks, such as a custom Function.
+Tensors handed_blindly(const Tensors& grads, c10::ArrayRef<Tensors> witnesses, const Tensor& result) {
   const auto same = std::ranges::find_if(grads, [&](const Tensor& x) { return x.is_same(result); });
   if (same != grads.end()) return witnesses[same - grads.begin()];
   Tensors all;
-  for (size_t input = 0; input < grads.size(); ++input) {
-    for (const Tensor& x : witnesses[input])
-      all.push_back((x.sym_sizes() == result.sym_sizes() ? x : x.any().expand_as(result)).to(result.device()));
-  }
+  for (const Tensors& own : witnesses) add_blindly(own, result, all);
   return all;
 }
 
-// A Function gets its Watch from an op that follows it, and has none if gradops saw no such op.
-bool precedes_unwatched_function(const Node& node) {
-  const int now = torch::autograd::get_current_graph_task_id();
-  thread_local std::pair<int, std::unordered_set<const Node*>> known{-1, {}};
-  if (now < 0) return false;
-  if (std::exchange(known.first, now) != now) {
-    known.second.clear();
-    for (const Node* other : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-      if (kind_of(*other) != NodeKind::kOpaque || watch_of(other)) continue;
-      for (const Edge& edge : other->next_edges()) known.second.insert(edge.function.get());
-    }
-  }
-  return known.second.contains(&node);
+bool may_have_zero(const Tensor& x) { return !x.is_floating_point() || has_entry(x, kZero) != false; }
+
+bool may_have_live_zero(const Tensor& grad, const Tensors& witnesses) {
+  if (std::ranges::all_of(witnesses, [&](const Tensor& x) { return x.is_same(grad); }) || !may_have_zero(grad))
+    return false;
+  return !is_readable(grad) || !std::ranges::all_of(witnesses, is_readable) ||
+         pointwise::where_live(witnesses, 1, grad, at::kBool).logical_and(grad.eq(0)).any().item<bool>();
+}
+
+// How the witnesses get through a node.
+enum class Passage {
+  kLost,
+  kKept,     // in their places
+  kResult,   // its result stands for them
+  kProbed,   // it runs again on them, and so shows what it masks
+  kByLines,  // an entry of a matrix product depends on one row and one column
+  kBlind,
+};
+
+Passage passage_of(const Watch& watch, const Tensors& grads, c10::ArrayRef<Tensors> witnesses, const Tensors& results) {
+  using enum Passage;
+  if (watch.kind == NodeKind::kOpaque) return kBlind;
+  if (watch.keeps_places) return kKept;
+  const auto has_no_live_zero = [&] {
+    return std::ranges::equal(grads, witnesses, [](auto& grad, auto& own) { return !may_have_live_zero(grad, own); });
+  };
+  const auto is_unsummed = [&](const Tensor& x) { return x.sym_sizes() == grads[0].sym_sizes(); };
+  const bool only_masks = watch.weighs || (watch.kind == NodeKind::kMask && std::ranges::all_of(results, is_unsummed));
+  if (watch.is_known && (std::ranges::none_of(results, may_have_zero) || (only_masks && has_no_live_zero())))
+    return kResult;
+  // A checkpoint hands out each saved tensor only once.
+  if (!watch.may_be_hooked || !interpreter.has_unpack_hook(watch.node)) return kProbed;
+  if (!watch.is_lasting) return kLost;
+  if (!watch.may_vanish && has_no_live_zero()) return kResult;
+  return multiplies_matrices(watch.node) ? kByLines : kBlind;
+}
+
+// A slope of 0 cannot stop a NaN, but must stop a product's probe. With equal entries, the weights 1 and -1 would too.
+Tensor probe_for(const Watch& watch, const Tensors& witnesses, const Tensor& grad) {
+  const Tensor live = pointwise::where_live(witnesses, watch.may_vanish ? math::kNan : 1, grad, grad.scalar_type());
+  if (watch.may_vanish || watch.kind != NodeKind::kMatrixProduct) return live;
+  const Tensor places = at::arange(grad.sym_numel(), at::TensorOptions(grad.device()).dtype(at::kFloat));
+  return live.mul(places.cos().add(2).view_symint(grad.sym_sizes()).to(grad.scalar_type()));
 }
 
 // A loop cannot take witnesses into its steps. So if a gradient has a 0, it runs again on ones at the live
@@ -139,14 +166,30 @@ Tensors witnesses_in(const Flows& flows, uint32_t input) {
   return all.size() > kMostWitnesses ? Tensors{pointwise::where_live(all, 1, all[0], at::kBool)} : all;
 }
 
+void Watch::receive(Flow flow) {
+  const std::lock_guard lock(mutex_);
+  inflows_.push_back(std::move(flow));
+}
+
+Tensors Watch::witnesses_for(const Tensor& x) {
+  if (precedes_unwatched(node)) return {at::ones_like(x, at::kBool)};
+  const std::lock_guard lock(mutex_);
+  Tensors all;
+  for (const Flow& flow : inflows_) {
+    if (flow.backward_pass == torch::autograd::get_current_graph_task_id()) add_blindly(flow.witnesses, x, all);
+  }
+  return all;
+}
+
 Flows Watch::take_inflows(c10::ArrayRef<Tensor> grads) {
   const int now = torch::autograd::get_current_graph_task_id();
   const std::lock_guard lock(mutex_);
-  const auto taken =
-      std::partition(inflows_.begin(), inflows_.end(), [=](const Flow& x) { return x.backward_pass != now; });
+  const auto taken = std::partition(inflows_.begin(), inflows_.end(), [=](const Flow& x) {
+    return x.backward_pass != now && x.backward_pass != Flow::kNextPass;
+  });
   Flows flows(std::make_move_iterator(taken), std::make_move_iterator(inflows_.end()));
   inflows_.erase(taken, inflows_.end());
-  for (uint32_t input = 0; is_lasting && input < grads.size() && precedes_unwatched_function(node); ++input) {
+  for (uint32_t input = 0; is_lasting && input < grads.size() && precedes_unwatched(node); ++input) {
     if (is_usable(grads[input]))
       flows.push_back({now, input, grads[input], {at::ones_like(grads[input], at::kBool)}, /*is_covered=*/true});
   }
@@ -158,7 +201,11 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
     return producers[k] && producers[k]->wants_witnesses && k < results.size() && is_usable(results[k]) &&
            node.task_should_compute_output(k);
   };
-  if (std::ranges::none_of(std::views::iota(size_t{0}, producers.size()), is_wanted)) return;
+  Tensors wanted;
+  for (size_t k = 0; k < producers.size(); ++k) {
+    if (is_wanted(k)) wanted.push_back(results[k]);
+  }
+  if (wanted.empty()) return;
   const at::NoGradGuard no_grad;
 
   c10::SmallVector<Tensors, 1> witnesses;
@@ -172,15 +219,12 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
     is_covered &= may_vanish || is_implied, has_any |= !own.empty();
   }
 
-  // Any other node shows what it masks by running again. A slope of 0 cannot stop a NaN, but must stop a product's
-  // probe.
+  const Passage passage = has_any ? passage_of(*this, grads, witnesses, wanted) : Passage::kLost;
   Tensors probed;
-  if (has_any && !keeps_places && kind != NodeKind::kOpaque) {
+  if (passage == Passage::kProbed) {
     Tensors probes(grads.size());
     for (size_t input = 0; input < grads.size(); ++input) {
-      if (witnesses[input].empty()) continue;
-      probes[input] = pointwise::where_live(witnesses[input], may_vanish ? math::kNan : 1, grads[input],
-                                            grads[input].scalar_type());
+      if (!witnesses[input].empty()) probes[input] = probe_for(*this, witnesses[input], grads[input]);
     }
     probed = probe(probes);
   }
@@ -194,15 +238,17 @@ void Watch::hand_on(const Tensors& grads, const Tensors& results, Flows inflows,
     if (!is_wanted(k) || (!has_any && !visit)) continue;
     const Edge& edge = node.next_edge(k);
     Flow flow{torch::autograd::get_current_graph_task_id(), edge.input_nr, results[k], {}, is_covered, visit};
-    if (kind == NodeKind::kOpaque) {
-      flow.witnesses = through_function(grads, witnesses, results[k]), flow.is_covered = false;
-    } else if (keeps_places) {
+    if (passage == Passage::kBlind) {
+      flow.witnesses = handed_blindly(grads, witnesses, results[k]), flow.is_covered = false;
+    } else if (passage == Passage::kByLines && k + 2 >= producers.size()) {  // after the addend, if there is one
+      for (const Tensor& witness : witnesses[0])
+        flow.witnesses.push_back(witness.any(k + 1 == producers.size() ? -2 : -1, true).expand_as(results[k]));
+    } else if (passage == Passage::kKept || passage == Passage::kByLines) {
       for (const Tensor& witness : witnesses[0]) flow.witnesses.push_back(for_edge(witness, edge));
-    } else if (k < probed.size() && is_usable(probed[k])) {
-      flow.witnesses.push_back(for_edge(as_witness(probed[k]), edge));
+    } else if (passage == Passage::kResult || (k < probed.size() && is_usable(probed[k]))) {
+      flow.witnesses.push_back(for_edge(as_witness(passage == Passage::kResult ? results[k] : probed[k]), edge));
     }
-    const std::lock_guard lock(producers[k]->mutex_);
-    producers[k]->inflows_.push_back(std::move(flow));
+    producers[k]->receive(std::move(flow));
   }
 }
 
@@ -218,7 +264,9 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
       saturates ? safe_gradient(derivative, grads, context, may_be_exact) : derivative.backward(grads, context);
   context.liveness = nullptr;
   probe_loop(derivative, grads, context, [&](uint32_t k) { return witnesses_in(inflows, k); }, results);
-  if (replay && !witnesses.empty()) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
+  if (replay && !witnesses.empty() && !is_length) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
+  if (replay && !witnesses.empty() && is_length)
+    results[0] = with_limit_at_origin(std::move(results[0]), grads[0], replay->value, witnesses);
   if (is_hypot) results = with_curvature_of_hypot(std::move(results), grads[0], context);
   // The last operand of a rescue is the formula as written, whose slope is not finite there.
   if (const Tensors live = origins.defined() ? witnesses_in(inflows) : Tensors();

@@ -12,6 +12,7 @@ LENGTHS = {
     "norm": lambda r: r.norm(dim=-1),
     "norm with keepdim": lambda r: torch.linalg.vector_norm(r.mT, dim=0, keepdim=True),
     "our norm": lambda r: gradops.norm(r, -1),
+    "a root": lambda r: r.square().sum(-1).sqrt(),
     "hypot": lambda r: torch.hypot(*r.unbind(-1)),
     "hypot that broadcasts": lambda r: torch.stack([torch.hypot(x[0].expand(2), x[1]).mean() for x in r]),
     "dist": lambda r: torch.stack([torch.dist(x, x.new_zeros(2)) for x in r]),
@@ -24,6 +25,7 @@ FUNCTIONS = {
     "cos": (torch.cos, lambda q: sum((-q) ** k / math.factorial(2 * k) for k in range(9))),
     "sinc": (lambda n: torch.sinc(n / math.pi), lambda q: sum((-q) ** k / math.factorial(2 * k + 1) for k in range(9))),
     "fused": (gradops.fuse(lambda n: (-(3 * n) * (n / 2)).exp()), lambda q: (-1.5 * q).exp()),
+    "huber": (lambda n: torch.nn.functional.huber_loss(n, torch.zeros_like(n), reduction="none"), lambda q: q / 2),
     "masked": (lambda n: n.cos().where(n > 0, 0), lambda q: (q + (q == 0)).sqrt().cos().where(q > 0, 0)),
 }
 

@@ -20,6 +20,8 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/registration.h"
 #include "ops/patch/routes/saved.h"
+#include "ops/singular/passes.h"
+#include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
 
 namespace gradops::ops::patch {
@@ -46,9 +48,11 @@ struct Interceptor {
           : nullptr;
 
   bool is_on_duty() const { return !is_all_quiet() && (!is_for_inference || c10::InferenceMode::is_enabled()); }
-  // offer() would say the same of an op that is routed only on request, but the call need not be boxed for that.
-  bool takes_call() const {
-    return route.adapter && may_route() && (!is_on_request || settings_in_force().routes[route.op]);
+  // offer() would say the same, but the call need not be boxed for that. y is the second argument, if it is a tensor.
+  bool takes_call(const Tensor* x, const Tensor* y) const {
+    if (!route.adapter || !may_route()) return false;
+    if (route.only_if_broadcast) return (x && y && is_broadcast_in_short_runs(*x, *y)) || settings_in_force().is_named;
+    return !is_on_request || settings_in_force().routes[route.op];
   }
   Following follows(bool has_record) const {
     const bool may_follow =
@@ -64,7 +68,10 @@ struct Interceptor {
 };
 
 void note_pole(const Tensor& result) {
-  if (result.requires_grad() && result.grad_fn()) singular::note_pole(*result.grad_fn());
+  if (result.requires_grad() && result.grad_fn()) return singular::note_pole(*result.grad_fn());
+  if (may_route() && is_in_function() && is_readable(result) && result.is_floating_point() && result.itemsize() > 1 &&
+      singular::has_entry(result, singular::kNotFinite) == true)
+    singular::note_hidden_source();
 }
 
 // Runs a call on gradops or in torch, and then lets the formulas and the watches see it. `in_torch` gives torch's
@@ -100,10 +107,11 @@ void run_boxed(const Interceptor& interceptor, DispatchKeySet keys, Stack& stack
   const auto has_record = [](const IValue& x) { return x.isTensor() && stabilize::has_record(x.toTensor()); };
   const Following which = interceptor.follows(
       std::ranges::any_of(arguments[0].isTensorList() ? arguments[0].toListRef() : arguments, has_record));
-  if (!interceptor.takes_call() && which == Following::kNone && !is_watched()) return pass_on(stack);
+  const bool is_offered = interceptor.takes_call(nullptr, nullptr);
+  if (!is_offered && which == Following::kNone && !is_watched()) return pass_on(stack);
 
   Stack of_torch;
-  Tensors outputs = run_call(route, arguments, interceptor.takes_call(), which, [&] {
+  Tensors outputs = run_call(route, arguments, is_offered, which, [&] {
     pass_on(of_torch = arguments.vec());
     Tensors tensors;
     for (const IValue& x : of_torch[0].isList() ? of_torch[0].toListRef() : Arguments(of_torch))
@@ -126,6 +134,14 @@ template <class... Parameters> bool any_tensor(auto holds, const Parameters&... 
   return (test(arguments) || ...);
 }
 
+template <size_t k> const Tensor* tensor_at(const auto&... arguments) {
+  if constexpr (k < sizeof...(arguments)) {
+    const auto& x = std::get<k>(std::tie(arguments...));
+    if constexpr (std::is_same_v<decltype(x), const Tensor&>) return &x;
+  }
+  return nullptr;
+}
+
 // Boxing the arguments would slow a cheap op, even with no patch on. So that waits until there is something to do.
 template <class Result, class... Parameters> torch::CppFunction unboxed_as(Interceptor interceptor) {
   const auto aten = interceptor.route.aten.typed<Result(Parameters...)>();
@@ -142,8 +158,9 @@ template <class Result, class... Parameters> torch::CppFunction unboxed_as(Inter
     if (!interceptor.is_on_duty()) return pass_on();
     // offer() would say the same, but most calls come from a backward pass.
     const auto is_differentiated = [](const Tensor& x) { return is_recorded(x) || has_tangent(x); };
-    const bool is_offered = interceptor.takes_call() && (route.changes != Changes::kGradients || route.is_layer ||
-                                                         any_tensor(is_differentiated, arguments...));
+    const bool is_offered =
+        interceptor.takes_call(tensor_at<0>(arguments...), tensor_at<1>(arguments...)) &&
+        (route.changes != Changes::kGradients || route.is_layer || any_tensor(is_differentiated, arguments...));
     const Following which = interceptor.follows(any_tensor(stabilize::has_record, arguments...));
     if (!is_offered && which == Following::kNone && !is_watched()) return pass_on();
     if constexpr (std::is_convertible_v<Result, Tensor>) {

@@ -149,6 +149,9 @@ GRADOPS_HOT Outcome offer(const Route& route, Arguments arguments, Occasion occa
   const bool differentiated = occasion != Occasion::kCall || std::ranges::any_of(tensors, is_differentiated);
   if (!differentiated && !wants_values(route, arguments)) return {{}, false};
   const Settings& settings = settings_in_force();
+  if (route.only_if_broadcast && !settings.is_named &&
+      (is_traced || route.overwrites || !is_plain(arguments[0].toTensor())))
+    return {{}, true};
   const auto left = [&](Fate fate) { return count_call(route.op, fate), Outcome{{}, !route.is_layer}; };
   if (!settings.routes[route.op]) return left(Fate::kNotChosen);
   const Coverage coverage = coverage_of(tensors, route.is_pointwise && !route.overwrites, takes_complex(route));

@@ -83,10 +83,8 @@ Tensor try_product(DispatchKeySet keys, const Factors& x, int64_t rank, const Te
   c10::DimVector shape(x.a.sizes());
   shape.back() = x.b.size(-1);
   if (out && !can_take_result(*out, shape, x)) return left(Fate::kOtherArguments);
-  // Compiled code runs within an autograd.Function, which turns forward mode off.
-  if (out ? !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled()
-          : is_recorded(x.a) || is_recorded(x.b))
-    routed_nodes.add_latest();
+  // Compiled code runs within an autograd.Function.
+  if (out ? is_in_function() : is_recorded(x.a) || is_recorded(x.b)) routed_nodes.add_latest();
   if (is_patched) count_call(op, Fate::kRouted);
   const Tensor result = out ? *out : allocate(shape, type);
   multiplier(x, result);

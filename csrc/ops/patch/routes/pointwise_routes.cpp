@@ -243,6 +243,25 @@ bool has_aten_op(const std::string& name) {
 
 }  // namespace
 
+// From 16 entries a run fills torch's vectors. Under 8,192 entries in all, our call costs more than it saves.
+bool is_broadcast_in_short_runs(const Tensor& x, const Tensor& y) {
+  const auto is_usual = [&](const Tensor& z) {
+    return z.defined() && z.is_cpu() && !is_wrapped(z) && is_dense(z) && z.dtype() == x.dtype() && z.is_contiguous();
+  };
+  if (!is_usual(x) || !is_usual(y) || !is_full_precision(x) || x.numel() * y.numel() < 8192) return false;
+  int64_t count = 1, run = 1;
+  std::optional<int> pattern;  // which operand is repeated along the innermost run
+  bool has_ended = false;
+  for (int64_t d = -1; d >= -std::max(x.dim(), y.dim()); --d) {
+    const int64_t of_x = -d <= x.dim() ? x.size(d) : 1, of_y = -d <= y.dim() ? y.size(d) : 1;
+    if (of_x == 1 && of_y == 1) continue;
+    const int own = (of_x == 1) - (of_y == 1);
+    has_ended |= pattern.value_or(own) != own, pattern = own;
+    count *= std::max(of_x, of_y), run = has_ended ? run : count;
+  }
+  return run <= 12 && count >= 8192;
+}
+
 RuleCall rule_call_of(const Route& route, Arguments arguments, bool is_exact) {
   static const Settings *exact = new Settings("exact"), *usual = new Settings("");
   RuleCall call;
@@ -302,9 +321,11 @@ void add_pointwise_routes(Table& table) {
   table.add(on_request("neg", "negative"), {"neg"}, as_given, kGradients);
   table.add(on_request("rad2deg"), {"rad2deg"}, as_given, kGradients);
   table.add(on_request("deg2rad"), {"deg2rad"}, as_given, kGradients);
-  table.add(on_request("add", "radd"), {"add.Tensor", "add.Scalar"}, as_given);
-  table.add(on_request("sub", "subtract rsub"), {"sub.Tensor", "sub.Scalar"}, as_given);
+  table.add(op("add", "radd"), {"add.Tensor", "add.Scalar"}, as_given);
+  table.mark(&Route::only_if_broadcast);
+  table.add(op("sub", "subtract rsub"), {"sub.Tensor", "sub.Scalar"}, as_given);
   table.add_more({"rsub.Tensor", "rsub.Scalar"}, subtract_from);
+  table.mark(&Route::only_if_broadcast);
 
   // Their operands are not those of their rules, or they have no form in place.
   table.add({"maximum"}, {"maximum"}, extremum<true>, kGradients);

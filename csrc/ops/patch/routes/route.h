@@ -67,6 +67,7 @@ struct Route {
   // Its tensors may come in lists, or be undefined. If it is declined, the calls within it are still routed.
   bool is_layer = false;
   bool lacks_batching_rule = false;             // so that it is offered under vmap too
+  bool only_if_broadcast = false;               // unless its op is named
   const stabilize::Reading* reading = nullptr;  // if it may be a part of a formula
 };
 
@@ -89,6 +90,9 @@ const Table& table();
 
 // What an elementwise route with one output makes of a call on ordinary floats. It has no rule if it declines.
 RuleCall rule_call_of(const Route& route, Arguments arguments, bool is_exact);
+
+// Whether torch would combine x and y in many runs of a few entries, which take it 2 to 5 times as long as our kernel.
+bool is_broadcast_in_short_runs(const Tensor& x, const Tensor& y);
 
 inline bool is_full_precision(const Tensor& x) {
   return x.scalar_type() == at::kFloat || x.scalar_type() == at::kDouble;
