@@ -213,6 +213,13 @@ def test_an_input_that_torch_would_not_save_may_be_overwritten(write, size, is_i
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x + 1).tanh())))
 
 
+def test_an_input_from_numpy_may_be_refilled():
+    (x,), array = leaves((5000,)), torch.ones(5000, dtype=torch.float64).numpy()
+    y = gradops.fuse(lambda x, shift: (x + shift).tanh())(x, torch.from_numpy(array))
+    array[1:-1] = 5
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x + 1).tanh())))
+
+
 def test_a_write_from_another_thread_raises():
     y = gradops.fuse(lambda h: (h + 1).tanh())(h := leaves((5000,))[0] * 1)
     concurrent.futures.ThreadPoolExecutor(1).submit(h.data.add_, 1).result()

@@ -186,3 +186,32 @@ def test_a_singular_root_is_right_or_loud(device, f, limit):
     for derivative in (torch.func.grad, torch.func.jacfwd):
         slope = derivative(lambda a: gradops.find_root(f, 0, 1, a))(a)
         assert slope.isnan() or slope == limit
+
+
+JUMPS = {
+    "a step": (lambda x, a, b: x - b + 10.0 * (x > a * a), lambda a, b: a * a),
+    "a choice": (lambda x, a, b: torch.where(x * b <= a, x - 9, x.exp() * a), lambda a, b: a / b),
+    "a sign": (lambda x, a, b: (x - a * b).sign() * 9 + x, lambda a, b: a * b),
+    "a staircase": (lambda x, a, b: (x / a).floor() - 1.5 + x * b / 99, lambda a, b: 2 * a),
+    "a remainder": (lambda x, a, b: x - x % (a * 2) - a + b / 99, lambda a, b: 2 * a),
+    "a jump elsewhere": (lambda x, a, b: x * a - b + 10.0 * (x > 7), lambda a, b: b / a),
+}
+
+
+@pytest.mark.parametrize("dtype", FULL)
+@pytest.mark.parametrize(("f", "place"), JUMPS.values(), ids=JUMPS)
+def test_a_root_at_a_jump_moves_with_the_jump(f, place, dtype):
+    a, b = (torch.linspace(*span, 50, dtype=dtype, requires_grad=True) for span in [(0.7, 1.5), (2.1, 2.9)])
+
+    def derivatives(y):
+        first = torch.autograd.grad(y.sum(), [a, b], create_graph=True, materialize_grads=True)
+        return y, first, torch.autograd.grad((first[0] * a).sum(), [a, b], materialize_grads=True)
+
+    assert_close(derivatives(gradops.find_root(f, 0.1, 6.9, a, b)), derivatives(place(a, b)))
+
+
+def test_a_root_at_a_kink_has_the_slope_of_one_side():
+    y = torch.linspace(0.5, 2, 200, requires_grad=True)
+    at = y.detach() / 3
+    x = gradops.find_root(lambda x, y: torch.where(x > at, x - at, 2 * (x - at)) + 3 * at - y, -9, 9, y)
+    assert set(torch.autograd.grad(x.sum(), y)[0].tolist()) <= {0.5, 1.0}

@@ -9,6 +9,14 @@ namespace gradops::ops::inline core {
 // The kernels' name for a type, if they know it.
 std::optional<kernels::Type> kernel_type(at::ScalarType type);
 
+// Of a float type: the spacing of its numbers at 1, and its least normal number.
+inline double epsilon_of(at::ScalarType type) {
+  return type == at::kDouble ? 0x1p-52 : type == at::kFloat ? 0x1p-23 : type == at::kHalf ? 0x1p-10 : 0x1p-7;
+}
+inline double tiny_of(at::ScalarType type) {
+  return type == at::kDouble ? 0x1p-1022 : type == at::kHalf ? 0x1p-14 : 0x1p-126;
+}
+
 // Of tensors and Python numbers, as torch promotes them.
 at::ScalarType promote(Arguments operands);
 

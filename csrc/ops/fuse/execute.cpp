@@ -183,12 +183,13 @@ class Execution {
       const Tensor& x = arguments[k].toTensor();
       const Run::Input& input = run.inputs[k];
       const Edge edge = input.is_connected ? gradient_edge(x) : Edge();
-      // A copy survives even a write that nothing counts, as through `.data` or to running statistics.
-      const bool is_cheap = x.nbytes() <= kMostCopiedBytes || x.numel() <= entries / 16;
-      if (input.is_read && !input.is_saved_in_torch && !is_cheap) exposed.set(k);
+      // A copy survives even a write that nothing counts, as through `.data` or to running statistics. Memory that
+      // cannot be resized is that of a NumPy array or of another process, whose writes no op shows.
+      const bool is_copied = x.nbytes() <= kMostCopiedBytes || x.numel() <= entries / 16 || !x.storage().resizable();
+      if (input.is_read && !input.is_saved_in_torch && !is_copied) exposed.set(k);
       arguments[k] = !input.is_read            ? stand_in_for(x, edge)
                      : input.is_saved_in_torch ? alias_of(x, edge)
-                     : is_cheap                ? copy_of(x, edge)
+                     : is_copied               ? copy_of(x, edge)
                                                : copy_on_write(x, edge);
     }
     const NodePointer<OpNode> node = make_node<OpNode>(*run.op, arguments);

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/graph/differentiate.h"
+#include "ops/loops/jumps.h"
 #include "ops/loops/running.h"
 #include "ops/pointwise/cache.h"
 #include "ops/pointwise/graph_derivatives.h"
@@ -69,7 +70,7 @@ Graph as_implicit_function(const Graph& f, std::vector<bool> is_differentiated) 
   for (size_t k = 0; k < f.input_count(); ++k) inputs.push_back(Symbol::of_node(k));
   is_differentiated[0] = true;
   const Graph loud =
-      builder.finish({{singular::loud_where_singular(outputs_on(f, inputs)[0], is_differentiated).node()}});
+      builder.finish({{singular::loud_where_singular(equation_of_root(f, inputs), is_differentiated).node()}});
   std::vector<graph::Wanted> wanted;
   for (size_t k = 0; k < inputs.size(); ++k) {
     if (is_differentiated[k]) wanted.push_back({int(k)});

@@ -15,6 +15,7 @@
 #include <map>
 
 #include "ops/autograd/modes.h"
+#include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/pointwise/live.h"
 #include "ops/singular/peek.h"
@@ -186,14 +187,7 @@ class Approach {
         for (const Tensor& witness : flow.witnesses) is_live.logical_or_(at_entries(witness));
       }
     }
-    return is_live.logical_or_(rest.abs().le(2 * eps_of(visit.grad) * size).logical_not());
-  }
-
-  static double eps_of(const Tensor& x) {
-    return x.element_size() == 8          ? 0x1p-52
-           : x.element_size() == 4        ? 0x1p-23
-           : x.scalar_type() == at::kHalf ? 0x1p-10
-                                          : 0x1p-7;
+    return is_live.logical_or_(rest.abs().le(2 * epsilon_of(visit.grad.scalar_type()) * size).logical_not());
   }
 
   // Adds the call's part to the total, and zeroes its tangent, at each entry where that settles.
@@ -209,7 +203,7 @@ class Approach {
       const std::optional<double> limit =
           !moves ? 0
                  : limit_of(tangents + i, values.data_ptr<double>() + i, count, actual.data_ptr<double>()[i],
-                            eps_of(visit.watch.replay->value));
+                            epsilon_of(visit.watch.replay->value.scalar_type()));
       if (limit && moves) sums[i] += *limit * grad.data_ptr<double>()[i];
       if (!limit && is_open.data_ptr<bool>()[i]) sums[i] = math::kNan;
       for (int k = 0; k < kPoints && limit; ++k) tangents[k * count + i] = 0;

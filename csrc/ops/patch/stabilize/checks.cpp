@@ -1,5 +1,7 @@
 #include "ops/patch/stabilize/checks.h"
 
+#include "ops/core/types.h"
+
 namespace gradops::ops::stabilize {
 namespace checks {
 
@@ -17,12 +19,8 @@ const Head is_close{"is_close", nullptr, [](const Terms& x) {
 // Rounding, and a rescue on the way, may move the last few digits.
 Term agrees(const Term& actual, const Term& recorded, at::ScalarType type, bool has_cancelled) {
   const bool is_half = c10::elementSize(type) == 2;
-  const double eps = type == at::kDouble  ? 0x1p-52
-                     : type == at::kFloat ? 0x1p-23
-                     : type == at::kHalf  ? 0x1p-10
-                                          : 0x1p-7;
-  const double tiny = type == at::kDouble ? 0x1p-1022 : type == at::kHalf ? 0x1p-14 : 0x1p-126;
-  return is_close(actual, recorded, is_half ? 16 * eps : 1024 * eps, has_cancelled ? 8 * eps : tiny);
+  const double eps = epsilon_of(type);
+  return is_close(actual, recorded, is_half ? 16 * eps : 1024 * eps, has_cancelled ? 8 * eps : tiny_of(type));
 }
 
 }  // namespace checks
