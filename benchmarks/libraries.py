@@ -46,11 +46,14 @@ class Run:
     def __init__(self, job: Job, dtype: torch.dtype, scope: Callable[[], Any], leader: "Run | None" = None) -> None:
         seed(0)
         self.training, self.scope = job.set_up(dtype), scope
-        losses = [self.step(1)]
-        self.gradients = self.last_gradients()
-        losses += [self.step(number) for number in range(2, STEPS + 1)]
+        losses, weights = [], []
+        for number in range(1, STEPS + 1):
+            losses.append(self.step(number))
+            weights.append([x.detach().clone() for x in self.training.weights])
+            if number == 1:
+                self.gradients = self.last_gradients()
         self.losses = [torch.tensor(losses, dtype=torch.float64)]
-        self.weights: list[Tensor] = leader.weights if leader else [x.detach().clone() for x in self.training.weights]
+        self.weights: list[list[Tensor]] = leader.weights if leader else weights  # after each step
         self.seconds_from_weights()
         self.gradients += self.last_gradients()
 
@@ -62,10 +65,9 @@ class Run:
     def last_gradients(self) -> list[Tensor]:
         return [x.grad.to(torch.float64, copy=True) for x in self.training.weights if x.grad is not None]
 
-    def seconds_from_weights(self) -> float:
-        """Each such step does the same work, also in a solver that adapts."""
+    def seconds_from_weights(self, step: int = -1) -> float:
         with torch.no_grad():
-            for x, value in zip(self.training.weights, self.weights, strict=True):
+            for x, value in zip(self.training.weights, self.weights[step % STEPS], strict=True):
                 x.copy_(value)
         seed(0)
         with self.scope():
@@ -85,11 +87,14 @@ def cell(errors: Tensor) -> str:
 
 
 def speed_up(stock: Run, patched: Run, seconds: float) -> float:
-    """The median of rounds in which each goes first once, so that noise hits both alike."""
+    """The median of rounds in which each goes first once, so that noise hits both alike.
+
+    The rounds start from different weights, since rounding alone can change how many steps an adaptive solver takes.
+    """
     ratios: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(ratios) < 5 or time.perf_counter() < deadline:
-        times = [run.seconds_from_weights() for run in (stock, patched, patched, stock)]
+    while len(ratios) < STEPS or time.perf_counter() < deadline:
+        times = [run.seconds_from_weights(len(ratios)) for run in (stock, patched, patched, stock)]
         ratios.append((times[0] + times[3]) / (times[1] + times[2]))
     return statistics.median(ratios)
 

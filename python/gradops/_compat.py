@@ -86,7 +86,7 @@ def function_of_node(node: Any) -> Any:
 
 @_explained
 def has_unpack_hook(node: Any) -> bool:
-    """On a tensor that a node of torch's has saved."""
+    """On a tensor that the node has saved. It sees none in a node of ours."""
     slots = [getattr(node, name) for name in vars(type(node)) if name.startswith("_raw_saved_")]
     return any(x.unpack_hook for slot in slots for x in (slot if isinstance(slot, tuple) else [slot]))
 

@@ -153,7 +153,7 @@ class Picky(torch.Tensor):
         "x.logit(0.3)",
         "x.norm(dtype=torch.float64)",
         "F.smooth_l1_loss(x, x.T)",
-        "F.relu(x - 0.5) / 3",
+        "F.relu(x - 0.5) + 3",
         "x ** 1",
         "torch.linalg.inv(torch.block_diag(*[x + torch.eye(3)] * 6))",
         "torch.linalg.solve(x, x.expand(2, 3, 3))",
@@ -461,3 +461,48 @@ def test_a_python_number_is_routed_under_a_transform():
         return torch.where(x > 0, x / 0, x).sum()
 
     assert gradops.patch()(torch.func.grad(masked))(-torch.ones(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("combine", [torch.add, torch.sub])
+@pytest.mark.parametrize(
+    ("left", "right", "is_routed"),
+    [
+        ((3000, 3), (3,), True),
+        ((60, 1, 3), (60, 3), True),
+        ((3000, 1), (3000, 4), True),
+        ((30, 3), (3,), False),
+        ((3000, 3), (3000, 3), False),
+        ((300, 8, 4), (8, 4), False),
+    ],
+)
+def test_a_sum_is_routed_only_if_it_broadcasts_in_short_runs(combine, left, right, is_routed):
+    operands = [torch.randn(left), torch.randn(right)]
+    expected = value_and_gradients(combine, operands)
+    with gradops.patch():
+        got = value_and_gradients(combine, operands)
+        assert ran_on_gradops(combine(operands[0].requires_grad_(), operands[1])) == is_routed
+    with gradops.patch(skip=combine.__name__):
+        assert not ran_on_gradops(combine(*operands))
+    assert_same(got[0], expected[0])
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("number", [3, 0.1, -7e20])
+def test_a_quotient_by_a_number_has_the_bits_of_torchs_gradient(number):
+    x, grad = torch.randn(999, requires_grad=True), torch.randn(999)
+    with gradops.patch():
+        y = x / number
+    assert ran_on_gradops(y) and torch.equal(y, x / number)
+    assert torch.equal(torch.autograd.grad(y, x, grad)[0], grad / number)
+
+
+@pytest.mark.parametrize("gram", [lambda x: x @ x.mT, lambda x: x.mT @ x])
+def test_both_gradients_of_a_gram_matrix_have_one_layout(gram):
+    x, seen = torch.randn(5000, 2, 3), []
+    expected = value_and_gradients(gram, [x])
+    with gradops.patch():
+        torch.testing.assert_close(value_and_gradients(gram, [x]), expected)
+        turned = x.requires_grad_().mT
+        turned.register_hook(lambda grad: seen.append(grad.mT.is_contiguous()))
+        (x @ turned).sum().backward(), (turned @ x).sum().backward()
+    assert seen == [True, True]

@@ -98,7 +98,8 @@ struct Sums {
   // Sums an array of the shape (outer, length, inner) over its middle, in place, into one of (outer, inner).
   void (*fold)(double* array, int64_t outer, int64_t length, int64_t inner);
   // What fold would give for floats of the shape (rows, length, 1).
-  void (*sum_rows)(const float* terms, double* sums, int64_t rows, int64_t length);
+  template <class T> using SumRows = void (*)(const T* terms, double* sums, int64_t rows, int64_t length);
+  std::pair<SumRows<float>, SumRows<double>> sum_rows;
 };
 
 // Buffers of `count` lanes, which is under 64 times kGroup, and a multiple of it. The bounds are in a and b, and the

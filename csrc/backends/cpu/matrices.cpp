@@ -190,9 +190,40 @@ struct MatrixLoop {
   }
 };
 
+// A side of an oblong matrix that fits in registers.
+template <int kLength> struct Side : matrices::Size<4> {
+  GRADOPS_INLINE operator int() const { return kLength; }
+};
+
+// With constant sides a product takes a third of the time. Each shape costs a function.
+constexpr int kLongestSide = 4;
+
+template <class T, int... kSides> GRADOPS_OUTLINE void run_product(const MatrixPlan& plan, int64_t begin, int64_t end) {
+  if constexpr (constexpr int known = sizeof...(kSides); known < 3) {
+    constexpr void (*next[kLongestSide])(const MatrixPlan&, int64_t, int64_t) = {
+        run_product<T, kSides..., 1>, run_product<T, kSides..., 2>, run_product<T, kSides..., 3>,
+        run_product<T, kSides..., 4>};
+    next[(known < 2 ? plan.operands[known].rows : plan.operands[1].columns) - 1](plan, begin, end);
+  } else {
+    using Io = Lanes<T, true>;
+    for (int64_t first = begin; first < end; first += Io::kLanes) {
+      Io io(plan, first, end - first);
+      matrices::Product::on_sides<typename Io::V>(Side<kSides>{}..., io);
+    }
+  }
+}
+
+bool is_small_oblong_product(const MatrixPlan& plan) {
+  const MatrixOperand &a = plan.operands[0], &b = plan.operands[1];
+  return plan.algorithm == matrices::AllAlgorithms::index_of<matrices::Product>() && plan.is_oblong &&
+         plan.size() <= kLongestSide && a.rows * b.rows * b.columns > 0;
+}
+
 }  // namespace
 
 void run_matrices(const MatrixPlan& plan, int64_t begin, int64_t end) {
+  if (is_small_oblong_product(plan))
+    return (plan.is_double ? run_product<double> : run_product<float>)(plan, begin, end);
   if (!plan.runs_singly) return matrices::launch<MatrixLoop>(plan, begin, end);
   plan.is_double ? matrices::AllAlgorithms::launch<single::Loop<double>>(plan.algorithm, plan, begin, end)
                  : matrices::AllAlgorithms::launch<single::Loop<float>>(plan.algorithm, plan, begin, end);

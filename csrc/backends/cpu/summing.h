@@ -26,9 +26,7 @@ template <class T> class Summing {
   void run(int64_t begin, int64_t end) {
     Worker<T> worker(plan_, tiling_, target_);
     Totals* totals = thread_totals();
-    if constexpr (!kIsDouble) {
-      if (tiles_ == 1 && plan_.summed_dims == 1) return run_whole_rows(worker, totals[0].sums, begin, end);
-    }
+    if (tiles_ == 1 && plan_.summed_dims == 1) return run_whole_rows(worker, totals[0].sums, begin, end);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / segments_, segment = task % segments_;
       const int64_t first = segment * tiles_ / segments_, last = (segment + 1) * tiles_ / segments_;
@@ -97,7 +95,7 @@ template <class T> class Summing {
       worker.run(whole);
       for (int k = 0; k < plan_.output_count; ++k) {
         if (!worker.is_summed(k)) continue;
-        target_.sums.sum_rows(worker.terms(k), sums, whole.rows, whole.length);
+        std::get<kIsDouble>(target_.sums.sum_rows)(worker.terms(k), sums, whole.rows, whole.length);
         store(sums, whole.rows, k, whole);
       }
     }

@@ -146,6 +146,6 @@ void fold(double* array, int64_t outer, int64_t length, int64_t inner) {
 
 }  // namespace
 
-constinit const Sums kSums{add_floats, add_doubles, fold, sum_rows<float>};
+constinit const Sums kSums{add_floats, add_doubles, fold, {sum_rows<float>, sum_rows<double>}};
 
 }  // namespace gradops::backends::cpu::GRADOPS_TARGET

@@ -4,6 +4,8 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/matmul_native.h>
 
+#include "ops/autograd/modes.h"
+
 namespace gradops::ops::matrices::product {
 
 Tensors large(const Call& call) {
@@ -25,16 +27,29 @@ Tensor summed_product(const Tensor& factor, const Tensor& direction) {
   return times_direction(ZeroRule(direction, factor)(factor).flatten(0, -2).mT(), direction.flatten(0, -2));
 }
 
+// In x x^T, autograd adds one gradient to the transpose of the other. For small matrices that takes longer than both
+// products, unless the two then have one layout.
+bool is_transposed_twin(size_t operand, const Context& c) {
+  if (!c.wants(0) || !c.wants(1)) return false;
+  const Tensor &x = c[operand ? "b" : "a"], &other = c[operand ? "a" : "b"];
+  const bool are_twins = is_compiling() || (is_plain(x) && is_plain(other) && x.is_alias_of(other));
+  return are_twins && is_small(x) && !x.is_contiguous_or_false() && x.mT().is_contiguous_or_false();
+}
+
 Tensors backward(const Tensors& grads, const Context& c) {
   const Tensor& grad = grads[0];
   Tensors results(2);
   if (c.wants(0)) {
     const Tensor& b = c["b"];
-    results[0] = is_shared(0, grad, b, c) ? summed_product(b.mT(), grad.mT()).mT() : direction_times(grad, b.mT());
+    results[0] = is_shared(0, grad, b, c)   ? summed_product(b.mT(), grad.mT()).mT()
+                 : is_transposed_twin(0, c) ? times_direction(b, grad.mT()).mT()
+                                            : direction_times(grad, b.mT());
   }
   if (c.wants(1)) {
     const Tensor& a = c["a"];
-    results[1] = is_shared(1, grad, a, c) ? summed_product(a, grad) : times_direction(a.mT(), grad);
+    results[1] = is_shared(1, grad, a, c)   ? summed_product(a, grad)
+                 : is_transposed_twin(1, c) ? direction_times(grad.mT(), a).mT()
+                                            : times_direction(a.mT(), grad);
   }
   return results;
 }

@@ -83,9 +83,19 @@ GRADOPS_RARE Tensors call_with_liveness(const RuleOp& op, const Stack& arguments
                            context.reusable_grad);
 }
 
+// Its gradient is then a quotient too, and so has no rounding error of a reciprocal.
+bool divides_by_number(const RuleOp& op, const Tensor& grad, const Context& context) {
+  static const RuleOp& divide = rule_op(graph::rule_named("div"), rules::kForward, kScalarY);
+  const IValue& y = context.arguments.back();
+  return &op == &divide && is_readable(grad) && (y.isDouble() || y.isInt()) &&
+         std::isnormal(static_cast<float>(y.toScalar().toDouble()));
+}
+
 GRADOPS_HOT Tensors gradients_of_value(const Tensors& grads, const Context& context) {
   if (context.liveness) return gradients_with_liveness(grads[0], context);
   const RuleOp& op = op_of(context);
+  if (divides_by_number(op, grads[0], context))
+    return call_reusing(op, {grads[0], context.arguments[1]}, context.reusable_grad);
   Tensors results(op.operands.size());
   int whole = 0, summed = 0;
   for (size_t k = 0; k < results.size(); ++k) {

@@ -11,6 +11,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
+#include "ops/singular/dropped.h"
 #include "ops/singular/passes.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
@@ -210,7 +211,7 @@ std::optional<bool> has_singular_entry(const Singularity& singularity, Arguments
 }
 
 GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singularity& singularity, bool is_known,
-                        const Tensor& output) {
+                        bool goes_far, const Tensor& output) {
   static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"),
                                &log = graph::rule_named("log");
   const pointwise::Rule* own = rule && rule->output_of ? rule->output_of : rule;
@@ -219,11 +220,11 @@ GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singula
   watch.singularity = &singularity, watch.is_known |= is_known;
   watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
-  if (is_known && !takes_length && !is_angle) make_lasting(watch);
+  if (goes_far && !takes_length && !is_angle) make_lasting(watch);
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !takes_length);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
-  watch.reach = std::max(watch.reach, is_known ? kReachIfKnown : is_root ? kReachOfRoot : kReachOfOthers);
+  watch.reach = std::max(watch.reach, goes_far ? kReachIfKnown : is_root ? kReachOfRoot : kReachOfOthers);
 }
 
 bool is_polynomial(const pointwise::RuleOp& op, Arguments arguments) {
@@ -271,8 +272,9 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
                                           : singularity ? has_singular_entry(*singularity, arguments, output)
                                                         : false;
   Watch* watch = saturates ? watch_of(&node) : is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
+  const bool goes_far = is_singular == true && !(op && are_slopes_dropped(node, *op, arguments, output));
   if (is_singular != false)
-    begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), output);
+    begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), goes_far, output);
   if (watch && rule) keep_replay(*watch, op->rule, arguments, output);
 }
 

@@ -171,3 +171,27 @@ def test_a_far_mask_holds_in_the_second_derivative():
     with gradops.patch():
         got = torch.autograd.functional.vhp(lambda k: far(k.sqrt()).square()[1] ** 2, k, k / 4)[1]
     torch.testing.assert_close(got, torch.tensor([0.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    ("source", "is_followed"),
+    [
+        (lambda x: x.relu().sqrt(), False),
+        (lambda x: (3 * (x - 1).clamp(min=0)).pow(0.5), False),
+        (lambda x: (x / 2 + 2).clamp(-1, 1).acos(), False),
+        (lambda x: x.where(x > -1, 0).sqrt(), True),  # 0 passes this mask
+    ],
+)
+def test_slopes_that_an_earlier_mask_drops_need_no_witnesses(source, is_followed):
+    def gradient_and_products():
+        x = torch.tensor([-1.0, 0.0, 4.0], requires_grad=True)
+        loss = repeated(lambda y: y @ torch.eye(3), 8)(source(x)[None])[:, 1:].cos().sum()
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        return x.grad, sum(event.name == "aten::mm" for event in profile.events())
+
+    expected, products = gradient_and_products()
+    with gradops.patch():
+        got, products_under_patch = gradient_and_products()
+    torch.testing.assert_close(got, expected, equal_nan=True)
+    assert (products_under_patch > products) == is_followed

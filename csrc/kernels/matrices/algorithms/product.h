@@ -10,11 +10,16 @@ struct Product : AnyShape {
   static constexpr int kMatrices = 3;
 
   GRADOPS_MATRIX_ALGORITHM run(S side, Io& io) {
-    const S m = side.resized(io.rows(0)), k = side.resized(io.rows(1)), n = side.resized(io.columns(1));
-    Matrix<V, S> a(m, k), b(k, n), product(m, n);
+    on_sides<V>(side.resized(io.rows(0)), side.resized(io.rows(1)), side.resized(io.columns(1)), io);
+  }
+
+  template <class V, class M, class K, class N, class Io> GRADOPS_INLINE static void on_sides(M m, K k, N n, Io& io) {
+    Matrix<V, M, K> a(m, k);
+    Matrix<V, K, N> b(k, n);
+    Matrix<V, M, N> product(m, n);
     io.load(0, a.block(), a.at);
     io.load(1, b.block(), b.at);
-    multiply<false, false>(product, a, b);
+    product.multiply(k, [&](int i, int j) { return a(i, j); }, [&](int i, int j) { return b(i, j); });
     if (io.option(0) != 0) product.keep(io.option(0) == 1 ? a.is_nonzero() : b.is_nonzero());
     io.store(2, product.block(), product.at);
   }

@@ -90,14 +90,12 @@ Tensors multiply(const Request& r) {
 }
 
 // On a GPU, torch multiplies by the reciprocal of a CPU scalar. A call that needs no gradient gets those bits.
-// Our gradient multiplies by the reciprocal, which is exact only for a power of two.
 Tensors divide(const Request& r) {
   if (r.arguments.size() > 2 && !r.arguments[2].isNone()) return declined();  // the rounding mode
   const IValue& y = r.arguments[1];
   const std::optional<double> number = number_in(y);
   const bool is_exact = number && (*number == 0 || !std::isfinite(*number));
   if (r.tensor(0).is_cuda() && (!y.isTensor() || y.toTensor().is_cpu()) && !is_exact) return declined();
-  if (only_scales(r) && !(number && std::abs(*number) == std::ldexp(1., std::ilogb(*number)))) return declined();
   return multiply({r.route, r.settings, r.arguments.slice(0, 2), r.is_differentiated, r.is_ordinary});
 }
 
@@ -243,7 +241,7 @@ bool has_aten_op(const std::string& name) {
 
 }  // namespace
 
-// From 16 entries a run fills torch's vectors. Under 8,192 entries in all, our call costs more than it saves.
+// A run of 16 floats or 4 doubles is fast in torch. Under 8,192 entries in all, our call costs more than it saves.
 bool is_broadcast_in_short_runs(const Tensor& x, const Tensor& y) {
   const auto is_usual = [&](const Tensor& z) {
     return z.defined() && z.is_cpu() && !is_wrapped(z) && is_dense(z) && z.dtype() == x.dtype() && z.is_contiguous();
@@ -259,7 +257,7 @@ bool is_broadcast_in_short_runs(const Tensor& x, const Tensor& y) {
     has_ended |= pattern.value_or(own) != own, pattern = own;
     count *= std::max(of_x, of_y), run = has_ended ? run : count;
   }
-  return run <= 12 && count >= 8192;
+  return run <= (x.scalar_type() == at::kFloat ? 12 : 3) && count >= 8192;
 }
 
 RuleCall rule_call_of(const Route& route, Arguments arguments, bool is_exact) {
