@@ -487,15 +487,6 @@ def test_a_sum_is_routed_only_if_it_broadcasts_in_short_runs(combine, left, righ
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("number", [3, 0.1, -7e20])
-def test_a_quotient_by_a_number_has_the_bits_of_torchs_gradient(number):
-    x, grad = torch.randn(999, requires_grad=True), torch.randn(999)
-    with gradops.patch():
-        y = x / number
-    assert ran_on_gradops(y) and torch.equal(y, x / number)
-    assert torch.equal(torch.autograd.grad(y, x, grad)[0], grad / number)
-
-
 @pytest.mark.parametrize("gram", [lambda x: x @ x.mT, lambda x: x.mT @ x])
 def test_both_gradients_of_a_gram_matrix_have_one_layout(gram):
     x, seen = torch.randn(5000, 2, 3), []

@@ -8,7 +8,7 @@
 
 namespace gradops::ops::inline core {
 
-// Where the zero rule does not hold, for an elementwise op. ops/singular/watch.h has the words.
+// Where the zero rule does not hold, for an elementwise op or a length. ops/singular/watch.h has the words.
 struct Liveness {
   Tensors witnesses;
   bool is_flat_at_zero;  // the op is a root, and its slope at 0 counts as 0

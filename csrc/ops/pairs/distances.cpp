@@ -36,7 +36,7 @@ Tensors pulls(const Tensor& weights, const Tensor& x, const Tensor& y) {
 
 Tensors backward(const Tensors& grads, const Context& c) {
   Tensors results = call("cdist_backward", {grads[0], c["x"], c["y"], c["distances"], c.wants(0), c.wants(1)});
-  if (!is_recorded(grads[0])) return results;
+  if (!is_recorded(grads[0]) && !c.liveness) return results;
   return ops::singular::with_curvature_at_origin(
       std::move(results), grads[0], c, [&] { return c["distances"]; },
       [x = c["x"], y = c["y"]](const Tensor& curvatures, const Tensors& changes) {

@@ -87,7 +87,7 @@ GRADOPS_RARE Tensors call_with_liveness(const RuleOp& op, const Stack& arguments
 bool divides_by_number(const RuleOp& op, const Tensor& grad, const Context& context) {
   static const RuleOp& divide = rule_op(graph::rule_named("div"), rules::kForward, kScalarY);
   const IValue& y = context.arguments.back();
-  return &op == &divide && is_readable(grad) && (y.isDouble() || y.isInt()) &&
+  return &op == &divide && grad.is_cpu() && !is_compiling() && (y.isDouble() || y.isInt()) &&
          std::isnormal(static_cast<float>(y.toScalar().toDouble()));
 }
 
@@ -133,6 +133,8 @@ Tensors tangent_of_value(const Tensors& tangents, const Context& context) {
   const uint64_t mask = context.wanted.low();
   if (!std::has_single_bit(mask)) return tangents_by_graph(tangents, context);
   const RuleOp& op = op_of(context);
+  if (!context.liveness && divides_by_number(op, tangents[0], context))
+    return op.call({tangents[0], context.arguments[1]});
   const RuleOp& backward = rule_op(op.rule, mask, op.scalars);
   Stack arguments = backward_arguments(tangents[std::countr_zero(mask)], context);
   return context.liveness ? call_with_liveness(backward, arguments, context) : backward.call(std::move(arguments));

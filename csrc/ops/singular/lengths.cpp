@@ -69,6 +69,53 @@ class Curvature final : public Node {
 
 }  // namespace at_origin
 
+Tensors times_entries(const Tensor& curvatures, const Tensors& changes) {
+  Tensors results;
+  for (const Tensor& x : changes) results.push_back(x.defined() ? curvatures.mul(x) : x);
+  return results;
+}
+
+Tensor live_origins(const Tensor& lengths, const Tensor& grad, const Tensors& witnesses) {
+  return pointwise::where_live(witnesses, 1, grad, grad.scalar_type())
+      .detach()
+      .mul(lengths.eq(0).logical_and(grad.eq(0)));
+}
+
+// The diagonal of a distance matrix never leaves the origin. The zero rule spares it, in both modes.
+Tensors loud_at(const Tensor& origins, Tensors gradients, const Context& context,
+                const TimesCurvature& times_curvature) {
+  Tensors operands;
+  for (const IValue& x : Arguments(context.arguments).slice(0, gradients.size()))
+    operands.push_back(x.isTensor() ? x.toTensor() : Tensor());
+  Tensors zeros = times_curvature(origins, operands);
+  for (Tensor& x : zeros)
+    x = x.defined() ? (*pointwise::GraphOp::of_text("v1 t; custom 0 $0 nan; return $1"))({x})[0] : x;
+  zeros = times_curvature(origins, zeros);
+  for (size_t k = 0; k < gradients.size(); ++k) {
+    if (gradients[k].defined() && zeros[k].defined())
+      gradients[k] = gradients[k].add(zeros[k].sum_to_size_symint(gradients[k].sym_sizes()));
+  }
+  return gradients;
+}
+
+void tell_squares(const Edge& edge, const Tensor& origins) {
+  Node& node = *edge.function;
+  const Tensor own = origins.sum_to_size_symint(node.input_metadata(edge.input_nr).shape_as_dim_vector());
+  if (is_square(node)) {
+    if (as_ours(node))
+      watch_for(node).receive({torch::autograd::get_current_graph_task_id(), Flow::kOrigins, {}, {own}, false});
+    return;
+  }
+  const NodeKind kind = kind_of(node);
+  if (kind == NodeKind::kOpaque || kind > NodeKind::kQuotient || kind == NodeKind::kPick || node.num_inputs() > 1)
+    return;
+  const bool moves = kind == NodeKind::kMove && !as_ours(node);
+  const variable_list moved = moves ? node({own}) : variable_list(node.num_outputs(), own);
+  for (size_t k = 0; k < moved.size(); ++k) {
+    if (node.next_edge(k).is_valid() && moved[k].defined()) tell_squares(node.next_edge(k), moved[k]);
+  }
+}
+
 Tensor with_limit_at_origin(Tensor gradient, const Tensor& grad, const Tensor& lengths, const Tensors& witnesses) {
   if (!is_recorded(grad) || !is_readable(grad) || !gradient.defined() || !has_memory(lengths) ||
       !torch::autograd::get_current_graph_task_keep_graph() || !std::ranges::all_of(witnesses, is_readable))
@@ -76,8 +123,7 @@ Tensor with_limit_at_origin(Tensor gradient, const Tensor& grad, const Tensor& l
   Tensor values;
   {
     const at::NoGradGuard no_grad;
-    const Tensor origins =
-        pointwise::where_live(witnesses, 1, grad, grad.scalar_type()).mul(lengths.eq(0).logical_and(grad.eq(0)));
+    const Tensor origins = live_origins(lengths, grad, witnesses);
     if (!*has_entry(origins, kNotZero)) return gradient;
     const Tensor curvatures = at_origin::curvatures_at(origins, grad, at_origin::running_length(origins));
     if (!curvatures.defined()) return gradient;
@@ -90,6 +136,9 @@ Tensor with_limit_at_origin(Tensor gradient, const Tensor& grad, const Tensor& l
 Tensors with_curvature_at_origin(Tensors gradients, const Tensor& grad, const Context& context,
                                  c10::function_ref<Tensor()> lengths, TimesCurvature times_curvature) {
   using torch::autograd::impl::gradient_edge, torch::autograd::impl::set_gradient_edge;
+  if (context.liveness && !context.liveness->witnesses.empty())
+    return loud_at(live_origins(lengths(), grad, context.liveness->witnesses), std::move(gradients), context,
+                   times_curvature);
   if (!is_recorded(grad) || !context.shape_of || !is_readable(grad) || !*has_entry(grad, kZero)) return gradients;
   const auto is_usual = [](const Tensor& x) { return !x.defined() || (is_readable(x) && !has_tangent(x)); };
   if (!std::ranges::all_of(gradients, is_usual)) return gradients;

@@ -2,6 +2,8 @@
 // gradient f'(n) d / n tends to f''(0) d there.
 #pragma once
 
+#include <torch/csrc/autograd/edge.h>
+
 #include "ops/core/derivative.h"
 
 namespace gradops::ops::singular {
@@ -12,8 +14,20 @@ Tensor with_limit_at_origin(Tensor gradient, const Tensor& grad, const Tensor& l
 // From f''(0) at each length, and a change of each operand, to the change of each one's gradient.
 using TimesCurvature = std::function<Tensors(const Tensor& curvatures, const Tensors& changes)>;
 
+// That of a length of the operands themselves, entry by entry.
+Tensors times_entries(const Tensor& curvatures, const Tensors& changes);
+
+// 1 where a length is 0 and gets a live gradient of 0, and else 0.
+Tensor live_origins(const Tensor& lengths, const Tensor& grad, const Tensors& witnesses);
+
+// The same gradients, whose derivatives are NaN for a change that leaves one of those origins.
+Tensors loud_at(const Tensor& origins, Tensors gradients, const Context& context,
+                const TimesCurvature& times_curvature);
+// For the squared length behind the edge: makes its squares loud at those origins, later in this backward pass.
+void tell_squares(const torch::autograd::Edge& edge, const Tensor& origins);
+
 // For the `gradients` that a backward pass has computed from `grad`. Their values stay. Only an ordinary backward pass
-// on the CPU can find that limit.
+// on the CPU can find that limit. Given a context with witnesses, it is loud instead.
 Tensors with_curvature_at_origin(Tensors gradients, const Tensor& grad, const Context& context,
                                  c10::function_ref<Tensor()> lengths, TimesCurvature times_curvature);
 

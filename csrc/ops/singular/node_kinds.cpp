@@ -113,12 +113,10 @@ int terms_of(const Edge& edge, int& budget) {
   const Node& node = *edge.function;
   const NodeKind kind = kind_of(node);
   const auto valid = std::ranges::count_if(node.next_edges(), &Edge::is_valid);
-  if (kind == kSquare || kind == kSquares) return kHasSquare;
+  if (is_square(node) || kind == kSquares) return kHasSquare;
   if (kind == kMatrixProduct || (kind == kProduct && valid == 2)) {
     const bool adds = node.num_outputs() > 2;  // as addmm does
-    return adds ? terms_of(node.next_edge(0), budget) | kHasProduct
-           : kind == kProduct && have_one_value(node.next_edge(0), node.next_edge(1)) ? kHasSquare
-                                                                                      : kHasProduct;
+    return (adds ? terms_of(node.next_edge(0), budget) : 0) | kHasProduct;
   }
   if (kind == kOpaque || kind > kQuotient || (kind == kQuotient && valid == 2)) return kHasOther;
   int terms = kind == kSubtract ? kHasDifference : 0;
@@ -137,6 +135,14 @@ NodeKind kind_of(const pointwise::Rule& rule) {
   if (const auto found = named->find(&rule); found != named->end()) return found->second;
   const Singularity* singularity = singularity_of(rule);
   return rule.info.selects ? kMask : singularity && singularity->sign != kOverflow ? kWithPole : kElementwise;
+}
+
+bool takes_length(const KernelOp& op) { return op.name == "_rows_norm" || op.name == "_matrices_cdist"; }
+
+bool is_square(const Node& node) {
+  const NodeKind kind = kind_of(node);
+  return kind == kSquare || (kind == kProduct && node.num_outputs() > 1 && node.next_edge(0).is_valid() &&
+                             have_one_value(node.next_edge(0), node.next_edge(1)));
 }
 
 bool weighs_entries(const Node& node) {

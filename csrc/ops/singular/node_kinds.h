@@ -43,6 +43,9 @@ enum GraphTraits {
 int traits_of(const Node& node);
 int traits_of(const KernelOp& op);
 
+bool takes_length(const KernelOp& op);
+// Also as a product of a tensor with itself.
+bool is_square(const Node& node);
 // Whether it is a softmax or attention.
 bool weighs_entries(const Node& node);
 // Whether it is torch's mm, bmm, addmm or baddbmm.

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "ops/autograd/define.h"
+#include "ops/autograd/levels.h"
 #include "ops/autograd/modes.h"
 #include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
@@ -210,19 +211,27 @@ std::optional<bool> has_singular_entry(const Singularity& singularity, Arguments
   }
 }
 
+bool is_transformed(const Tensor& x) { return is_wrapped(x) || has_tangent(x); }
+
+// Whether forward mode or torch.func will differentiate the gradient of x.
+GRADOPS_RARE bool is_differentiated_by_transform(const Tensor& x) {
+  return is_transformed(x) && std::popcount<uint64_t>(levels_of(x) & ~kIsBatched) > 1;
+}
+
 GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singularity& singularity, bool is_known,
                         bool goes_far, const Tensor& output) {
   static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"),
                                &log = graph::rule_named("log");
   const pointwise::Rule* own = rule && rule->output_of ? rule->output_of : rule;
-  const bool takes_length = (own == &sqrt || own == &rsqrt) && is_squared_length(watch.node.next_edge(0));
+  const bool is_of_square = (own == &sqrt || own == &rsqrt) && is_squared_length(watch.node.next_edge(0));
   const bool is_angle = singularity.sign == kOrigin;
   watch.singularity = &singularity, watch.is_known |= is_known;
-  watch.is_length = takes_length && own == &sqrt, watch.follows_length |= watch.is_length;
+  watch.is_length = is_of_square && own == &sqrt, watch.follows_length |= watch.is_length;
+  watch.is_loud_at_origin = watch.is_length && is_known && is_differentiated_by_transform(output);
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
-  if (goes_far && !takes_length && !is_angle) make_lasting(watch);
+  if (goes_far && !is_of_square && !is_angle) make_lasting(watch);
   // A squared length has no slope at 0, so a first derivative needs no limit there.
-  watch.wants_witnesses |= !is_angle && (is_known || !takes_length);
+  watch.wants_witnesses |= !is_angle && (is_known || !is_of_square);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
   watch.reach = std::max(watch.reach, goes_far ? kReachIfKnown : is_root ? kReachOfRoot : kReachOfOthers);
 }
@@ -261,10 +270,14 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
     watch.saturates = true, watch.may_be_exact = !follows_pole();
   }
   static const pointwise::Rule& hypot = graph::rule_named("hypot");
-  if (rule == &hypot && is_readable(output) && *has_entry(output, kZero) && !is_in_derivative()) {
-    Watch* found = is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
-    (found ? *found : add_watch(node)).is_hypot = true;
-    if (found) keep_replay(*found, hypot, arguments, output);
+  if ((rule == &hypot || (!op && is_transformed(output) && takes_length(node.op()))) &&
+      has_entry(output, kZero) == true && !is_in_derivative()) {
+    if (is_watching()) follow(node, arguments, kMostUnseen);
+    Watch& watch = watch_for(node);
+    watch.is_hypot = rule, watch.is_loud_at_origin = is_differentiated_by_transform(output);
+    if (rule) keep_replay(watch, hypot, arguments, output);
+    if (watch.is_loud_at_origin)
+      watch.is_known = watch.wants_witnesses = true, watch.reach = std::max(watch.reach, kReachIfKnown);
     return;
   }
   if ((!singularity && !is_watching()) || output.is_meta() || is_in_derivative()) return;
@@ -291,6 +304,11 @@ Watch* watch_of(const Node* node) {
   return nullptr;
 }
 
+Watch& watch_for(Node& node) {
+  Watch* found = watch_of(&node);
+  return found ? *found : add_watch(node);
+}
+
 void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments) {
   Node* node = output.defined() && is_recorded(output) ? output.grad_fn().get() : nullptr;
   if (!node || as_ours(*node) || watch_of(node) || output.is_meta() || is_in_derivative()) return;
@@ -301,8 +319,7 @@ void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arg
 void follow_far(Node& node) { follow(node, {}, 0, /*goes_far=*/true); }
 
 void watch_checkpoint(Node& node) {
-  Watch* found = watch_of(&node);
-  Watch& watch = found ? *found : add_watch(node);
+  Watch& watch = watch_for(node);
   make_lasting(watch), watch.is_known = watch.wants_witnesses = true;
 }
 
@@ -324,8 +341,7 @@ void lend_zero_rule(Node* node) {
       (node->next_edge(1).is_valid() || at::isComplexType(c10::typeMetaToScalarType(node->input_metadata(0).dtype())));
   if (!has_factors && !has_divisor && kind != kSquare && kind != kElementwise && kind != kWithPole && kind != kLoss)
     return;
-  Watch* found = watch_of(node);
-  Watch& watch = found ? *found : add_watch(*node);
+  Watch& watch = watch_for(*node);
   watch.lacks_zero_rule = watch.wants_witnesses = true;
   watch.reach = std::max(watch.reach, kReachOfOthers);
 }
@@ -336,8 +352,7 @@ bool flatten_length(const Tensor& root) {
 }
 
 void watch_direction(const Tensor& x, const Tensor& entries) {
-  Watch* found = watch_of(x.grad_fn().get());
-  Watch& watch = found ? *found : add_watch(*x.grad_fn());
+  Watch& watch = watch_for(*x.grad_fn());
   watch.origins = entries, watch.follows_direction = watch.wants_witnesses = true;
   watch.reach = std::max(watch.reach, kReachOfRoot);
 }

@@ -33,6 +33,7 @@ struct Visit;
 // What one node hands to the node behind one of its edges.
 struct Flow {
   static constexpr int kNextPass = -1;
+  static constexpr uint32_t kOrigins = UINT32_MAX;  // as the input: it tells a square where its sum's root is loud
   int backward_pass;
   uint32_t input;  // of the node that receives it
   Tensor gradient;
@@ -81,6 +82,7 @@ class Watch final : public BackwardFilter {
   const Singularity* singularity = nullptr;      // of a source
   bool is_length = false;                        // the root of a squared length
   bool is_hypot = false;                         // with an entry at the origin
+  bool is_loud_at_origin = false;                // a length with such an entry, whose curvature cannot be found
   bool is_flat_at_zero = false;                  // then its slope counts as 0 there
   bool lacks_zero_rule = false;                  // a node of torch's, which is to get it
   bool saturates = false, may_be_exact = false;  // see poles.h
@@ -98,6 +100,9 @@ class Watch final : public BackwardFilter {
 
 // Null if the node has none.
 Watch* watch_of(const Node* node);
+
+// Adds one if it has none.
+Watch& watch_for(Node& node);
 
 // Whether any node has a Watch. If not, only a source needs to be looked at.
 inline std::atomic<int64_t> live_watches = 0;

@@ -117,16 +117,6 @@ void probe_loop(const Derivative& derivative, const Tensors& grads, const Contex
   }
 }
 
-Tensors with_curvature_of_hypot(Tensors results, const Tensor& grad, const Context& context) {
-  return with_curvature_at_origin(
-      std::move(results), grad, context,
-      [&] { return static_cast<const KernelOp&>(context.op).call(Arguments(context.arguments).vec())[0]; },
-      [](const Tensor& curvatures, Tensors changes) {
-        for (Tensor& x : changes) x = x.defined() ? curvatures.mul(x) : x;
-        return changes;
-      });
-}
-
 // With no witnesses, any 0 may be live, and a pole may follow any op.
 struct Blind final : BackwardFilter {
   enum Role { kSource, kLength, kSaturating };
@@ -256,18 +246,29 @@ Tensors Watch::backward(const Derivative& derivative, const Tensors& grads, Cont
   Flows inflows = take_inflows(grads);
   if (is_known || std::ranges::any_of(producers, [](const Watch* x) { return x && x->wants_witnesses; }))
     context.reusable_grad = nullptr;  // it may become a witness
-  const Tensors witnesses =
-      singularity && singularity->sign != Singularity::kOrigin ? witnesses_in(inflows) : Tensors();
+  const Tensors witnesses = is_loud_at_origin || (singularity && singularity->sign != Singularity::kOrigin)
+                                ? witnesses_in(inflows)
+                                : Tensors();
   const Liveness liveness{is_length ? Tensors() : witnesses, is_flat_at_zero};
   if (!liveness.witnesses.empty() || is_flat_at_zero) context.liveness = &liveness;
   Tensors results =
       saturates ? safe_gradient(derivative, grads, context, may_be_exact) : derivative.backward(grads, context);
+  const auto value = [&] {
+    return static_cast<const KernelOp&>(context.op).call(Arguments(context.arguments).vec())[0];
+  };
+  if (is_hypot) results = with_curvature_at_origin(std::move(results), grads[0], context, value, times_entries);
   context.liveness = nullptr;
   probe_loop(derivative, grads, context, [&](uint32_t k) { return witnesses_in(inflows, k); }, results);
-  if (replay && !witnesses.empty() && !is_length) take_limits({*this, grads[0], inflows, 0}, witnesses, results);
-  if (replay && !witnesses.empty() && is_length)
+  if (is_length && is_loud_at_origin && !witnesses.empty()) {
+    const Tensor lengths = context.outputs[0].defined() ? context.outputs[0] : value();
+    tell_squares(node.next_edge(0), live_origins(lengths, grads[0], witnesses));
+  } else if (is_length && replay && !witnesses.empty()) {
     results[0] = with_limit_at_origin(std::move(results[0]), grads[0], replay->value, witnesses);
-  if (is_hypot) results = with_curvature_of_hypot(std::move(results), grads[0], context);
+  } else if (singularity && replay && !witnesses.empty()) {
+    take_limits({*this, grads[0], inflows, 0}, witnesses, results);
+  }
+  for (const Tensor& of_root : witnesses_in(inflows, Flow::kOrigins))
+    results = loud_at(of_root.to(grads[0].scalar_type()), std::move(results), context, times_entries);
   // The last operand of a rescue is the formula as written, whose slope is not finite there.
   if (const Tensors live = origins.defined() ? witnesses_in(inflows) : Tensors();
       !live.empty() && results.back().defined()) {

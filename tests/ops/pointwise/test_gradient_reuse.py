@@ -100,12 +100,12 @@ def test_a_broadcast_operand(binary_op, shapes):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("count", [257, 1 << 15])
 @pytest.mark.parametrize(
-    ("number", "is_power_of_two"),
-    [(n, False) for n in (1.7, 49, -1 / 3, 1e40, 1e-40)] + [(n, True) for n in (2, -0.125, True, 2**62, 2.0**127)],
+    ("number", "fits_float32"),
+    [(n, False) for n in (1e40, 1e-40)] + [(n, True) for n in (1.7, 49, -1 / 3, 2, -0.125, True, 2**62, 2.0**127)],
 )
-def test_scaling_has_the_bits_of_torch(dtype, count, number, is_power_of_two):
+def test_scaling_has_the_bits_of_torch(dtype, count, number, fits_float32):
     x, weights = torch.randn(2, count, dtype=dtype) * torch.logspace(-30, 30, count, dtype=dtype)
-    for function, is_routed in [(lambda x: number * x, True), (lambda x: x / number, is_power_of_two)]:
+    for function, is_routed in [(lambda x: number * x, True), (lambda x: x / number, fits_float32)]:
         with gradops.patch():
             assert ran_on_gradops(function(x.clone().requires_grad_())) == is_routed
             got = value_and_gradients(function, [x], weights)

@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from torch import func
+from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, hvp
 
 import gradops
@@ -59,3 +61,47 @@ def test_a_constant_operand_and_a_product_with_the_hessian(length):
     x = torch.zeros(1)
     assert hessian(lambda x: length(x).cos().sum(), x).item() == -1
     assert hvp(lambda x: length(x).cos().sum(), x, x + 2)[1].item() == -2
+
+
+def forward_over_reverse(f):
+    def first_column(r):
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(r.clone().requires_grad_(), torch.eye(r.numel(), dtype=r.dtype)[0].view_as(r))
+            return forward_ad.unpack_dual(torch.autograd.grad(f(x), x, create_graph=True)[0]).tangent
+
+    return first_column
+
+
+TRANSFORMS = {
+    "hessian": lambda f: lambda r: func.hessian(f)(r)[0, 0],
+    "jacrev twice": lambda f: lambda r: func.jacrev(func.jacrev(f))(r)[0, 0],
+    "a batch of hessians": lambda f: lambda r: func.vmap(func.hessian(f))(r[None])[0, 0, 0],
+    "forward mode": forward_over_reverse,
+}
+SPELLINGS = LENGTHS | {"a root of products": lambda r: ((x := r[:, 0]) * x + 2 * r[:, 1] ** 2 / 2) ** 0.5}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize("length", SPELLINGS.values(), ids=SPELLINGS)
+def test_under_a_transform_the_hessian_is_loud_unless_it_is_masked(length, transform):
+    r, keeps = torch.tensor([[0, 0], [0.3, -0.4]], dtype=torch.float64), torch.tensor([False, True])
+    with gradops.patch():
+        assert transform(lambda r: length(r).cos().sum())(r)[0, 0].isnan()
+        assert not transform(lambda r: length(r).flatten().cos().where(keeps, 0).sum())(r).any()
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize(
+    "distances",
+    [
+        lambda x: torch.cdist(x, x),
+        lambda x: (x[:, None] - x).norm(dim=-1),
+        lambda x: (x[:, None] - x).square().sum(-1).sqrt(),
+        lambda x: torch.hypot(*(x[:, None] - x).unbind(-1)),
+    ],
+)
+def test_under_a_transform_the_diagonal_of_a_distance_matrix_is_right(distances, transform):
+    x = torch.randn(4, 2, dtype=torch.float64)
+    expected = transform(lambda x: (-(x[:, None] - x).square().sum(-1)).exp().sum())(x)
+    with gradops.patch():
+        torch.testing.assert_close(transform(lambda x: (-distances(x).square()).exp().sum())(x), expected)

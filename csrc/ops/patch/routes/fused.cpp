@@ -5,47 +5,12 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include "ops/autograd/levels.h"
 #include "ops/autograd/modes.h"
 #include "ops/autograd/node_pointer.h"
-#include "ops/core/registration.h"
 
 namespace gradops::ops::patch {
 namespace fused {
-
-std::optional<c10::OperatorHandle> levels_op;
-
-// A mask. Its lowest bit is set if a vmap has batched x. Then come two bits for autograd and two for each torch.func
-// transform: one set if x needs a gradient, both if it has a tangent. It takes an op to see through torch.func's
-// wrappers: its autograd kernel runs once per level.
-constexpr int64_t kBatched = 1;
-int64_t levels_of(const Tensor& x) {
-  if (!x.defined()) return 0;
-  Stack stack{x};
-  levels_op->callBoxed(stack);
-  return stack[0].toInt();
-}
-
-void define_levels(torch::Library& library) {
-  using enum c10::DispatchKey;
-  levels_op = declare(library, "_levels_of(Tensor x) -> int");
-  const auto implement = [&](c10::DispatchKey key, int64_t (*levels)(const Tensor&)) {
-    library.impl("_levels_of", boxed(key, [levels](c10::DispatchKeySet, Stack& stack) {
-                   stack.back() = levels(stack.back().toTensor());
-                 }));
-  };
-  implement(CompositeExplicitAutograd, [](const Tensor&) -> int64_t { return 0; });
-  implement(Autograd, [](const Tensor& x) {
-    const int own = x.defined() ? is_recorded(x) | 3 * has_tangent(x) : 0;
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    const int64_t outer = is_within_transform() ? levels_of(x) : 0;
-    return own << 1 | (outer & ~kBatched) << 2 | (outer & kBatched);
-  });
-  implement(FuncTorchBatched, [](const Tensor& x) {
-    const c10::impl::ExcludeDispatchKeyGuard below_vmap(FuncTorchBatched);
-    const auto* batched = at::functorch::maybeGetBatchedImpl(x);
-    return batched ? levels_of(batched->value()) | kBatched : levels_of(x);
-  });
-}
 
 // An alias of each input keeps apart two that are the same tensor, or of which one comes from the other.
 Tensors differentiate_again(const Unfused& formula, variable_list inputs, const variable_list& grads,
@@ -123,12 +88,10 @@ class Fork final : public torch::autograd::Node {
 
 }  // namespace fused
 
-TORCH_LIBRARY_FRAGMENT(gradops, library) { fused::define_levels(library); }
-
 Tensors with_all_derivatives(const Request& r, variable_list inputs,
                              c10::function_ref<Tensors(const variable_list&)> stock, Unfused formula) {
   uint64_t levels = 0;
-  for (const Tensor& x : inputs) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : fused::levels_of(x) >> 1;
+  for (const Tensor& x : inputs) levels |= r.is_ordinary && x.defined() ? 3 * has_tangent(x) : levels_of(x) >> 1;
   if (std::popcount(levels) > 1) {
     variable_list constants;
     for (const Tensor& x : inputs) constants.push_back(x.defined() ? x.detach() : x);
@@ -156,7 +119,7 @@ Tensors with_all_derivatives(const Request& r, variable_list inputs,
 
 bool is_any_batched(const variable_list& inputs) {
   return is_within_transform() &&
-         std::ranges::any_of(inputs, [](const Tensor& x) { return fused::levels_of(x) & fused::kBatched; });
+         std::ranges::any_of(inputs, [](const Tensor& x) { return levels_of(x) & kIsBatched; });
 }
 
 Tensors call_with(const Request& r, std::initializer_list<std::pair<const char*, Tensor>> tensors) {

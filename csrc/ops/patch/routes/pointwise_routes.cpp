@@ -96,6 +96,7 @@ Tensors divide(const Request& r) {
   const std::optional<double> number = number_in(y);
   const bool is_exact = number && (*number == 0 || !std::isfinite(*number));
   if (r.tensor(0).is_cuda() && (!y.isTensor() || y.toTensor().is_cpu()) && !is_exact) return declined();
+  if (only_scales(r) && !(number && std::isnormal(static_cast<float>(*number)))) return declined();
   return multiply({r.route, r.settings, r.arguments.slice(0, 2), r.is_differentiated, r.is_ordinary});
 }
 

@@ -68,7 +68,7 @@ Tensors norm(const Request& r) {
 
 // torch's own derivative would lose the curvature at the distance 0.
 Tensors dist(const Request& r) {
-  if (!r.is_ordinary || !r.arguments[2].toScalar().equal(2)) return declined();
+  if (!(r.is_ordinary || is_within_transform()) || !r.arguments[2].toScalar().equal(2)) return declined();
   return reduce(r, "norm", r.tensor(0).sub(r.tensor(1)), /*drops_at_zero=*/1);
 }
 
