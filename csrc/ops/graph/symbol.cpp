@@ -48,9 +48,14 @@ Symbols arguments_of(const Node& node, const Symbols& values) {
   return arguments;
 }
 
-Symbols outputs_on(const Graph& graph, Symbols values) {
+Symbols values_on(const Graph& graph, Symbols values) {
   for (const Node& node : c10::ArrayRef(graph.nodes).slice(values.size()))
     values.push_back(Symbol::like(node, arguments_of(node, values)));
+  return values;
+}
+
+Symbols outputs_on(const Graph& graph, Symbols inputs) {
+  const Symbols values = values_on(graph, std::move(inputs));
   Symbols outputs;
   for (const Output& output : graph.outputs) outputs.push_back(values[output.node]);
   return outputs;

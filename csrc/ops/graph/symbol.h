@@ -46,7 +46,8 @@ class Symbol : public Arithmetic<Symbol> {
 
 // The arguments of a node, given a symbol for each node of its graph.
 Symbols arguments_of(const Node& node, const Symbols& values);
-// The outputs of a graph, given a symbol for each of its inputs.
-Symbols outputs_on(const Graph& graph, Symbols values);
+// All nodes of a graph, or only its outputs, given a symbol for each of its inputs.
+Symbols values_on(const Graph& graph, Symbols values);
+Symbols outputs_on(const Graph& graph, Symbols inputs);
 
 }  // namespace gradops::ops::graph

@@ -36,11 +36,9 @@ std::optional<Switch> switch_of(const graph::Node& node, const Symbol& value, co
 }
 
 // The value of each node.
-Symbols values_at(const graph::Graph& f, Symbols values, const Symbol& x) {
-  values[0] = x;
-  for (const graph::Node& node : c10::ArrayRef(f.nodes).slice(values.size()))
-    values.push_back(Symbol::like(node, arguments_of(node, values)));
-  return values;
+Symbols values_at(const graph::Graph& f, Symbols inputs, const Symbol& x) {
+  inputs[0] = x;
+  return values_on(f, std::move(inputs));
 }
 
 // The nodes that depend on x, and whose jumps are f's. A slope of the user's own stands in for those within it.

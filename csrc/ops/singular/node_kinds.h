@@ -56,6 +56,11 @@ inline OpNode* as_ours(const Node& node) {
   return is_a<OpNode>(node) ? const_cast<OpNode*>(static_cast<const OpNode*>(&node)) : nullptr;
 }
 
+// Null unless it is the op of a rule.
+inline const pointwise::RuleOp* as_rule_op(const KernelOp& op) {
+  return is_a<pointwise::RuleOp>(op) ? static_cast<const pointwise::RuleOp*>(&op) : nullptr;
+}
+
 // Where a rule has an infinite slope.
 struct Singularity {
   enum Sign {

@@ -26,7 +26,7 @@ void add(Witnesses& all, const Tensor& witness, int reach) {
 }
 
 Tensors tangents_with_witnesses(const KernelOp& op, const Tensors& tangents, Context& context) {
-  const auto* of_rule = is_a<pointwise::RuleOp>(op) ? static_cast<const pointwise::RuleOp*>(&op) : nullptr;
+  const auto* of_rule = as_rule_op(op);
   if (!of_rule || of_rule->is_backward() || of_rule->rule.info.selects)
     return op.derivative.tangents(tangents, context);
   const pointwise::Rule* shortcut = of_rule->shortcut_for(context.arguments);

@@ -218,8 +218,9 @@ GRADOPS_RARE bool is_differentiated_by_transform(const Tensor& x) {
   return is_transformed(x) && std::popcount<uint64_t>(levels_of(x) & ~kIsBatched) > 1;
 }
 
+// `is_exposed` says that it has singular entries whose slopes no earlier mask drops.
 GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singularity& singularity, bool is_known,
-                        bool goes_far, const Tensor& output) {
+                        bool is_exposed, const Tensor& output) {
   static const pointwise::Rule &sqrt = graph::rule_named("sqrt"), &rsqrt = graph::rule_named("rsqrt"),
                                &log = graph::rule_named("log");
   const pointwise::Rule* own = rule && rule->output_of ? rule->output_of : rule;
@@ -229,11 +230,11 @@ GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singula
   watch.is_length = is_of_square && own == &sqrt, watch.follows_length |= watch.is_length;
   watch.is_loud_at_origin = watch.is_length && is_known && is_differentiated_by_transform(output);
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
-  if (goes_far && !is_of_square && !is_angle) make_lasting(watch);
+  if (is_exposed && !is_of_square && !is_angle) make_lasting(watch);
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !is_of_square);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
-  watch.reach = std::max(watch.reach, goes_far ? kReachIfKnown : is_root ? kReachOfRoot : kReachOfOthers);
+  watch.reach = std::max(watch.reach, is_exposed ? kReachIfKnown : is_root ? kReachOfRoot : kReachOfOthers);
 }
 
 bool is_polynomial(const pointwise::RuleOp& op, Arguments arguments) {
@@ -249,10 +250,6 @@ std::pair<const pointwise::Rule*, const Singularity*> source_in(const pointwise:
   if (!op || op->is_backward()) return {};
   const pointwise::Rule *shortcut = op->shortcut_for(arguments), *rule = shortcut ? shortcut : &op->rule;
   return {rule, is_polynomial(*op, arguments) ? nullptr : singularity_of(*rule)};
-}
-
-const pointwise::RuleOp* as_rule_op(const KernelOp& op) {
-  return is_a<pointwise::RuleOp>(op) ? static_cast<const pointwise::RuleOp*>(&op) : nullptr;
 }
 
 GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& output) {
@@ -285,9 +282,9 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
                                           : singularity ? has_singular_entry(*singularity, arguments, output)
                                                         : false;
   Watch* watch = saturates ? watch_of(&node) : is_watching() ? follow(node, arguments, kMostUnseen) : nullptr;
-  const bool goes_far = is_singular == true && !(op && are_slopes_dropped(node, *op, arguments, output));
+  const bool is_exposed = is_singular == true && !(op && are_slopes_dropped(node, *op, arguments, output));
   if (is_singular != false)
-    begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), goes_far, output);
+    begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), is_exposed, output);
   if (watch && rule) keep_replay(*watch, op->rule, arguments, output);
 }
 
