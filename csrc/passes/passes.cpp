@@ -20,15 +20,15 @@ void add_passes(pybind11::module_& module) {
         return py::module_::import("gradops._compat").attr("has_unpack_hook")(wrapped).cast<bool>();
       }};
   module.def("awaits_pass", &singular::awaits_pass);
-  module.def("begin_pass",
-             [](const std::vector<std::pair<at::Tensor, std::optional<at::Tensor>>>& outputs, bool creates_graph) {
-               std::vector<singular::Edge> roots;
-               ops::Tensors grads;
-               for (const auto& [y, grad] : outputs)
-                 roots.push_back(torch::autograd::impl::gradient_edge(y)), grads.push_back(grad.value_or(at::Tensor()));
-               const py::gil_scoped_release no_gil;  // another pass may hold the lock, and need the GIL
-               singular::begin_pass(roots, grads, creates_graph);
-             });
+  module.def("begin_pass", [](const std::vector<std::pair<at::Tensor, std::optional<at::Tensor>>>& outputs,
+                              bool creates_graph, bool has_inner_inputs) {
+    std::vector<singular::Edge> roots;
+    ops::Tensors grads;
+    for (const auto& [y, grad] : outputs)
+      roots.push_back(torch::autograd::impl::gradient_edge(y)), grads.push_back(grad.value_or(at::Tensor()));
+    const py::gil_scoped_release no_gil;  // another pass may hold the lock, and need the GIL
+    singular::begin_pass(roots, grads, creates_graph, has_inner_inputs);
+  });
   module.def("end_pass", &singular::end_pass, py::call_guard<py::gil_scoped_release>());
 }
 

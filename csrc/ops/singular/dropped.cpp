@@ -51,4 +51,13 @@ bool are_slopes_dropped(const Node& source, const pointwise::RuleOp& op, Argumen
   }
 }
 
+bool is_hooked_before_mask(const Node& source) {
+  for (Node* node = source.next_edge(0).function.get();;) {
+    if (!node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty() || !node->pre_hooks().empty())
+      return true;
+    if (kind_of(*node) == NodeKind::kMask) return false;
+    node = std::ranges::find_if(node->next_edges(), &Edge::is_valid)->function.get();
+  }
+}
+
 }  // namespace gradops::ops::singular

@@ -9,4 +9,7 @@ namespace gradops::ops::singular {
 // For a call of a rule that is known to have singular entries.
 bool are_slopes_dropped(const Node& source, const pointwise::RuleOp& op, Arguments arguments, const Tensor& output);
 
+// For such a source: whether a hook or retain_grad() sees its gradient before the mask does.
+bool is_hooked_before_mask(const Node& source);
+
 }  // namespace gradops::ops::singular

@@ -67,7 +67,38 @@ class Curvature final : public Node {
   }
 };
 
+// No length stands for a smooth factor.
+std::optional<PowerOfLength> power_of(const Watch* factor) {
+  const auto wants_witnesses = [](const Watch* x) { return x && x->wants_witnesses; };
+  if (!wants_witnesses(factor)) return PowerOfLength();
+  if (factor->is_loud_at_origin && std::ranges::none_of(factor->producers, wants_witnesses))
+    return PowerOfLength{factor, 1};
+  return factor->power.length ? std::optional(factor->power) : std::nullopt;
+}
+
 }  // namespace at_origin
+
+void note_power(Watch& watch, const pointwise::Rule& rule, Arguments arguments) {
+  if (!watch.is_known || watch.is_lasting || watch.singularity) return;
+  static const pointwise::Rule &pow = graph::rule_named("pow"), &neg = graph::rule_named("neg");
+  const bool is_power = &rule == &pow && (arguments[1].isDouble() || arguments[1].isInt());
+  const bool is_scaled = &rule == &neg || (watch.kind == NodeKind::kQuotient && !watch.may_vanish);
+  if (!is_power && !is_scaled && watch.kind != NodeKind::kProduct && watch.kind != NodeKind::kSquare) return;
+  PowerOfLength product;
+  for (const Watch* producer : watch.producers) {
+    const std::optional<PowerOfLength> factor = at_origin::power_of(producer);
+    if (!factor || (factor->length && product.length && factor->length != product.length)) return;
+    if (factor->length) product = {factor->length, product.exponent + factor->exponent};
+  }
+  product.exponent *= is_power ? arguments[1].toScalar().toDouble() : watch.kind == NodeKind::kSquare ? 2 : 1;
+  watch.power = product;
+  if (product.exponent > 2) watch.may_vanish = watch.wants_witnesses = false, watch.reach = 0;
+}
+
+void keep_power(const Tensor& rescued, const Tensor& written) {
+  Watch *to = watch_of(rescued.grad_fn().get()), *from = watch_of(written.grad_fn().get());
+  if (to && from) to->power = from->power;
+}
 
 Tensors times_entries(const Tensor& curvatures, const Tensors& changes) {
   Tensors results;

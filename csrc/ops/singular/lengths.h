@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/edge.h>
 
 #include "ops/core/derivative.h"
+#include "ops/singular/watch.h"
 
 namespace gradops::ops::singular {
 
@@ -25,6 +26,11 @@ Tensors loud_at(const Tensor& origins, Tensors gradients, const Context& context
                 const TimesCurvature& times_curvature);
 // For the squared length behind the edge: makes its squares loud at those origins, later in this backward pass.
 void tell_squares(const torch::autograd::Edge& edge, const Tensor& origins);
+
+// After a call of a rule. A power above 2 of a loud length hands back no witnesses, since the curvature 0 is right.
+void note_power(Watch& watch, const pointwise::Rule& rule, Arguments arguments);
+// The `rescued` tensor is the same power as the `written` one.
+void keep_power(const Tensor& rescued, const Tensor& written);
 
 // For the `gradients` that a backward pass has computed from `grad`. Their values stay. Only an ordinary backward pass
 // on the CPU can find that limit. Given a context with witnesses, it is loud instead.

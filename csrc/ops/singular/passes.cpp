@@ -79,11 +79,11 @@ void listen_to_passes() {
   if (static std::atomic<bool> has_asked; !has_asked.exchange(true)) interpreter.report_passes();
 }
 
-bool awaits_pass() { return lasting_watches > 0 || passes::passes_with_hidden_source > 0; }
+bool awaits_pass() { return watches_for_passes > 0 || passes::passes_with_hidden_source > 0; }
 
 void note_hidden_source() { passes::passes_with_hidden_source = passes::kPassesAfterHiddenSource, listen_to_passes(); }
 
-void begin_pass(c10::ArrayRef<Edge> roots, c10::ArrayRef<Tensor> grads, bool creates_graph) {
+void begin_pass(c10::ArrayRef<Edge> roots, c10::ArrayRef<Tensor> grads, bool creates_graph, bool has_inner_inputs) {
   using namespace passes;
   const auto running = torch::autograd::get_current_node();
   {
@@ -92,7 +92,7 @@ void begin_pass(c10::ArrayRef<Edge> roots, c10::ArrayRef<Tensor> grads, bool cre
     passes_with_hidden_source -= has_hidden_source && !running;
     for (Node* node : nodes_behind(roots)) {
       if (is_derivative(*node)) continue;
-      follow_far(*node);
+      follow_far(*node, has_inner_inputs);
       if (has_hidden_source && is_checkpoint(*node)) watch_checkpoint(*node);
     }
     if (creates_graph)

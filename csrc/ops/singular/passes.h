@@ -12,14 +12,15 @@ struct Interpreter {
 };
 inline Interpreter interpreter;
 
-inline std::atomic<int64_t> lasting_watches = 0;
+// The lasting ones, and the sources that a pass may make so.
+inline std::atomic<int64_t> watches_for_passes = 0;
 // Call it once a pass may matter. Most programs never get there.
 void listen_to_passes();
 // False if the next pass need not be reported.
 bool awaits_pass();
 
 // Watches all that follows a lasting source on the way to the roots. A gradient may be undefined.
-void begin_pass(c10::ArrayRef<Edge> roots, c10::ArrayRef<Tensor> grads, bool creates_graph);
+void begin_pass(c10::ArrayRef<Edge> roots, c10::ArrayRef<Tensor> grads, bool creates_graph, bool has_inner_inputs);
 void end_pass(bool creates_graph);
 
 // Whether the node gets a gradient in the running pass from a node that should have a Watch, and has none.

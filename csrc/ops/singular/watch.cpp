@@ -13,6 +13,7 @@
 #include "ops/core/types.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/singular/dropped.h"
+#include "ops/singular/lengths.h"
 #include "ops/singular/passes.h"
 #include "ops/singular/peek.h"
 #include "ops/singular/poles.h"
@@ -48,7 +49,7 @@ class Hook final : public OwnHook {
 GRADOPS_RARE Watch& add_watch(Node& node) {
   ++live_watches;
   const std::shared_ptr<Watch> watch(new Watch(node), [](Watch* done) {
-    --live_watches, lasting_watches -= done->is_lasting;
+    --live_watches, watches_for_passes -= done->is_lasting + done->is_dropped;
     delete done;
   });
   if (OpNode* ours = as_ours(node)) {
@@ -60,7 +61,8 @@ GRADOPS_RARE Watch& add_watch(Node& node) {
   return *watch;
 }
 
-void make_lasting(Watch& watch) { lasting_watches += !std::exchange(watch.is_lasting, true), listen_to_passes(); }
+void make_lasting(Watch& watch) { watches_for_passes += !std::exchange(watch.is_lasting, true), listen_to_passes(); }
+void make_dropped(Watch& watch) { watches_for_passes += !std::exchange(watch.is_dropped, true), listen_to_passes(); }
 
 // A checkpoint runs forward code within a custom Function's backward pass, or while it unpacks a saved tensor.
 GRADOPS_RARE bool is_in_derivative() {
@@ -230,7 +232,7 @@ GRADOPS_RARE void begin(Watch& watch, const pointwise::Rule* rule, const Singula
   watch.is_length = is_of_square && own == &sqrt, watch.follows_length |= watch.is_length;
   watch.is_loud_at_origin = watch.is_length && is_known && is_differentiated_by_transform(output);
   watch.follows_direction |= is_angle || (is_known && singularity.sign == kNotFiniteValue && *has_entry(output, kNan));
-  if (is_exposed && !is_of_square && !is_angle) make_lasting(watch);
+  if (is_known && !is_of_square && !is_angle) is_exposed ? make_lasting(watch) : make_dropped(watch);
   // A squared length has no slope at 0, so a first derivative needs no limit there.
   watch.wants_witnesses |= !is_angle && (is_known || !is_of_square);
   const bool is_root = singularity.sign == kValueOfZero || own == &log;
@@ -285,7 +287,7 @@ GRADOPS_HOT void watch_node(OpNode& node, Arguments arguments, const Tensor& out
   const bool is_exposed = is_singular == true && !(op && are_slopes_dropped(node, *op, arguments, output));
   if (is_singular != false)
     begin(*(watch = watch ? watch : &add_watch(node)), rule, *singularity, is_singular.has_value(), is_exposed, output);
-  if (watch && rule) keep_replay(*watch, op->rule, arguments, output);
+  if (watch && rule) keep_replay(*watch, op->rule, arguments, output), note_power(*watch, op->rule, arguments);
 }
 
 [[maybe_unused]] const bool is_observing = (hooks.watch = watch_node, true);
@@ -310,10 +312,14 @@ void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arg
   Node* node = output.defined() && is_recorded(output) ? output.grad_fn().get() : nullptr;
   if (!node || as_ours(*node) || watch_of(node) || output.is_meta() || is_in_derivative()) return;
   Watch* watch = follow(*node, arguments, kMostUnseen);
-  if (watch && rule) keep_replay(*watch, *rule, arguments, output);
+  if (watch && rule) keep_replay(*watch, *rule, arguments, output), note_power(*watch, *rule, arguments);
 }
 
-void follow_far(Node& node) { follow(node, {}, 0, /*goes_far=*/true); }
+void follow_far(Node& node, bool has_inner_inputs) {
+  follow(node, {}, 0, /*goes_far=*/true);
+  Watch* watch = watch_of(&node);
+  if (watch && watch->is_dropped && (has_inner_inputs || is_hooked_before_mask(node))) make_lasting(*watch);
+}
 
 void watch_checkpoint(Node& node) {
   Watch& watch = watch_for(node);

@@ -50,6 +50,12 @@ struct Visit {
   int depth;
 };
 
+// A multiple of a power of a length that is loud at the origin. Beyond the square, it has no curvature there.
+struct PowerOfLength {
+  const Watch* length = nullptr;
+  double exponent = 0;
+};
+
 class Watch final : public BackwardFilter {
  public:
   explicit Watch(Node& node) : node(node), kind(kind_of(node)) {}
@@ -80,6 +86,7 @@ class Watch final : public BackwardFilter {
   bool follows_length = false, follows_direction = false;
 
   const Singularity* singularity = nullptr;      // of a source
+  bool is_dropped = false;                       // its infinite slopes, by a mask before it. See dropped.h
   bool is_length = false;                        // the root of a squared length
   bool is_hypot = false;                         // with an entry at the origin
   bool is_loud_at_origin = false;                // a length with such an entry, whose curvature cannot be found
@@ -88,6 +95,7 @@ class Watch final : public BackwardFilter {
   bool saturates = false, may_be_exact = false;  // see poles.h
   Tensor origins;                                // of a direction: the entries at which its vector is 0
   std::optional<Replay> replay;
+  PowerOfLength power;
 
  private:
   using Probe = c10::function_ref<Tensors(const Tensors&)>;
@@ -111,7 +119,8 @@ inline bool is_watching() { return live_watches.load(std::memory_order_relaxed) 
 // After a call of an op of torch's, with one of its outputs. `rule` computes the same from those arguments, or is null.
 void watch_call(const Tensor& output, const pointwise::Rule* rule, Arguments arguments);
 // Before a backward pass, for each node after those behind its edges: follows a lasting source however far it is.
-void follow_far(Node& node);
+// `has_inner_inputs` says that the pass returns the gradient of a tensor that is no leaf.
+void follow_far(Node& node, bool has_inner_inputs);
 // Makes a lasting source of a checkpoint, whose ops will be recorded only in its backward pass.
 void watch_checkpoint(Node& node);
 // Gives the zero rule to an elementwise node of torch's, for each operand that has the shape of its output.

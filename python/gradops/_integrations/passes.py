@@ -13,10 +13,10 @@ from gradops._extension import _C
 def _run_backward(stock: Callable[..., Any], outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
     if not _C.awaits_pass():
         return stock(outputs, grads, *args, **kwargs)
-    _, creates_graph, *_ = args
-    _C.begin_pass(
-        [pair for pair in zip(outputs, grads, strict=False) if isinstance(pair[0], Tensor)], bool(creates_graph)
-    )
+    _, creates_graph, *rest = args
+    inputs = rest[0] if rest else kwargs.get("inputs", ())
+    roots = [pair for pair in zip(outputs, grads, strict=False) if isinstance(pair[0], Tensor)]
+    _C.begin_pass(roots, bool(creates_graph), not all(isinstance(x, Tensor) and x.is_leaf for x in inputs))
     try:
         return stock(outputs, grads, *args, **kwargs)
     finally:

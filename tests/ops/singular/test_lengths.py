@@ -105,3 +105,30 @@ def test_under_a_transform_the_diagonal_of_a_distance_matrix_is_right(distances,
     expected = transform(lambda x: (-(x[:, None] - x).square().sum(-1)).exp().sum())(x)
     with gradops.patch():
         torch.testing.assert_close(transform(lambda x: (-distances(x).square()).exp().sum())(x), expected)
+
+
+FLAT = {
+    "a cube": lambda n: n**3,
+    "a fractional power": lambda n: (n / 3).pow(2.5) * 2,
+    "products": lambda n: n * n * n,
+    "a square of a square": lambda n: (-n).square() ** 2,
+    "weights": lambda n: (torch.full_like(n, 3) * n * n**2).exp(),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize("function", FLAT.values(), ids=FLAT)
+@pytest.mark.parametrize("length", ["norm", "a root", "hypot", "cdist"])
+def test_under_a_transform_a_power_above_two_has_no_curvature(length, function, transform):
+    r, length = torch.tensor([[0, 0], [0.3, -0.4]], dtype=torch.float64), LENGTHS[length]
+    with gradops.patch():
+        assert not transform(lambda r: function(length(r)).sum())(r).any()
+        assert transform(lambda r: (function(n := length(r)) + n.cos()).sum())(r)[0, 0].isnan()
+
+
+@pytest.mark.parametrize("function", [lambda n, m: (n * m) ** 2, lambda n, m: (n.cos() + 1) ** 3])
+def test_under_a_transform_other_powers_stay_loud(function):
+    r = torch.tensor([[0, 0], [0.3, -0.4]], dtype=torch.float64)
+    with gradops.patch():
+        got = func.hessian(lambda r: function(r.norm(dim=-1), r.flip(0).norm(dim=-1)).sum())(r)
+    assert got[0, 0, 0, 0].isnan()

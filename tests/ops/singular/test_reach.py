@@ -195,3 +195,29 @@ def test_slopes_that_an_earlier_mask_drops_need_no_witnesses(source, is_followed
         got, products_under_patch = gradient_and_products()
     torch.testing.assert_close(got, expected, equal_nan=True)
     assert (products_under_patch > products) == is_followed
+
+
+def by_inputs(loss, r):
+    return torch.autograd.grad(loss, r)[0]
+
+
+def by_retaining(loss, r):
+    r.retain_grad(), loss.backward()
+    return r.grad
+
+
+def by_hook(loss, r):
+    seen = []
+    r.register_hook(seen.append), loss.backward()
+    return seen[0]
+
+
+@pytest.mark.parametrize("gradient_of", [by_inputs, by_retaining, by_hook])
+def test_the_gradient_between_a_mask_and_its_source(gradient_of):
+    def gradient_with(loss):
+        with gradops.patch():
+            r = torch.tensor([-1.0, 4.0], requires_grad=True).relu()
+            return gradient_of(loss(IDENTITIES["many matrix products"](r.sqrt())), r)
+
+    assert_right_or_nan(gradient_with(lambda u: u.cos().sum()), [-0.5, -0.22732435])
+    assert gradient_with(lambda u: u.cos()[1])[0] == 0

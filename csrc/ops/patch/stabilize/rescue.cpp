@@ -8,7 +8,7 @@
 #include "ops/patch/stabilize/readings.h"
 #include "ops/patch/stabilize/symptoms.h"
 #include "ops/pointwise/graph_op.h"
-#include "ops/singular/watch.h"
+#include "ops/singular/lengths.h"
 
 namespace gradops::ops::stabilize {
 namespace rescuing {
@@ -165,6 +165,7 @@ class Rescue {
     std::erase_if(intermediates, [](const Edge& x) { return !x.is_valid(); });
     for (size_t k = 0; k <= intermediates.size() && is_mixed; ++k)
       singular::lend_zero_rule(k < intermediates.size() ? intermediates[k].function.get() : written_.grad_fn().get());
+    singular::keep_power(result, written_);
     add_detour(result, place_of_written, std::move(intermediates));
     return result;
   }
