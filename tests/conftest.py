@@ -63,6 +63,14 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["seen", "unseen"])
+def sees_numbers(request, _route_every_class_of_call_on_a_gpu):
+    """Runs a test on the CPU a second time, with the patch acting as on a GPU, where it cannot look at a tensor."""
+    _C.override_gpu_classes(routes_all=True, holds_for_all_devices=request.param == "unseen")
+    yield request.param == "seen"
+    _C.override_gpu_classes(routes_all=True)
+
+
 @pytest.fixture(params=GPUS)
 def gpu(request):
     return request.param

@@ -64,3 +64,26 @@ def test_the_patch_moves_no_more_bytes_in_no_more_launches(case, make_operands):
         (stock_launches, stock_bytes), (launches, moved) = cost_of(step), cost_of(patch(step))
         assert launches <= stock_launches
         assert moved <= 1.02 * stock_bytes  # only ours are counted in whole sectors, even for one number a row
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: 1 - x.sigmoid(),
+        lambda x: (1 + x.exp()).log(),
+        lambda x: 0.5 * x * (1 + (x / 1.4).erf()),
+        lambda x: (p := x.sigmoid()).log() - (1 - p).log(),
+        lambda x: (1 - x.tanh() ** 2 + 1e-6).log(),
+    ],
+)
+def test_an_elementwise_rescue_costs_no_more_than_a_routed_call_may(formula):
+    x, grad = torch.randn(2, 64, 64)
+
+    def step():
+        return value_and_gradients(formula, [x], grad)
+
+    stock_launches, stock_bytes = cost_of(step)
+    _C.override_gpu_classes(holds_for_all_devices=True)
+    with gradops.patch() as patch:
+        launches, moved = cost_of(step)
+    assert patch.rewrites and launches <= 1.5 * stock_launches and moved <= 1.5 * stock_bytes

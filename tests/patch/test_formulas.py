@@ -231,6 +231,7 @@ def assert_right(got, truth, x, order, ulps=64):
 
 
 @each_spelling
+@pytest.mark.usefixtures("sees_numbers")
 def test_value_and_gradient_in_every_mode(truth, at, cure, text):
     function, x = function_of(text), tensor(at, dtype=torch.float32)
     with gradops.patch() as patch:
@@ -245,6 +246,7 @@ def test_value_and_gradient_in_every_mode(truth, at, cure, text):
 
 
 @each_spelling
+@pytest.mark.usefixtures("sees_numbers")
 def test_second_derivatives(truth, at, cure, text):
     function, x = function_of(text), tensor(at, dtype=torch.float64)
     with gradops.patch():
@@ -318,6 +320,7 @@ def test_second_derivatives_of_a_length_along_an_axis():
         "sqrt(-x.square().sum())",
     ],
 )
+@pytest.mark.usefixtures("sees_numbers")
 def test_nan_stays_where_there_is_no_real_value(text):
     with gradops.patch():
         assert function_of(text)(tensor([2.0])).isnan()
@@ -417,6 +420,7 @@ def test_a_mean_does_not_overflow_a_half_type():
         assert torch.full((2**20,), 200, dtype=torch.float16).square().mean().sqrt() == 200
 
 
+@pytest.mark.usefixtures("sees_numbers")
 def test_an_infinite_logit_keeps_the_loss_of_torch():
     with gradops.patch():
         assert nn.BCELoss()(tensor([-math.inf]).sigmoid(), torch.ones(1)) == 100
@@ -481,7 +485,7 @@ ENTRYWISE = [
 @pytest.mark.parametrize("text", ENTRYWISE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_wild", [False, True])
-def test_types_strides_memory_and_overwriting_are_those_of_torch(device, text, dtype, is_wild):
+def test_types_strides_memory_and_overwriting_are_those_of_torch(device, sees_numbers, text, dtype, is_wild):
     def outcome(scope):
         saved, x = {}, leaf.clone().permute(2, 0, 1)
         with scope, torch.autograd.graph.saved_tensors_hooks(lambda y: saved.setdefault(y.data_ptr(), y), lambda y: y):
@@ -501,7 +505,9 @@ def test_types_strides_memory_and_overwriting_are_those_of_torch(device, text, d
     leaf.requires_grad_()
     ours, theirs = outcome(gradops.patch()), outcome(contextlib.nullcontext())
     assert ours[0] == theirs[0]
-    assert ours[1] <= theirs[1] or is_wild or device != "cpu"  # a rescue saves the stable form's tensors too
+    assert (
+        ours[1] <= theirs[1] or is_wild or device != "cpu" or not sees_numbers
+    )  # a rescue saves the stable form's tensors too
     assert_same(gradient(overwrites=True), gradient(overwrites=False))
 
 
@@ -521,6 +527,7 @@ def test_a_rescue_changes_only_the_entries_that_need_it(text, count):
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.usefixtures("sees_numbers")
 def test_checkpoints(use_reentrant):
     def function(x):
         inner = checkpoint(lambda x: torch.log(1 + x.exp()), x, use_reentrant=use_reentrant)
@@ -546,6 +553,7 @@ STEPS = (
 )
 
 
+@pytest.mark.usefixtures("sees_numbers")
 def test_random_formulas_keep_their_meaning():
     rewritten = 0
     for seed in range(1500):

@@ -35,6 +35,7 @@ FORMULAS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.usefixtures("sees_numbers")
 def test_a_formula_that_divides_by_a_rounded_value(name, dtype, mode):
     function, low, high = FORMULAS[name]
 

@@ -47,6 +47,7 @@ SPOILS = {
 
 @pytest.mark.parametrize("spoil", SPOILS.values(), ids=SPOILS)
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.usefixtures("sees_numbers")
 def test_a_write_stops_a_rescue(spoil, sign):
     def program():
         x = (sign * tensor(FAR)).requires_grad_().clone()
@@ -69,6 +70,7 @@ ASKS = {
 
 @pytest.mark.parametrize("ask", ASKS.values(), ids=ASKS)
 @pytest.mark.parametrize("size", [2, 20000])
+@pytest.mark.usefixtures("sees_numbers")
 def test_an_intermediate_keeps_its_gradient(ask, size):
     def program(scope):
         x = torch.ones(size).index_fill(0, tensor(0), 70).requires_grad_()
@@ -81,6 +83,7 @@ def test_an_intermediate_keeps_its_gradient(ask, size):
     assert patch.rewrites
 
 
+@pytest.mark.usefixtures("sees_numbers")
 def test_a_hook_behind_a_tensor_that_is_both_taken_and_passed_by():
     def function(x):
         (hooked := x.log() * x).register_hook(lambda grad: 2 * grad)
@@ -103,6 +106,7 @@ def test_the_gradient_of_an_input_does_not_stop_a_rescue():
 
 @pytest.mark.parametrize("twin", [lambda x: x / 2, lambda x: x[:]])
 @pytest.mark.parametrize("hooked", [0, 1])
+@pytest.mark.usefixtures("sees_numbers")
 def test_equal_values_with_other_histories(twin, hooked):
     def program():
         x = tensor([100.0, 101.0], requires_grad=True) / (1 if twin(tensor([2.0])) == 1 else 2)
@@ -118,6 +122,7 @@ def test_a_result_with_another_history_is_an_input(first):
     assert_as_in_stock(value_and_gradients, lambda x: first(x).sum().log() + x.sum(), [tensor([70.0, 71.0])])
 
 
+@pytest.mark.usefixtures("sees_numbers")
 def test_a_fused_optimiser_moves_the_input():
     def program():
         w = tensor([3e-20, 4e-20], requires_grad=True)
@@ -129,6 +134,7 @@ def test_a_fused_optimiser_moves_the_input():
     assert_as_in_stock(program)
 
 
+@pytest.mark.usefixtures("sees_numbers")
 def test_a_bad_target_is_refused():
     with gradops.patch(), pytest.raises(RuntimeError, match="between 0 and 1"):
         torch.nn.functional.binary_cross_entropy(tensor([1.0, 30.0]).sigmoid(), tensor([0.0, 2.0]))
@@ -222,6 +228,7 @@ class Nudging(torch.overrides.TorchFunctionMode):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 4000, 1000))
+@pytest.mark.usefixtures("sees_numbers")
 def test_random_formulas_agree_with_stock(first_seed):
     """In float64, where torch keeps enough digits even at the entries that are rescued."""
     rescued = 0
@@ -260,6 +267,7 @@ def test_random_formulas_agree_with_stock(first_seed):
 
 
 @pytest.mark.parametrize("size", [8, 5000])
+@pytest.mark.usefixtures("sees_numbers")
 def test_formulas_that_look_alike_are_mended_each_in_its_own_way(size):
     x = torch.linspace(1, 2, size)
     x[::8] = 1e-5

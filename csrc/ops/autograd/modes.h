@@ -56,8 +56,15 @@ inline bool is_plain(const Tensor& x) {
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
 }
 
+// So that a machine without a GPU can test what the patch does on one.
+inline std::atomic<bool> takes_all_devices_for_gpus = false;
+
+inline bool is_on_gpu(const Tensor& x) {
+  return x.is_cuda() || takes_all_devices_for_gpus.load(std::memory_order_relaxed);
+}
+
 // Whether its numbers can also be read now, with no wait for a device.
-inline bool is_readable(const Tensor& x) { return x.is_cpu() && is_plain(x); }
+inline bool is_readable(const Tensor& x) { return x.is_cpu() && !is_on_gpu(x) && is_plain(x); }
 
 // Whether nothing will differentiate a backward pass on these tensors, so that a kernel with no derivative may do it.
 inline bool is_final_backward(std::initializer_list<Tensor> tensors) {

@@ -26,7 +26,9 @@ BitMask Derivative::saved_for(const BitMask& wanted) const {
   int slots = 0;
   for (size_t k = 0; k < slots_read.size(); ++k) slots |= wanted[k] ? slots_read[k] : 0;
   BitMask saved(slots);
-  for (size_t k = 0; k < reads_all && wanted.end() > 0; ++k) saved.set(k);
+  for (size_t k = 0; k < reads_all && wanted.end() > 0; ++k) {
+    if (!unread[k]) saved.set(k);
+  }
   for (size_t k = 0; k < reads_last_outputs && wanted.end() > 0; ++k) saved.set(reads_all + outputs - 1 - k);
   return saved;
 }

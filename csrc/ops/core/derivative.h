@@ -46,6 +46,7 @@ struct Derivative {
   size_t outputs = 1;
   size_t reads_all = 0;           // in place of `reads`: so many operands, each of whose gradients reads them all
   size_t reads_last_outputs = 0;  // and so many outputs with them
+  BitMask unread;                 // the exceptions to `reads_all`
   std::vector<int> slots_read;    // `reads` as bit masks
 
   size_t operands() const { return reads_all + reads.size(); }

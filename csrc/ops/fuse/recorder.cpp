@@ -241,7 +241,7 @@ Tensor Recorder::defer(const Translation& translation, const c10::OperatorHandle
   if (!step) return {};
 
   result.type = *type, result.sum = *sum, result.rank = sizes.size(), result.domain = tape.shape(sizes, device);
-  result.is_blind = is_always_blind || !device.is_cpu();
+  result.is_blind = is_always_blind || !device.is_cpu() || takes_all_devices_for_gpus;
   result.is_double = promoted == at::kDouble || (promoted == at::kBool && *type == at::kDouble);
   if (translation.kind == Translation::kLogic) result.is_double = tape.values[result.operands[0].value].is_double;
   const int64_t terms = c10::multiply_integers(sizes);

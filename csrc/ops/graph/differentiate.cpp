@@ -12,6 +12,22 @@ bool depends_on(const Node& node, size_t k) {
   return (node.rule->info.inputs_read(node.grad_mask) & ~compared) >> k & 1;
 }
 
+std::vector<bool> nodes_of_derivatives(const Graph& graph) {
+  std::vector<bool> is_passed(graph.nodes.size()), is_read(graph.nodes.size());
+  for (const Output& output : graph.outputs) is_passed[output.node] = true;
+  for (size_t n = graph.nodes.size(); n-- > 0;) {
+    const Node& node = graph.nodes[n];
+    for (size_t k = 0; k < node.arguments.size(); ++k) {
+      const bool is_in_slope =
+          node.kind == Node::kRule || (node.kind == Node::kCustom && 2 * k > node.arguments.size());
+      if (is_read[n] || (is_passed[n] && is_in_slope)) is_read[node.arguments[k]] = true;
+      if (is_passed[n] && depends_on(node, k)) is_passed[node.arguments[k]] = true;
+    }
+    if (is_passed[n]) is_read[n] = true;
+  }
+  return is_read;
+}
+
 namespace {
 
 // A copy of a graph in a new Builder, after the inputs for some directions.

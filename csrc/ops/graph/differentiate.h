@@ -8,6 +8,9 @@ namespace gradops::ops::graph {
 // Whether a node passes a derivative to its k-th argument, even one that is always zero.
 bool depends_on(const Node& node, size_t k);
 
+// For each node: whether a derivative passes through it or may read it. The others only make the value.
+std::vector<bool> nodes_of_derivatives(const Graph& graph);
+
 // The gradient of the input of that number, and how it is summed to that input's shape.
 struct Wanted {
   int input;

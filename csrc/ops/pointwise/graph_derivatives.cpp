@@ -13,11 +13,14 @@ struct DerivedOp {
   explicit DerivedOp(graph::Derived derived)
       : op(derived.graph.outputs.empty() ? nullptr : GraphOp::of(std::move(derived.graph))),
         sources(std::move(derived.sources)),
-        inputs(std::move(derived.inputs)) {}
+        inputs(std::move(derived.inputs)),
+        only_copies(op && op->outputs.size() == 1 && op->graph.outputs[0].node == 0 &&
+                    !op->graph.outputs[0].sum.summed) {}
   size_t weight() const { return op ? op->weight() : sizeof *this; }
 
   GraphOp::Pointer op;  // null if there is nothing to compute
   std::vector<int> sources, inputs;
+  bool only_copies;  // the first direction
 };
 
 thread_local CacheByWords<DerivedOp> derived_ops;
@@ -89,8 +92,14 @@ Tensor with_dropped_dims(Tensor grad, uint64_t dropped) {
 }
 
 Tensors gradients_of_graph(const Tensors& grads, const Context& c) {
-  return graph_gradients(static_cast<const GraphOp&>(c.op), c.arguments, grads, c.wanted, c.reusable_grad, {},
-                         c.liveness);
+  const auto& op = static_cast<const GraphOp&>(c.op);
+  const BitMask& unread = op.derivative.unread;
+  if (unread.end() == 0) return graph_gradients(op, c.arguments, grads, c.wanted, c.reusable_grad, {}, c.liveness);
+  auto inputs = c.arguments;
+  for (size_t k = 0; k < unread.end(); ++k) {
+    if (unread[k]) inputs[k] = grads[0];  // for its shape and type
+  }
+  return graph_gradients(op, inputs, grads, c.wanted, c.reusable_grad, {}, c.liveness);
 }
 
 Tensors tangents_of_graph(const Tensors& tangents, const Context& c) {
@@ -100,10 +109,16 @@ Tensors tangents_of_graph(const Tensors& tangents, const Context& c) {
 }  // namespace
 
 Derivative derivative_of_graph(const graph::Graph& graph) {
-  return {.backward = gradients_of_graph,
-          .tangents = tangents_of_graph,
-          .outputs = graph.outputs.size(),
-          .reads_all = graph.input_count()};
+  Derivative derivative{.backward = gradients_of_graph,
+                        .tangents = tangents_of_graph,
+                        .outputs = graph.outputs.size(),
+                        .reads_all = graph.input_count()};
+  if (graph.outputs.size() > 1 || graph.outputs[0].sum.summed) return derivative;
+  const std::vector<bool> is_needed = graph::nodes_of_derivatives(graph);
+  for (size_t k = 0; k < graph.input_count(); ++k) {
+    if (!is_needed[k] && !graph.is_number[k]) derivative.unread.set(k);
+  }
+  return derivative;
 }
 
 Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grads, const BitMask& mask,
@@ -133,6 +148,8 @@ Tensors graph_gradients(const GraphOp& op, Arguments inputs, const Tensors& grad
   });
   Tensors results(inputs.size());
   if (!derived->op) return results;
+  if (derived->only_copies && !liveness && !directions.type && !first.sum.summed)
+    return results[derived->inputs[0]] = directions.tensors[0], results;
   Tensors computed = directions.run(*derived, inputs, sizes, reusable_grad, liveness);
   for (size_t k = 0; k < computed.size(); ++k) results[derived->inputs[k]] = std::move(computed[k]);
   return results;

@@ -7,6 +7,7 @@
 #include <typeindex>
 
 #include "ops/autograd/relay.h"
+#include "ops/graph/differentiate.h"
 #include "ops/pointwise/graph_op.h"
 
 namespace gradops::ops::singular {
@@ -163,7 +164,10 @@ int traits_of(const KernelOp& any) {
   const auto& op = static_cast<const pointwise::GraphOp&>(any);
   if (const int known = op.traits.load(std::memory_order_relaxed); known >= 0) return known;
   int traits = op.outputs.size() > 1 || op.graph.outputs[0].sum.summed ? kMovesGradients : 0;
-  for (const graph::Node& x : op.graph.nodes) {
+  const std::vector<bool> is_needed = graph::nodes_of_derivatives(op.graph);
+  for (size_t n = 0; n < is_needed.size(); ++n) {
+    if (!is_needed[n]) continue;
+    const graph::Node& x = op.graph.nodes[n];
     const NodeKind kind = x.rule ? kind_of(*x.rule) : kCopy;
     traits |= (kind == kWithPole || kind == kQuotient ? kHasPole : 0) |
               (x.rule && singularity_of(*x.rule) ? kHasSource : 0) | (kind == kMask ? kMovesGradients : 0);

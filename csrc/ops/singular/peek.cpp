@@ -39,7 +39,8 @@ bool is_traced() {
 }
 
 bool can_peek_directly(const Tensor& x) {
-  return x.is_cpu() && !is_wrapped(x) && is_dense(x) && has_memory(x) && !is_traced();
+  return x.is_cpu() && (!is_on_gpu(x) || x.unsafeGetTensorImpl()->is_wrapped_number()) && !is_wrapped(x) &&
+         is_dense(x) && has_memory(x) && !is_traced();
 }
 
 constexpr c10::DispatchKeySet kTransformed{c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper};

@@ -61,12 +61,10 @@ Tensor angle_between(const Tensors& x, const TermNode& node) {
 
 Tensor again(const Tensors& x, const TermNode& node) { return run_again(*node.call, x); }
 
-// An infinite logit, as from a mask, still has the loss 100, where torch's clamps.
 Tensor bce_with_logits(const Tensors& x, const TermNode& node) {
   const char* reduction = std::array{"none", "mean", "sum"}.at(node.call->arguments[3].toInt());
-  return call_public(
-      "gradops::binary_cross_entropy_with_logits",
-      {x[0].nan_to_num(math::kNan, 100, -100), x[1], x.size() > 2 ? IValue(x[2]) : IValue(), {}, {}, reduction, {}})[0];
+  return call_public("gradops::binary_cross_entropy_with_logits",
+                     {x[0], x[1], x.size() > 2 ? IValue(x[2]) : IValue(), {}, {}, reduction, {}})[0];
 }
 
 // From the matrix and the two factors, with a flag for V @ U^T. The value is the product of the given factors, since
@@ -108,6 +106,9 @@ struct Translator {
     graph::Symbols arguments;
     for (const Term& x : term->arguments) arguments.push_back((*this)(x));
     if (term.is(heads::detach)) return Symbol::like({.kind = graph::Node::kStopGradient}, arguments);
+    if (term.is(heads::rescued))
+      return Symbol::like({.kind = graph::Node::kCustom},
+                          {select(arguments[1], arguments[2], arguments[0]), arguments[2], 1});
     const graph::Rule& rule = graph::rule_named(term->head->name);
     arguments.insert(arguments.end(), rule.info.parameter_count(), 1);  // alpha and beta
     return symbols.emplace(&*term, Symbol::kernel(rule, rules::kForward, arguments)).first->second;

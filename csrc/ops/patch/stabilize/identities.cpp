@@ -116,7 +116,8 @@ bool are_factors(Match& match) {
 
 bool passes_weights(Match& match) {
   Terms arguments = match.calls[0]->arguments;
-  arguments[0] = match[x];
+  // An infinite logit, as from a mask, still has the loss 100, where torch's clamps.
+  arguments[0] = as_is(where(equals(abs(match[x]), math::kInfinity), where(is_less(match[x], 0), -100, 100), match[x]));
   return match.bind(y, apply(bce_with_logits, std::move(arguments), {}, match.calls[0]->call)), true;
 }
 

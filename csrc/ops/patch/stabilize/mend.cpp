@@ -95,7 +95,7 @@ bool needs_only_value(const Suspicion& suspicion, const Tensor& written) {
 bool mend(const RecordPointer& call, const Suspicion& suspicion, Arguments arguments, const Tensor& written) {
   using namespace mending;
   const Identity& identity = *suspicion.identity;
-  const auto is_usable = [](const Tensor& x) { return is_readable(x) && !has_tangent(x); };
+  const auto is_usable = [](const Tensor& x) { return is_plain(x) && !x.is_meta() && !has_tangent(x); };
   if (!is_usable(written) || !written.is_non_overlapping_and_dense() || !needs_only_value(suspicion, written))
     return false;
   Operands seen;
@@ -107,7 +107,7 @@ bool mend(const RecordPointer& call, const Suspicion& suspicion, Arguments argum
   if (!plan->op) return false;
 
   Stack inputs{written};
-  bool may_gather = written.numel() >= kLeastToGather && written.is_contiguous();
+  bool may_gather = is_readable(written) && written.numel() >= kLeastToGather && written.is_contiguous();
   for (const size_t place : plan->places) {
     const Operand& operand = *seen[place];
     const bool is_argument = std::ranges::any_of(call->operands, [&](const Operand& x) { return &x == &operand; });

@@ -125,6 +125,7 @@ std::map<std::string, Reading> make_all() {
   add("logit", completing(elementwise<heads::logit>, kEnds));
   all.at("logit").accepts = [](auto&, Arguments x) { return x[1].isNone(); };
   add("binary_cross_entropy", completing(call<heads::bce>, kEnds));
+  all.at("binary_cross_entropy").saves = true;
   add("logsumexp", completing(along<heads::logsumexp>, kEnds));
   add("mm bmm", completing(call<heads::matrix_product>, kEnds));
 

@@ -113,6 +113,16 @@ Tensor Held::tensor() const {
   return x;
 }
 
+Tensor Held::private_tensor() const {
+  Parts& own = *parts_;
+  if (own.whole.defined()) return is_plain(own.whole) ? copy_without_node(own.whole) : own.whole.clone();
+  own.is_private |= own.storage.unique() && own.storage.resizable();
+  if (own.is_private) return tensor();
+  if (!is_plain(tensor())) return tensor().clone();
+  if (!own.copy.defined()) own.copy = copy_without_node(tensor());
+  return own.copy;
+}
+
 bool Held::is_same(const Held& other) const {
   if (!parts_ || !other.parts_) return false;
   const Parts &a = *parts_, &b = *other.parts_;

@@ -33,6 +33,8 @@ class Held {
   bool is_intact() const;
   // With the operand's history. Only if it is intact.
   Tensor tensor() const;
+  // Likewise, with numbers that no model can overwrite. It is a copy, unless the model has let go of the memory.
+  Tensor private_tensor() const;
   // Whether both have the same numbers and derivatives. Two equal views also do, though their histories differ.
   bool is_same(const Held& other) const;
   bool shares(const c10::StorageImpl* storage) const;
@@ -57,6 +59,8 @@ class Held {
     int64_t offset = 0;
     caffe2::TypeMeta type;
     uint64_t fingerprint = 0;
+    Tensor copy;  // for all formulas that take the operand
+    bool is_private = false;
   };
   std::unique_ptr<Parts> parts_;
 };

@@ -25,6 +25,11 @@ bool broadcasts_to(const Tensor& x, const Tensor& result) {
   return fits;
 }
 
+// A weight may be negative. The stable form is then NaN, where the formula as written may be right.
+bool is_log_of_weight(const Term& x) {
+  return x.is(heads::log) && is_weight(x[0]) && x[0]->operand->kind != Operand::kBool;
+}
+
 class Rescue {
  public:
   Rescue(const Formula& formula, Arguments arguments, const Tensor& written)
@@ -35,11 +40,9 @@ class Rescue {
         sign_(sign_of(identity_.symptom, formula.rewrite.scale, formula.rewrite.is_shifted, arguments, written)) {}
 
   Tensor run() {
-    // A weight may be negative, and a compiler's row ops lack the zero rule that would then be needed.
-    const auto is_log_of_weight = [](const Term& x) {
-      return x.is(heads::log) && is_weight(x[0]) && x[0]->operand->kind != Operand::kBool;
-    };
+    // A compiler's row ops lack the zero rule that a negative weight would need.
     if (is_compiling() && formula_.rewrite.result.has(is_log_of_weight)) return {};
+    if (is_on_gpu(written_) && !is_compiling() && may_skip_written_path()) return with_stable_derivatives();
     choose_places();
     const bool widens = identity_.flags & Identity::kNeedsDouble && written_.is_cpu();
     const Tensor stable =
@@ -54,7 +57,8 @@ class Rescue {
 
     const Tensor entries = [&] {
       const at::NoGradGuard no_grad;
-      const std::optional<Term> mask = entries_to_rescue(given(gathered(written_)), given(stable));
+      const std::optional<Term> mask =
+          entries_to_rescue(given(gathered(written_)), given(stable), /*needs_symptom=*/true);
       return mask ? value_of(*mask, at::kBool) : Tensor();
     }();
     if (!entries.defined()) return {};
@@ -70,6 +74,32 @@ class Rescue {
   }
 
  private:
+  // Not after a sum, to which a kernel of the model's own may have added those of other devices.
+  bool may_skip_written_path() const {
+    const auto is_total = [](const Record* x) { return x->reading->is_sum; };
+    return identity_.symptom != Symptom::kAlways && !(identity_.flags & Identity::kOnlyAtSymptoms) &&
+           !formula_.rewrite.result.has(is_log_of_weight) && std::ranges::none_of(formula_.bypassed, is_total);
+  }
+
+  // A GPU rescues every call, and a backward pass through both forms would move three times the bytes. So every entry
+  // takes the derivatives of the stable form, and its value too: an exact slope would harm a rounded value.
+  Tensor with_stable_derivatives() {
+    const Term result = given(written_, /*keeps_history=*/true), stable = as_is(formula_.rewrite.result);
+    const std::optional<Term> mask = [&] {
+      const at::NoGradGuard no_grad;
+      return entries_to_rescue(result, stable, /*needs_symptom=*/false);
+    }();
+    if (!mask) return {};
+    const Tensor both = evaluate(heads::rescued(result, *mask, stable), written_.scalar_type(), [&](const TermNode& x) {
+      const auto is_it = [&](const Operand* taken) { return taken->held.is_same(x.operand->held); };
+      return !x.operand                                    ? given_[x.number - 1]
+             : std::ranges::any_of(formula_.inputs, is_it) ? input(x)
+                                                           : x.operand->held.tensor().detach();
+    });
+    return both.dim() == written_.dim() && broadcasts_to(both, written_) ? finish(both, 0, /*is_mixed=*/false)
+                                                                         : Tensor();
+  }
+
   // An elementwise formula on the CPU is computed only at the few entries that have the symptom.
   void choose_places() {
     const auto is_flat = [&](const Tensor& x) {
@@ -106,15 +136,17 @@ class Rescue {
     const auto found = std::ranges::find_if(
         inputs_, [&](const auto& x) { return x.first->edge == held.edge && x.first->is_same(held); });
     if (found != inputs_.end()) return found->second;
-    const Tensor x = gathered(held.tensor());
+    const auto is_spared = [&](const Term& x) { return x.is(heads::softmax) || x.is(heads::log_softmax); };
+    const Term core = formula_.rewrite.result.factored().second;
     const bool is_safe = node.is_saved || places_.defined() || !at::GradMode::is_enabled() ||
-                         (!written_.requires_grad() && !is_within_transform());
-    return inputs_.emplace_back(&held, is_safe ? x : is_plain(x) ? copy_without_node(x) : x.clone()).second;
+                         (!written_.requires_grad() && !is_within_transform()) ||
+                         (is_spared(core) && core[0]->is_held);  // these save only their results
+    return inputs_.emplace_back(&held, is_safe ? gathered(held.tensor()) : held.private_tensor()).second;
   }
 
   // A tensor that a mask is computed from, as a term.
-  Term given(const Tensor& x) {
-    given_.push_back(has_tangent(x) || is_within_transform() ? x.detach() : x);
+  Term given(const Tensor& x, bool keeps_history = false) {
+    given_.push_back(!keeps_history && (has_tangent(x) || is_within_transform()) ? x.detach() : x);
     return Term(TermNode{.head = &heads::tensor, .number = double(given_.size()), .is_held = true});
   }
 
@@ -125,12 +157,12 @@ class Rescue {
     });
   }
 
-  std::optional<Term> entries_to_rescue(const Term& result, const Term& value) {
+  std::optional<Term> entries_to_rescue(const Term& result, const Term& value, bool needs_symptom) {
     const bool is_entrywise = !formula_.call->reading->reduces;
     Term mask = where(heads::flat(result), 0, equals(value, value));  // the first input gives the mask its layout
     if (identity_.flags & Identity::kIsLength) mask = where(equals(value, result), 0, mask);
     const Tensor& subject = sign_.subject;
-    if (subject.defined() && is_entrywise && !places_.defined() && broadcasts_to(subject, written_))
+    if (needs_symptom && subject.defined() && is_entrywise && !places_.defined() && broadcasts_to(subject, written_))
       mask = where(mask, is_within(subject.is_same(written_) ? result : given(subject), sign_.range), 0);
     // The diagonal of a distance matrix has the symptom, and needs no rescue.
     if (identity_.flags & Identity::kIsLength && singular::peek(written_).defined() &&
@@ -141,14 +173,14 @@ class Rescue {
     // A compiler's graph has no writes that it does not see.
     for (const Operand& operand : formula_.call->operands) {
       if (identity_.flags & Identity::kUnchecked || is_compiling() || formula_.is_input(operand)) continue;
-      // Within the mask's own graph, these would be computed in another type.
+      // Within the mask's own graph, these would be computed in another type. bfloat16 has the range of that type.
       const auto has_other_type = [&](const Term& x) {
         return x->is_held ? x->operand->held.tensor().scalar_type() != narrowest : x->head->compute != nullptr;
       };
       const Term actual = given(gathered(arguments_[operand.position].toTensor()));
       const std::optional<Term> agrees = is_as_recorded(formula_, operand, actual, narrowest, [&](const Term& term) {
-        const bool can_join = is_entrywise && narrowest == written_.scalar_type() && written_.element_size() > 2 &&
-                              !term.has(has_other_type);
+        const bool can_join =
+            is_entrywise && narrowest == written_.scalar_type() && narrowest != at::kHalf && !term.has(has_other_type);
         return can_join ? as_is(term) : given(value_of(term, narrowest));
       });
       if (!agrees) return {};

@@ -95,6 +95,8 @@ inline const Head abs{"abs"}, acos{"acos"}, add{"add"}, atanh{"atanh"}, cos{"cos
     where{"_select"}, xlogy{"xlogy"};
 // The value of its argument, with no derivative.
 inline const Head detach{"detach"};
+// Of a formula as written, a mask and the stable form: that form's value where the mask holds, and its derivatives.
+inline const Head rescued{"rescued"};
 // Its argument, which no identity may rewrite again.
 extern const Head as_is;
 // 1 - tanh(x)^2, (e^x - 1) / x and e^x - 1 - x.
