@@ -117,62 +117,85 @@ Watch* find_or_follow(Node* node, int unseen) {
              : nullptr;
 }
 
+// The watches behind the edges of a node, and what holds for any of them.
+struct Producers {
+  Producers(const Node& node, int unseen) {
+    for (const Edge& edge : node.next_edges()) {
+      const Watch* x = all.emplace_back(find_or_follow(edge.function.get(), unseen));
+      connected += edge.is_valid();
+      if (!x) continue;
+      ++watched, reach = std::max(reach, x->reach);
+      is_known |= x->is_known, is_lasting |= x->is_lasting, wants_witnesses |= x->wants_witnesses;
+      follows_length |= x->follows_length, follows_direction |= x->follows_direction, has_weight |= x->is_weight;
+      has_subclass |= x->node.input_metadata(edge.input_nr).is_tensor_subclass();
+    }
+  }
+
+  c10::SmallVector<Watch*, 2> all;
+  int watched = 0, connected = 0, reach = 0;
+  bool is_known = false, is_lasting = false, wants_witnesses = false;
+  bool follows_length = false, follows_direction = false, has_weight = false, has_subclass = false;
+};
+
+bool is_elementwise(NodeKind kind) {
+  return (kind != kOpaque && kind <= kSubtract) || kind == kMask || kind == kProduct || kind == kQuotient ||
+         kind == kSquare || kind == kElementwise || kind == kWithPole;
+}
+
+// In what the sources reach. A smooth factor that vanishes does so like x, which outweighs the slope of any finite
+// value. So it counts as a mask.
+bool is_linear_in(NodeKind kind, const Producers& behind) {
+  if (kind == kProduct || kind == kMatrixProduct)
+    return behind.has_weight || (behind.follows_direction ? behind.connected : behind.watched) < 2;
+  if (kind == kQuotient) return behind.all.size() < 2 || !behind.all[1];
+  return kind != kOpaque && kind < kProduct;
+}
+
+int cost_of(NodeKind kind, bool is_linear) {
+  if (is_elementwise(kind)) return 1;
+  return kind == kMove || kind == kOpaque ? kCostOfMove : is_linear ? kCostOfLinearMap : kCostOfRows;
+}
+
+// A mask within a custom Function then gives NaN. That is needless after a length or a dropped slope, and a compiler
+// sees into the Function.
+bool passes_functions(const Producers& behind) {
+  return behind.is_lasting || (!behind.is_known && !behind.has_subclass && !is_compiling());
+}
+
 // Gives the node a Watch if it is within the reach of a source, or with `goes_far` anywhere behind a lasting one.
 GRADOPS_RARE Watch* follow(Node& node, Arguments arguments, int unseen, bool goes_far) {
-  c10::SmallVector<Watch*, 2> producers;
-  int watched = 0, connected = 0, reach = 0;
-  bool follows_direction = false, is_lasting = false, has_weight = false;
-  for (const Edge& edge : node.next_edges()) {
-    Watch* producer = producers.emplace_back(find_or_follow(edge.function.get(), unseen));
-    connected += edge.is_valid();
-    if (!producer) continue;
-    ++watched, reach = std::max(reach, producer->reach), follows_direction |= producer->follows_direction;
-    is_lasting |= producer->is_lasting, has_weight |= producer->is_weight;
-  }
+  const Producers behind(node, unseen);
   Watch* const found = goes_far ? watch_of(&node) : nullptr;
-  if (goes_far ? !is_lasting || (found && found->is_lasting && found->producers == producers) : reach == 0)
-    return found;
+  const bool is_up_to_date = found && found->is_lasting && found->producers == behind.all;
+  if (goes_far ? !behind.is_lasting || is_up_to_date : behind.reach == 0) return found;
   const NodeKind kind = kind_of(node);
-  if (kind == kOpaque && !is_lasting) return nullptr;
+  if (kind == kOpaque && !passes_functions(behind)) return nullptr;
 
-  // A smooth factor that vanishes does so like x, which outweighs the slope of any finite value. So it counts as a
-  // mask.
-  const bool is_product = kind == kProduct || kind == kMatrixProduct;
-  const bool is_linear =
-      is_product
-          ? has_weight || (follows_direction ? connected : watched) < 2
-          : kind != kOpaque && (kind < kProduct || (kind == kQuotient && !(producers.size() > 1 && producers[1])));
-  const bool is_elementwise = (kind != kOpaque && kind <= kSubtract) || kind == kMask || kind == kProduct ||
-                              kind == kQuotient || kind == kSquare || kind == kElementwise || kind == kWithPole;
-  const bool keeps_places = is_elementwise && kind != kMask && !(traits_of(node) & kMovesGradients) &&
+  const bool is_linear = is_linear_in(kind, behind);
+  const int cost = cost_of(kind, is_linear);
+  const bool is_near = cost <= behind.reach;
+  const bool keeps_places = is_elementwise(kind) && kind != kMask && !(traits_of(node) & kMovesGradients) &&
                             (kind != kProduct || !is_linear || scales_by_number(arguments));
-  const int cost = is_elementwise                     ? 1
-                   : kind == kMove || kind == kOpaque ? kCostOfMove
-                   : is_linear                        ? kCostOfLinearMap
-                                                      : kCostOfRows;
   const bool has_hooks = !goes_far && at::SavedTensorDefaultHooks::get_hooks();
   const bool reads_saved = !keeps_places && kind != kMove && kind != kOpaque && !as_ours(node);
   // A subclass may hold shards, and the witnesses of any other op would have to travel between them.
-  const bool is_local = is_elementwise || !node.input_metadata(0).is_tensor_subclass() || is_compiling();
-  if ((cost > reach && !goes_far) || (reads_saved && has_hooks && !is_lasting) || !is_local) return found;
+  const bool is_local = is_elementwise(kind) || !node.input_metadata(0).is_tensor_subclass() || is_compiling();
+  if ((!is_near && !goes_far) || (reads_saved && has_hooks && !behind.is_lasting) || !is_local) return found;
 
   Watch& watch = found ? *found : add_watch(node);
-  if (is_lasting) make_lasting(watch);
-  watch.producers = producers, watch.reach = std::max(watch.reach, reach - cost);
+  if (behind.is_lasting) make_lasting(watch);
+  watch.producers = behind.all, watch.reach = std::max(watch.reach, behind.reach - cost);
+  watch.may_vanish = !is_linear, watch.keeps_places = keeps_places;
   watch.may_be_hooked = reads_saved && (has_hooks || arguments.empty());
-  watch.weighs = cost > reach && weighs_entries(node);
-  watch.is_weight =
-      watch.weighs ? node.num_outputs() == 1 : has_weight && watched == 1 && is_linear && cost < kCostOfRows;
-  watch.may_vanish = !is_linear, watch.keeps_places = keeps_places, watch.follows_direction |= follows_direction;
-  for (const Watch* producer : producers) {
-    if (!producer) continue;
-    watch.is_known |= producer->is_known, watch.wants_witnesses |= producer->wants_witnesses;
-    watch.follows_length |= producer->follows_length;
-  }
-  watch.lacks_zero_rule |= watch.is_known && cost <= reach && is_elementwise && kind > kMask &&
-                           !as_ours(node);  // its operand may be infinite
+  watch.weighs = !is_near && weighs_entries(node);
+  watch.is_weight = watch.weighs ? node.num_outputs() == 1
+                                 : behind.has_weight && behind.watched == 1 && is_linear && cost < kCostOfRows;
+  watch.is_known |= behind.is_known, watch.wants_witnesses |= behind.wants_witnesses;
+  watch.follows_length |= behind.follows_length, watch.follows_direction |= behind.follows_direction;
+  // Its operand may be infinite.
+  watch.lacks_zero_rule |= watch.is_known && is_near && is_elementwise(kind) && kind > kMask && !as_ours(node);
   if (watch.may_vanish) note_vanishing(watch);
-  if (watch.follows_direction && watched > 1 && cost <= reach) restore_lengths(watch);
+  if (watch.follows_direction && behind.watched > 1 && is_near) restore_lengths(watch);
   return &watch;
 }
 

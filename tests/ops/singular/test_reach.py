@@ -66,6 +66,7 @@ def test_what_lies_between_changes_neither_a_mask_nor_a_singular_point(between):
     assert_right_or_nan(gradient(lambda u: between(u).cos().sum()), [-0.5, -0.22732435])
 
 
+@pytest.mark.usefixtures("sees_numbers")
 def test_a_slope_that_vanishes_within_a_function():
     assert_right_or_nan(gradient(lambda u: COSINE(u).sum()), [-0.5, -0.22732435])
     assert gradient(lambda u: COSINE(u)[1])[0] == 0
