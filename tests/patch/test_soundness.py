@@ -134,6 +134,42 @@ def test_a_fused_optimiser_moves_the_input():
     assert_as_in_stock(program)
 
 
+class Overwriting(torch.autograd.Function):
+    """As a loss that keeps its gradient in the memory of its logits."""
+
+    forward = staticmethod(lambda ctx, x: (x.sum(), write_unseen(x, lambda x: x.fill_(0.25)))[0])
+    backward = staticmethod(lambda ctx, grad: grad.expand(2))
+
+
+def step_fused(w):
+    w.grad = torch.ones(2)
+    torch.optim.SGD([w], 0.5, fused=True).step()
+    return 0
+
+
+@pytest.mark.usefixtures("sees_numbers")
+@pytest.mark.parametrize("first", [torch.sigmoid, lambda x: x.softmax(0), torch.exp])
+@pytest.mark.parametrize(
+    "write", [lambda w, p: step_fused(w), lambda w, p: Overwriting.apply(w), lambda w, p: Overwriting.apply(p)]
+)
+def test_the_gradient_after_a_write_within_a_formula(first, write):
+    def program():
+        w = tensor([1.0, -6.0], requires_grad=True)
+        other = write(w, p := first(w))
+        loss = p.log()[1] + other
+        return loss, torch.autograd.grad(loss, w)
+
+    assert_as_in_stock(program)
+
+
+@pytest.mark.usefixtures("sees_numbers")
+def test_a_function_before_or_after_a_formula_does_not_stop_a_rescue():
+    x = tensor([-200.0], requires_grad=True)
+    with gradops.patch():
+        (Doubled.apply(x) + x.sigmoid().log() + Doubled.apply(x)).backward()
+    assert x.grad == 5
+
+
 @pytest.mark.usefixtures("sees_numbers")
 def test_a_bad_target_is_refused():
     with gradops.patch(), pytest.raises(RuntimeError, match="between 0 and 1"):

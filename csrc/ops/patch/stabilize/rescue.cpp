@@ -198,7 +198,15 @@ class Rescue {
     for (size_t k = 0; k <= intermediates.size() && is_mixed; ++k)
       singular::lend_zero_rule(k < intermediates.size() ? intermediates[k].function.get() : written_.grad_fn().get());
     singular::keep_power(result, written_);
-    add_detour(result, place_of_written, std::move(intermediates));
+    // The check of the operands chooses only the values of an unmixed result. A compiler sees all writes.
+    std::vector<Edge> trusted;
+    if (!is_mixed && !is_compiling()) {
+      trusted = intermediates;
+      for (const Operand* x : formula_.inputs) {
+        if (x->held.edge.is_valid()) trusted.push_back(x->held.edge);
+      }
+    }
+    add_detour(result, place_of_written, std::move(intermediates), std::move(trusted));
     return result;
   }
 
