@@ -37,6 +37,7 @@ class Call:
     shapes: list[Shape]
     prepare: Callable[..., list[Tensor]] = as_they_are  # from normal draws. It may add constants.
     takes_halves: bool = True
+    has_class: bool = True  # a formula is several calls
 
     def step(self, dtype: torch.dtype, device: str, most: int) -> Step:
         draws = [torch.randn([min(n, most) for n in shape], device=device).to(dtype) for shape in self.shapes]
@@ -175,7 +176,21 @@ def layers() -> Iterator[Call]:
         yield Call(f"cumprod, {spelled(shape)}", partial(torch.cumprod, dim=-1), [shape], near_one)
 
 
-CALLS = [*elementwise(), *rows(), *losses(), *layers(), *matrices(), *others()]
+def formulas() -> Iterator[Call]:
+    written: dict[str, Callable[[Tensor], Tensor]] = {
+        "1 - sigmoid(x)": lambda x: 1 - x.sigmoid(),
+        "log(1 + exp(x))": lambda x: (1 + x.exp()).log(),
+        "x (1 + erf(x))": lambda x: x * (1 + x.erf()),
+        "log(softmax(x))": lambda x: x.softmax(-1).log(),
+        "log(sum(exp(x)))": lambda x: x.exp().sum(-1).log(),
+        "sqrt(sum(x^2))": lambda x: x.square().sum(-1).sqrt(),
+    }
+    for name, function in written.items():
+        for shape in [(32, 64), (2**15, 1024)]:
+            yield Call(f"{name}, {spelled(shape)}", function, [shape], has_class=False)
+
+
+CALLS = [*elementwise(), *formulas(), *rows(), *losses(), *layers(), *matrices(), *others()]
 
 
 def confirm_classes(ratios: dict[str, list[float]]) -> bool:
@@ -203,10 +218,10 @@ def main() -> int:
         cells: list[str] = []
         for dtype in TYPES[: 1 + call.takes_halves]:
             step = call.step(dtype, options.device, 16 if options.device == "cpu" else 2**31)
-            gpu_class = cuda_table.gpu_class_of(step)
+            gpu_class = cuda_table.gpu_class_of(step).name if call.has_class else ""
             _C.override_gpu_classes(routes_all=True)
             theirs, ours = race(step, options.seconds, options.device, 2)
-            by_class[gpu_class.name].append(theirs / ours)
+            by_class[gpu_class].append(theirs / ours)
             cells += [f"{theirs * 1e6:.0f}"] * (not cells) + [f"{theirs / ours:.2f}"]
         print(f"| {call.name} | {' | '.join([*cells, ''][:3])} |", flush=True)
     ratios = [ratio for own in by_class.values() for ratio in own]

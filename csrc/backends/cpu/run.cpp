@@ -56,6 +56,11 @@ void run(const PointwisePlan& plan) {
   plan.precision == kernels::kDouble ? run_in<double>(plan, target) : run_in<float>(plan, target);
 }
 
+int64_t list_magnitudes(const MagnitudeRange& range, const void* elements, int64_t begin, int64_t end,
+                        int64_t* places) {
+  return available_targets()[0].list_magnitudes(range, elements, begin, end, places);
+}
+
 bool has_magnitude(const MagnitudeRange& range, const void* elements, int64_t count) {
   FindMagnitude* search = available_targets()[0].has_magnitude;
   std::atomic<bool> found = false;

@@ -22,5 +22,6 @@ bool is_simulating();
 void run(const RepeatPlan& plan);
 
 FindMagnitude has_magnitude;
+ListMagnitudes list_magnitudes;
 
 }  // namespace gradops::backends::cpu

@@ -12,7 +12,7 @@ namespace {
     using namespace target;                                                                                           \
     targets.push_back({#target, pointwise::joined({GRADOPS_FOR_EACH_FAMILY(GRADOPS_FAMILY_KERNELS)}), kFloat16,       \
                        kBFloat16, kRowCopies, kSums, run_matrices, run_rows, run_pairs, run_instructions, find_roots, \
-                       target::has_magnitude, kProducts});                                                            \
+                       target::has_magnitude, target::list_magnitudes, kProducts});                                   \
   }
 
 std::vector<Target> detect_targets() {

@@ -22,6 +22,7 @@ struct Target {
   void (*run_instructions)(const Instructions&, bool is_double);
   void (*find_roots)(const RootTile&, bool is_double);
   FindMagnitude* has_magnitude;
+  ListMagnitudes* list_magnitudes;
   Products products;
   const HostBackend* substitute = nullptr;  // if there is one, it runs the plans, and the members above are empty
 

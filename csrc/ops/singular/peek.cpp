@@ -106,25 +106,12 @@ std::optional<bool> has_entry(const Tensor& x, Magnitudes range) {
 
 std::optional<std::vector<int64_t>> find_entries(const Tensor& x, Magnitudes range, size_t most) {
   const backends::cpu::MagnitudeRange bits = range_for(x, range);
-  const char* data = static_cast<const char*>(x.const_data_ptr());
-  const auto has = [&](int64_t first, int64_t count) {
-    return backends::cpu::has_magnitude(bits, data + first * bits.size, std::min(count, x.numel() - first));
-  };
+  constexpr int64_t kBlock = 2048;
   std::vector<int64_t> places;
-  for (int64_t block = 0; block < x.numel(); block += 1024) {
-    if (!has(block, 1024)) continue;
-    for (int64_t part = block; part < std::min(block + 1024, x.numel()); part += 64) {
-      if (!has(part, 64)) continue;
-      int64_t found[64], count = 0;
-      const auto search = [&]<class Word>(Word own) {
-        for (int64_t i = part, end = std::min(part + 64, x.numel()); i < end; ++i) {
-          std::memcpy(&own, data + i * sizeof own, sizeof own);
-          found[count] = i, count += Word(own + own - bits.first) <= bits.width;
-        }
-      };
-      bits.size == 4 ? search(uint32_t{}) : bits.size == 8 ? search(uint64_t{}) : search(uint16_t{});
-      places.insert(places.end(), found, found + count);
-    }
+  for (int64_t begin = 0, found[kBlock]; begin < x.numel(); begin += kBlock) {
+    const int64_t end = std::min(begin + kBlock, x.numel());
+    places.insert(places.end(), found,
+                  found + backends::cpu::list_magnitudes(bits, x.const_data_ptr(), begin, end, found));
     if (places.size() > most) return std::nullopt;
   }
   return places;

@@ -2,6 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <span>
+
 #include "ops/autograd/modes.h"
 #include "ops/patch/stabilize/checks.h"
 #include "ops/patch/stabilize/detour.h"
@@ -63,6 +65,10 @@ class Rescue {
     }();
     if (!entries.defined()) return {};
     if (places_.defined()) {
+      const bool takes_all =
+          std::ranges::all_of(std::span(entries.const_data_ptr<bool>(), entries.numel()), std::identity());
+      if (takes_all && stable.sizes() == places_.sizes())
+        return finish(written_.put(places_, stable), 0, /*is_mixed=*/true);
       const Tensor chosen = entries.nonzero().flatten();
       return finish(written_.put(places_.index_select(0, chosen), stable.expand_as(entries).index_select(0, chosen)), 0,
                     /*is_mixed=*/true);
