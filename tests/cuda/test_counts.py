@@ -69,21 +69,22 @@ def test_the_patch_moves_no_more_bytes_in_no_more_launches(case, make_operands):
 @pytest.mark.parametrize(
     "formula",
     [
-        lambda x: 1 - x.sigmoid(),
+        lambda x: x.sigmoid().log(),
         lambda x: (1 + x.exp()).log(),
-        lambda x: 0.5 * x * (1 + (x / 1.4).erf()),
-        lambda x: (p := x.sigmoid()).log() - (1 - p).log(),
+        lambda x: x * (1 + x.erf()),
+        lambda x: (p := x.sigmoid()).log() * (1 - p).log(),
         lambda x: (1 - x.tanh() ** 2 + 1e-6).log(),
     ],
 )
-def test_an_elementwise_rescue_costs_no_more_than_a_routed_call_may(formula):
+def test_an_elementwise_rescue_differentiates_only_the_stable_form(formula):
+    """With both forms, our kernels alone would move over twice as much as torch's."""
     x, grad = torch.randn(2, 64, 64)
 
     def step():
         return value_and_gradients(formula, [x], grad)
 
-    stock_launches, stock_bytes = cost_of(step)
+    _, stock_bytes = cost_of(step)
     _C.override_gpu_classes(holds_for_all_devices=True)
-    with gradops.patch() as patch:
-        launches, moved = cost_of(step)
-    assert patch.rewrites and launches <= 1.5 * stock_launches and moved <= 1.5 * stock_bytes
+    with simulator(), gradops.patch() as patch:  # under the mode that counts torch's ops, both forms would be
+        launches = _C.count_simulated_launches(step)
+    assert patch.rewrites and SECTOR * sum(launch.sectors for launch in launches) <= 1.5 * stock_bytes

@@ -148,13 +148,19 @@ def step_fused(w):
 
 
 @pytest.mark.usefixtures("sees_numbers")
-@pytest.mark.parametrize("first", [torch.sigmoid, lambda x: x.softmax(0), torch.exp])
+@pytest.mark.parametrize("first", [torch.sigmoid, lambda x: x.softmax(0), torch.exp, torch.expm1])
 @pytest.mark.parametrize(
-    "write", [lambda w, p: step_fused(w), lambda w, p: Overwriting.apply(w), lambda w, p: Overwriting.apply(p)]
+    "write",
+    [
+        lambda w, p: step_fused(w),
+        lambda w, p: Overwriting.apply(w),
+        lambda w, p: Overwriting.apply(p),
+        lambda w, p: w.data[1:].add_(3)[0],
+    ],
 )
 def test_the_gradient_after_a_write_within_a_formula(first, write):
     def program():
-        w = tensor([1.0, -6.0], requires_grad=True)
+        w = tensor([-6.0, 1.0], requires_grad=True)
         other = write(w, p := first(w))
         loss = p.log()[1] + other
         return loss, torch.autograd.grad(loss, w)
@@ -163,11 +169,63 @@ def test_the_gradient_after_a_write_within_a_formula(first, write):
 
 
 @pytest.mark.usefixtures("sees_numbers")
-def test_a_function_before_or_after_a_formula_does_not_stop_a_rescue():
-    x = tensor([-200.0], requires_grad=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_an_overflow_is_not_taken_for_a_write(dtype):
+    x = tensor([-200, 12, 200], dtype=dtype, requires_grad=True)
+    y = gradops.patch()(lambda: (1 + x.exp()).log())()
+    torch.testing.assert_close([y, *torch.autograd.grad(y.sum(), x)], [x.relu(), (x > 0).to(dtype)], rtol=1e-4, atol=0)
+
+
+@pytest.mark.usefixtures("sees_numbers")
+@pytest.mark.parametrize("formula", [lambda x, c: (x * x + c * c).sqrt(), lambda x, c: (x.exp() + c.cosh()).log()])
+def test_a_constant_may_be_overwritten_after_a_rescue(formula):
+    def gradient(dtype):
+        x, c = tensor([1, 100, 1e-20], dtype=dtype, requires_grad=True), tensor([0.5, 99, 1e-20], dtype=dtype)
+        y = formula(x, c)
+        c.add_(5)
+        return torch.autograd.grad(y.sum(), x)[0].float()
+
+    torch.testing.assert_close(gradops.patch()(gradient)(torch.float32), gradient(torch.float64))
+
+
+@pytest.mark.usefixtures("sees_numbers")
+@pytest.mark.parametrize("formula", [lambda x: (2 * x.exp()).log(), lambda x: x.sigmoid().logit()])
+def test_a_linear_stable_form_has_a_second_derivative(formula):
+    x = tensor([1.0, 80], requires_grad=True)
+    (slope,) = torch.autograd.grad(gradops.patch()(formula)(x).sum(), x, create_graph=True)
+    torch.testing.assert_close([slope, *torch.autograd.grad(slope.sum(), x)], [torch.ones(2), torch.zeros(2)])
+
+
+def log_of_open_bins(m):
+    far = math.inf if m.dtype == torch.float32 else 1e3  # torch's own second derivative needs a finite edge
+    return (torch.special.ndtr(tensor([0, far]) - m) - torch.special.ndtr(tensor([-far, 0]) - m)).log()
+
+
+@pytest.mark.usefixtures("sees_numbers")
+@pytest.mark.parametrize(
+    ("formula", "at"),
+    [
+        (log_of_open_bins, [3, -3]),
+        (lambda x: x.exp() - 1 - x, [-1e4, 1e-3]),
+        (lambda x: x.expm1() / x, [-2e4, 0.1]),
+        (lambda x: 1 - x.tanh() ** 2, [1e-8, 5]),
+        (lambda x: x.sin() / x, [math.pi, 0.1]),
+    ],
+)
+def test_a_stable_form_is_accurate_beside_its_symptom(formula, at):
+    def derivatives(x):
+        first = torch.autograd.grad(formula(x.requires_grad_()).sum(), x, create_graph=True)[0]
+        tangent = torch.func.jvp(formula, (x,), (torch.ones_like(x),))[1]
+        return [y.float() for y in (formula(x), first, tangent, *torch.autograd.grad(first.sum(), x))]
+
+    x = tensor(at, dtype=torch.float32)
+    torch.testing.assert_close(gradops.patch()(derivatives)(x), derivatives(x.detach().double()), rtol=1e-4, atol=1e-30)
+
+
+def test_the_log_of_a_share_near_one_keeps_the_digits_of_torch():
+    a, b = tensor([70.0]), tensor([58.0])
     with gradops.patch():
-        (Doubled.apply(x) + x.sigmoid().log() + Doubled.apply(x)).backward()
-    assert x.grad == 5
+        assert (a.exp() / (a.exp() + b.exp())).log().item() == pytest.approx(-math.exp(-12), abs=2e-7)
 
 
 @pytest.mark.usefixtures("sees_numbers")

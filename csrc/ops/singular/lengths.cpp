@@ -73,7 +73,12 @@ std::optional<PowerOfLength> power_of(const Watch* factor) {
   if (!wants_witnesses(factor)) return PowerOfLength();
   if (factor->is_loud_at_origin && std::ranges::none_of(factor->producers, wants_witnesses))
     return PowerOfLength{factor, 1};
-  return factor->power.length ? std::optional(factor->power) : std::nullopt;
+  if (factor->power.length) return factor->power;
+  // What has been moved counts as another length.
+  const bool only_moves =
+      (factor->kind == NodeKind::kCopy || factor->kind == NodeKind::kMove) && factor->producers.size() == 1;
+  const std::optional<PowerOfLength> moved = only_moves ? power_of(factor->producers[0]) : std::nullopt;
+  return moved && moved->length ? std::optional(PowerOfLength{factor, moved->exponent}) : std::nullopt;
 }
 
 }  // namespace at_origin

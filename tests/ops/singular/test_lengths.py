@@ -110,6 +110,7 @@ def test_under_a_transform_the_diagonal_of_a_distance_matrix_is_right(distances,
 FLAT = {
     "a cube": lambda n: n**3,
     "a fractional power": lambda n: (n / 3).pow(2.5) * 2,
+    "a copy": lambda n: n.clone()[None] ** 3,
     "products": lambda n: n * n * n,
     "a square of a square": lambda n: (-n).square() ** 2,
     "weights": lambda n: (torch.full_like(n, 3) * n * n**2).exp(),

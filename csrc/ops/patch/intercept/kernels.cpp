@@ -114,7 +114,7 @@ std::pair<std::vector<std::string>, std::vector<std::string>> start_routing(Inte
     for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutogradMeta})
       library.impl(followed.back().c_str(), eager_kernel(key, route));
   }
-  listen_to_uncounted_writes();
+  listen_to_collectives();
   add_for_products(library);
   return {names, followed};
 }

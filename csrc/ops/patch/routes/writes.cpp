@@ -49,15 +49,10 @@ bool is_written(const c10::Argument& x) {
   return (x.alias_info() && x.alias_info()->isWrite()) || x.name().starts_with("running_");
 }
 
-void listen_to_uncounted_writes() {
-  const auto tell = [](const Tensor& x) { copy_before_write(x), stabilize::note_write(x); };
-  const auto is_in_place = [](const c10::FunctionSchema& schema, const c10::Argument&) {
-    return schema.name().ends_with("_");
-  };
-  const auto is_optimised = [](const c10::FunctionSchema& schema, const c10::Argument& x) {
-    return schema.name().starts_with("aten::_fused_") && schema.name().ends_with("_") && is_written(x);
-  };
-  writing::listen("c10d", is_in_place, tell), writing::listen("aten", is_optimised, tell);
+void listen_to_collectives() {
+  writing::listen(
+      "c10d", [](const c10::FunctionSchema& schema, const c10::Argument&) { return schema.name().ends_with("_"); },
+      [](const Tensor& x) { copy_before_write(x), stabilize::note_write(x); });
 }
 
 void listen_to_writes() {

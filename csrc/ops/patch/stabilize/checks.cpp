@@ -16,14 +16,14 @@ const Head is_close{"is_close", nullptr, [](const Terms& x) {
                                    where(equals(recorded, recorded), 0, 1));
                     }};
 
+}  // namespace checks
+
 // Rounding, and a rescue on the way, may move the last few digits.
 Term agrees(const Term& actual, const Term& recorded, at::ScalarType type, bool has_cancelled) {
   const bool is_half = c10::elementSize(type) == 2;
   const double eps = epsilon_of(type);
-  return is_close(actual, recorded, is_half ? 16 * eps : 1024 * eps, has_cancelled ? 8 * eps : tiny_of(type));
+  return checks::is_close(actual, recorded, is_half ? 16 * eps : 1024 * eps, has_cancelled ? 8 * eps : tiny_of(type));
 }
-
-}  // namespace checks
 
 at::ScalarType narrowest_type(const Formula& formula, at::ScalarType result) {
   for (const Record* record : formula.bypassed) {
@@ -43,8 +43,7 @@ std::optional<Term> is_as_recorded(const Formula& formula, const Operand& operan
   const auto is_lost = [](const Term& x) { return x.is(heads::tensor) && !x->is_held; };
   if (again.has(is_lost)) return {};
   const auto agrees_with = [&](const Term& term) {
-    return checks::agrees(actual, computed(term), narrowest,
-                          formula.rewrite.identity->symptom == Symptom::kOperandSmall);
+    return agrees(actual, computed(term), narrowest, formula.rewrite.identity->symptom == Symptom::kOperandSmall);
   };
   // With no patch, the operand itself may not have been rescued.
   const bool may_be_as_written = formula.call->is_direct && &*again != &*as_written && !as_written.has(is_lost);

@@ -5,6 +5,9 @@
 
 namespace gradops::ops::stabilize {
 
+// A mask of the entries at which a tensor of that type still has the value that was computed again.
+Term agrees(const Term& actual, const Term& recorded, at::ScalarType type, bool has_cancelled);
+
 // An intermediate overflows and rounds in its own type.
 at::ScalarType narrowest_type(const Formula& formula, at::ScalarType result);
 

@@ -80,14 +80,17 @@ Tensor polar_factor(const Tensors& x, const TermNode& node) {
   return is_turned ? u.mT() : u;
 }
 
+Term is_near_zero(const Term& x) { return heads::is_less(heads::abs(x), 0.5); }
+// Elsewhere a series would overflow, and its second derivative be NaN even if it is not selected.
+Term only_near_zero(const Term& x) { return heads::where(is_near_zero(x), x, 0); }
+
 // The sum of x^k / (k + first)!. Up to 1/2, what it leaves out is under 2^-15 / 16!, or 2e-18.
-Term series(const Term& x, int first) {
+Term series(const Term& any, int first) {
+  const Term x = only_near_zero(any);
   Term total = 1;
   for (int k = 14; k > 0; --k) total = heads::as_is(heads::as_is(total * x) * (1. / (k + first))) + 1;
   return total * (1 / std::tgamma(first + 1));
 }
-
-Term is_near_zero(const Term& x) { return heads::is_less(heads::abs(x), 0.5); }
 
 struct Translator {
   // It lives as long as its nodes are keys. A held multiple must not be taken apart.
@@ -106,9 +109,10 @@ struct Translator {
     graph::Symbols arguments;
     for (const Term& x : term->arguments) arguments.push_back((*this)(x));
     if (term.is(heads::detach)) return Symbol::like({.kind = graph::Node::kStopGradient}, arguments);
+    if (term.is(heads::sech_squared)) return symbols.emplace(&*term, Symbol::slope("tanh", 0, arguments)).first->second;
     if (term.is(heads::rescued))
       return Symbol::like({.kind = graph::Node::kCustom},
-                          {select(arguments[1], arguments[2], arguments[0]), arguments[2], 1});
+                          {select(arguments[1], arguments[2], arguments[0]), arguments[2], arguments[3]});
     const graph::Rule& rule = graph::rule_named(term->head->name);
     arguments.insert(arguments.end(), rule.info.parameter_count(), 1);  // alpha and beta
     return symbols.emplace(&*term, Symbol::kernel(rule, rules::kForward, arguments)).first->second;
@@ -198,17 +202,19 @@ class Evaluator {
 
 namespace heads {
 
-using evaluation::again, evaluation::along_rows, evaluation::is_near_zero, evaluation::series;
+using evaluation::again, evaluation::along_rows, evaluation::is_near_zero, evaluation::only_near_zero,
+    evaluation::series;
 
 const Head as_is{"as_is", nullptr, [](const Terms& x) { return x[0]; }};
-const Head sech_squared{"sech_squared", nullptr,
-                        [](const Terms& x) { return 4 * (sigmoid(2 * x[0]) * sigmoid(-2 * x[0])); }};
 const Head exprel{"exprel", nullptr,
                   [](const Terms& x) { return where(is_near_zero(x[0]), series(x[0], 1), expm1(x[0]) / as_is(x[0])); }};
 const Head exp_remainder{"exp_remainder", nullptr, [](const Terms& x) {
-                           return where(is_near_zero(x[0]), square(as_is(x[0])) * series(x[0], 2),
+                           return where(is_near_zero(x[0]), square(only_near_zero(x[0])) * series(x[0], 2),
                                         expm1(x[0]) - as_is(x[0]));
                          }};
+const Head sine_ratio{"sine_ratio", nullptr, [](const Terms& x) {
+                        return where(is_near_zero(x[0]), sinc(x[0] / math::kPi), sin(x[0]) / as_is(x[0]));
+                      }};
 
 const Head sum{"sum", [](const Tensors& x, const TermNode& node) {
                  const Dims& along = node.along;

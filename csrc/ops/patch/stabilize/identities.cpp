@@ -41,7 +41,10 @@ Term log_erfc(const Term& z) {
 }
 
 // log(erfc(a) - erfc(b)). In the tail where both are near 2, erfc(-b) - erfc(-a) is the same.
-Term log_erfc_between(const Term& a, const Term& b) {
+Term log_erfc_between(const Term& from, const Term& to) {
+  // The tangent of an infinite edge would meet an infinite slope.
+  const auto edge = [](const Term& z) { return where(equals(abs(z), math::kInfinity), detach(as_is(z)), z); };
+  const Term a = edge(from), b = edge(to);
   const Term reflects = is_less(as_is(a) + as_is(b), 0);
   const Term larger = log_erfc(where(reflects, -b, a)), smaller = log_erfc(where(reflects, -a, b));
   return as_is(larger + log1mexp(smaller - larger));
@@ -165,6 +168,9 @@ std::vector<Identity> make_identities() {
        [](Match& m) { return m.same(m[y], -m[x]); }},
 
       {"log(1 + exp(x))", "softplus", log(1 + exp(x)), softplus(x), kLogOfTail},
+      // Near 0, a difference of logarithms has cancelled more than the quotient did.
+      {"log(exp(x))", "logaddexp", log(exp(x)), x, kLogOutOfRange, 0,
+       [](Match& m) { return m[x].has([](const Term& z) { return is_any(z, {&logaddexp, &logsumexp}); }); }},
       {"log(exp(x))", "logaddexp", log(exp(x)), x, kLogOutOrCancelled, kOnlyValueInRange},
       {"log(sigmoid(x))", "log_sigmoid", log(sigmoid(x)), log_sigmoid(x), kLogOfTail},
       {"log(cosh(x))", "log_cosh", log(cosh(x)), log_cosh(x), kLogOfTail},
@@ -223,8 +229,8 @@ std::vector<Identity> make_identities() {
        exp(log(p) - log(u)), kDivisorOutOfRange, kOnlyAtSymptoms | kNeedsDouble,
        [](Match& m) { return is_positive(m[u]) && may_overflow(m[u]) && may_overflow(m[p]); }},
       {"y / (1 + exp(-x))", "sigmoid", y / (1 + exp(x)), y * sigmoid(-x), kDivisorOutOfRange},
-      {"sin(x) / x", "sinc(x / pi)", sin(x) / x, sinc(x / math::kPi), kNumeratorSmall, kOnlyAtSymptoms},
-      {"sin(x) / x", "sinc(x / pi)", sin(u * x) / x, u * sinc(u * x / math::kPi), kNumeratorSmall, kOnlyAtSymptoms},
+      {"sin(x) / x", "sinc(x / pi)", sin(x) / x, sine_ratio(x), kNumeratorSmall, kOnlyAtSymptoms},
+      {"sin(x) / x", "sinc(x / pi)", sin(u * x) / x, u * sine_ratio(u * x), kNumeratorSmall, kOnlyAtSymptoms},
       {"(exp(x) - 1) / x", "expm1, or a series near 0", expm1(x) / x, exprel(x), kNumeratorSmall},
       {"(exp(x) - 1) / x", "expm1, or a series near 0", expm1(u * x) / x, u * exprel(u * x), kNumeratorSmall},
       {"(exp(x) - 1) / x", "expm1, or a series near 0", y * expm1(x) / x, y * exprel(x), kNumeratorSmall},

@@ -81,6 +81,8 @@ std::map<std::string, Reading> make_all() {
   add("expm1", function(elementwise<heads::expm1>, false));
   add("sigmoid", function(elementwise<heads::sigmoid>, false));
   add("tanh", function(elementwise<heads::tanh>, false));
+  all.at("exp").inverse = &heads::log, all.at("expm1").inverse = &heads::log1p;
+  all.at("sigmoid").inverse = &heads::logit, all.at("tanh").inverse = &heads::atanh;
   add("special_ndtr", function(elementwise<heads::ndtr>, false));
   add("cosh", function(elementwise<heads::cosh>, true));
   add("erf", function(elementwise<heads::erf>, true));
@@ -139,7 +141,7 @@ std::map<std::string, Reading> make_all() {
        .role = kFunction,
        .saves = true,
        .accepts = is_euclidean});
-  add("dot", function([](const Site& x) { return apply(sum, {x[0] * x[1]}, x.along()); }, true));
+  add("dot", function([](const Site& x) { return apply(sum, {x[0] * x[1]}, x.along()); }, false));
   add("_square_of_vector", function([](const Site& x) { return apply(sum, {square(x[0])}, x.along()); }, true));
   all.at("dot").of_square = &all.at("_square_of_vector");
   add("mse_loss", {.term = squared_error, .role = kFunction, .saves = true, .accepts = [](auto&, Arguments x) {
@@ -225,7 +227,7 @@ Term term_of(const Record& record, const Operand& operand, c10::function_ref<boo
                          std::ranges::none_of(node.arguments, [&](const Term& x) { return x.has(is_lost); }));
   if (is_held && !is_whole && operand.origin->reading->role != Reading::kMarks) node = {&heads::tensor};
   if (is_held && (!is_known || !is_whole || keeps(operand))) {
-    node.operand = &operand, node.is_held = true, node.is_saved = record.reading->saves;
+    node.operand = &operand, node.is_held = true, node.is_saved = record.has_saved();
   } else if (!node.is_held) {
     node.operand = &operand;
   }

@@ -45,6 +45,7 @@ struct Reading {
   bool has_outputs = false;  // several, which all get records
   // Whether a call with these arguments is the function that `term` gives. Null if all are.
   bool (*accepts)(const c10::OperatorHandle&, Arguments) = nullptr;
+  const Head* inverse = nullptr;  // of a function whose slope torch takes from its result
   // The one for a call whose two operands are the same, or with the exponent 2.
   const Reading* of_square = nullptr;
 };

@@ -5,6 +5,7 @@
 #include "ops/autograd/modes.h"
 #include "ops/core/call.h"
 #include "ops/patch/stabilize/python.h"
+#include "ops/patch/stabilize/readings.h"
 #include "ops/singular/node_kinds.h"
 
 namespace gradops::ops::stabilize {
@@ -25,7 +26,9 @@ struct Recent {
   void release_expired() {
     for (; first < end && at(first).time + kLifetime <= now; ++first) {
       const RecordPointer old = std::exchange(at(first), {}).record.lock();
-      for (size_t k = 0; old && k < old->operands.size(); ++k) old->operands[k].held.release();
+      if (!old) continue;
+      for (Operand& operand : old->operands) operand.held.release();
+      old->result.release(), old->recovered.reset();
     }
   }
 
@@ -113,11 +116,14 @@ Tensor Held::tensor() const {
   return x;
 }
 
+bool Held::is_private() const {
+  return parts_->is_private |= parts_->storage && parts_->storage.unique() && parts_->storage.resizable();
+}
+
 Tensor Held::private_tensor() const {
   Parts& own = *parts_;
   if (own.whole.defined()) return is_plain(own.whole) ? copy_without_node(own.whole) : own.whole.clone();
-  own.is_private |= own.storage.unique() && own.storage.resizable();
-  if (own.is_private) return tensor();
+  if (is_private()) return tensor();
   if (!is_plain(tensor())) return tensor().clone();
   if (!own.copy.defined()) own.copy = copy_without_node(tensor());
   return own.copy;
@@ -147,7 +153,7 @@ Record::Record(const c10::OperatorHandle& op, const Reading& reading, bool is_di
 }
 
 void Record::release_resources() {
-  operands.clear(), arguments.clear(), edge = {};
+  operands.clear(), arguments.clear(), edge = {}, result = {}, recovered.reset();
   if (std::exchange(is_direct, false)) --direct_records;
 }
 
@@ -159,6 +165,11 @@ c10::intrusive_ptr<c10::BackendMeta> Record::clone(const c10::intrusive_ptr<Back
 
 bool Record::is_alive() const { return born + kLifetime > recent.now || born == ~uint64_t{0}; }
 
+bool Record::has_saved() const {
+  const auto needs_gradient = [](const Operand& x) { return x.held.edge.is_valid(); };
+  return reading->saves && (is_last ? std::ranges::any_of(operands, needs_gradient) : edge.is_valid());
+}
+
 void Record::describe(const Tensor& x) {
   Recent& own = recent;
   counter_ = x.unsafeGetTensorImpl()->version_counter();
@@ -166,6 +177,7 @@ void Record::describe(const Tensor& x) {
   required_grad_ = x.requires_grad(), had_grad_mode_ = at::GradMode::is_enabled();
   if (required_grad_) edge = Edge(x.grad_fn(), x.output_nr());
   if (has_own_memory(x)) storage_ = x.storage().unsafeGetStorageImpl();
+  if (is_on_gpu(x) && reading->inverse && required_grad_ && is_plain(x) && !has_tangent(x)) result = Held(x);
   type = x.scalar_type(), thread_ = &own, saving_hooks_ = count_saving_hooks();
   RecordPointer self = RecordPointer::reclaim_copy(this);
 

@@ -33,7 +33,9 @@ class Held {
   bool is_intact() const;
   // With the operand's history. Only if it is intact.
   Tensor tensor() const;
-  // Likewise, with numbers that no model can overwrite. It is a copy, unless the model has let go of the memory.
+  // Whether the model has let go of the memory.
+  bool is_private() const;
+  // As tensor(), with numbers that no model can overwrite. It is a copy, unless they are private.
   Tensor private_tensor() const;
   // Whether both have the same numbers and derivatives. Two equal views also do, though their histories differ.
   bool is_same(const Held& other) const;
@@ -88,6 +90,8 @@ class Record final : public c10::BackendMeta {
   bool was_overwritten() const { return is_exposed_ || (counter_.enabled() && counter_.current_version() != version_); }
   // Whether it still has all the operands that it needs.
   bool is_alive() const;
+  // Whether torch's op has saved its operands for the backward pass, so that no model may overwrite them.
+  bool has_saved() const;
   // Attaches it to the call's result.
   void describe(const Tensor& x);
 
@@ -96,6 +100,9 @@ class Record final : public c10::BackendMeta {
   bool is_direct;  // the formula began with a call of gradops' own op, and is followed even without a patch
   c10::SmallVector<IValue, 3> arguments;  // with None for each operand, and a double for a tensor that acts as a number
   c10::SmallVector<Operand, 2> operands;
+  // For recover.h, on a GPU. They are let go with the operands.
+  Held result;
+  mutable Tensor recovered;
   bool is_last = false;  // of a formula that is being rescued. Such a record holds all its operands
   size_t output = 0;
   int64_t rank = 0;  // of the first operand

@@ -8,6 +8,7 @@
 #include "ops/patch/stabilize/checks.h"
 #include "ops/patch/stabilize/detour.h"
 #include "ops/patch/stabilize/readings.h"
+#include "ops/patch/stabilize/recover.h"
 #include "ops/patch/stabilize/symptoms.h"
 #include "ops/pointwise/graph_op.h"
 #include "ops/singular/lengths.h"
@@ -32,6 +33,12 @@ bool is_log_of_weight(const Term& x) {
   return x.is(heads::log) && is_weight(x[0]) && x[0]->operand->kind != Operand::kBool;
 }
 
+bool has_linear_part(const Term& x) {
+  if (x->is_held) return x->operand->kind == Operand::kDifferentiable;
+  const bool is_linear = x.is(heads::add) || x.is(heads::mul) || x.is(as_is) || x.is(heads::move) || x.is(where);
+  return is_linear && std::ranges::any_of(x->arguments, has_linear_part);
+}
+
 class Rescue {
  public:
   Rescue(const Formula& formula, Arguments arguments, const Tensor& written)
@@ -44,7 +51,7 @@ class Rescue {
   Tensor run() {
     // A compiler's row ops lack the zero rule that a negative weight would need.
     if (is_compiling() && formula_.rewrite.result.has(is_log_of_weight)) return {};
-    if (is_on_gpu(written_) && !is_compiling() && may_skip_written_path()) return with_stable_derivatives();
+    if (is_on_gpu(written_) && may_skip_written_path()) return with_stable_derivatives();
     choose_places();
     const bool widens = identity_.flags & Identity::kNeedsDouble && written_.is_cpu();
     const Tensor stable =
@@ -83,25 +90,35 @@ class Rescue {
   // Not after a sum, to which a kernel of the model's own may have added those of other devices.
   bool may_skip_written_path() const {
     const auto is_total = [](const Record* x) { return x->reading->is_sum; };
-    return identity_.symptom != Symptom::kAlways && !(identity_.flags & Identity::kOnlyAtSymptoms) &&
-           !formula_.rewrite.result.has(is_log_of_weight) && std::ranges::none_of(formula_.bypassed, is_total);
+    const auto is_known = [&](const Operand* x) { return can_recover(formula_, *x); };
+    return is_plain(written_) && !has_tangent(written_) && identity_.symptom != Symptom::kAlways &&
+           !(identity_.flags & (Identity::kOnlyAtSymptoms | Identity::kNeedsDouble)) &&
+           !formula_.rewrite.result.has(is_log_of_weight) && std::ranges::none_of(formula_.bypassed, is_total) &&
+           (!written_.requires_grad() || std::ranges::all_of(formula_.inputs, is_known));
   }
 
   // A GPU rescues every call, and a backward pass through both forms would move three times the bytes. So every entry
   // takes the derivatives of the stable form, and its value too: an exact slope would harm a rounded value.
   Tensor with_stable_derivatives() {
-    const Term result = given(written_, /*keeps_history=*/true), stable = as_is(formula_.rewrite.result);
+    for (const Operand* x : formula_.inputs) {
+      if (const Tensor original = written_.requires_grad() ? recover(formula_, *x) : Tensor(); original.defined())
+        inputs_.emplace_back(&x->held, original);
+    }
+    const Term result = given(written_), stable = as_is(formula_.rewrite.result);
     const std::optional<Term> mask = [&] {
       const at::NoGradGuard no_grad;
       return entries_to_rescue(result, stable, /*needs_symptom=*/false);
     }();
     if (!mask) return {};
-    const Tensor both = evaluate(heads::rescued(result, *mask, stable), written_.scalar_type(), [&](const TermNode& x) {
-      const auto is_it = [&](const Operand* taken) { return taken->held.is_same(x.operand->held); };
-      return !x.operand                                    ? given_[x.number - 1]
-             : std::ranges::any_of(formula_.inputs, is_it) ? input(x)
-                                                           : x.operand->held.tensor().detach();
-    });
+    // As in torch, the gradient must have a history even if it is constant.
+    const Term weight = has_linear_part(stable) ? 1 + heads::flat(stable) : 1;
+    const Tensor both =
+        evaluate(heads::rescued(result, *mask, stable, weight), written_.scalar_type(), [&](const TermNode& x) {
+          const auto is_it = [&](const Operand* taken) { return taken->held.is_same(x.operand->held); };
+          return !x.operand                                    ? given_[x.number - 1]
+                 : std::ranges::any_of(formula_.inputs, is_it) ? input(x)
+                                                               : x.operand->held.tensor().detach();
+        });
     return both.dim() == written_.dim() && broadcasts_to(both, written_) ? finish(both, 0, /*is_mixed=*/false)
                                                                          : Tensor();
   }
@@ -151,8 +168,8 @@ class Rescue {
   }
 
   // A tensor that a mask is computed from, as a term.
-  Term given(const Tensor& x, bool keeps_history = false) {
-    given_.push_back(!keeps_history && (has_tangent(x) || is_within_transform()) ? x.detach() : x);
+  Term given(const Tensor& x) {
+    given_.push_back(has_tangent(x) || is_within_transform() ? x.detach() : x);
     return Term(TermNode{.head = &heads::tensor, .number = double(given_.size()), .is_held = true});
   }
 
@@ -204,15 +221,7 @@ class Rescue {
     for (size_t k = 0; k <= intermediates.size() && is_mixed; ++k)
       singular::lend_zero_rule(k < intermediates.size() ? intermediates[k].function.get() : written_.grad_fn().get());
     singular::keep_power(result, written_);
-    // The check of the operands chooses only the values of an unmixed result. A compiler sees all writes.
-    std::vector<Edge> trusted;
-    if (!is_mixed && !is_compiling()) {
-      trusted = intermediates;
-      for (const Operand* x : formula_.inputs) {
-        if (x->held.edge.is_valid()) trusted.push_back(x->held.edge);
-      }
-    }
-    add_detour(result, place_of_written, std::move(intermediates), std::move(trusted));
+    add_detour(result, place_of_written, std::move(intermediates));
     return result;
   }
 

@@ -92,15 +92,18 @@ inline const Head abs{"abs"}, acos{"acos"}, add{"add"}, atanh{"atanh"}, cos{"cos
     is_less{"_less"}, log{"log"}, log1mexp{"log1mexp"}, log1p{"log1p"}, log_cosh{"log_cosh"}, log_ndtr{"log_ndtr"},
     log_sigmoid{"log_sigmoid"}, logaddexp{"logaddexp"}, logit{"logit"}, mul{"mul"}, ndtr{"ndtr"}, pow{"pow"},
     sigmoid{"sigmoid"}, sin{"sin"}, sinc{"sinc"}, softplus{"softplus"}, sqrt{"sqrt"}, square{"square"}, tanh{"tanh"},
-    where{"_select"}, xlogy{"xlogy"};
+    to_half{"_to_float16"}, where{"_select"}, xlogy{"xlogy"};
 // The value of its argument, with no derivative.
 inline const Head detach{"detach"};
-// Of a formula as written, a mask and the stable form: that form's value where the mask holds, and its derivatives.
+// Of a formula as written, a mask, the stable form and a weight. It has that form's value where the mask holds, and
+// everywhere its slope times the weight.
 inline const Head rescued{"rescued"};
 // Its argument, which no identity may rewrite again.
 extern const Head as_is;
-// 1 - tanh(x)^2, (e^x - 1) / x and e^x - 1 - x.
-extern const Head sech_squared, exprel, exp_remainder;
+// The slope of tanh.
+inline const Head sech_squared{"sech_squared"};
+// (e^x - 1) / x, e^x - 1 - x and sin(x) / x.
+extern const Head exprel, exp_remainder, sine_ratio;
 // Along dimensions. Those that reduce also take means.
 extern const Head sum, logsumexp, norm, cumsum, logcumsumexp, softmax, log_softmax, normalize, angle_between;
 // The recorded call again: an op that only selects, repeats or reorders entries, and any other.
